@@ -1,0 +1,1 @@
+"""CUDA and C++ sources, read as package data."""

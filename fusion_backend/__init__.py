@@ -1,0 +1,9 @@
+"""A `torch.compile` backend that replaces slow subgraphs with hand-written CUDA kernels.
+
+`torch.compile(model, backend="fusion")` needs no import. `fusion_backend.pattern` is for writing patterns.
+"""
+
+from .explanation import explain
+from .report import Report
+
+__all__ = ["Report", "explain"]

@@ -1,0 +1,1 @@
+"""The reference models, and the benchmark and demo that run them."""

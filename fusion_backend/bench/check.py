@@ -1,0 +1,42 @@
+"""Checks a contender's results, with eager PyTorch in float64 as the truth."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from .task import Runner, Task
+
+# A result may be this many times as far from the truth as eager is, or within the floor of its precision.
+_FACTOR = 4
+_FLOOR = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}
+# Compiled graphs draw other random numbers than eager, so eager's distance is its worst over several draws.
+_DRAWS = 6
+
+
+class Checker:
+    def __init__(self, task: Task, model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        wide = Runner(Task(task.workload, task.run), copy.deepcopy(model).double(), tuple(x.double() for x in inputs))
+        self._truth = wide.results()
+        eager = Runner(task, model, inputs)
+        draws = [self._errors(eager.results()) for _ in range(_DRAWS)]
+        sizes = {name: float(torch.linalg.vector_norm(value)) for name, value in self._truth.items()}
+        # A gradient that is zero on paper is only the rounding noise of the others.
+        noise = 0.1 * max((size for name, size in sizes.items() if name.startswith("gradient")), default=0.0)
+        self._allowed = {
+            name: max(
+                _FACTOR * max(draw[name] for draw in draws),
+                _FLOOR[task.precision] * max(size, noise * name.startswith("gradient")),
+            )
+            for name, size in sizes.items()
+        }
+
+    def _errors(self, results: dict[str, Tensor]) -> dict[str, float]:
+        return {name: float(torch.linalg.vector_norm(results[name] - value)) for name, value in self._truth.items()}
+
+    def disagreement(self, runner: Runner) -> str:
+        """What is wrong with the runner's results, or ""."""
+        for name, error in self._errors(runner.results()).items():
+            if not error <= self._allowed[name]:
+                return f"{name} is off by {error:.2e}, where {self._allowed[name]:.2e} is allowed"
+        return ""

@@ -1,0 +1,118 @@
+"""Races the backend against eager PyTorch and Inductor's modes."""
+
+import multiprocessing
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from . import measure
+from .check import Checker
+from .task import Runner, Task
+
+PEERS: dict[str, dict[str, Any]] = {
+    "eager": {},
+    "inductor": {"backend": "inductor"},
+    "reduce-overhead": {"backend": "inductor", "mode": "reduce-overhead"},
+    "max-autotune": {"backend": "inductor", "mode": "max-autotune"},
+}
+OURS: dict[str, dict[str, Any]] = {
+    "fusion": {"backend": "fusion"},
+    "fusion reduce-overhead": {"backend": "fusion", "mode": "reduce-overhead"},
+}
+_CONTENDERS = PEERS | OURS
+_WARM_UP_CALLS = 4  # CUDA graphs are recorded on the second call and replayed from the third
+
+
+class WrongResult(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Figures:
+    gpu_us: float
+    call_us: float
+    launches: float
+    peak_bytes: int | None  # None under CUDA graphs, whose pool hides it
+    share_of_limit: float
+
+
+@dataclass(frozen=True)
+class Row:
+    task: Task
+    limit_us: float
+    contenders: dict[str, Figures]
+
+    def speedup(self, figure: str) -> float:
+        """The best peer's time over our best."""
+        times = {name: getattr(figures, figure) for name, figures in self.contenders.items()}
+        return float(
+            min(t for name, t in times.items() if name in PEERS) / min(t for name, t in times.items() if name in OURS)
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "workload": self.task.workload,
+            "pass": self.task.run,
+            "precision": self.task.precision,
+            "limit_us": self.limit_us,
+            "gpu_speedup": self.speedup("gpu_us"),
+            "call_speedup": self.speedup("call_us"),
+            "contenders": {name: asdict(figures) for name, figures in self.contenders.items()},
+        }
+
+    def __str__(self) -> str:
+        lines = [f"{self.task!s:<28}{'GPU µs':>10}{'call µs':>10}{'launches':>10}{'peak MiB':>10}{'of limit':>10}"]
+        for name, x in self.contenders.items():
+            peak = "-" if x.peak_bytes is None else f"{x.peak_bytes / 2**20:.1f}"
+            lines.append(
+                f"  {name:<26}{x.gpu_us:>10.1f}{x.call_us:>10.1f}{x.launches:>10.0f}{peak:>10}{x.share_of_limit:>10.1%}"
+            )
+        lines.append(f"  {'best peer / ours':<26}{self.speedup('gpu_us'):>9.2f}x{self.speedup('call_us'):>9.2f}x")
+        return "\n".join(lines)
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def race(task: Task, contenders: Sequence[str]) -> Row:
+    torch.compiler.reset()
+    model, inputs = task.build("cuda")
+    with task.settings():
+        checker, runners = Checker(task, model, inputs), {}
+        for name in contenders:
+            progress(f"{task}: compiling and checking {name}")
+            runner = runners[name] = Runner(task, model, inputs, **_CONTENDERS[name])
+            for _ in range(_WARM_UP_CALLS):
+                runner()
+            if problem := checker.disagreement(runner):
+                raise WrongResult(f"{task}, {name}: {problem}")
+            runner.model.zero_grad()  # live gradients would keep the next contender's CUDA graph from replaying
+
+        progress(f"{task}: timing")
+        call_us = measure.call_times(runners)
+        limit_us, figures = measure.hardware_limit(task, Runner(task, model, inputs)), {}
+        for name, runner in runners.items():
+            gpu_us, launches = measure.gpu_time(runner)
+            peak = None if "mode" in _CONTENDERS[name] else measure.peak_memory(runner)
+            figures[name] = Figures(gpu_us, call_us[name], launches, peak, limit_us / gpu_us)
+    return Row(task, limit_us, figures)
+
+
+def _compile(task: Task, contender: str) -> None:
+    torch.compiler.reset()
+    with task.settings():
+        Runner(task, *task.build("cuda"), **_CONTENDERS[contender])()
+
+
+def precompile(tasks: Sequence[Task], contenders: Sequence[str], jobs: int) -> None:
+    """Fills the disk caches from several processes at once, so that `race` has little left to compile."""
+    with ProcessPoolExecutor(jobs, mp_context=multiprocessing.get_context("spawn")) as pool:
+        futures = [pool.submit(_compile, task, name) for task in tasks for name in contenders if _CONTENDERS[name]]
+        for done, future in enumerate(as_completed(futures), 1):
+            future.result()
+            progress(f"compiled {done} of {len(futures)}")

@@ -1,0 +1,77 @@
+"""One row of the benchmark: a workload, a pass and a precision, ready to be run by any contender."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..torch_private import tree_leaves
+from .workloads import WORKLOADS
+
+PASSES = ("infer", "train")
+PRECISIONS = ("fp32", "tf32", "bf16")
+
+
+@dataclass(frozen=True)
+class Task:
+    workload: str
+    run: str  # one of PASSES
+    precision: str = "fp32"
+
+    def __str__(self) -> str:
+        return f"{self.workload} {self.run} {self.precision}"
+
+    def build(self, device: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
+        torch.manual_seed(0)
+        model, inputs = WORKLOADS[self.workload]()
+        model.train(self.run == "train")
+        for module in model.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.train()  # the workloads use batch statistics in both passes
+        return model.to(device), tuple(tensor.to(device) for tensor in inputs)
+
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("high" if self.precision == "tf32" else "highest")
+        try:
+            with torch.set_grad_enabled(self.run == "train"):
+                yield
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+
+class Runner:
+    """Calls its own copy of a model: forward, and in training backward too. Use it inside `Task.settings`."""
+
+    def __init__(self, task: Task, model: nn.Module, inputs: tuple[Tensor, ...], **compile_arguments: Any) -> None:
+        self.model, self.inputs = copy.deepcopy(model), inputs
+        self._parameters = list(self.model.parameters()) if task.run == "train" else []
+        self._output_grads: list[Tensor] = []
+        self._forward: Callable[..., Any] = self.model
+        if compile_arguments:
+            self._forward = torch.compile(self.model, **compile_arguments)
+        if task.precision == "bf16":
+            self._forward = torch.autocast(inputs[0].device.type, torch.bfloat16)(self._forward)
+
+    def __call__(self) -> Any:
+        if not self._parameters:
+            return self._forward(*self.inputs)
+        for parameter in self._parameters:
+            parameter.grad = None
+        outputs = self._forward(*self.inputs)
+        if not self._output_grads:
+            generator = torch.Generator().manual_seed(0)
+            self._output_grads = [torch.randn(x.shape, generator=generator).to(x) for x in tree_leaves(outputs)]
+        torch.autograd.backward(outputs, self._output_grads)
+        return outputs
+
+    def results(self) -> dict[str, Tensor]:
+        """The outputs and gradients of one call."""
+        found = {f"output {i}": output for i, output in enumerate(tree_leaves(self()))}
+        found |= {f"gradient of {name}": p.grad for name, p in self.model.named_parameters() if p.grad is not None}
+        return {name: tensor.detach().clone() for name, tensor in found.items()}

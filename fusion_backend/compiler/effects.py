@@ -1,0 +1,113 @@
+"""What a node does besides computing its value, and the order that this imposes.
+
+Dynamo's graph is not functional: it writes to tensors, draws random numbers and switches modes.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import fx
+
+from ..expression.functions import all_arguments
+from ..torch_private import OpOverload, schema
+from .program import Program
+
+# These norms update their running statistics, although their schemas do not say so.
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+def _aten_op(node: fx.Node) -> OpOverload | None:
+    return node.target if isinstance(node.target, OpOverload) and node.target.namespace == "aten" else None
+
+
+def written_arguments(node: fx.Node) -> list[Any]:
+    op = _aten_op(node)
+    if op is None:
+        return []
+    return [
+        value
+        for declared, value in zip(schema(op).arguments, all_arguments(op, node.args, node.kwargs), strict=True)
+        if value is not None and (declared.is_write or declared.name in _RUNNING_STATISTICS)
+    ]
+
+
+def _is_sequenced(node: fx.Node) -> bool:
+    """Random draws, and calls made for their effect alone such as assertions, keep their order."""
+    op = _aten_op(node)
+    return op is not None and (torch.Tag.nondeterministic_seeded in op.tags or not schema(op).returns)
+
+
+def has_effect(node: fx.Node) -> bool:
+    return _aten_op(node) is None or _is_sequenced(node) or bool(written_arguments(node))
+
+
+def is_barrier(program: Program, node: fx.Node) -> bool:
+    """Whether the node may do anything: a hook, a switch of grad mode or autocast, a higher-order or custom op."""
+    if node.op in ("placeholder", "get_attr") or node in program.pure:
+        return False
+    op = _aten_op(node)
+    return op is None or torch.Tag.inplace_view in op.tags
+
+
+def live_nodes(program: Program) -> set[fx.Node]:
+    """The nodes that have an effect or lead to one."""
+    live: set[fx.Node] = set()
+    for node in reversed(program.graph.nodes):
+        # Dynamo's own pure nodes stay, since they may define symbols that later passes look for.
+        removable = "example_value" not in node.meta if node in program.pure else not has_effect(node)
+        if not removable or not live.isdisjoint(node.users):
+            live.add(node)
+    return live
+
+
+class Schedule:
+    """Which nodes must run before which. Barriers cut the graph into regions, and nothing moves across one."""
+
+    def __init__(self, program: Program) -> None:
+        self.position = {node: i for i, node in enumerate(program.graph.nodes)}
+        self.region: dict[fx.Node, int] = {}
+        self.barriers: list[fx.Node] = []  # barriers[r] ends region r; the output is the last
+        self.writes: dict[Hashable, list[fx.Node]] = defaultdict(list)
+        self._dag = nx.DiGraph()
+
+        readers: dict[Hashable, list[fx.Node]] = defaultdict(list)
+        since_barrier: list[fx.Node] = []
+        sequenced: list[fx.Node] = []
+        for node in program.graph.nodes:
+            self.region[node] = len(self.barriers)
+            before = [*node.all_input_nodes, *self.barriers[-1:]]
+            for storage in program.storages(node.all_input_nodes):
+                before += self.writes[storage][-1:]
+                readers[storage].append(node)
+            for storage in program.storages(written_arguments(node)):
+                before += readers.pop(storage, [])
+                self.writes[storage].append(node)
+            if _is_sequenced(node):
+                before += sequenced[-1:]
+                sequenced.append(node)
+            since_barrier.append(node)
+            if is_barrier(program, node):
+                before += since_barrier
+                since_barrier = []
+                self.barriers.append(node)
+            self._dag.add_node(node)
+            self._dag.add_edges_from((other, node) for other in before if other is not node)
+
+    def obstacle(self, after: Iterable[fx.Node], before: Iterable[fx.Node]) -> fx.Node | None:
+        """Why no new node can follow all of `after` and precede all of `before`: one of the former waits for the latter."""
+        waiting = {node for layer in nx.bfs_layers(self._dag, list(set(before))) for node in layer}
+        return next((node for node in after if node in waiting), None)
+
+    def insert(self, unit: Hashable, after: Iterable[Hashable], before: Sequence[Hashable]) -> None:
+        self._dag.add_edges_from([*((node, unit) for node in after), *((unit, node) for node in before)])
+
+    def order(self) -> list[Any]:
+        """The nodes and the inserted units, as close to their first order as can be."""
+
+        def rank(item: Any) -> int:
+            return self.position[item] if item in self.position else min(map(rank, self._dag.successors(item)))
+
+        return list(nx.lexicographical_topological_sort(self._dag, key=rank))

@@ -1,0 +1,226 @@
+"""Copies Dynamo's graph, with each call that PyTorch itself defines expanded into pre-dispatch ATen calls.
+
+Nodes are traced one at a time. Tracing the whole graph again would see through `autograd.Function`,
+drop hooks and flatten autocast; here they stay as Dynamo wrote them.
+"""
+
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .. import torch_private as private
+from ..torch_private import OpOverload, OpOverloadPacket, tree_leaves, tree_map, tree_map_only
+from . import sizes
+from .effects import has_effect
+from .program import Program, TensorFacts
+
+aten = torch.ops.aten
+
+_MODULES = {
+    "_operator",
+    "math",
+    "torch",
+    "torch._C._linalg",
+    "torch._C._nn",
+    "torch._C._special",
+    "torch.functional",
+    "torch.nn.functional",
+}
+_AUTOGRAD_METHODS = {"backward", "detach_", "requires_grad_"}
+_VIEW_ATTRIBUTES = {"T", "mT"}
+_INHERITED_META = ("stack_trace", "nn_module_stack", "custom")
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def expand(module: fx.GraphModule, inputs: Sequence[Any]) -> Program:
+    """`module` is left as it is."""
+    mode = private.fake_mode_like(inputs)
+    fakes = [mode.from_tensor(x) if isinstance(x, Tensor) else x for x in inputs]
+    expander = _Expander(module, Program(fx.Graph(), mode))
+    with private.faking(mode):
+        expander.run(*fakes)
+    return expander.program
+
+
+def inherit_meta(source: fx.Node, node: fx.Node) -> None:
+    node.meta.update({key: source.meta[key] for key in _INHERITED_META if key in source.meta})
+
+
+def _defined_by_torch(node: fx.Node) -> bool:
+    if node.op == "call_method":
+        return node.target not in _AUTOGRAD_METHODS
+    if node.op != "call_function":
+        return False
+    if node.target is getattr:
+        return node.args[1] in _VIEW_ATTRIBUTES
+    return (
+        isinstance(node.target, OpOverload | OpOverloadPacket) or getattr(node.target, "__module__", None) in _MODULES
+    )
+
+
+def _is_strided(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a trace on a stand-in for this value holds for the value itself."""
+    if isinstance(value, Tensor):
+        return _is_strided(value) and all(map(_is_plain, value.shape))
+    return value.node.hint is not None if isinstance(value, _SYMBOLS) else isinstance(value, int | float | None)
+
+
+def _facts(value: Any) -> Any:
+    return tree_map(lambda leaf: TensorFacts.of(leaf) if _is_strided(leaf) else leaf, value)
+
+
+def _kind(value: Any) -> Any:
+    return (value.shape, value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else value
+
+
+def _state() -> Hashable:
+    autocast = [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")]
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *autocast
+
+
+class _Expander(fx.Interpreter):
+    """Runs the graph on fake tensors, so that grad mode and autocast are right at every node."""
+
+    def __init__(self, module: fx.GraphModule, program: Program) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.program = program
+        self._copies: dict[fx.Node, Any] = {}  # Dynamo's node -> a new node, a constant, or a tuple of them
+        self._values: dict[fx.Node, Any] = {}
+        self._overwritten_by: dict[fx.Node, fx.Node] = {}
+        self._sizes: dict[Hashable, fx.Node] = {}
+        self._traces: dict[Hashable, fx.Graph] = {}
+
+    def run_node(self, node: fx.Node) -> Any:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._copy_of)
+        if node.target is operator.getitem and isinstance(node.args[0], fx.Node) and isinstance(args[0], tuple):
+            if not any(isinstance(x, fx.Node) for x in tree_leaves(args[1])):
+                return self._resolve(node, args[0][args[1]])
+        inputs: dict[fx.Node, None] = {}
+        fx.map_arg((args, kwargs), inputs.setdefault)
+        if not self._expandable(node, [self._values[x] for x in inputs]):
+            return self._keep(node, pure=self._only_reads(node, args))
+        trace = self._trace(node, args, kwargs, list(inputs))
+        if not trace.find_nodes(op="get_attr"):
+            return self._resolve(node, self._replay(node, trace, list(inputs)))
+        example = node.meta.get("example_value")
+        if node.target is torch.tensor and isinstance(args and args[0], int | float) and not example.requires_grad:
+            kind = {"dtype": example.dtype, "device": example.device}
+            return self._resolve(node, self._call(node, aten.full.default, ([], args[0]), kind))
+        return self._keep(node, pure=not any(has_effect(x) for x in trace.nodes if x.op == "call_function"))
+
+    def _copy_of(self, node: fx.Node) -> Any:
+        return fx.map_arg(self._copies[node], self._latest)
+
+    def _latest(self, node: fx.Node) -> fx.Node:
+        """After an in-place call, a tensor goes by that call's node."""
+        while node in self._overwritten_by:
+            node = self._overwritten_by[node]
+        return node
+
+    def _resolve(self, node: fx.Node, copy: Any) -> Any:
+        self._copies[node] = copy
+        return fx.map_arg(copy, self._values.__getitem__)
+
+    def _record(self, node: fx.Node, value: Any) -> None:
+        self._values[node] = value
+        self.program.facts[node] = _facts(value)
+        if isinstance(value, torch.SymInt):
+            self._sizes.setdefault(sizes.symbolic(value), node)
+
+    def _expandable(self, node: fx.Node, values: Sequence[Any]) -> bool:
+        example = node.meta.get("example_value")
+        results = list(example) if isinstance(example, tuple | list) else [example]
+        return (
+            _defined_by_torch(node)
+            and not node.meta.get("unbacked_bindings")
+            and node.target != "item"
+            and not private.inside_functorch_transform()
+            and all(map(_is_plain, (*values, *results)))
+            and (node.target is operator.setitem or any(isinstance(x, Tensor | torch.SymInt) for x in results))
+        )
+
+    def _only_reads(self, node: fx.Node, args: Sequence[Any]) -> bool:
+        if node.target is operator.getitem and isinstance(args[0], fx.Node):
+            return not isinstance(self._values[args[0]], Tensor)
+        return _defined_by_torch(node) and isinstance(node.meta.get("example_value"), (*_SYMBOLS, torch.Size))
+
+    def _keep(self, node: fx.Node, pure: bool) -> Any:
+        # A new symbol for .item() would be unknown to the real compilation.
+        known = node.target == "item" and "example_value" in node.meta
+        value = node.meta["example_value"] if known else super().run_node(node)
+        copy = self._copies[node] = self.program.graph.node_copy(node, self._copy_of)
+        private.copy_dynamo_source(node, copy)
+        self._record(copy, value)
+        if pure:
+            self.program.pure.add(copy)
+        return value
+
+    def _trace(self, node: fx.Node, args: Any, kwargs: Any, inputs: Sequence[fx.Node]) -> fx.Graph:
+        """Tracing takes milliseconds, and deep models repeat themselves, so traces are kept."""
+        values = [self._values[x] for x in inputs]
+        position = {x: [i] for i, x in enumerate(inputs)}
+        call = fx.map_arg((args, kwargs), lambda x: ("input", position[x]))
+        key = (node.op, node.target, repr((call, [_kind(value) for value in values])), _state())
+
+        def run(*stand_ins: Any) -> Any:
+            given = dict(zip(inputs, stand_ins, strict=True))
+            result = getattr(self, node.op)(node.target, *fx.map_arg((args, kwargs), given.__getitem__))
+            return tuple(result) if isinstance(result, tuple | list) else result
+
+        if key not in self._traces:
+            self._traces[key] = private.trace(
+                run, tree_map_only(Tensor, lambda x: TensorFacts.of(x).stand_in(), values)
+            )
+        return self._traces[key]
+
+    def _replay(self, source: fx.Node, trace: fx.Graph, inputs: Sequence[fx.Node]) -> Any:
+        copies = dict(zip(trace.find_nodes(op="placeholder"), inputs, strict=True))
+
+        def copied(argument: Any) -> Any:
+            return fx.map_arg(argument, lambda x: self._latest(copies[x]))
+
+        for node in trace.nodes:
+            if node.op == "call_function":
+                copies[node] = self._call(source, node.target, copied(node.args), copied(node.kwargs))
+        return copied(trace.output_node().args[0])
+
+    def _call(self, source: fx.Node, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> fx.Node:
+        fake_args, fake_kwargs = fx.map_arg((args, kwargs), self._values.__getitem__)
+        value = target(*fake_args, **fake_kwargs)
+        # Reading a size from an inner tensor would count as a use of that tensor.
+        if isinstance(value, torch.SymInt) and sizes.symbolic(value) in self._sizes:
+            return self._sizes[sizes.symbolic(value)]
+        returns_input = isinstance(value, Tensor) and bool(args) and value is fake_args[0]
+        in_place = isinstance(target, OpOverload) and private.schema(target).is_mutable
+        if returns_input and not in_place:  # idle dropout, or a cast that changes nothing
+            return args[0]
+
+        node = self.program.graph.call_function(target, args, dict(kwargs))
+        inherit_meta(source, node)
+        self._record(node, value)
+        if not isinstance(target, OpOverload) and getattr(target, "__module__", None) in _MODULES:
+            self.program.pure.add(node)  # getitem, and arithmetic on sizes
+        if returns_input:
+            self._overwritten_by[args[0]] = node
+            self._find_twin(node, fake_args, fake_kwargs)
+        return node
+
+    def _find_twin(self, node: fx.Node, fake_args: Any, fake_kwargs: Any) -> None:
+        op = node.target
+        assert isinstance(op, OpOverload)
+        name, _, overload = op.__name__.partition(".")
+        twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
+        if twin is None or twin is op or op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
+            return
+        if name in ("squeeze_", "unsqueeze_", "t_", "transpose_") or (
+            torch.Tag.pointwise in twin.tags
+            and TensorFacts.of(twin(*fake_args, **fake_kwargs)).laid_out_like(self.program.facts[node])
+        ):
+            self.program.twins[node] = twin

@@ -1,0 +1,102 @@
+"""Gives each tensor in a program its term. A node that is not understood becomes a leaf."""
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..expression.functions import all_arguments
+from ..torch_private import OpOverload
+from . import sizes
+from .effects import Schedule, has_effect, live_nodes
+from .program import Program, TensorFacts
+from .terms import Holder, Indexed, Term, Terms
+from .vocabulary import Call, Value, translate
+
+
+def lift(program: Program, schedule: Schedule, trusting: bool = False) -> Terms:
+    """A tensor that is read after a barrier or a write is a new leaf there, so that no match spans either.
+
+    `trusting` ignores both. Those terms may be wrong, and only serve to explain a miss.
+    """
+    lifter = _Lifter(program, schedule, trusting)
+    for node in program.graph.nodes:
+        lifter.visit(node)
+    lifter.terms.mark_live()
+    return lifter.terms
+
+
+class _Lifter:
+    def __init__(self, program: Program, schedule: Schedule, trusting: bool) -> None:
+        self.terms = Terms()
+        self._program, self._schedule, self._trusting = program, schedule, trusting
+        self._live = live_nodes(program)
+        self._values: dict[fx.Node, tuple[Hashable, Indexed]] = {}  # with the time at which each held
+
+    def visit(self, node: fx.Node) -> None:
+        self.terms.node, self.terms.region = node, 0 if self._trusting else self._schedule.region[node]
+        facts, call = self._program.tensor(node), self._as_call(node)
+        result = translate(self.terms, call) if call else None
+        if facts and call and result:
+            self._hold(node, facts, result, [value.indexed.term for value in call.values()])
+        elif node in self._live and not self._is_split(node):
+            for used in node.all_input_nodes:
+                if self._is_split(used):
+                    used = used.all_input_nodes[0]
+                if used in self._values:
+                    self._values[used][1].term.readers.append(node)
+
+    def _is_split(self, node: fx.Node) -> bool:
+        """Such a node gives several views. Each is lifted at its getitem."""
+        names = ("chunk", "split", "split_with_sizes", "unbind")
+        return isinstance(node.target, OpOverload) and node.target.overloadpacket.__name__ in names
+
+    def _as_call(self, node: fx.Node) -> Call | None:
+        facts, called, piece = self._program.tensor(node), node, None
+        if node.target is operator.getitem and self._is_split(node.all_input_nodes[0]):
+            called, piece = node.args  # type: ignore[assignment]
+        op = self._program.twins.get(called, called.target) if self._trusting else called.target
+        if not _is_known(facts) or not isinstance(op, OpOverload) or (op is called.target and has_effect(called)):
+            return None
+        inputs = [self._program.facts[x] for x in called.all_input_nodes]
+        if not all(isinstance(x, torch.SymInt) or _is_known(x) for x in inputs):
+            return None
+        arguments = fx.map_arg(all_arguments(op, called.args, called.kwargs), self._read)
+        assert facts is not None
+        pieces = None if piece is None else self._program.facts[called][:piece]
+        return Call(op, list(arguments), facts, pieces)  # type: ignore[arg-type]
+
+    def _version(self, facts: TensorFacts) -> int:
+        now = self._schedule.position[self.terms.node]
+        return sum(self._schedule.position[write] < now for write in self._schedule.writes[facts.storage])
+
+    def _time(self, facts: TensorFacts) -> Hashable:
+        return None if self._trusting else (self.terms.region, self._version(facts))
+
+    def _read(self, node: fx.Node) -> Any:
+        facts = self._program.tensor(node)
+        if facts is None:
+            return self._program.facts[node]
+        time, known = self._values.get(node, ("never", None))
+        if known is None or time != self._time(facts):
+            if known is not None:
+                known.term.readers.append(self.terms.node)
+            dims = sizes.real_dims(facts.shape)
+            leaf = self.terms.make(
+                "leaf", (), [facts.shape[dim] for dim in dims], facts.dtype, (node, self._time(facts))
+            )
+            leaf.node = node
+            self._hold(node, facts, Indexed(leaf, dims), [leaf])
+        return Value(self._values[node][1], facts)
+
+    def _hold(self, node: fx.Node, facts: TensorFacts, value: Indexed, given: list[Term]) -> None:
+        self._values[node] = self._time(facts), value
+        if len(value.axes) == len(sizes.real_dims(facts.shape)) and value.term.op != "const":
+            computes = value.term not in given and facts.storage not in self._program.storages(node.all_input_nodes)
+            value.term.holders.append(Holder(node, facts, value.axes, self._version(facts), computes))
+
+
+def _is_known(facts: Any) -> bool:
+    return isinstance(facts, TensorFacts) and all(sizes.example(size) is not None for size in facts.shape)

@@ -1,0 +1,198 @@
+"""A pattern, and one place in a graph where it applies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+
+from ..expression.program import Expression
+from . import sizes
+from .effects import Schedule
+from .formula import Formula
+from .program import describe, source_of
+from .steps import Step
+from .terms import Holder, Indexed, Term
+from .totals import Total, find_total
+from .unify import Axis
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """One fusion: what to recognise, when it is valid, and what to run in its place.
+
+    `check(match)` gives the reason why the match cannot be fused, or None.
+
+    `rewrite(match, **tensors)` is traced. It gets the formula's tensors and gives its outputs by name,
+    each with one dim for each of its axes. An optional axis that a tensor lacks has size 1, or is
+    missing if it comes first. A tensor that the match lacks is None.
+
+    With `repeat` above 1, up to so many steps form one match, each feeding its first output to the
+    next as its first tensor. Every other tensor is then a list with an entry for each step, or with one
+    entry whose first dim is the step, if the model stacks them; the list is empty if the match lacks
+    it. Every other output is the sum over the steps if `match.summed(name)`, and else their stack.
+    """
+
+    family: str
+    formula: Formula
+    check: Callable[[Match], str | None]
+    rewrite: Callable[..., Mapping[str, Tensor]]
+    repeat: int = 1
+
+
+class Match:
+    """What a pattern may ask about a place where its formula was found."""
+
+    def __init__(
+        self, formula: Formula, steps: Sequence[Step], totals: Mapping[str, Total], inner: frozenset[Term]
+    ) -> None:
+        self._formula, self._steps, self._totals, self._inner = formula, steps, totals, inner
+
+    @property
+    def steps(self) -> int:
+        return len(self._steps)
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        """The floating dtypes of the tensors, and of everything that the model computes from them."""
+        terms = [*self._inner, *(x.term for step in self._steps for x in step.inputs.values())]
+        return {term.dtype for term in terms if term.dtype.is_floating_point}
+
+    def size(self, axis: str) -> sizes.Size:
+        return math.prod(each.size for each in self._steps[0].binding.roles[axis])
+
+    def has(self, name: str) -> bool:
+        """Whether the model has this tensor, free expression or output."""
+        return name in self._steps[0].outputs or self._steps[0].binding.values.get(name) is not None
+
+    def same(self, name: str, other: str) -> bool:
+        """Whether two of the formula's tensors are one in the model."""
+        return any(step.inputs[name] == step.inputs[other] for step in self._steps)
+
+    def constant(self, name: str) -> float:
+        value = self._steps[0].binding.values[name]
+        assert value is not None
+        return float(value.term.detail)
+
+    def expression(self, name: str) -> Expression:
+        return self._steps[0].binding.expressions[name]
+
+    def summed(self, name: str) -> bool:
+        """Whether the model only needs this output's sum over the steps."""
+        return name in self._totals
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A tensor that the replacement reads."""
+
+    value: Indexed
+    roles: Mapping[str, tuple[Axis, ...]]
+    step_axis: Axis | None  # if it holds all steps' values
+    terms: frozenset[Term]  # what the steps captured of it
+
+    @property
+    def holder(self) -> Holder:
+        return self.value.term.holders[0]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """An output of the replacement, or one step of it, on its way to the nodes that computed it."""
+
+    name: str
+    value: Indexed
+    step: int | None = None
+    total: Total | None = None
+
+
+class Site:
+    """A match as the compiler sees it: what it reads, what it replaces, and when it has to run."""
+
+    def __init__(
+        self, pattern: Pattern, steps: Sequence[Step], schedule: Schedule, claimed: frozenset[Term], cut: str
+    ) -> None:
+        formula = pattern.formula
+        self.pattern, self.steps, self._cut = pattern, steps, cut
+        self.inner = frozenset().union(*(step.inner for step in steps))
+        self.feeds = {name: self._feeds(name) for name in formula.inputs}
+        self.deliveries = [Delivery(formula.main, steps[-1].outputs[formula.main])]
+        totals: dict[str, Total] = {}
+        for name in list(steps[0].outputs)[1:]:
+            values = [step.outputs[name] for step in steps]
+            total = find_total(values, self.inner)
+            if total and claimed.isdisjoint(total.partial_sums) and _is_steady(total, schedule):
+                totals[name] = total
+                self.deliveries.append(Delivery(name, total.result, total=total))
+            else:
+                self.deliveries += [Delivery(name, value, step=k) for k, value in enumerate(values)]
+        self.claims = frozenset().union(*(step.streamed for step in steps), *(t.partial_sums for t in totals.values()))
+        self.match = Match(formula, steps, totals, self.inner)
+
+        region = steps[-1].outputs[formula.main].term.region
+        self.after: list[fx.Node] = schedule.barriers[:region][-1:]
+        self.before = [holder.node for each in self.deliveries for holder in each.value.term.producers]
+        for feed in self.all_feeds():
+            writes = schedule.writes[feed.holder.facts.storage]
+            self.after += [feed.holder.node, *writes[: feed.holder.version][-1:]]
+            self.before += writes[feed.holder.version :][:1]
+
+    def all_feeds(self) -> Iterator[Feed]:
+        return (feed for feeds in self.feeds.values() for feed in feeds)
+
+    @property
+    def node(self) -> fx.Node:
+        """Where the first step ends."""
+        return self.steps[0].outputs[self.pattern.formula.main].term.node
+
+    @property
+    def source(self) -> str:
+        return source_of(self.node)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.all_feeds()).holder.facts.device
+
+    @property
+    def summary(self) -> str:
+        shape = [f"{role} {self.match.size(role)}" for role in self.steps[0].binding.roles]
+        count = [f"{len(self.steps)} step{'s' * (len(self.steps) > 1)}"] if self.pattern.repeat > 1 else []
+        return ", ".join(count + shape) + (f"; {self._cut}" if self._cut else "")
+
+    def problem(self, schedule: Schedule) -> str | None:
+        """Why the match cannot be replaced."""
+        if len({feed.holder.facts.device for feed in self.all_feeds()}) > 1:
+            return "its tensors are on different devices"
+        if obstacle := schedule.obstacle(self.after, self.before):
+            return f"it needs {describe(obstacle)}, which cannot run until a part of the pattern has"
+        return self.pattern.check(self.match)
+
+    def _feeds(self, name: str) -> list[Feed]:
+        steps = self.steps[:1] if name == self.pattern.formula.stream else self.steps
+        values = [step.inputs[name] for step in steps if name in step.inputs]
+        if stacked := _as_stack(values):
+            return [Feed(stacked[0], steps[0].binding.roles, stacked[1], frozenset(x.term for x in values))]
+        return [Feed(x, step.binding.roles, None, frozenset([x.term])) for x, step in zip(values, steps, strict=False)]
+
+
+def _as_stack(values: Sequence[Indexed]) -> tuple[Indexed, Axis] | None:
+    """The tensor that the values are the entries of, in order, and the axis that counts them."""
+    if len(values) < 2 or values[0].term.op != "slice":
+        return None
+    base, axis, axes = values[0].term.operands[0].term, values[0].term.detail[0], values[0].axes
+    for k, x in enumerate(values):
+        if x.term.op != "slice" or (x.term.operands[0].term, x.term.detail, x.axes) != (base, (axis, k, 1, 1), axes):
+            return None
+    if not (base.holders and sizes.equal(base.sizes[axis], len(values))):
+        return None
+    counter = Axis(len(values))
+    return Indexed(base, (*axes[:axis], counter, *axes[axis:])), counter
+
+
+def _is_steady(total: Total, schedule: Schedule) -> bool:
+    """Whether the total's other addends can still be read where the total is complete."""
+    tensors = [x.term for _, x in total.others if x.term.op != "const"]
+    return not any(schedule.writes[term.holders[0].facts.storage] for term in tensors)

@@ -1,0 +1,129 @@
+"""Searches a graph for a pattern: steps first, then the longest chain of them that can be replaced."""
+
+from collections.abc import Hashable, Iterator, Set
+
+from torch import fx
+
+from ..report import Miss
+from .effects import Schedule, is_barrier, written_arguments
+from .match import Pattern, Site
+from .program import Program, describe, source_of
+from .steps import Step, StepFinder, outside_use, role_assignments
+from .terms import Term, Terms
+
+# Variants of a chain by their kind. Each lists its steps from the last to the first.
+_Chains = dict[Hashable, list[Step]]
+
+
+class Matcher:
+    """Finds the sites of one pattern that leave the `claimed` terms alone."""
+
+    def __init__(self, pattern: Pattern, terms: Terms, schedule: Schedule, claimed: frozenset[Term]) -> None:
+        self.sites: list[Site] = []
+        self.misses: dict[fx.Node, Miss] = {}
+        self.explained: set[fx.Node] = set()  # the nodes of all sites and refused chains
+        self._pattern, self._schedule, self._claimed = pattern, schedule, claimed
+        self._finder = StepFinder(terms, pattern.formula, claimed)
+        self._seen: set[Term] = set(claimed)
+        for root in _roots(terms):
+            if root not in self._seen:
+                self._match_at(root)
+
+    def _match_at(self, root: Term) -> None:
+        reason = ""
+        for x, roles in role_assignments(self._pattern.formula, root):
+            variants, why_not = self._finder.find(x, roles)
+            if variants:
+                reason = self._settle(*self._extend({step.kind: [step] for step in reversed(variants)}))
+                break
+            reason = reason or why_not
+        if reason:
+            self.misses[root.node] = Miss(self._pattern.family, source_of(root.node), reason)
+
+    def _extend(self, chains: _Chains) -> tuple[_Chains, str]:
+        """Adds earlier steps for as long as there are some of the same kind. Says why one was left out."""
+        formula = self._pattern.formula
+        while len(next(iter(chains.values()))) < self._pattern.repeat:
+            first = next(iter(chains.values()))[-1]
+            link = first.inputs[formula.stream]
+            if link.term in self._seen:
+                break
+            roles = zip(formula.outputs[formula.main].form.roles, formula.inputs[formula.stream].roles, strict=True)
+            variants, _ = self._finder.find(link, {role: first.binding.roles[fed] for role, fed in roles})
+            earlier = {step.kind: step for step in reversed(variants)}
+            alike = [kind for kind in chains if kind in earlier]
+            joined = [kind for kind in alike if not self._use_of_link(link.term, chains[kind][-1])]
+            if not variants:
+                break
+            if not alike:
+                return chains, "the step before it is of another form"
+            if not joined:
+                return (
+                    chains,
+                    f"the step before it is also needed by {self._use_of_link(link.term, chains[alike[0]][-1])}",
+                )
+            chains = {kind: [*chains[kind], earlier[kind]] for kind in joined}
+        return chains, ""
+
+    def _use_of_link(self, link: Term, step: Step) -> str | None:
+        others = [name for name, x in step.inputs.items() if x.term is link and name != self._pattern.formula.stream]
+        return f"its `{others[0]}`" if others else outside_use(link, step.inner)
+
+    def _settle(self, chains: _Chains, cut: str) -> str:
+        """Keeps the largest variant that can be replaced, or gives the reason why none can."""
+        variants = sorted(chains.values(), key=lambda steps: -len(steps[0].inner))
+        length, reason = len(variants[0]), ""
+        while length:
+            sites = [
+                Site(self._pattern, steps[:length][::-1], self._schedule, self._claimed, cut) for steps in variants
+            ]
+            for site in sites:
+                problem = site.problem(self._schedule)
+                if problem is None:
+                    self.sites.append(site)
+                    self._cover(site)
+                    return ""
+                reason = problem
+            # A shorter chain helps only where a later step's input depends on an earlier step's output.
+            if not self._schedule.obstacle(site.after, site.before):
+                break
+            length, cut = length - 1, f"with the step before it, {reason}"
+        self._cover(site)
+        return reason
+
+    def _cover(self, site: Site) -> None:
+        self._seen |= site.claims
+        self.explained |= {holder.node for term in site.claims for holder in term.holders}
+
+
+def interrupted(
+    pattern: Pattern, program: Program, schedule: Schedule, trusting: Terms, explained: Set[fx.Node]
+) -> Iterator[tuple[fx.Node, Miss]]:
+    """The steps that would match if a barrier or a write were not in the middle of them."""
+    finder, nodes = StepFinder(trusting, pattern.formula, frozenset()), list(schedule.position)
+    for root in _roots(trusting):
+        if root.node in explained:
+            continue
+        fits = ((x, fit) for x, roles in role_assignments(pattern.formula, root) for fit in finder.fits(x, roles)[0])
+        found = next(fits, None)
+        if found is None:
+            continue
+        step = finder.step(found[1], {pattern.formula.main: found[0]})
+        places = [schedule.position[term.node] for term in step.streamed]
+        touched = {
+            holder.facts.storage for t in (*step.inner, *(x.term for x in step.inputs.values())) for holder in t.holders
+        }
+        for node in nodes[min(places) : max(places) + 1]:
+            if is_barrier(program, node):
+                reason = f"{describe(node)} comes in the middle of it, and may change tensors or modes"
+            elif program.storages(written_arguments(node)) & touched:
+                reason = f"{describe(node)} writes in place to one of its tensors, which is visible elsewhere"
+            else:
+                continue
+            yield root.node, Miss(pattern.family, source_of(root.node), reason)
+            break
+
+
+def _roots(terms: Terms) -> list[Term]:
+    """Latest first, so that a chain is met at its end."""
+    return [term for term in reversed(terms.all) if term.holders and (term.pointwise or term.op == "sum")]

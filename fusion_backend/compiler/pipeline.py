@@ -1,0 +1,75 @@
+"""Takes one of Dynamo's graphs through the passes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, fx
+
+from ..options import Options
+from ..report import Fusion, Miss
+from ..runtime.support import why_no_kernels
+from ..torch_private import is_tensor_subclass, tree_leaves
+from .choose import choose
+from .effects import Schedule
+from .expand import expand
+from .functionalise import functionalise
+from .lift import lift
+from .match import Pattern, Site
+from .matcher import interrupted
+from .rewrite import rewrite
+
+
+@dataclass
+class Outcome:
+    graph: fx.Graph | None = None  # None if nothing was rewritten
+    matches: list[Fusion] = field(default_factory=list)
+    misses: list[Miss] = field(default_factory=list)
+    written_inputs: list[int] = field(default_factory=list)
+    skipped: str = ""  # why the graph was not searched
+
+
+def example_tensors(module: fx.GraphModule) -> list[Tensor]:
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def transform(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    patterns: Sequence[Pattern],
+    options: Options,
+    explaining: bool = False,
+) -> Outcome:
+    """Leaves `module` as it is. `explaining` looks harder for misses, and does not rewrite."""
+    for value in (*inputs, *example_tensors(module)):
+        if is_tensor_subclass(value):
+            return Outcome(skipped=f"the graph holds a {type(value).__name__}, and kernels need plain tensors")
+
+    def veto(site: Site) -> str:
+        if reason := options.excludes(site.pattern.family):
+            return reason
+        if options.fuse == "always":
+            return ""
+        return why_no_kernels(site.device, build=not explaining)
+
+    program = expand(module, inputs)
+    functionalise(program)
+    schedule = Schedule(program)
+    choice = choose(patterns, lift(program, schedule), schedule, veto)
+    if explaining and (len(schedule.barriers) > 1 or any(schedule.writes.values())):
+        trusting = lift(program, schedule, trusting=True)
+        for pattern in patterns:
+            found = interrupted(pattern, program, schedule, trusting, choice.explained)
+            choice.misses |= {(pattern.family, node): miss for node, miss in found}
+
+    sites = sorted(choice.sites, key=lambda site: schedule.position[site.node])
+    applied = [site for site in sites if not choice.sites[site]]
+    misses = sorted(choice.misses.items(), key=lambda item: schedule.position[item[0][1]])
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return Outcome(
+        rewrite(program, schedule, applied) if applied and not explaining else None,
+        [Fusion(s.pattern.family, s.source, choice.sites[s], not choice.sites[s], s.summary) for s in sites],
+        [miss for _, miss in misses],
+        [i for i, node in enumerate(placeholders) if any(schedule.writes[s] for s in program.storages(node))],
+    )

@@ -1,0 +1,90 @@
+"""An FX graph of ATen calls, with what is known about each node's value."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..torch_private import FakeTensorMode, OpOverload, tree_leaves
+from . import sizes
+
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
+_TORCH = Path(torch.__file__).parent
+
+
+@dataclass(frozen=True, eq=False)
+class TensorFacts:
+    """A tensor as it was when its node ran."""
+
+    shape: tuple[sizes.Size, ...]
+    strides: tuple[sizes.Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    storage: Hashable  # equal for tensors that share memory
+
+    @staticmethod
+    def of(tensor: Tensor) -> TensorFacts:
+        storage = StorageWeakRef(tensor.untyped_storage())
+        return TensorFacts(
+            tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, storage
+        )
+
+    def stand_in(self) -> Tensor:
+        """A tensor of this kind, to trace with."""
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def laid_out_like(self, other: TensorFacts) -> bool:
+        return (
+            self.dtype == other.dtype
+            and sizes.all_equal(self.shape, other.shape)
+            and all(sizes.equal(self.strides[dim], other.strides[dim]) for dim in sizes.real_dims(self.shape))
+        )
+
+
+@dataclass
+class Program:
+    graph: fx.Graph
+    mode: FakeTensorMode
+    # Each node's value, with `TensorFacts` in place of tensors.
+    facts: dict[fx.Node, Any] = field(default_factory=dict)
+    # Nodes that are no ATen calls, but are known to have no effect.
+    pure: set[fx.Node] = field(default_factory=set)
+    # For in-place calls: an op that gives the same values, in a new tensor with the same layout.
+    twins: dict[fx.Node, OpOverload] = field(default_factory=dict)
+
+    def tensor(self, node: Any) -> TensorFacts | None:
+        facts = self.facts.get(node) if isinstance(node, fx.Node) else None
+        return facts if isinstance(facts, TensorFacts) else None
+
+    def storages(self, nodes: Any) -> set[Hashable]:
+        """The memory behind a node, or behind the nodes in a nested argument."""
+        values = [self.facts[node] for node in tree_leaves(nodes) if isinstance(node, fx.Node)]
+        return {facts.storage for facts in tree_leaves(values) if isinstance(facts, TensorFacts)}
+
+
+def source_of(node: fx.Node) -> str:
+    return user_frame(_FRAME.findall(node.meta.get("stack_trace") or ""))
+
+
+def user_frame(frames: Sequence[tuple[str, str]]) -> str:
+    """`file:line` of the innermost frame that is not PyTorch's."""
+    own = [frame for frame in frames if not Path(frame[0]).is_relative_to(_TORCH)] or frames
+    return ":".join(own[-1]) if own else "unknown"
+
+
+def describe(node: fx.Node) -> str:
+    if node.op in ("placeholder", "get_attr"):
+        return f"the input `{node.name}`"
+    if node.op == "output":
+        return "the graph's output"
+    target = node.target.overloadpacket if isinstance(node.target, OpOverload) else node.target
+    name = getattr(target, "__name__", str(target))
+    return f"`{name}` at {source_of(node)}" if node.meta.get("stack_trace") else f"`{name}`"

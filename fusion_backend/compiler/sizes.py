@@ -1,0 +1,33 @@
+"""Questions about sizes that may be symbolic, answered without adding guards."""
+
+from collections.abc import Sequence
+
+import sympy
+import torch
+
+Size = int | torch.SymInt
+
+
+def symbolic(size: Size) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def equal(a: Size, b: Size) -> bool:
+    """Whether the sizes are equal on every call."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return bool(sympy.expand(symbolic(a) - symbolic(b)) == 0)
+
+
+def all_equal(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(equal, a, b))
+
+
+def example(size: Size) -> int | None:
+    """The size on the call being compiled, or None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def real_dims(shape: Sequence[Size]) -> tuple[int, ...]:
+    """The dims whose size is not 1, counted from the end, so that broadcasting keeps their numbers."""
+    return tuple(dim for dim in range(-len(shape), 0) if not equal(shape[dim], 1))

@@ -1,0 +1,161 @@
+"""The vocabulary that patterns are matched in: tensors in index notation.
+
+A term is a function of some axes. It has no axes of size 1 and none that it is only broadcast along,
+and their order carries no meaning. So transposes, unsqueezes and expands leave no trace, and `z @ w`,
+`F.linear(z, w[None])` and `(w * z).sum(-1)` are all the sum of a product. Equal terms are one object.
+
+Ops: "leaf" (anything unknown), "const", "sum", "stack", "slice", "reshape", and the pointwise ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from ..expression.functions import FUNCTIONS
+from .program import TensorFacts
+from .sizes import Size
+
+
+class Indexed(NamedTuple):
+    """A term with a label for each of its axes."""
+
+    term: Term
+    axes: tuple[Any, ...]
+
+    def relabelled(self, labels: Mapping[Any, Any] | Sequence[Any]) -> Indexed:
+        return Indexed(self.term, tuple(labels[axis] for axis in self.axes))
+
+    def operands(self, summed: tuple[Any, ...] = ()) -> list[Indexed]:
+        """The operands of a pointwise term or a sum, under these labels."""
+        return [operand.relabelled(self.axes + summed) for operand in self.term.operands]
+
+
+@dataclass(frozen=True, eq=False)
+class Holder:
+    """A node whose tensor has a term's values, with no broadcasting."""
+
+    node: fx.Node
+    facts: TensorFacts
+    dims: tuple[int, ...]  # the tensor's dim for each of the term's axes, counted from the end
+    version: int  # the number of writes to its memory before it has those values
+    computes: bool  # false for views and copies of another holder
+
+
+@dataclass(eq=False, repr=False)
+class Term:
+    op: str
+    operands: tuple[Indexed, ...]  # labelled by position: the term's own axes, then the summed ones
+    sizes: tuple[Size, ...]
+    summed: tuple[Size, ...]
+    dtype: torch.dtype
+    detail: Any
+    serial: int  # above that of every operand
+    region: int
+    node: fx.Node  # where it first came up
+    users: list[Term] = field(default_factory=list)
+    holders: list[Holder] = field(default_factory=list)
+    readers: list[fx.Node] = field(default_factory=list)  # live nodes that use it and have no term of their own
+    live: bool = False
+
+    @property
+    def pointwise(self) -> bool:
+        return self.op in FUNCTIONS or self.op == "unknown"
+
+    @property
+    def producers(self) -> list[Holder]:
+        """The nodes to replace, if something else is to compute this term."""
+        return [holder for holder in self.holders if holder.computes]
+
+
+class Terms:
+    """Makes the terms of one graph. New terms belong to the current `node` and `region`."""
+
+    def __init__(self) -> None:
+        self.all: list[Term] = []
+        self.node: fx.Node
+        self.region = 0
+        self._known: dict[Hashable, Term] = {}
+
+    def make(
+        self,
+        op: str,
+        operands: Sequence[Indexed],
+        sizes: Sequence[Size],
+        dtype: torch.dtype,
+        detail: Hashable = None,
+        summed: Sequence[Size] = (),
+    ) -> Term:
+        key = (op, tuple(operands), dtype, detail, len(sizes), self.region)
+        if key not in self._known:
+            term = Term(
+                op, tuple(operands), tuple(sizes), tuple(summed), dtype, detail, len(self.all), self.region, self.node
+            )
+            for operand in dict.fromkeys(operand.term for operand in operands):
+                operand.users.append(term)
+            self.all.append(term)
+            self._known[key] = term
+        return self._known[key]
+
+    def const(self, value: float) -> Indexed:
+        return Indexed(self.make("const", (), (), torch.float32, repr(float(value))), ())
+
+    def pointwise(self, op: str, operands: Sequence[Indexed], dtype: torch.dtype, detail: Hashable = None) -> Indexed:
+        axes = _axes_of(operands)
+        position = {axis: i for i, axis in enumerate(axes)}
+        term = self.make(op, [x.relabelled(position) for x in operands], list(axes.values()), dtype, detail)
+        return Indexed(term, tuple(axes))
+
+    def sum(self, operand: Indexed, over: Sequence[Any], dtype: torch.dtype) -> Indexed:
+        """Sums over those of the operand's axes that are in `over`."""
+        axes = _axes_of([operand])
+        kept, summed = [axis for axis in axes if axis not in over], [axis for axis in axes if axis in over]
+        if not summed:
+            return operand
+        inner = operand.relabelled({axis: i for i, axis in enumerate(kept + summed)})
+        term = self.make("sum", [inner], [axes[a] for a in kept], dtype, summed=[axes[a] for a in summed])
+        return Indexed(term, tuple(kept))
+
+    def stack(self, operands: Sequence[Indexed], axis: Any, dtype: torch.dtype) -> Indexed:
+        axes = {axis: len(operands), **_axes_of(operands)}
+        position = {label: i for i, label in enumerate(axes)}
+        term = self.make("stack", [x.relabelled(position) for x in operands], list(axes.values()), dtype)
+        return Indexed(term, tuple(axes))
+
+    def factorings(self, total: Indexed) -> Iterator[Indexed]:
+        """The ways to take one factor out of a sum: sum(s * w * u) is s * sum(w * u) if s is the same throughout.
+
+        Which form a pattern needs depends on what it has captured, so neither is the normal one.
+        """
+        self.node, self.region, dtype = total.term.node, total.term.region, total.term.dtype
+        summed = tuple(object() for _ in total.term.summed)
+
+        def splits(x: Indexed) -> Iterator[tuple[str, Indexed, Indexed]]:
+            if x.term.op not in ("mul", "div"):
+                return
+            operands = x.operands()
+            for side in (0, 1):
+                factor, other = operands[side], operands[1 - side]
+                if set(summed).isdisjoint(factor.axes):
+                    if x.term.op == "mul" or side == 1:
+                        yield x.term.op, factor, other
+                elif x.term.op == "mul" or side == 0:
+                    for op, inner, rest in splits(factor):
+                        yield op, inner, self.pointwise(x.term.op, [other, rest] if side else [rest, other], dtype)
+
+        for op, factor, rest in list(splits(total.operands(summed)[0])):
+            self.node, self.region = total.term.node, total.term.region
+            yield self.pointwise(op, [self.sum(rest, summed, dtype), factor], dtype)
+
+    def mark_live(self) -> None:
+        for term in reversed(self.all):
+            term.live = bool(term.readers) or any(user.live for user in term.users)
+
+
+def _axes_of(operands: Sequence[Indexed]) -> dict[Any, Size]:
+    """The operands' labels in order of appearance, with their sizes."""
+    return {axis: size for x in operands for axis, size in zip(x.axes, x.term.sizes, strict=True)}

@@ -1,0 +1,1 @@
+"""Free pointwise expressions: their text form, their derivatives, and their CUDA code."""

@@ -1,0 +1,160 @@
+"""The scalar functions that an expression may call, and how ATen's pointwise ops are spelled in them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from ..torch_private import OpOverload, schema
+
+aten = torch.ops.aten
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Function:
+    operands: int  # arguments after these are constants, such as softplus's threshold
+    eager: Callable[..., torch.Tensor]
+    cuda: str | None = None  # None: printed as what PyTorch decomposes it into
+    boolean: bool = False
+
+
+def _power(base: torch.Tensor, exponent: float) -> torch.Tensor:
+    return torch.pow(base, exponent)
+
+
+def _norm_root(squares: torch.Tensor) -> torch.Tensor:
+    """The square root inside a norm, whose gradient at zero is zero."""
+    zero = squares == 0
+    return torch.where(zero, 0.0, torch.where(zero, 1.0, squares).sqrt())
+
+
+_LIBM = "acos asin asinh atan atanh cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 rsqrt sin sinh sqrt tan tanh"
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_NAN_OR = "(isnan({0}) ? {0} : isnan({1}) ? {1} : %s({0}, {1}))"
+
+FUNCTIONS: dict[str, Function] = {
+    "add": Function(2, torch.add, "{0} + {1}"),
+    "sub": Function(2, torch.sub, "{0} - {1}"),
+    "mul": Function(2, torch.mul, "{0} * {1}"),
+    "div": Function(2, torch.div, "{0} / {1}"),
+    "neg": Function(1, torch.neg, "-{0}"),
+    "abs": Function(1, torch.abs, "fabsf({0})"),
+    "sign": Function(1, torch.sign, "float({0} > 0.0f) - float({0} < 0.0f)"),
+    "reciprocal": Function(1, torch.reciprocal, "1.0f / {0}"),
+    "sigmoid": Function(1, torch.sigmoid, "1.0f / (1.0f + expf(-{0}))"),
+    "pow": Function(2, torch.pow, "powf({0}, {1})"),
+    "power": Function(1, _power, "powf({0}, {1})"),
+    "maximum": Function(2, torch.maximum, _NAN_OR % "fmaxf"),
+    "minimum": Function(2, torch.minimum, _NAN_OR % "fminf"),
+    "clamp_min": Function(1, torch.clamp_min, _NAN_OR % "fmaxf"),
+    "clamp_max": Function(1, torch.clamp_max, _NAN_OR % "fminf"),
+    "where": Function(3, lambda test, a, b: torch.where(test.bool(), a, b), "{0} ? {1} : {2}"),
+    "detach": Function(1, torch.detach, "{0}"),
+    "real": Function(1, lambda test: test.float(), "float({0})"),
+    "round_to_half": Function(1, lambda x: x.half().to(x.dtype), "float(__half({0}))"),
+    "round_to_bfloat16": Function(1, lambda x: x.bfloat16().to(x.dtype), "float(__nv_bfloat16({0}))"),
+    "isnan": Function(1, torch.isnan, "isnan({0})", boolean=True),
+    "isinf": Function(1, torch.isinf, "isinf({0})", boolean=True),
+    "logical_and": Function(2, torch.logical_and, "{0} && {1}", boolean=True),
+    "logical_or": Function(2, torch.logical_or, "{0} || {1}", boolean=True),
+    "logical_not": Function(1, torch.logical_not, "!{0}", boolean=True),
+    **{name: Function(1, getattr(torch, name), name + "f({0})") for name in _LIBM.split()},
+    **{name: Function(2, getattr(torch, name), f"{{0}} {sign} {{1}}", True) for name, sign in _COMPARISONS.items()},
+    **{
+        name: Function(1, getattr(aten, name))
+        for name in ("elu", "gelu", "hardtanh", "leaky_relu", "log_sigmoid", "mish", "relu", "silu", "softplus")
+    },
+    "gelu_tanh": Function(1, lambda x: aten.gelu(x, approximate="tanh")),
+    "clamp": Function(1, torch.clamp),
+    "logaddexp": Function(2, torch.logaddexp),
+    "norm_root": Function(1, _norm_root),
+}
+COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "eq", "ne", "logical_and", "logical_or"})
+
+_ALIASES = {
+    "absolute": "abs",
+    "arctan": "atan",
+    "clip": "clamp",
+    "divide": "div",
+    "max": "maximum",
+    "min": "minimum",
+    "multiply": "mul",
+    "negative": "neg",
+    "sgn": "sign",
+    "special_expit": "sigmoid",
+    "special_expm1": "expm1",
+    "special_log1p": "log1p",
+    "subtract": "sub",
+    "true_divide": "div",
+}
+_ON_BOOLEANS = {
+    "__and__": "logical_and",
+    "__or__": "logical_or",
+    "add": "logical_or",
+    "bitwise_and": "logical_and",
+    "bitwise_not": "logical_not",
+    "bitwise_or": "logical_or",
+    "mul": "logical_and",
+}
+
+
+def all_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """A call's arguments in the order of the op's schema, with the defaults filled in."""
+    return [*args, *(kwargs.get(arg.name, arg.default_value) for arg in schema(op).arguments[len(args) :])]
+
+
+def spell(name: str, arguments: Sequence[Any], boolean: bool, call: Callable[..., T]) -> T | None:
+    """Writes the ATen op `name` as `call(function, *arguments)`, or gives None if it is not among our functions.
+
+    `arguments` are all of the op's; each is a Python constant or something that `call` understands.
+    `boolean` says that the result is. Only spellings that agree in value and gradient are merged.
+    """
+
+    def scaled(value: Any, factor: Any) -> Any:
+        return value if _is_number(factor) and factor == 1 else call("mul", value, factor)
+
+    name = _ALIASES.get(name, name)
+    if boolean:
+        name = _ON_BOOLEANS.get(name, name)
+    match name, *arguments:
+        case "add" | "sub", a, b, alpha:
+            return call(name, a, scaled(b, alpha))
+        case "rsub", a, b, alpha:
+            return call("sub", b, scaled(a, alpha))
+        case "addcmul" | "addcdiv", base, a, b, factor:
+            return call("add", base, scaled(call(name.removeprefix("addc"), a, b), factor))
+        case "div", a, b, None:
+            return call("div", a, b)
+        case ("square", x) | ("pow", x, 2):
+            return call("mul", x, x)
+        case "pow", x, 1:
+            return call("mul", x, 1)
+        case "pow", x, 3:
+            return call("mul", call("mul", x, x), x)
+        case "pow", x, -2:
+            return call("reciprocal", call("mul", x, x))
+        case "pow", x, 0.5 | -0.5 | -1 as exponent:
+            return call({0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[exponent], x)
+        case "pow", x, exponent if _is_number(exponent):
+            return call("power", x, exponent)
+        case "clamp", x, low, None:
+            return spell("clamp_min", [x, low], boolean, call)
+        case "clamp", x, None, high:
+            return spell("clamp_max", [x, high], boolean, call)
+        case "gelu", x, approximate:
+            return call("gelu_tanh" if approximate == "tanh" else "gelu", x)
+        case "masked_fill", x, mask, value:
+            return call("where", mask, value, x)
+    function = FUNCTIONS.get(name)
+    if function is None or function.boolean != boolean or len(arguments) < function.operands:
+        return None
+    operands, constants = arguments[: function.operands], arguments[function.operands :]
+    if any(isinstance(x, str | list | tuple | None) for x in operands) or not all(map(_is_number, constants)):
+        return None
+    return call(name, *arguments)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)

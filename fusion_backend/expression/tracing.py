@@ -1,0 +1,154 @@
+"""Derivatives and decompositions of expressions, found by watching PyTorch compute them.
+
+Autograd's own formulas are recorded, not derived again, so kinks, NaN and `detach` behave as in eager.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..torch_private import OpOverload, TorchDispatchMode, get_decompositions
+from .functions import FUNCTIONS, all_arguments, spell
+from .program import Builder, Expression, Operand, constant
+
+aten = torch.ops.aten
+
+_COPIES = {"alias", "clone", "detach", "expand", "lift_fresh", "sum", "view"}  # on scalars
+_FILLS = {
+    "empty_like",
+    "full",
+    "full_like",
+    "new_full",
+    "new_ones",
+    "new_zeros",
+    "ones_like",
+    "scalar_tensor",
+    "zeros",
+    "zeros_like",
+}
+_CASTS = {torch.float16: "round_to_half", torch.bfloat16: "round_to_bfloat16"}
+_DECOMPOSED = (
+    "elu elu_backward gelu gelu_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward "
+    "log_sigmoid_backward mish mish_backward sigmoid_backward silu silu_backward softplus softplus_backward "
+    "tanh_backward threshold_backward"
+)
+
+
+def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a == b) & a.isinf(), a, torch.maximum(a, b) + torch.log1p(torch.exp(-(a - b).abs())))
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    return {
+        **get_decompositions([getattr(aten, name) for name in _DECOMPOSED.split()]),
+        aten.clamp.default: lambda x, low, high: x.clamp_min(low).clamp_max(high),
+        aten.logaddexp.default: _logaddexp,
+        aten.relu.default: lambda x: x.clamp_min(0.0),
+    }
+
+
+class _Recorder(TorchDispatchMode):
+    """Writes the ops that run on scalar tensors as statements that have CUDA code."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.builder = Builder()
+        # By address, since autograd hands back saved tensors as new objects. Holding them keeps addresses apart.
+        self._known: dict[int, tuple[Operand, Tensor]] = {}
+
+    def remember(self, tensor: Tensor, operand: Operand) -> Tensor:
+        self._known[tensor.data_ptr()] = operand, tensor
+        return tensor
+
+    def operand(self, tensor: Tensor) -> Operand:
+        known = self._known.get(tensor.data_ptr())
+        return known[0] if known else constant(tensor.item())
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self:
+            # Composite ops get here undecomposed, since decompositions run below autograd.
+            decomposed = _decompositions().get(op, op.decompose)(*args, **kwargs)
+        if decomposed is not NotImplemented:
+            return decomposed
+        name = op.overloadpacket.__name__
+        arguments = [_Value(self.operand(x)) if isinstance(x, Tensor) else x for x in all_arguments(op, args, kwargs)]
+        result = op(*args, **kwargs)
+        if not isinstance(result, Tensor) or result.numel() != 1:
+            return result
+        value: _Value | None
+        if name in _COPIES:
+            value = arguments[0]
+        elif name in _FILLS or op is aten.fill_.Scalar:
+            value = _Value(constant(result.item()))
+        elif name in ("_to_copy", "convert_element_type"):
+            value = self._cast(arguments[0], args[0].dtype, result.dtype)
+        else:
+            value = spell(name.removesuffix("_"), arguments, result.dtype == torch.bool, self._call)
+        if value is None:
+            raise NotImplementedError(f"{op} has no CUDA code")
+        return self.remember(result, value.operand)
+
+    def _cast(self, value: "_Value", source: torch.dtype, target: torch.dtype) -> "_Value":
+        if source == target:
+            return value
+        if target == torch.bool:
+            return self._call("ne", value, 0)
+        if source == torch.bool:
+            return self._call("real", value)
+        return self._call(_CASTS[target], value) if target in _CASTS else value
+
+    def _call(self, name: str, *arguments: Any) -> "_Value":
+        if FUNCTIONS[name].cuda is None:
+            raise NotImplementedError(f"{name} has no CUDA code")
+        operands = (x.operand if isinstance(x, _Value) else constant(x) for x in arguments)
+        return _Value(self.builder.call(name, *operands))
+
+
+class _Value:
+    """Tells a recorded operand from a Python constant."""
+
+    def __init__(self, operand: Operand) -> None:
+        self.operand = operand
+
+
+def _record(names: Sequence[str], function: Callable[..., Sequence[Tensor]]) -> Expression:
+    def run() -> Expression:
+        recorder = _Recorder()
+        scalars = [torch.ones((), dtype=torch.float32, device="cpu", requires_grad=True) for _ in names]
+        for name, scalar in zip(names, scalars, strict=True):
+            recorder.remember(scalar, name)
+        with recorder:
+            outputs = function(*scalars)
+        return recorder.builder.finish(names, [recorder.operand(output) for output in outputs])
+
+    # Callers are inside an op or a trace, where autograd is off and modes are on. A new thread has neither.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
+@functools.lru_cache(maxsize=1024)
+def lowered(expression: Expression) -> Expression:
+    """The same expression, in functions that have CUDA code."""
+    return _record(expression.inputs, expression)
+
+
+@functools.lru_cache(maxsize=1024)
+def vjp(expression: Expression) -> Expression:
+    """Maps the inputs and a gradient for each output to a gradient for each input, followed by the outputs."""
+    count = len(expression.inputs)
+
+    def pull_back(*scalars: Tensor) -> list[Tensor]:
+        inputs, outputs = scalars[:count], expression(*scalars[:count])
+        live = [(output, grad) for output, grad in zip(outputs, scalars[count:], strict=True) if output.requires_grad]
+        if not live:
+            return [*map(torch.zeros_like, inputs), *outputs]
+        roots, grads = zip(*live, strict=True)
+        return [*torch.autograd.grad(roots, inputs, grads, materialize_grads=True), *outputs]
+
+    return _record([*expression.inputs, *(f"grad_{i}" for i in range(len(expression.outputs)))], pull_back)

@@ -1,0 +1,64 @@
+"""The `options` of `torch.compile`: ours are checked here, and the rest go to Inductor."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .torch_private import inductor_option_names
+
+_CHOICES = {"fuse": ("auto", "always", "never"), "remainder": ("inductor", "eager")}
+_FAMILY_LISTS = ("only", "skip")
+
+
+@dataclass(frozen=True)
+class Options:
+    fuse: str = "auto"
+    remainder: str = "inductor"
+    only: Sequence[str] | None = None
+    skip: Sequence[str] | None = None
+    inductor: Mapping[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def parse(given: Mapping[str, Any] | None, families: Sequence[str]) -> Options:
+        ours, theirs = {}, {}
+        for key, value in (given or {}).items():
+            if key in _CHOICES:
+                if value not in _CHOICES[key]:
+                    raise ValueError(f"option {key!r} must be one of {_CHOICES[key]}, not {value!r}")
+                ours[key] = value
+            elif key in _FAMILY_LISTS:
+                ours[key] = _family_list(key, value, families)
+            elif str(key).replace("-", "_") in inductor_option_names():
+                theirs[key] = value
+            else:
+                known = [*_CHOICES, *_FAMILY_LISTS, *inductor_option_names()]
+                raise ValueError(f"unknown option {key!r}; the nearest is {_nearest(key, known)!r}")
+        return Options(**ours, inductor=theirs)
+
+    def excludes(self, family: str) -> str:
+        """Why the options rule this family out, or ""."""
+        if self.fuse == "never":
+            return "the option fuse is 'never'"
+        if self.only is not None and family not in self.only:
+            return f"the option only does not list {family}"
+        return f"the option skip lists {family}" if family in (self.skip or ()) else ""
+
+
+def _nearest(word: Any, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(str(word), known, n=1, cutoff=0)[0]
+
+
+def _family_list(key: str, value: Any, families: Sequence[str]) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    if not isinstance(value, list | tuple | set | frozenset):
+        raise ValueError(f"option {key!r} must be a list of families, not {value!r}")
+    for name in value:
+        if name not in families:
+            raise ValueError(
+                f"option {key!r} names the unknown family {name!r}; the nearest is {_nearest(name, families)!r}"
+            )
+    return tuple(value)

@@ -1,0 +1,32 @@
+"""All that a pattern is written with. docs/patterns.md explains it, and the built-in families use nothing else."""
+
+from .compiler.formula import Form, Output, constant, either, formula, free, optional
+from .compiler.match import Match, Pattern
+from .expression.cuda import device_function
+from .expression.program import Expression
+from .expression.tracing import vjp
+from .runtime.nvrtc import CUDA_TYPES, Kernel
+from .runtime.ops import composite_op, kernel_op
+from .runtime.plan import Argument, Gpu, Launch
+
+__all__ = [
+    "CUDA_TYPES",
+    "Argument",
+    "Expression",
+    "Form",
+    "Gpu",
+    "Kernel",
+    "Launch",
+    "Match",
+    "Output",
+    "Pattern",
+    "composite_op",
+    "constant",
+    "device_function",
+    "either",
+    "formula",
+    "free",
+    "kernel_op",
+    "optional",
+    "vjp",
+]

@@ -1,0 +1,31 @@
+"""The installed patterns, found through the entry-point group `fusion_backend.patterns`."""
+
+import functools
+import inspect
+from importlib import metadata
+from pathlib import Path
+
+from .compiler.match import Pattern
+from .runtime.cache import digest
+
+# Options may name these whether or not they have patterns, so that a setting means the same in every release.
+_BUILT_IN_FAMILIES = ("linear", "vae", "conv_norm", "attention", "planar_flow")
+
+
+@functools.cache
+def patterns() -> tuple[Pattern, ...]:
+    entries = sorted(metadata.entry_points(group="fusion_backend.patterns"), key=lambda entry: entry.name)
+    return tuple(entry.load() for entry in entries)
+
+
+def families() -> list[str]:
+    return list(dict.fromkeys([*_BUILT_IN_FAMILIES, *(pattern.family for pattern in patterns())]))
+
+
+@functools.cache
+def fingerprint() -> str:
+    """Changes with the Python code behind the ops, such as a backward formula, which PyTorch's caches do not see."""
+    files = set(Path(__file__).parent.rglob("*.py"))
+    for pattern in patterns():
+        files.update(Path(inspect.getfile(pattern.rewrite)).parent.glob("*.py"))
+    return digest(path.read_bytes().hex() for path in sorted(files))

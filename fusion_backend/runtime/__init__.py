@@ -1,0 +1,1 @@
+"""Compiles, caches and launches the kernels behind fused ops."""

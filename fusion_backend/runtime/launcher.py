@@ -1,0 +1,60 @@
+"""Builds the C++ launcher with ninja, once for each PyTorch build, and loads it."""
+
+import ctypes
+import functools
+import os
+import shlex
+import subprocess
+import threading
+from pathlib import Path
+
+import ninja
+import torch
+
+from .cache import cached
+from .toolchain import BuildError, cuda_headers, source_folder
+
+_installed: set[str] = set()
+_installing = threading.Lock()
+
+
+def build_launcher() -> Path:
+    source = source_folder() / "launcher" / "launcher.cpp"
+    torch_folder = Path(torch.__file__).parent
+    command = [
+        *shlex.split(os.environ.get("CXX", "c++")),
+        *("-std=c++20", "-O2", "-fPIC", "-shared", "-fvisibility=hidden"),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        *("-isystem", str(torch_folder / "include"), "-isystem", cuda_headers()),
+        *(str(source), f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_cuda", "-ldl"),
+    ]
+
+    def build(target: Path) -> None:
+        with (target.parent / "build.ninja").open("w", encoding="utf-8") as file:
+            writer = ninja.Writer(file)
+            writer.rule("compile", f"{ninja.escape(shlex.join(command))} -o $out")
+            writer.build(target.name, "compile")
+        done = subprocess.run([Path(ninja.BIN_DIR) / "ninja"], cwd=target.parent, capture_output=True, text=True)
+        if done.returncode:
+            raise BuildError(
+                f"the launcher needs a C++20 compiler (set CXX to choose one):\n{done.stdout}{done.stderr}"
+            )
+
+    return cached("launcher.so", [source.read_text("utf-8"), torch.__version__, torch.version.git_version], build)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(build_launcher()))
+    library.fusion_install.argtypes = [ctypes.c_char_p]
+    library.fusion_install.restype = ctypes.c_char_p
+    return library
+
+
+def install(name: str) -> None:
+    """Makes the launcher the CUDA kernel of `fusion::<name>`."""
+    with _installing:
+        if name not in _installed:
+            if error := _library().fusion_install(name.encode()):
+                raise RuntimeError(f"cannot install the launcher for fusion::{name}: {error.decode()}")
+            _installed.add(name)

@@ -1,0 +1,66 @@
+"""Compiles CUDA source with NVRTC. This needs neither a GPU nor a driver nor a CUDA toolkit."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .cache import cached
+from .toolchain import BuildError, cuda_headers, source_folder
+
+CUDA_TYPES = {torch.float32: "float", torch.float16: "__half", torch.bfloat16: "__nv_bfloat16"}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An `extern "C"` kernel in a CUDA file.
+
+    A relative `source` is one of the files that we ship. Any source may include our headers, such
+    as "common/row.cuh", and "config.h", whose text is `config`.
+    """
+
+    source: str | Path
+    name: str
+    config: str = ""
+
+
+@functools.cache
+def _headers() -> dict[str, str]:
+    folder = source_folder()
+    return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in sorted(folder.rglob("*.cuh"))}
+
+
+def compile_kernel(kernel: Kernel, architecture: int) -> bytes:
+    """The machine code of the kernel's file, for an architecture such as 90."""
+    from cuda.bindings import nvrtc
+
+    path = source_folder() / kernel.source
+    source = path.read_text("utf-8")
+    headers = {**_headers(), "config.h": kernel.config}
+    flags = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--device-as-default-execution-space"]
+
+    def check(status: Any, *results: Any) -> Any:
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise BuildError(f"NVRTC failed on {path.name}: {status.name}")
+        return results[0] if len(results) == 1 else results
+
+    def build(target: Path) -> None:
+        texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+        program = check(*nvrtc.nvrtcCreateProgram(source.encode(), path.name.encode(), len(names), texts, names))
+        try:
+            options = [flag.encode() for flag in (*flags, f"--include-path={cuda_headers()}")]
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+                log = bytearray(check(*nvrtc.nvrtcGetProgramLogSize(program)))
+                check(*nvrtc.nvrtcGetProgramLog(program, log))
+                raise BuildError(f"{path.name} does not compile for sm_{architecture}:\n{log[:-1].decode()}")
+            cubin = bytearray(check(*nvrtc.nvrtcGetCUBINSize(program)))
+            check(*nvrtc.nvrtcGetCUBIN(program, cubin))
+            target.write_bytes(cubin)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    ingredients = [source, repr(headers), *flags, repr(check(*nvrtc.nvrtcVersion()))]
+    return cached(f"{path.stem}.cubin", ingredients, build).read_bytes()

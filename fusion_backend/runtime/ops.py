@@ -1,0 +1,79 @@
+"""Defines ops in `torch.ops.fusion`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..torch_private import OpOverload, tree_leaves, tree_map_only
+from . import driver, launcher
+from .plan import Gpu, Launch, encode
+
+_ALIGNMENT = 16  # the launcher tells signatures apart by addresses modulo this
+
+_ops = torch.library.Library("fusion", "FRAGMENT")
+_planners = torch.library.Library("fusion_plan", "FRAGMENT")
+
+
+def kernel_op(
+    schema: str,
+    *,
+    fake: Callable[..., Any],
+    reference: Callable[..., Any],
+    plan: Callable[..., Sequence[Launch]],
+) -> OpOverload:
+    """Defines an op that launches kernels on CUDA and runs `reference` elsewhere. It has no derivative.
+
+    `fake(*arguments)` checks the arguments and makes empty outputs. `plan(gpu, outputs, *arguments)`
+    lists the launches. It sees meta tensors, with the real ones' alignment as their storage offset,
+    and is asked once for each signature: later calls run no Python.
+    """
+    name = _ops.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op: OpOverload = getattr(torch.ops.fusion, name).default
+
+    def implementation(*arguments: Any) -> Any:
+        if any(tensor.is_cuda for tensor in _tensors(arguments)):
+            launcher.install(name)  # which takes all later CUDA calls away from this function
+            return op(*arguments)
+        fake(*arguments)
+        return reference(*arguments)
+
+    def planner(*arguments: Any) -> tuple[list[Tensor], list[int]]:
+        device = _tensors(arguments)[0].device.index
+        arguments = tree_map_only(Tensor, _on_meta, arguments)
+        outputs = fake(*arguments)
+        launches = plan(Gpu.of(device), outputs, *arguments)
+        returns = outputs if isinstance(outputs, tuple) else (outputs,)
+        buffers, program = encode(_tensors(arguments), returns, launches, lambda k: driver.load_kernel(k, device))
+        return buffers, [driver.primary_context(device), *program]
+
+    _ops.impl(name, implementation, "CompositeExplicitAutograd")
+    # The default autograd fallback would cost each call microseconds, only to warn in a backward pass.
+    _ops.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(op, fake, lib=_ops)
+    _planners.define(f"{schema.rpartition('->')[0]} -> (Tensor[], int[])")
+    _planners.impl(name, planner, "CompositeExplicitAutograd")
+    _planners.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return op
+
+
+def composite_op(schema: str, function: Callable[..., Any]) -> OpOverload:
+    """Defines an op that the compiler traces through, such as an `autograd.Function` over kernel ops.
+
+    Only the kernel ops are left in the compiled graph, so that autograd costs them no Python.
+    """
+    name = _ops.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _ops.impl(name, function, "CompositeImplicitAutograd")
+    op: OpOverload = getattr(torch.ops.fusion, name).default
+    return op
+
+
+def _tensors(arguments: Sequence[Any]) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    offset = tensor.data_ptr() % _ALIGNMENT // tensor.element_size()
+    length = tensor.untyped_storage().nbytes() // tensor.element_size() + offset
+    return torch.empty(length, dtype=tensor.dtype, device="meta").as_strided(tensor.shape, tensor.stride(), offset)

@@ -1,0 +1,90 @@
+"""Launch plans, and their encoding for the C++ launcher. cuda_kernels/launcher/launcher.cpp has the format."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..torch_private import tree_leaves
+from .nvrtc import Kernel
+
+Argument = Tensor | int | float | None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What a plan may know about the device."""
+
+    architecture: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that one block can have
+
+    @staticmethod
+    def of(device: int) -> Gpu:
+        card = torch.cuda.get_device_properties(device)
+        return Gpu(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. An empty grid launches nothing.
+
+    Each argument fills 8 bytes: an int is a `long long`, a float a `double`, None a null pointer, and a
+    tensor its address. Pass a struct as its fields. A tensor is one of the op's inputs or outputs, or a
+    view of one. Any other, made on the meta device, is scratch memory that lasts for the call.
+    """
+
+    kernel: Kernel
+    grid: tuple[int, ...]
+    threads: int
+    arguments: Sequence[Argument]
+    shared_bytes: int = 0
+
+
+def encode(
+    inputs: Sequence[Tensor],
+    returns: Sequence[Tensor | Sequence[Tensor]],
+    launches: Sequence[Launch],
+    handle: Callable[[Kernel], int],
+) -> tuple[list[Tensor], list[int]]:
+    """The buffers to allocate, and the program that follows the context."""
+    tensors = [*inputs, *tree_leaves(returns)]
+    numbers = {StorageWeakRef(tensor.untyped_storage()): i for i, tensor in enumerate(tensors)}
+
+    def number(tensor: Tensor) -> int:
+        storage = StorageWeakRef(tensor.untyped_storage())
+        if storage not in numbers:
+            numbers[storage] = len(tensors)
+            tensors.append(torch.empty(tensor.untyped_storage().nbytes(), dtype=torch.uint8, device="meta"))
+        return numbers[storage]
+
+    def byte_offset(tensor: Tensor) -> int:
+        return int(tensor.storage_offset()) * tensor.element_size()
+
+    program = [len(returns)]
+    for result in returns:
+        count, items = (-1, [result]) if isinstance(result, Tensor) else (len(result), list(result))
+        program += [count, *(number(item) - len(inputs) for item in items)]
+
+    launches = [launch for launch in launches if all(launch.grid)]
+    program.append(len(launches))
+    for launch in launches:
+        words: list[int] = []
+        pointers: list[int] = []
+        for argument in launch.arguments:
+            if isinstance(argument, Tensor):
+                owner = number(argument)
+                pointers += [len(words), owner]
+                words.append(byte_offset(argument) - byte_offset(tensors[owner]))
+            elif isinstance(argument, float):
+                words += struct.unpack("q", struct.pack("d", argument))
+            else:
+                words.append(argument or 0)
+        program += [handle(launch.kernel), *(*launch.grid, 1, 1)[:3], launch.threads, launch.shared_bytes]
+        program += [len(words), *words, len(pointers) // 2, *pointers]
+    return tensors[len(inputs) :], program

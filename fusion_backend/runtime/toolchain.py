@@ -1,0 +1,23 @@
+"""Finds the sources that we ship and the parts of CUDA that PyTorch's wheels bring."""
+
+import functools
+from importlib import resources
+from pathlib import Path
+
+
+class BuildError(RuntimeError):
+    """A kernel or the launcher could not be built."""
+
+
+def source_folder() -> Path:
+    return Path(str(resources.files("fusion_kernels")))
+
+
+@functools.cache
+def cuda_headers() -> str:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    folder = find_nvidia_header_directory("cudart")
+    if folder is None:
+        raise BuildError("the CUDA runtime's headers are missing; they come with PyTorch's CUDA wheels")
+    return folder

@@ -1,0 +1,87 @@
+"""Every private PyTorch name that the project uses, so that a move between releases breaks one file."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._C import FunctionSchema
+from torch._decomp import get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.backends.registry import lookup_backend
+from torch._dynamo.utils import graph_break_reasons
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._inductor import config as inductor_config
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = [
+    "FakeTensorMode",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "get_decompositions",
+    "graph_break_reasons",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+]
+
+Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+def schema(op: OpOverload) -> FunctionSchema:
+    return op._schema
+
+
+def is_tensor_subclass(value: Any) -> bool:
+    plain = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+    return isinstance(value, torch.Tensor) and type(value) not in plain
+
+
+def inside_functorch_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def inductor_option_names() -> list[str]:
+    return list(inductor_config.get_config_copy())  # type: ignore[attr-defined]
+
+
+def inductor(mode: str | None, options: Mapping[str, Any]) -> Compiler:
+    """The very object that `torch.compile(mode=..., options=...)` would use as its backend."""
+    return torch._TorchCompileInductorWrapper(mode, dict(options), None)
+
+
+def aot_eager() -> Compiler:
+    return lookup_backend("aot_eager")  # type: ignore[return-value]
+
+
+def fake_mode_like(inputs: Sequence[Any]) -> FakeTensorMode:
+    """A fake mode of our own that knows the symbolic sizes of the graph being compiled."""
+    outer = detect_fake_mode(inputs)
+    return FakeTensorMode(shape_env=outer.shape_env if outer else None, allow_non_fake_inputs=True)
+
+
+@contextlib.contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    """Lets parts of Dynamo's graph run on `mode`'s tensors, and leaves no trace on the real compilation."""
+    unbacked = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
+    # A graph may leave grad mode switched, and torch.cond asks the tracing context for the mode.
+    grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
+    with mode, enable_python_dispatcher(), unbacked, grad_mode, tracing(TracingContext(mode)):
+        yield
+
+
+def trace(function: Callable[..., Any], arguments: Sequence[Any]) -> fx.Graph:
+    """The ATen calls that `function` makes, above autograd and autocast. Call it inside `faking`."""
+    return make_fx(lambda *values: function(*values), pre_dispatch=True)(*arguments).graph
+
+
+def copy_dynamo_source(source: fx.Node, destination: fx.Node) -> None:
+    """AOTAutograd tells parameters from other inputs by this attribute, which `node_copy` drops."""
+    if hasattr(source, "_dynamo_source"):
+        destination._dynamo_source = source._dynamo_source  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""The built-in pattern families, one subpackage each."""

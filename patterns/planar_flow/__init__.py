@@ -1,0 +1,1 @@
+"""Planar flows: the pattern, its ops and their launch plans."""

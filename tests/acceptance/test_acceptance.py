@@ -1,0 +1,129 @@
+"""What the backend must do with the five models, their other spellings and their look-alikes.
+
+    pytest -n auto test_acceptance.py [-k planar_flow]
+
+Runs on the GPU if there is one. Environment: CASES (the folder that holds spellings/ and
+hazards/), REMAINDER (eager or inductor), DYNAMIC=1, BACKEND (to try the cases on another backend).
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch._inductor.config
+from agreement import assert_agrees, observe
+from casebook import Case, load
+from fusion_backend.bench.workloads import WORKLOADS
+
+CASES = Path(os.environ.get("CASES", Path(__file__).parent))
+BACKEND = os.environ.get("BACKEND", "fusion")
+REMAINDER = os.environ.get("REMAINDER", "eager")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+# Operators that a family's fused ops replace: none may still run, forward or backward.
+# Off CUDA they may run inside an op of fusion::, as its reference.
+REPLACED = {
+    "linear": ("relu", "threshold", "gelu", "silu", "tanh", "sigmoid", "clamp", "leaky_relu"),
+    "conv_norm": ("batch_norm", "group_norm", "max_pool2d", "tanh"),
+    "planar_flow": ("tanh", "cosh", "abs"),
+    "attention": ("softmax", "scaled_dot_product", "transformer_encoder", "multi_head_attention"),
+    "vae": ("exp", "mse_loss", "binary_cross_entropy"),
+}
+MODELS = {"cvae": "vae", "cvit": "attention", "convt": "conv_norm", "planar": "planar_flow", "mlp": "linear"}
+
+models = [pytest.param(Case(WORKLOADS[f"{name}-small"], family, True), id=f"model_{family}::{name}")
+          for name, family in MODELS.items()]
+spellings = [pytest.param(case, id=case.name) for case in load(CASES / "spellings")]
+hazards = [pytest.param(case, id=case.name) for case in load(CASES / "hazards")]
+
+
+@pytest.fixture(autouse=True)
+def exact_arithmetic():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False
+    with torch._inductor.config.patch(fallback_random=True):
+        yield
+
+
+def compiler(remainder):
+    options = {"fuse": "always", "remainder": remainder} if BACKEND == "fusion" else None
+    dynamic = os.environ.get("DYNAMIC") == "1"
+    return lambda model: torch.compile(model, backend=BACKEND, options=options, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("case", spellings + hazards)
+def test_agrees_with_eager(case):
+    assert_agrees(*case.build(), case.grad, DEVICE, compiler(REMAINDER))
+
+
+class Autocast(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return self.model(*inputs)
+
+
+@pytest.mark.parametrize("setting", ["train", "eval", "batch_sizes", "autocast"])
+@pytest.mark.parametrize("case", models)
+def test_model_agrees(case, setting):
+    def check(seed):
+        torch._dynamo.reset()
+        torch.manual_seed(seed)
+        model, inputs = case.build()
+        model.train(setting != "eval")
+        model, keywords = {
+            "batch_sizes": (model, {"batches": (10, 7, 3)}),
+            "autocast": (Autocast(model), {"batches": (10, 10), "precision": torch.bfloat16}),
+        }.get(setting, (model, {}))
+        assert_agrees(model, inputs, setting != "eval", DEVICE, compiler(REMAINDER), **keywords)
+
+    try:
+        check(0)
+    except AssertionError as error:
+        # Among this many values, rounding now and then flips a ReLU or a pool window, and so
+        # moves a gradient. A fault in a kernel shows under other seeds too.
+        if "gradient" not in str(error):
+            raise
+        check(1)
+        check(2)
+
+
+def is_fused(name):
+    return name.startswith("fusion::") and bool(torch._C._jit_get_schemas_for_operator(name))
+
+
+def inside_fused(event):
+    return event.cpu_parent is not None and (is_fused(event.cpu_parent.name) or inside_fused(event.cpu_parent))
+
+
+@pytest.mark.parametrize("case", models + spellings)
+def test_fuses(case):
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+
+    def profile_second_call(model):
+        compiled, calls = compiler("eager")(model), []
+
+        def run(*inputs):
+            if calls:
+                profile.start()
+            calls.append(None)
+            return compiled(*inputs)
+
+        return run
+
+    observe(*case.build(), case.grad, DEVICE, profile_second_call)
+    profile.stop()
+    outside = [event.name for event in profile.events() if not inside_fused(event)]
+    fused = [name for name in outside if is_fused(name) and name.startswith(f"fusion::{case.fuses}")]
+    assert fused, "no op of this family ran"
+    if case.fuses == "planar_flow" or case.build is WORKLOADS["mlp-small"]:
+        assert len(fused) <= 3, f"fused step by step, not as a whole: {fused}"
+    ran = [event.name for event in profile.events()] if DEVICE == "cuda" else outside
+    words = {name: f"_{name.removeprefix('aten::')}_" for name in ran if name.startswith("aten::")}
+    left = {name for name, word in words.items() if any(f"_{op}_" in word for op in REPLACED[case.fuses])}
+    assert not left, f"PyTorch still runs {sorted(left)}"

@@ -1,0 +1,60 @@
+"""Helpers that several test files share."""
+
+import importlib.util
+
+import pytest
+import torch
+from agreement import assert_agrees
+
+import fusion_backend
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ALWAYS = {"fuse": "always", "remainder": "eager"}
+
+needs_cuda_build = pytest.mark.skipif(
+    torch.version.cuda is None or importlib.util.find_spec("cuda") is None,
+    reason="NVRTC and the CUDA headers come with PyTorch's CUDA wheels",
+)
+
+
+def ops_run(call):
+    """The names of the ops that `call` runs, apart from those inside a fused op."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        call()
+
+    def nested(event):
+        return event.cpu_parent is not None and (
+            event.cpu_parent.name.startswith("fusion::") or nested(event.cpu_parent)
+        )
+
+    return [event.name for event in profile.events() if not nested(event)]
+
+
+def forward_ops(model, inputs, options=ALWAYS, **keywords):
+    """The ops of one compiled forward pass."""
+    torch.compiler.reset()
+    compiled = torch.compile(model.to(DEVICE), backend="fusion", options=options, **keywords)
+
+    def call():
+        return compiled(*(x.to(DEVICE, copy=True) for x in inputs))
+
+    call()
+    return ops_run(call)
+
+
+def fused_calls(names):
+    return names.count("fusion::planar_flow_forward")
+
+
+def check_agrees(model, inputs, grad=True, options=ALWAYS, dynamic=None, **keywords):
+    """Outputs, gradients, buffers and inputs are eager's."""
+    torch.compiler.reset()
+
+    def compiled(module):
+        return torch.compile(module, backend="fusion", options=options, dynamic=dynamic)
+
+    assert_agrees(model, inputs, grad, DEVICE, compiled, **keywords)
+
+
+def report_on(model, inputs, options=ALWAYS):
+    return fusion_backend.explain(model.to(DEVICE), *(x.to(DEVICE) for x in inputs), fusion_options=options)

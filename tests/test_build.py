@@ -1,0 +1,114 @@
+"""Everything builds from PyTorch's wheels alone. None of this needs a GPU."""
+
+import ctypes
+import subprocess
+import sys
+
+import pytest
+import torch
+from flows import make_flow
+from fusion_patterns.planar_flow import plan
+from support import needs_cuda_build
+
+from fusion_backend.pattern import Gpu, Kernel
+from fusion_backend.runtime.cache import cached
+from fusion_backend.runtime.launcher import build_launcher
+from fusion_backend.runtime.nvrtc import compile_kernel
+from fusion_backend.runtime.toolchain import BuildError, source_folder
+
+GPUS = [Gpu(80, 108, 163 << 10), Gpu(90, 132, 227 << 10), Gpu(120, 170, 99 << 10)]
+FLOWS = [
+    {"rows": 1 << 20, "dim": 32, "steps": 8},
+    {"rows": 100, "dim": 3, "steps": 256, "by_row": "b", "log_det": "each", "dtype": torch.float16},
+    {"rows": 1 << 16, "dim": 1024, "steps": 40, "log_det": "none", "dtype": torch.bfloat16},
+    {"rows": 100, "dim": 50, "steps": 256, "by_row": "wubc"},
+]
+
+
+def launches_of(gpu, options):
+    with torch.no_grad(), torch.device("meta"):
+        flow = make_flow(**options, device="meta")
+        outputs = torch.ops.fusion.planar_flow_forward(*flow, True)
+        grads = torch.ops.fusion.planar_flow_backward(*flow, *outputs, True)
+        return plan.forward(gpu, outputs, flow, True), plan.backward(gpu, grads, flow, *outputs, True)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("options", FLOWS, ids=str)
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+def test_kernels_compile_and_fit_the_device(gpu, options):
+    forward, backward = launches_of(gpu, options)
+    assert len(forward) == 1 and len(backward) <= 2
+    for launch in forward + backward:
+        assert launch.kernel.name.encode() in compile_kernel(launch.kernel, gpu.architecture)
+        assert launch.shared_bytes <= gpu.shared_bytes
+        assert 8 * len(launch.arguments) <= 32764
+
+
+def test_no_kernel_file_is_left_out_above():
+    used = {launch.kernel.source for options in FLOWS for launch in launches_of(GPUS[0], options)[0]}
+    assert used == {path.relative_to(source_folder()).as_posix() for path in source_folder().rglob("*.cu")}
+
+
+@needs_cuda_build
+def test_the_launcher_builds_and_loads_without_a_toolkit(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSION_CACHE", str(tmp_path / "a cache with $paces"))
+    monkeypatch.setenv("PATH", "/usr/bin:/bin")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    library = ctypes.CDLL(str(build_launcher()))
+    library.fusion_install.restype = ctypes.c_char_p
+    assert b"fusion_plan::absent" in library.fusion_install(b"absent")
+
+
+@needs_cuda_build
+def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSION_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(BuildError, match=r"(?s)set CXX.*no-such-compiler"):
+        build_launcher()
+    assert not list(tmp_path.iterdir())
+
+
+@needs_cuda_build
+def test_the_cache_is_keyed_by_source_config_and_architecture(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSION_CACHE", str(tmp_path / "cache"))
+    source = tmp_path / "fill.cu"
+
+    def entries_after(body, config, architecture):
+        source.write_text(f'#include "config.h"\nextern "C" __global__ void fill(int* x) {{ {body} }}')
+        compile_kernel(Kernel(source, "fill", config), architecture)
+        return len(list((tmp_path / "cache").iterdir()))
+
+    assert entries_after("*x = N;", "#define N 1", 90) == 1
+    assert entries_after("*x = N;", "#define N 1", 90) == 1
+    assert entries_after("*x = N;", "#define N 2", 90) == 2
+    assert entries_after("*x = -N;", "#define N 2", 90) == 3
+    assert entries_after("*x = -N;", "#define N 2", 80) == 4
+    with pytest.raises(BuildError, match='identifier "N" is undefined'):
+        entries_after("*x = N;", "", 80)
+
+
+def test_a_failed_build_leaves_no_entry(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSION_CACHE", str(tmp_path))
+
+    def fail(target):
+        target.write_text("half")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cached("file", ["key"], fail)
+    assert cached("file", ["key"], lambda target: target.write_text("whole")).read_text() == "whole"
+
+
+def test_the_backend_needs_no_import_and_is_not_shadowed(tmp_path):
+    (tmp_path / "patterns.py").write_text("raise SystemExit('the wrong patterns')")
+    (tmp_path / "cuda_kernels").mkdir()
+    script = """
+import torch
+def step(z, w, u):
+    return z + u * torch.tanh(z @ w)[:, None]
+torch.compile(step, backend="fusion", options={"fuse": "always", "remainder": "eager"})(torch.ones(3, 4), *torch.ones(2, 4))
+print(torch.ops.fusion.planar_flow_forward)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.strip() == "fusion.planar_flow_forward", done.stderr
