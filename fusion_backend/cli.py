@@ -54,7 +54,7 @@ def _bench(arguments: argparse.Namespace) -> None:
     print(f"{setup['device']}, torch {setup['torch']}", flush=True)
     rows = []
     for task in tasks:
-        rows.append(race.race(task, contenders))
+        rows.append(race.race(task, race.prepare(task, contenders)))
         print(f"\n{rows[-1]}", flush=True)
         if arguments.json:  # after each row, so that a run that is cut short keeps its figures
             arguments.json.write_text(json.dumps({**setup, "rows": [row.as_json() for row in rows]}, indent=2), "utf-8")

@@ -32,7 +32,7 @@ def explain(
         report.graphs += 1
         report.matches += outcome.matches
         report.misses += outcome.misses
-        report.skipped += [outcome.skipped] * bool(outcome.skipped)
+        report.skipped += outcome.skipped
         for position in outcome.written_inputs:  # such as the buffers of a module that a function closes over
             undo.callback(inputs[position].data.copy_, inputs[position].detach().clone())
         return module.forward
@@ -45,7 +45,9 @@ def explain(
         torch.compile(model, backend=backend)(*args, **kwargs)
         for found in graph_break_reasons:
             source = user_frame([(frame.filename, str(frame.lineno)) for frame in found.user_stack])
-            report.graph_breaks.append(GraphBreak(source, found.reason.strip().partition("\n")[0]))
+            graph_break = GraphBreak(source, found.reason.strip().partition("\n")[0])
+            if graph_break not in report.graph_breaks:  # Dynamo meets one again in each frame that it is nested in
+                report.graph_breaks.append(graph_break)
     return report
 
 

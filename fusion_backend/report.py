@@ -49,19 +49,17 @@ class Report:
     matches: list[Fusion] = field(default_factory=list)
     misses: list[Miss] = field(default_factory=list)
     graph_breaks: list[GraphBreak] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # for each graph that was not searched, the reason
+    skipped: list[str] = field(default_factory=list)  # for each graph or part that was not searched, the reason
 
     def __str__(self) -> str:
         fused = sum(match.applied for match in self.matches)
-        head = (
-            f"{_count(self.graphs, 'graph', 'graphs')}, {_count(len(self.matches), 'match', 'matches')} ({fused} fused), "
-            f"{_count(len(self.misses), 'near miss', 'near misses')}"
-        )
+        graphs, matches = _count(self.graphs, "graph", "graphs"), _count(len(self.matches), "match", "matches")
+        head = f"{graphs}, {matches} ({fused} fused), {_count(len(self.misses), 'near miss', 'near misses')}"
         sections = [
             _section("Matches", self.matches),
             _section("Near misses", self.misses),
             _section("Graph breaks", self.graph_breaks),
-            _section("Graphs not searched", self.skipped),
+            _section("Not searched", self.skipped),
         ]
         return "\n\n".join([head, *filter(None, sections)])
 

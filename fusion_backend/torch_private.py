@@ -47,6 +47,20 @@ def inside_functorch_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_functorch_wrapper(tensor: torch.Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def uses_forward_ad(graph: fx.Graph) -> bool:
+    entries = graph.find_nodes(op="call_function", target=torch._C._enter_dual_level)
+    return bool(entries) or torch.autograd.forward_ad._current_level >= 0
+
+
+def reads_data_attribute(node: fx.Node) -> bool:
+    """Whether this is how Dynamo writes `tensor.data`."""
+    return node.target is torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+
+
 def inductor_option_names() -> list[str]:
     return list(inductor_config.get_config_copy())  # type: ignore[attr-defined]
 

@@ -39,9 +39,8 @@ def make_flow(
     with torch.no_grad():
         for normal in w:
             normal.add_(normal.sign(), alpha=0.5 * dim**-0.5)
-    return Flow(
-        tensor((rows, dim), 1.0), w, u, group("b", (), 0.5), group("c", (), 1.0), steps, DIRECTION, RESPONSE, log_det
-    )
+    z, b, c = tensor((rows, dim), 1.0), group("b", (), 0.5), group("c", (), 1.0)
+    return Flow(z, w, u, b, c, steps, DIRECTION, RESPONSE, log_det, dtype, dtype)
 
 
 def leaves(flow):

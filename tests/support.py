@@ -30,13 +30,17 @@ def ops_run(call):
     return [event.name for event in profile.events() if not nested(event)]
 
 
+def compiled(model, options=ALWAYS, **keywords):
+    torch.compiler.reset()
+    return torch.compile(model, backend="fusion", options=options, **keywords)
+
+
 def forward_ops(model, inputs, options=ALWAYS, **keywords):
     """The ops of one compiled forward pass."""
-    torch.compiler.reset()
-    compiled = torch.compile(model.to(DEVICE), backend="fusion", options=options, **keywords)
+    run = compiled(model.to(DEVICE), options, **keywords)
 
     def call():
-        return compiled(*(x.to(DEVICE, copy=True) for x in inputs))
+        return run(*(x.to(DEVICE, copy=True) for x in inputs))
 
     call()
     return ops_run(call)
@@ -48,12 +52,7 @@ def fused_calls(names):
 
 def check_agrees(model, inputs, grad=True, options=ALWAYS, dynamic=None, **keywords):
     """Outputs, gradients, buffers and inputs are eager's."""
-    torch.compiler.reset()
-
-    def compiled(module):
-        return torch.compile(module, backend="fusion", options=options, dynamic=dynamic)
-
-    assert_agrees(model, inputs, grad, DEVICE, compiled, **keywords)
+    assert_agrees(model, inputs, grad, DEVICE, lambda module: compiled(module, options, dynamic=dynamic), **keywords)
 
 
 def report_on(model, inputs, options=ALWAYS):

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import sys
+from itertools import chain
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def test_kernels_compile_and_fit_the_device(gpu, options):
 
 
 def test_no_kernel_file_is_left_out_above():
-    used = {launch.kernel.source for options in FLOWS for launch in launches_of(GPUS[0], options)[0]}
+    used = {launch.kernel.source for options in FLOWS for launch in chain(*launches_of(GPUS[0], options))}
     assert used == {path.relative_to(source_folder()).as_posix() for path in source_folder().rglob("*.cu")}
 
 
@@ -107,7 +108,8 @@ def test_the_backend_needs_no_import_and_is_not_shadowed(tmp_path):
 import torch
 def step(z, w, u):
     return z + u * torch.tanh(z @ w)[:, None]
-torch.compile(step, backend="fusion", options={"fuse": "always", "remainder": "eager"})(torch.ones(3, 4), *torch.ones(2, 4))
+step = torch.compile(step, backend="fusion", options={"fuse": "always", "remainder": "eager"})
+step(torch.ones(3, 4), *torch.ones(2, 4))
 print(torch.ops.fusion.planar_flow_forward)
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)

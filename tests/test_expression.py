@@ -67,7 +67,8 @@ def test_recorded_values_and_derivatives_are_eagers(name):
 def kernel_for(expressions, folder):
     source = folder / "evaluate.cu"
     calls = "".join(
-        f"{{ const auto r = f{i}({{x[i]}})({{y[i], grad[i]}}); for (int j = 0; j < 3; ++j) out[({i} * 3 + j) * n + i] = r[j]; }}\n"
+        f"{{ const auto r = f{i}({{x[i]}})({{y[i], grad[i]}});"
+        f"  for (int j = 0; j < 3; ++j) out[({i} * 3 + j) * n + i] = r[j]; }}\n"
         for i in range(len(expressions))
     )
     source.write_text(

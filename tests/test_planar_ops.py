@@ -14,7 +14,7 @@ FLOOR = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 def results(flow, outputs):
     generator = torch.Generator().manual_seed(1)
     outputs = [x for x in outputs if x.requires_grad]
-    grads = [torch.randn(x.shape, generator=generator).to(flow.dtype).to(x) for x in outputs]
+    grads = [torch.randn(x.shape, generator=generator).to(flow.z_dtype).to(x) for x in outputs]
     wanted = [x for x in leaves(flow) if x.requires_grad]
     found = iter(torch.autograd.grad(outputs, wanted, grads, materialize_grads=True))
     groups = [[flow.z] * flow.z.requires_grad, *flow.parameters]
@@ -25,7 +25,8 @@ def results(flow, outputs):
 def check(flow):
     outputs = planar_flow(*flow)
     truth = plain(flow, torch.float64)
-    assert [(x.shape, x.dtype) for x in outputs] == [(x.shape, flow.dtype) for x in truth]
+    assert [x.shape for x in outputs] == [x.shape for x in truth]
+    assert [x.dtype for x in outputs] == [flow.z_dtype, flow.log_det_dtype]
     with torch.no_grad():
         for inferred, trained in zip(planar_flow(*flow), outputs):
             torch.testing.assert_close(inferred, trained, rtol=0, atol=0, equal_nan=True)
@@ -64,6 +65,7 @@ def test_steps_beyond_one_chunk(dim, steps, by_row):
         (600_001, 1, 3, ""),
         (300_001, 2, 5, ""),
         (150_001, 7, 4, "bc"),
+        (130_001, 9, 12, "b"),
         (120_001, 20, 3, ""),
         (120_001, 32, 8, ""),
         (120_001, 32, 50, ""),
@@ -78,6 +80,12 @@ def test_steps_beyond_one_chunk(dim, steps, by_row):
 )
 def test_blocks_that_take_several_tiles(rows, dim, steps, by_row):
     check(make_flow(rows, dim, steps, by_row=by_row, device="cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["transposed", "shifted"])
+def test_large_strided_batches(layout):
+    check(make_flow(60_001, 64, 3, layout=layout, log_det="each", device="cuda"))
 
 
 @pytest.mark.parametrize("stacked", [False, True])
@@ -107,6 +115,25 @@ def test_half_precision(dtype, by_row):
 def test_half_precision_samples_with_float_parameters():
     flow = make_flow(45, 12, 4, device=DEVICE)
     check(flow._replace(z=flow.z.detach().bfloat16().requires_grad_()))
+
+
+@pytest.mark.parametrize("by_row", ["", "wubc"])
+def test_results_may_be_wider_than_the_tensors(by_row):
+    flow = make_flow(45, 12, 4, by_row=by_row, dtype=torch.bfloat16, device=DEVICE)
+    check(flow._replace(log_det_dtype=torch.float32))
+    wide = planar_flow(*flow._replace(z_dtype=torch.float32, log_det_dtype=torch.float32))
+    torch.testing.assert_close(wide, plain(flow, torch.float32), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("by_row", ["", "wubc"])
+@pytest.mark.parametrize("used", [0, 1], ids=["z", "log_det"])
+def test_a_gradient_for_one_result_only(used, by_row):
+    flow = make_flow(45, 12, 3, by_row=by_row, device=DEVICE)
+    got, expected = (
+        torch.autograd.grad(outputs[used].square().sum(), leaves(flow), allow_unused=True)
+        for outputs in (planar_flow(*flow), plain(flow, torch.float64))
+    )
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_samples_that_need_no_gradient():

@@ -3,11 +3,12 @@
 // The row is cut into packets of `Pack` values, which are dealt to the lanes in turn, so that a
 // group's accesses are contiguous. `Pack` divides `Width`. The last round of packets may be
 // incomplete: its spare elements load as zero and take no part in stores or dot products.
+// `AllPack` promises that every matrix can be read in packets, which spares the test and the slow path.
 #pragma once
 
 #include "common/warp.cuh"
 
-template <int Width, int Lanes, int Pack>
+template <int Width, int Lanes, int Pack, bool AllPack = false>
 struct RowLayout {
   static constexpr int kPackets = ceil_div(Width, Lanes * Pack);
   static constexpr int kElements = kPackets * Pack;
@@ -35,7 +36,7 @@ struct RowLayout {
   // Rows `first`, `first + step`, ... of any matrix. Those from `end` on load as zeros.
   template <int N, class T>
   __device__ __forceinline__ static void load(Part (&parts)[N], const Matrix<T>& matrix, i64 first, int step, i64 end) {
-    if (matrix.template packs<Pack>()) {
+    if (AllPack || matrix.template packs<Pack>()) {
 #pragma unroll
       for (int r = 0; r < N; ++r) {
         const i64 row = first + r * step;

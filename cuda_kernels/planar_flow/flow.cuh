@@ -4,8 +4,8 @@
 //   (h, log_det) = respond(w.v, w.u, w.w, w, v, b, c, z.w)      once a row; w and v only if kDim is 1
 //   z           += h * v
 //
-// config.h is generated for each flow. It holds the element types (Z, W, U, B, C, Out), the sizes,
-// and the model's own `direction` and `respond` with their derivatives.
+// config.h is generated for each flow. It holds the element types (Z, W, U, B, C, Out, LogDet),
+// the sizes, and the model's own `direction` and `respond` with their derivatives.
 //
 // Limits: kDim up to 1024 (32 values in each of 32 lanes) and kSteps up to 256 (the parameters'
 // addresses travel as kernel arguments, which may take 32,764 bytes).
@@ -14,7 +14,7 @@
 #include "common/row.cuh"
 #include "config.h"
 
-using Row = RowLayout<kDim, kLanes, kPack>;
+using Row = RowLayout<kDim, kLanes, kPack, kAllPack>;
 using Part = Row::Part;
 
 // The inputs of `respond`, in order. Its derivative gives their gradients, and then h.
@@ -116,20 +116,20 @@ struct Response {
   }
 };
 
-// What the forward pass writes besides z. `projections` (each step's z.w) is null in inference.
+// What the forward pass writes besides z.
 struct Records {
-  Out* log_det;        // [kSteps, rows] if kEachLogDet, [rows] if kSumLogDet
-  float* projections;  // [kSteps, rows]
+  LogDet* log_det;     // [kSteps, rows] if kEachLogDet, [rows] if kSumLogDet
+  float* projections;  // [kSteps, rows] if kTraining: each step's z.w
 
   __device__ __forceinline__ void store_step(i64 at, float zw, float term) const {
-    if (projections) projections[at] = zw;
-    if constexpr (kEachLogDet) log_det[at] = Out(term);
+    if constexpr (kTraining) projections[at] = zw;
+    if constexpr (kEachLogDet) log_det[at] = LogDet(term);
   }
 };
 
 // What the backward pass is given besides the gradient of z.
 struct Recorded {
-  Matrix<Out> grad_log_det;  // [kSteps, rows], with a zero stride across steps if kSumLogDet
+  Matrix<LogDet> grad_log_det;  // [kSteps, rows], with a zero stride across steps if kSumLogDet
   const float* projections;
 
   // z.w and the gradient of the log-determinant.

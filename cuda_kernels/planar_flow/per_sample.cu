@@ -32,10 +32,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     if (sample.owner()) records.store_step(k * rows + sample.row, zw, response[1]);
   }
   if (sample.present) Row::store(z_out + sample.row * kDim, z);
-  if (kSumLogDet && sample.owner()) records.log_det[sample.row] = Out(log_det);
+  if (kSumLogDet && sample.owner()) records.log_det[sample.row] = LogDet(log_det);
 }
 
-// The two sweeps of shared.cu: backwards for everything but the part of w's gradient that needs each
+// The two sweeps of backward.cu: backwards for everything but the part of w's gradient that needs each
 // step's z, then forwards to add that. `trail` is [kSteps, rows]. `grad_z_in` is null if it is not needed.
 extern "C" __global__ void __launch_bounds__(kThreads)
     planar_flow_per_sample_backward(i64 rows, Matrix<Z> z_in, Matrix<Out> grad_z_out, Recorded recorded, Z* grad_z_in,

@@ -6,7 +6,7 @@ import torch
 
 from ..explanation import explain
 from .check import Checker
-from .race import WrongResult, progress, race
+from .race import WrongResult, prepare, progress, race
 from .task import PASSES, Runner, Task
 from .workloads import WORKLOADS
 
@@ -28,10 +28,9 @@ def demo() -> None:
         print("  Outputs and gradients agree with eager.", flush=True)
         if on_gpu and any(match.applied for match in report.matches):
             for run in PASSES:
-                row = race(Task(f"{name}-large", run), ["inductor", "fusion"])
+                task = Task(f"{name}-large", run)
+                row = race(task, prepare(task, ["inductor", "fusion"]))
                 gpu, call = row.speedup("gpu_us"), row.speedup("call_us")
-                print(
-                    f"  {row.task}: {gpu:.1f}x as fast as Inductor in GPU time, {call:.1f}x in call time.", flush=True
-                )
+                print(f"  {task}: {gpu:.1f}x as fast as Inductor in GPU time, {call:.1f}x in call time.", flush=True)
     if not on_gpu:
         print("\nThere is no GPU here, so no kernel ran: the fused ops were checked on their PyTorch references.")

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -68,9 +68,8 @@ class Row:
         lines = [f"{self.task!s:<28}{'GPU µs':>10}{'call µs':>10}{'launches':>10}{'peak MiB':>10}{'of limit':>10}"]
         for name, x in self.contenders.items():
             peak = "-" if x.peak_bytes is None else f"{x.peak_bytes / 2**20:.1f}"
-            lines.append(
-                f"  {name:<26}{x.gpu_us:>10.1f}{x.call_us:>10.1f}{x.launches:>10.0f}{peak:>10}{x.share_of_limit:>10.1%}"
-            )
+            times = f"{x.gpu_us:>10.1f}{x.call_us:>10.1f}"
+            lines.append(f"  {name:<26}{times}{x.launches:>10.0f}{peak:>10}{x.share_of_limit:>10.1%}")
         lines.append(f"  {'best peer / ours':<26}{self.speedup('gpu_us'):>9.2f}x{self.speedup('call_us'):>9.2f}x")
         return "\n".join(lines)
 
@@ -79,7 +78,8 @@ def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def race(task: Task, contenders: Sequence[str]) -> Row:
+def prepare(task: Task, contenders: Sequence[str]) -> dict[str, Runner]:
+    """Compiles the contenders and checks their results."""
     torch.compiler.reset()
     model, inputs = task.build("cuda")
     with task.settings():
@@ -92,10 +92,15 @@ def race(task: Task, contenders: Sequence[str]) -> Row:
             if problem := checker.disagreement(runner):
                 raise WrongResult(f"{task}, {name}: {problem}")
             runner.model.zero_grad()  # live gradients would keep the next contender's CUDA graph from replaying
+    return runners
 
-        progress(f"{task}: timing")
+
+def race(task: Task, runners: Mapping[str, Runner]) -> Row:
+    progress(f"{task}: timing")
+    first, figures = next(iter(runners.values())), {}
+    with task.settings():
         call_us = measure.call_times(runners)
-        limit_us, figures = measure.hardware_limit(task, Runner(task, model, inputs)), {}
+        limit_us = measure.hardware_limit(task, Runner(task, first.model, first.inputs))
         for name, runner in runners.items():
             gpu_us, launches = measure.gpu_time(runner)
             peak = None if "mode" in _CONTENDERS[name] else measure.peak_memory(runner)
@@ -110,7 +115,7 @@ def _compile(task: Task, contender: str) -> None:
 
 
 def precompile(tasks: Sequence[Task], contenders: Sequence[str], jobs: int) -> None:
-    """Fills the disk caches from several processes at once, so that `race` has little left to compile."""
+    """Fills the disk caches from several processes at once, so that `prepare` has little left to compile."""
     with ProcessPoolExecutor(jobs, mp_context=multiprocessing.get_context("spawn")) as pool:
         futures = [pool.submit(_compile, task, name) for task in tasks for name in contenders if _CONTENDERS[name]]
         for done, future in enumerate(as_completed(futures), 1):

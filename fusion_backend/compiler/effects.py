@@ -96,8 +96,12 @@ class Schedule:
             self._dag.add_node(node)
             self._dag.add_edges_from((other, node) for other in before if other is not node)
 
+    def earlier(self, node: fx.Node) -> set[Any]:
+        """All that runs before the node in every order."""
+        return set(nx.ancestors(self._dag, node))
+
     def obstacle(self, after: Iterable[fx.Node], before: Iterable[fx.Node]) -> fx.Node | None:
-        """Why no new node can follow all of `after` and precede all of `before`: one of the former waits for the latter."""
+        """One of `after` that waits for one of `before`, so that no new node can come between the two groups."""
         waiting = {node for layer in nx.bfs_layers(self._dag, list(set(before))) for node in layer}
         return next((node for node in after if node in waiting), None)
 

@@ -31,6 +31,9 @@ _MODULES = {
 }
 _AUTOGRAD_METHODS = {"backward", "detach_", "requires_grad_"}
 _VIEW_ATTRIBUTES = {"T", "mT"}
+_LITERALS = (torch.tensor, torch.as_tensor)
+_RESHAPES_IN_PLACE = ("squeeze_", "unsqueeze_", "t_", "transpose_")
+_PRODUCTS_IN_PLACE = ("addmm_", "addmv_", "addr_", "baddbmm_")
 _INHERITED_META = ("stack_trace", "nn_module_stack", "custom")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -62,7 +65,9 @@ def _defined_by_torch(node: fx.Node) -> bool:
 
 
 def _is_strided(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+    if not isinstance(value, Tensor) or private.is_functorch_wrapper(value):
+        return False
+    return value.layout == torch.strided and not value.is_nested
 
 
 def _is_plain(value: Any) -> bool:
@@ -85,6 +90,18 @@ def _state() -> Hashable:
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *autocast
 
 
+def _out_of_place(op: OpOverload) -> OpOverload | None:
+    """The op that takes the same arguments as an in-place one. Overloads' names do not tell: see `pow_.Scalar`."""
+
+    def signature(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in private.schema(overload).arguments]
+
+    name = op.overloadpacket.__name__
+    packet = getattr(aten, name.removesuffix("_"), None) if op.namespace == "aten" and name.endswith("_") else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((overload for overload in overloads if signature(overload) == signature(op)), None)
+
+
 class _Expander(fx.Interpreter):
     """Runs the graph on fake tensors, so that grad mode and autocast are right at every node."""
 
@@ -100,8 +117,9 @@ class _Expander(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._copy_of)
         if node.target is operator.getitem and isinstance(node.args[0], fx.Node) and isinstance(args[0], tuple):
-            if not any(isinstance(x, fx.Node) for x in tree_leaves(args[1])):
-                return self._resolve(node, args[0][args[1]])
+            index: Any = args[1]
+            if not any(isinstance(x, fx.Node) for x in tree_leaves(index)):
+                return self._resolve(node, args[0][index])
         inputs: dict[fx.Node, None] = {}
         fx.map_arg((args, kwargs), inputs.setdefault)
         if not self._expandable(node, [self._values[x] for x in inputs]):
@@ -109,11 +127,13 @@ class _Expander(fx.Interpreter):
         trace = self._trace(node, args, kwargs, list(inputs))
         if not trace.find_nodes(op="get_attr"):
             return self._resolve(node, self._replay(node, trace, list(inputs)))
-        example = node.meta.get("example_value")
-        if node.target is torch.tensor and isinstance(args and args[0], int | float) and not example.requires_grad:
-            kind = {"dtype": example.dtype, "device": example.device}
-            return self._resolve(node, self._call(node, aten.full.default, ([], args[0]), kind))
-        return self._keep(node, pure=not any(has_effect(x) for x in trace.nodes if x.op == "call_function"))
+        if node.target not in _LITERALS or inputs:
+            return self._keep(node, pure=not any(has_effect(x) for x in trace.nodes if x.op == "call_function"))
+        example, numbers = node.meta["example_value"], tree_leaves(args[:1])
+        if len(numbers) != 1 or not isinstance(numbers[0], int | float) or example.requires_grad:
+            return self._keep(node, pure=True)
+        kind = {"dtype": example.dtype, "device": example.device}
+        return self._resolve(node, self._call(node, aten.full.default, (list(example.shape), numbers[0]), kind))
 
     def _copy_of(self, node: fx.Node) -> Any:
         return fx.map_arg(self._copies[node], self._latest)
@@ -149,6 +169,8 @@ class _Expander(fx.Interpreter):
     def _only_reads(self, node: fx.Node, args: Sequence[Any]) -> bool:
         if node.target is operator.getitem and isinstance(args[0], fx.Node):
             return not isinstance(self._values[args[0]], Tensor)
+        if private.reads_data_attribute(node):
+            return True
         return _defined_by_torch(node) and isinstance(node.meta.get("example_value"), (*_SYMBOLS, torch.Size))
 
     def _keep(self, node: fx.Node, pure: bool) -> Any:
@@ -215,12 +237,11 @@ class _Expander(fx.Interpreter):
     def _find_twin(self, node: fx.Node, fake_args: Any, fake_kwargs: Any) -> None:
         op = node.target
         assert isinstance(op, OpOverload)
-        name, _, overload = op.__name__.partition(".")
-        twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
-        if twin is None or twin is op or op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
+        name, twin = op.overloadpacket.__name__, _out_of_place(op)
+        if twin is None or torch.Tag.nondeterministic_seeded in op.tags:
             return
-        if name in ("squeeze_", "unsqueeze_", "t_", "transpose_") or (
-            torch.Tag.pointwise in twin.tags
+        if name in _RESHAPES_IN_PLACE or (
+            (torch.Tag.pointwise in twin.tags or name in _PRODUCTS_IN_PLACE)
             and TensorFacts.of(twin(*fake_args, **fake_kwargs)).laid_out_like(self.program.facts[node])
         ):
             self.program.twins[node] = twin

@@ -38,7 +38,8 @@ def align(tensor: Tensor, labels: Labels, wanted: Labels) -> Tensor:
 
 def merge(tensor: Tensor, labels: Labels, groups: Sequence[Sequence[Axis]], size: Mapping[Axis, sizes.Size]) -> Tensor:
     """The tensor with one dim for each group of axes."""
-    wanted = [axis for group in groups for axis in group or [None]]
+    unit: Labels = [None]
+    wanted = [axis for group in groups for axis in group or unit]
     tensor = align(tensor, labels, wanted)
     if len(wanted) == len(groups):
         return tensor

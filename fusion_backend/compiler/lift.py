@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from ..expression.functions import all_arguments
-from ..torch_private import OpOverload
+from ..torch_private import OpOverload, reads_data_attribute
 from . import sizes
 from .effects import Schedule, has_effect, live_nodes
 from .program import Program, TensorFacts
@@ -58,6 +58,7 @@ class _Lifter:
         if node.target is operator.getitem and self._is_split(node.all_input_nodes[0]):
             called, piece = node.args  # type: ignore[assignment]
         op = self._program.twins.get(called, called.target) if self._trusting else called.target
+        op = torch.ops.aten.detach.default if reads_data_attribute(called) else op
         if not _is_known(facts) or not isinstance(op, OpOverload) or (op is called.target and has_effect(called)):
             return None
         inputs = [self._program.facts[x] for x in called.all_input_nodes]

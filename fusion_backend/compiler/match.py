@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -61,6 +62,11 @@ class Match:
         terms = [*self._inner, *(x.term for step in self._steps for x in step.inputs.values())]
         return {term.dtype for term in terms if term.dtype.is_floating_point}
 
+    def dtype(self, output: str) -> torch.dtype:
+        """The dtype that the model has for an output. It may be wider than those of the tensors."""
+        values = [self._totals[output].result] if self.summed(output) else [s.outputs[output] for s in self._steps]
+        return functools.reduce(torch.promote_types, (x.term.dtype for x in values))
+
     def size(self, axis: str) -> sizes.Size:
         return math.prod(each.size for each in self._steps[0].binding.roles[axis])
 
@@ -116,7 +122,7 @@ class Site:
         self, pattern: Pattern, steps: Sequence[Step], schedule: Schedule, claimed: frozenset[Term], cut: str
     ) -> None:
         formula = pattern.formula
-        self.pattern, self.steps, self._cut = pattern, steps, cut
+        self.pattern, self.steps, self.cut = pattern, steps, cut
         self.inner = frozenset().union(*(step.inner for step in steps))
         self.feeds = {name: self._feeds(name) for name in formula.inputs}
         self.deliveries = [Delivery(formula.main, steps[-1].outputs[formula.main])]
@@ -160,7 +166,7 @@ class Site:
     def summary(self) -> str:
         shape = [f"{role} {self.match.size(role)}" for role in self.steps[0].binding.roles]
         count = [f"{len(self.steps)} step{'s' * (len(self.steps) > 1)}"] if self.pattern.repeat > 1 else []
-        return ", ".join(count + shape) + (f"; {self._cut}" if self._cut else "")
+        return ", ".join(count + shape) + (f"; {self.cut}" if self.cut else "")
 
     def problem(self, schedule: Schedule) -> str | None:
         """Why the match cannot be replaced."""
@@ -193,6 +199,9 @@ def _as_stack(values: Sequence[Indexed]) -> tuple[Indexed, Axis] | None:
 
 
 def _is_steady(total: Total, schedule: Schedule) -> bool:
-    """Whether the total's other addends can still be read where the total is complete."""
-    tensors = [x.term for _, x in total.others if x.term.op != "const"]
-    return not any(schedule.writes[term.holders[0].facts.storage] for term in tensors)
+    """Whether the total's other addends can be read where the total is complete."""
+    holders = [x.term.holders[0] for _, x in total.others if x.term.op != "const"]
+    if any(schedule.writes[holder.facts.storage] for holder in holders):
+        return False
+    needed = {holder.node for holder in holders}
+    return not needed or all(needed <= schedule.earlier(each.node) for each in total.result.term.producers)

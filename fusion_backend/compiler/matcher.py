@@ -28,6 +28,17 @@ class Matcher:
         for root in _roots(terms):
             if root not in self._seen:
                 self._match_at(root)
+        self._explain_barriers()
+
+    def _explain_barriers(self) -> None:
+        """Where one chain begins with what another ends in, and neither knew of the other, says what parts them."""
+        formula = self._pattern.formula
+        ends = {x.node for site in self.sites for x in site.steps[-1].outputs[formula.main].term.holders}
+        for site in self.sites:
+            start = site.steps[0].inputs[formula.stream].term
+            if self._pattern.repeat > 1 and start.op == "leaf" and start.node in ends:
+                for barrier in self._schedule.barriers[self._schedule.region[start.node] : start.region][:1]:
+                    site.cut = f"{describe(barrier)} parts it from the step before it"
 
     def _match_at(self, root: Term) -> None:
         reason = ""
@@ -58,10 +69,8 @@ class Matcher:
             if not alike:
                 return chains, "the step before it is of another form"
             if not joined:
-                return (
-                    chains,
-                    f"the step before it is also needed by {self._use_of_link(link.term, chains[alike[0]][-1])}",
-                )
+                use = self._use_of_link(link.term, chains[alike[0]][-1])
+                return chains, f"the step before it is also needed by {use}"
             chains = {kind: [*chains[kind], earlier[kind]] for kind in joined}
         return chains, ""
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from .. import torch_private as private
@@ -12,6 +11,7 @@ from .effects import Schedule, live_nodes
 from .expand import inherit_meta
 from .match import Delivery, Feed, Site
 from .program import Program, TensorFacts
+from .sizes import Size
 from .steps import between
 from .terms import Holder, Term
 from .unify import Axis
@@ -43,7 +43,6 @@ class _Writer:
         self._new = Program(fx.Graph(), program.mode)
         self._copies: dict[fx.Node, fx.Node] = {}
         self._results: dict[tuple[Site, str], tuple[fx.Node, TensorFacts]] = {}
-        self._delivered: set[fx.Node] = set()
 
     def copy(self, node: fx.Node) -> None:
         copy = self._copies[node] = self._new.graph.node_copy(node, self._copies.__getitem__)
@@ -60,14 +59,14 @@ class _Writer:
         return graph
 
     def run_site(self, site: Site) -> None:
-        """Calls the pattern's rewrite. Each result gets one dim for each axis, after one for the step if it is a stack."""
+        """Calls the pattern's rewrite. Each result gets a dim for each axis, and a stack one for the step."""
         formula, feeds = site.pattern.formula, list(site.all_feeds())
         outputs = {delivery.name: delivery for delivery in site.deliveries}
         differentiable = _differentiable(site)
         results: list[TensorFacts] = []
 
         def replacement(*tensors: Tensor) -> list[Tensor]:
-            size = {
+            size: dict[Axis, Size] = {
                 a: x.shape[dim]
                 for f, x in zip(feeds, tensors, strict=True)
                 for a, dim in zip(f.value.axes, f.holder.dims, strict=True)
@@ -106,8 +105,7 @@ class _Writer:
         others = total.others if total else ()
         sources = [result, *(self._source(x.term.holders[0]) for _, x in others if x.term.op != "const")]
         # The model's tensors do not share memory, and it may go on to write to them.
-        shared = delivery.step is not None or result[0] in self._delivered
-        self._delivered.add(result[0])
+        shared = delivery.step is not None or len(delivery.value.term.producers) > 1
 
         def finish(tensor: Tensor, *tensors: Tensor) -> list[Tensor]:
             tensor = tensor if delivery.step is None else tensor[delivery.step]
@@ -129,7 +127,7 @@ class _Writer:
         return self._copies[holder.node], holder.facts
 
     def _protect(self, feed: Feed, tensor: Tensor, differentiable: set[Term]) -> Tensor:
-        """Keeps autograd's view of a tensor as it was, although the replacement may save and differentiate all it reads."""
+        """Keeps autograd's view of a tensor, although the replacement may save and differentiate all it reads."""
         facts = feed.holder.facts
         if facts.requires_grad and differentiable.isdisjoint(feed.terms):
             tensor = tensor.detach()  # its gradient is None, not zeros
@@ -165,12 +163,12 @@ def _arrange(tensor: Tensor, feed: Feed, roles: Sequence[str], optional: frozens
 
 
 def _differentiable(site: Site) -> set[Term]:
-    """The terms that a gradient reaches from the outputs that the model uses."""
+    """The terms that a gradient reaches from the outputs that the model differentiates."""
     main = site.pattern.formula.main
     outputs = [
         x.term for step in site.steps for name, x in step.outputs.items() if name != main or step is site.steps[-1]
     ]
     inputs = {term for feed in site.all_feeds() for term in feed.terms}
-    stops = {term for term in site.inner if term.op == "detach" or term.dtype == torch.bool}
-    reached = between([term for term in outputs if term.live], inputs, stops)
+    stops = {term for term in site.inner if not term.passes_gradients}
+    reached = between([term for term in outputs if term.differentiated], inputs, stops)
     return {operand.term for term in reached for operand in term.operands}

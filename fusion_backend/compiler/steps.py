@@ -114,18 +114,23 @@ class StepFinder:
     def _search(self, form: Form, binding: Binding, root: Term) -> Iterator[tuple[Indexed, Binding]]:
         """Finds a further output by walking from the captured tensors to their users."""
         axes = binding.axes(form.roles)
-        queue = list(_near(form, binding))
-        for term in queue:
+        # Each term comes with the operands that were found on the way to it.
+        queue = [(term, binding) for term in _near(form, binding)]
+        seen = {term for term, _ in queue}
+        for term, so_far in queue:
             if term is root or not term.live:
                 continue
+            # A whole addend is no new operand: it is a running total, and `find_total` takes care of those.
+            given = so_far if _adds_equals(term) else binding
             shaped = [Indexed(term, order) for order in arrangements(axes, term.sizes)]
-            fits = ((x, fit) for x in shaped for fit in Unifier(self._terms).fit(form, x, binding))
-            found = next(fits, None)
+            found = next(((x, fit) for x in shaped for fit in Unifier(self._terms).fit(form, x, given)), None)
             if found:
                 yield found
             # An expression may grow further, also by way of a larger tensor that is summed again.
             if isinstance(form, Free) and (found or not shaped) and len(queue) < MAX_EXPRESSION:
-                queue += [user for user in term.users if (user.pointwise or user.op == "sum") and user not in queue]
+                users = [user for user in term.users if (user.pointwise or user.op == "sum") and user not in seen]
+                seen.update(users)
+                queue += [(user, found[1].without(form.name) if found else so_far) for user in users]
 
     def _problem(self, step: Step) -> str | None:
         if not self._claimed.isdisjoint(step.streamed):
@@ -151,6 +156,12 @@ def between(outputs: Iterable[Term], inputs: Set[Term], skip: Set[Term] = frozen
             found.add(term)
             pending += [operand.term for operand in term.operands]
     return found
+
+
+def _adds_equals(term: Term) -> bool:
+    """Whether the term adds or subtracts two tensors of its own shape."""
+    whole = (len(x.axes) == len(term.sizes) and x.term.op != "const" for x in term.operands)
+    return term.op in ("add", "sub") and all(whole)
 
 
 def _skeleton(form: Form) -> frozenset[Form]:

@@ -61,10 +61,15 @@ class Term:
     holders: list[Holder] = field(default_factory=list)
     readers: list[fx.Node] = field(default_factory=list)  # live nodes that use it and have no term of their own
     live: bool = False
+    differentiated: bool = False  # whether a gradient may reach it
 
     @property
     def pointwise(self) -> bool:
         return self.op in FUNCTIONS or self.op == "unknown"
+
+    @property
+    def passes_gradients(self) -> bool:
+        return self.op != "detach" and self.dtype != torch.bool
 
     @property
     def producers(self) -> list[Holder]:
@@ -151,9 +156,33 @@ class Terms:
             self.node, self.region = total.term.node, total.term.region
             yield self.pointwise(op, [self.sum(rest, summed, dtype), factor], dtype)
 
+    def regroupings(self, x: Indexed, op: str) -> Iterator[list[Indexed]]:
+        """Pairs whose sum or product is `x`, with its sign or constant factor moved into one of the two.
+
+        So a - b is a + (-b), and a * b / 2 is (a / 2) * b. The operand with fewer axes takes it first.
+        """
+        term = x.term
+
+        def changed(change: str, *operands: Indexed) -> Indexed:
+            self.node, self.region = term.node, term.region
+            return self.pointwise(change, operands, term.dtype)
+
+        if (term.op, op) == ("sub", "add"):
+            a, b = x.operands()
+            yield [a, changed("neg", b)]
+        elif op == "mul" and term.op in ("neg", "mul", "div"):
+            operands = x.operands()
+            product, *scale = operands[::-1] if term.op == "mul" and operands[0].term.op == "const" else operands
+            if all(factor.term.op == "const" for factor in scale):
+                direct = [product.operands()] if product.term.op == "mul" else []
+                for pair in list(self.regroupings(product, op)) or direct:
+                    small, large = sorted(pair, key=lambda factor: len(factor.axes))
+                    yield [changed(term.op, small, *scale), large]
+
     def mark_live(self) -> None:
         for term in reversed(self.all):
             term.live = bool(term.readers) or any(user.live for user in term.users)
+            term.differentiated = bool(term.readers) or any(x.differentiated and x.passes_gradients for x in term.users)
 
 
 def _axes_of(operands: Sequence[Indexed]) -> dict[Any, Size]:

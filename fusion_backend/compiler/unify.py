@@ -38,6 +38,9 @@ class Binding:
     def with_values(self, values: Mapping[str, Indexed | None]) -> Binding:
         return replace(self, values={**self.values, **values})
 
+    def without(self, name: str) -> Binding:
+        return replace(self, values={other: x for other, x in self.values.items() if other != name})
+
 
 class Unifier:
     def __init__(self, terms: Terms) -> None:
@@ -77,13 +80,14 @@ class Unifier:
             self.furthest = binding.fitted, reason
 
     def _fit_apply(self, form: Apply, x: Indexed, binding: Binding) -> Iterator[Binding]:
-        if x.term.op != form.function or len(x.term.operands) != len(form.parts):
+        readings = [x.operands()] if x.term.op == form.function else []
+        readings += self.terms.regroupings(x, form.function)
+        if not readings:
             self._fail(binding, f"it needs `{form.function}` where the model has {describe(x.term.node)}")
-            return
-        operands = x.operands()
-        commutes = form.function in COMMUTATIVE and operands[0] != operands[1]
-        for order in (operands, operands[::-1])[: 1 + commutes]:
-            yield from self._fit_all(form.parts, order, _fitted(form, binding))
+        for operands in readings:
+            commutes = form.function in COMMUTATIVE and operands[0] != operands[1]
+            for order in (operands, operands[::-1])[: 1 + commutes]:
+                yield from self._fit_all(form.parts, order, _fitted(form, binding))
 
     def _fit_all(self, forms: Sequence[Form], operands: Sequence[Indexed], binding: Binding) -> Iterator[Binding]:
         if not forms:
@@ -173,7 +177,7 @@ class _Reading:
         if x.term.op == "const":
             return x.term.detail
         for name, part in self._known.items():
-            if any(self._unifier.fit(part, x, self._binding)):
+            if self._is(part, x):
                 self._related.add(x)
                 return name
         result: Any = None
@@ -190,6 +194,14 @@ class _Reading:
         if result is None and x.term.op not in FUNCTIONS:
             self._dead_ends.append(x.term)
         return result
+
+    def _is(self, part: Form, x: Indexed) -> bool:
+        """This is asked of every term for every operand, so the common answers come without a fit."""
+        if isinstance(part, Capture | Constant | Free):
+            return self._binding.values[part.name] == x
+        if isinstance(part, Sum) and x.term.op != "sum" and self._binding.roles.get(part.role) != ():
+            return False
+        return any(self._unifier.fit(part, x, self._binding))
 
     def strangers(self, whole: Indexed) -> list[Indexed]:
         """The parts that have nothing to do with the known operands, outermost first, and at last the whole."""

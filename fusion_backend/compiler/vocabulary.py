@@ -17,6 +17,7 @@ from .program import TensorFacts
 from .terms import Indexed, Terms
 
 _ROUNDINGS = {torch.float16: "round_to_half", torch.bfloat16: "round_to_bfloat16"}
+_DTYPES = {torch.float64, torch.float32, *_ROUNDINGS, torch.bool}  # and constants may be integers
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,11 @@ _RULES: dict[str, _Rule] = {}
 
 def translate(terms: Terms, call: Call) -> Indexed | None:
     """The term for the call's result, or None if there is no way to say it."""
-    tensors = [call.result, *(value.facts for value in call.values())]
-    if not all(facts.dtype.is_floating_point or facts.dtype == torch.bool for facts in tensors):
-        return None
-    if any(facts.dtype.itemsize == 1 and facts.dtype != torch.bool for facts in tensors):
-        return None
-    return _RULES.get(call.name, _pointwise)(terms, call)
+    rule = _RULES.get(call.name, _pointwise)
+    dtypes = [value.facts.dtype for value in call.values() if value.indexed.term.op != "const"]
+    if rule is _fill or all(dtype in _DTYPES for dtype in (call.result.dtype, *dtypes)):
+        return rule(terms, call)
+    return None
 
 
 def _rule(names: str) -> Callable[[_Rule], _Rule]:
@@ -113,10 +113,14 @@ def _pointwise(terms: Terms, call: Call) -> Indexed | None:
 @_rule("zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor")
 def _fill(terms: Terms, call: Call) -> Indexed | None:
     value = 0 if "zeros" in call.name else 1 if "ones" in call.name else call.get("fill_value", call.get("s"))
-    if not _is_number(value) or call.result.dtype == torch.bool:
+    dtype = call.result.dtype
+    if dtype in (torch.int32, torch.int64):
+        # Arithmetic first casts an integer tensor to the other's dtype. These are exact in all of ours.
+        return terms.const(value) if isinstance(value, int) and abs(value) <= 256 else None
+    if not _is_number(value) or dtype not in _DTYPES or dtype == torch.bool:
         return None
-    rounding = _ROUNDINGS.get(call.result.dtype) if value not in (0, 1) else None
-    return _apply(terms, call.result.dtype, rounding, value) if rounding else terms.const(value)
+    rounding = _ROUNDINGS.get(dtype) if value not in (0, 1) else None
+    return _apply(terms, dtype, rounding, value) if rounding else terms.const(value)
 
 
 @_rule("to _to_copy type_as")

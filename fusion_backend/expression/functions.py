@@ -14,10 +14,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Function:
-    operands: int  # arguments after these are constants, such as softplus's threshold
+    operands: int
     eager: Callable[..., torch.Tensor]
     cuda: str | None = None  # None: printed as what PyTorch decomposes it into
     boolean: bool = False
+    constants: int = 0  # numbers that follow the operands, such as softplus's threshold
 
 
 def _power(base: torch.Tensor, exponent: float) -> torch.Tensor:
@@ -45,11 +46,11 @@ FUNCTIONS: dict[str, Function] = {
     "reciprocal": Function(1, torch.reciprocal, "1.0f / {0}"),
     "sigmoid": Function(1, torch.sigmoid, "1.0f / (1.0f + expf(-{0}))"),
     "pow": Function(2, torch.pow, "powf({0}, {1})"),
-    "power": Function(1, _power, "powf({0}, {1})"),
+    "power": Function(1, _power, "powf({0}, {1})", constants=1),
     "maximum": Function(2, torch.maximum, _NAN_OR % "fmaxf"),
     "minimum": Function(2, torch.minimum, _NAN_OR % "fminf"),
-    "clamp_min": Function(1, torch.clamp_min, _NAN_OR % "fmaxf"),
-    "clamp_max": Function(1, torch.clamp_max, _NAN_OR % "fminf"),
+    "clamp_min": Function(1, torch.clamp_min, _NAN_OR % "fmaxf", constants=1),
+    "clamp_max": Function(1, torch.clamp_max, _NAN_OR % "fminf", constants=1),
     "where": Function(3, lambda test, a, b: torch.where(test.bool(), a, b), "{0} ? {1} : {2}"),
     "detach": Function(1, torch.detach, "{0}"),
     "real": Function(1, lambda test: test.float(), "float({0})"),
@@ -62,12 +63,13 @@ FUNCTIONS: dict[str, Function] = {
     "logical_not": Function(1, torch.logical_not, "!{0}", boolean=True),
     **{name: Function(1, getattr(torch, name), name + "f({0})") for name in _LIBM.split()},
     **{name: Function(2, getattr(torch, name), f"{{0}} {sign} {{1}}", True) for name, sign in _COMPARISONS.items()},
-    **{
-        name: Function(1, getattr(aten, name))
-        for name in ("elu", "gelu", "hardtanh", "leaky_relu", "log_sigmoid", "mish", "relu", "silu", "softplus")
-    },
+    **{name: Function(1, getattr(aten, name)) for name in ("gelu", "log_sigmoid", "mish", "relu", "silu")},
+    "elu": Function(1, aten.elu, constants=3),
+    "hardtanh": Function(1, aten.hardtanh, constants=2),
+    "leaky_relu": Function(1, aten.leaky_relu, constants=1),
+    "softplus": Function(1, aten.softplus, constants=2),
     "gelu_tanh": Function(1, lambda x: aten.gelu(x, approximate="tanh")),
-    "clamp": Function(1, torch.clamp),
+    "clamp": Function(1, torch.clamp, constants=2),
     "logaddexp": Function(2, torch.logaddexp),
     "norm_root": Function(1, _norm_root),
 }
@@ -121,6 +123,8 @@ def spell(name: str, arguments: Sequence[Any], boolean: bool, call: Callable[...
     match name, *arguments:
         case "add" | "sub", a, b, alpha:
             return call(name, a, scaled(b, alpha))
+        case "logical_or", a, b, 1:  # `add` with its alpha
+            return call(name, a, b)
         case "rsub", a, b, alpha:
             return call("sub", b, scaled(a, alpha))
         case "addcmul" | "addcdiv", base, a, b, factor:
@@ -148,7 +152,7 @@ def spell(name: str, arguments: Sequence[Any], boolean: bool, call: Callable[...
         case "masked_fill", x, mask, value:
             return call("where", mask, value, x)
     function = FUNCTIONS.get(name)
-    if function is None or function.boolean != boolean or len(arguments) < function.operands:
+    if function is None or function.boolean != boolean or len(arguments) != function.operands + function.constants:
         return None
     operands, constants = arguments[: function.operands], arguments[function.operands :]
     if any(isinstance(x, str | list | tuple | None) for x in operands) or not all(map(_is_number, constants)):

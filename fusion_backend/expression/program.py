@@ -59,17 +59,25 @@ class Expression:
             parts = _STATEMENT.fullmatch(line)
             if parts is None or parts[2] not in FUNCTIONS:
                 raise ValueError(f"not a statement of an expression: {line!r}")
-            statements.append((parts[2], operands(parts[3])))
+            function, args = FUNCTIONS[parts[2]], operands(parts[3])
+            if len(args) != function.operands + function.constants:
+                raise ValueError(f"wrong number of arguments in {line!r}")
+            statements.append((parts[2], args))
             known[f"t{parts[1]}"] = len(statements) - 1
         return Expression(inputs, tuple(statements), operands(whole[3]))
 
     @staticmethod
     def join(inputs: Sequence[str], *parts: Expression | float) -> Expression:
         """One expression over `inputs` with the outputs of all `parts`. What they share is computed once."""
-        builder, outputs = Builder(), []
+        builder, outputs = Builder(), list[Operand]()
         for part in parts:
             outputs += builder.inline(part) if isinstance(part, Expression) else [constant(part)]
         return builder.finish(inputs, outputs)
+
+    def output(self, index: int) -> Expression:
+        """The expression for one of the outputs."""
+        builder = Builder()
+        return builder.finish(self.inputs, [builder.inline(self)[index]])
 
     def reads(self, name: str) -> bool:
         return name in self.outputs or any(name in args for _, args in self.statements)

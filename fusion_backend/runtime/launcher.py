@@ -30,10 +30,8 @@ def build_launcher() -> Path:
     ]
 
     def build(target: Path) -> None:
-        with (target.parent / "build.ninja").open("w", encoding="utf-8") as file:
-            writer = ninja.Writer(file)
-            writer.rule("compile", f"{ninja.escape(shlex.join(command))} -o $out")
-            writer.build(target.name, "compile")
+        rules = f"rule compile\n  command = {ninja.escape(shlex.join(command))} -o $out\nbuild {target.name}: compile\n"
+        (target.parent / "build.ninja").write_text(rules, "utf-8")
         done = subprocess.run([Path(ninja.BIN_DIR) / "ninja"], cwd=target.parent, capture_output=True, text=True)
         if done.returncode:
             raise BuildError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ class Gpu:
 
     @staticmethod
     def of(device: int) -> Gpu:
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         return Gpu(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,7 +18,10 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 DIRECTION_INPUTS = ("wu", "ww", "u", "w")
 RESPONSE_INPUTS = ("wv", "wu", "ww", "w", "v", "b", "c", "zw")
 
-SCHEMA = "Tensor z, Tensor[] w, Tensor[] u, Tensor[] b, Tensor[] c, int steps, str direction, str response, str log_det"
+SCHEMA = (
+    "Tensor z, Tensor[] w, Tensor[] u, Tensor[] b, Tensor[] c, int steps, str direction, str response, str log_det, "
+    "ScalarType z_dtype, ScalarType log_det_dtype"
+)
 
 
 class Flow(NamedTuple):
@@ -32,6 +34,7 @@ class Flow(NamedTuple):
     Each of w, u, b and c is a list with a tensor for each step, or with one tensor whose first axis is the
     step. A step's w and u broadcast to [rows, dim], and its b and c to [rows]. b and c are empty if they
     are not read. `log_det` says what becomes of the terms: "sum" [rows], "each" [steps, rows] or "none".
+    The last two fields are the dtypes of the results.
     """
 
     z: Tensor
@@ -43,17 +46,12 @@ class Flow(NamedTuple):
     direction: str
     response: str
     log_det: str
+    z_dtype: torch.dtype
+    log_det_dtype: torch.dtype
 
     @property
     def parameters(self) -> tuple[Sequence[Tensor], ...]:
         return self.w, self.u, self.b, self.c
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The dtype of the results."""
-        return functools.reduce(
-            torch.promote_types, (group[0].dtype for group in self.parameters if group), self.z.dtype
-        )
 
     @property
     def per_sample(self) -> bool:
@@ -90,6 +88,12 @@ class Flow(NamedTuple):
             b=expanded(self.b, shape[:1]),
             c=expanded(self.c, shape[:1]),
         )
+
+    def without_log_det(self) -> Flow:
+        """The flow that only moves z. It lacks b or c if only the log-determinant reads it."""
+        response = Expression.join(RESPONSE_INPUTS, Expression.parse(self.response).output(0), 0.0)
+        b, c = (group if response.reads(name) else [] for name, group in (("b", self.b), ("c", self.c)))
+        return self._replace(b=b, c=c, response=str(response), log_det="none")
 
     def check(self) -> None:
         """Raises unless the kernels could index these tensors safely."""

@@ -27,8 +27,11 @@ def _log_det_shape(flow: Flow) -> tuple[int, ...]:
 def _empty_forward(flow: Flow, save: bool) -> tuple[Tensor, Tensor, Tensor]:
     flow.check()
     z = flow.z
-    projections = z.new_empty((flow.steps, z.shape[0]) if save else (0,), dtype=reference.working_dtype(flow))
-    return z.new_empty(z.shape, dtype=flow.dtype), z.new_empty(_log_det_shape(flow), dtype=flow.dtype), projections
+    return (
+        z.new_empty(z.shape, dtype=flow.z_dtype),
+        z.new_empty(_log_det_shape(flow), dtype=flow.log_det_dtype),
+        z.new_empty((flow.steps, z.shape[0]) if save else (0,), dtype=reference.working_dtype(flow)),
+    )
 
 
 def _empty_backward(
@@ -63,18 +66,27 @@ class _PlanarFlow(torch.autograd.Function):
     def forward(ctx: Any, flow: Flow, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         z, log_det, projections = forward_op(*flow, True)
         ctx.counts = [len(group) for group in flow.parameters]
-        ctx.constants = flow.steps, flow.direction, flow.response, flow.log_det
+        ctx.constants = flow[1 + len(flow.parameters) :]
         ctx.save_for_backward(projections, *tensors)
+        ctx.set_materialize_grads(False)
         return z, log_det
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad_z: Tensor, grad_log_det: Tensor) -> Sequence[Tensor | None]:
+    def backward(ctx: Any, grad_z: Tensor | None, grad_log_det: Tensor | None) -> Sequence[Tensor | None]:
         projections, z, *parameters = ctx.saved_tensors
         unused = iter(parameters)
-        groups = [list(itertools.islice(unused, count)) for count in ctx.counts]
+        w, u, b, c = (list(itertools.islice(unused, count)) for count in ctx.counts)
+        flow = Flow(z, w, u, b, c, *ctx.constants)
+        if grad_z is None:
+            grad_z = z.new_zeros(z.shape[1], dtype=flow.z_dtype).expand(z.shape)
+        if grad_log_det is None:  # Zeros would not do: they become NaN where the term's derivative is infinite.
+            flow, grad_log_det = flow.without_log_det(), z.new_empty(0, dtype=flow.log_det_dtype)
+
         needed = ctx.needs_input_grad[1:]
-        grads = backward_op(z, *groups, *ctx.constants, grad_z, grad_log_det, projections, needed[0])
+        found = iter(backward_op(*flow, grad_z, grad_log_det, projections, needed[0]))
+        groups = zip(([z], *flow.parameters), (1, *ctx.counts), strict=True)
+        grads = [next(found) if group else None for group, count in groups for _ in range(count)]
         return None, *(grad if need else None for grad, need in zip(grads, needed, strict=True))
 
 

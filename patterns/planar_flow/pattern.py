@@ -48,7 +48,8 @@ def rewrite(
     term = match.expression("log-determinant") if match.has("log_det") else 0.0
     response = Expression.join(RESPONSE_INPUTS, match.expression("activation"), term)
     terms = "sum" if match.summed("log_det") else "each" if match.has("log_det") else "none"
-    z, log_det = planar_flow(*Flow(z, w, u, b, c, match.steps, str(direction), str(response), terms))
+    dtypes = match.dtype("z"), match.dtype("log_det" if match.has("log_det") else "z")
+    z, log_det = planar_flow(*Flow(z, w, u, b, c, match.steps, str(direction), str(response), terms, *dtypes))
     return {"z": z, "log_det": log_det}
 
 

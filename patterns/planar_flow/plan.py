@@ -1,7 +1,6 @@
-"""Chooses the kernels' shapes and lists their launches. The kernels are in cuda_kernels/planar_flow/."""
+"""Lists the launches of the planar-flow ops. The kernels are in cuda_kernels/planar_flow/."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,127 +8,16 @@ from torch import Tensor
 from fusion_backend.pattern import CUDA_TYPES, Argument, Expression, Gpu, Kernel, Launch, device_function, vjp
 
 from .flow import RESPONSE_INPUTS, Flow
+from .layout import THREADS, Layout, choose_layout
 
-THREADS = 128
-REDUCE_THREADS = 256
-WARPS = THREADS // 32
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How rows are spread over lanes and blocks."""
-
-    pack: int  # values in one access
-    lanes: int  # lanes that share a row
-    elements: int  # values of a row in one lane
-    rows: int  # rows that a group of lanes holds at once
-    chunk: int  # steps in shared memory at once
-    blocks_per_sm: int
-    shared_bytes: int
-
-    @property
-    def tile_rows(self) -> int:
-        return THREADS // self.lanes * self.rows
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _step_floats(width: int) -> int:
-    """The size of a staged step, and of its gradient sums: two vectors and the scalars, each in whole quads."""
-    return 2 * 4 * _ceil_div(width, 4) + 8
-
-
-def choose_layout(gpu: Gpu, flow: Flow, backward: bool) -> Layout:
-    rows, dim = flow.z.shape
-    pack = next(size for size in (4, 2, 1) if dim % size == 0)
-    # A small batch is bound by latency, so it gets as many threads as it can use.
-    small = rows * dim < gpu.multiprocessors * THREADS * 32
-    share = 4 if small or flow.per_sample else 8
-    lanes = next((n for n in (1, 2, 4, 8, 16) if n * share >= dim), 32)
-    elements = _ceil_div(dim, lanes * pack) * pack
-    if flow.per_sample:
-        return Layout(pack, lanes, elements, 1, flow.steps, 1, 0)
-
-    registers = 32 if elements <= 8 else 64  # for the rows themselves
-    held = 1 if small else next(n for n in (8, 4, 2, 1) if n <= lanes and n * elements <= registers)
-    blocks_per_sm = (4 if backward else 6) if elements <= 8 else 2 if backward else 3
-    step_bytes = 4 * _step_floats(lanes * elements) * (1 + WARPS if backward else 1)
-    chunk = max(1, min(flow.steps, gpu.shared_bytes // blocks_per_sm // step_bytes))
-    return Layout(pack, lanes, elements, held, chunk, blocks_per_sm, chunk * step_bytes)
-
-
-def _config(flow: Flow, layout: Layout) -> str:
-    direction, response = Expression.parse(flow.direction), Expression.parse(flow.response)
-    dtypes = [flow.z.dtype, *(group[0].dtype if group else torch.float32 for group in flow.parameters), flow.dtype]
-    if unsupported := [dtype for dtype in dtypes if dtype not in CUDA_TYPES]:
-        raise ValueError(f"fusion::planar_flow has no kernel for {unsupported[0]}")
-    scalars = RESPONSE_INPUTS[:-1]
-    by_row = [name for name, group in (("b", flow.b), ("c", flow.c)) if flow.varies_by_row(group, 1)]
-    constants = {
-        "kDim": flow.z.shape[1],
-        "kSteps": flow.steps,
-        "kSumLogDet": flow.log_det == "sum",
-        "kEachLogDet": flow.log_det == "each",
-        "kSlotsRead": sum(response.reads(name) << slot for slot, name in enumerate(scalars)),
-        "kSlotsByRow": sum(1 << scalars.index(name) for name in by_row),
-        "kThreads": THREADS,
-        "kReduceThreads": REDUCE_THREADS,
-        "kPack": layout.pack,
-        "kLanes": layout.lanes,
-        "kRows": layout.rows,
-        "kChunk": layout.chunk,
-        "kBlocksPerSm": layout.blocks_per_sm,
-        "kStepFloats": _step_floats(layout.lanes * layout.elements),
-    }
-    types = zip(("Z", "W", "U", "B", "C", "Out"), dtypes, strict=True)
-    return "\n".join(
-        [
-            *(f"using {name} = {CUDA_TYPES[dtype]};" for name, dtype in types),
-            *(f"constexpr int {name} = {int(value)};" for name, value in constants.items()),
-            device_function("direction", direction, uniform=2),
-            device_function("direction_vjp", vjp(direction), uniform=2),
-            device_function("respond", response, uniform=len(scalars)),
-            device_function("respond_vjp", vjp(response), uniform=len(scalars)),
-        ]
-    )
-
-
-def _strided(tensor: Tensor, rank: int) -> list[Argument]:
-    """A `Vector` or a `Matrix`. The tensor broadcasts to that rank."""
-    strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    return [tensor, *[0] * (rank - tensor.dim()), *strides]
-
-
-def _parameters(flow: Flow) -> list[Argument]:
-    words: list[Argument] = []
-    for group, rank in zip(flow.parameters, (2, 2, 1, 1), strict=True):
-        words += [word for tensor in flow.by_step(group) for word in _strided(tensor, rank)] or [None, 0] * flow.steps
-    return words
-
-
-def _blocks(gpu: Gpu, flow: Flow, layout: Layout) -> int:
-    tiles = _ceil_div(flow.z.shape[0], layout.tile_rows)
-    return tiles if flow.per_sample else min(tiles, gpu.multiprocessors * layout.blocks_per_sm)
-
-
-def _kernel(flow: Flow, layout: Layout, name: str) -> Kernel:
-    if flow.per_sample:
-        return Kernel("planar_flow/per_sample.cu", f"planar_flow_per_sample_{name}", _config(flow, layout))
-    return Kernel("planar_flow/shared.cu", f"planar_flow_{name}", _config(flow, layout))
-
-
-def _scratch(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="meta")
+_REDUCE_THREADS = 256
 
 
 def forward(gpu: Gpu, outputs: Sequence[Tensor], flow: Flow, save: bool) -> list[Launch]:
-    layout = choose_layout(gpu, flow, backward=False)
-    z, log_det, projections = outputs
-    arguments = [len(z), *_strided(flow.z, 2), z, log_det, projections if save else None, *_parameters(flow)]
-    grid = (_blocks(gpu, flow, layout),)
-    return [Launch(_kernel(flow, layout, "forward"), grid, THREADS, arguments, layout.shared_bytes)]
+    layout, rows = choose_layout(gpu, flow, backward=False), len(flow.z)
+    kernel = _kernel(flow, "forward", _config(flow, layout, [flow.z], training=save))
+    arguments = [rows, *_strided(flow.z, 2), *outputs, *_parameters(flow)]
+    return [Launch(kernel, (layout.blocks(gpu, rows),), THREADS, arguments, layout.shared_bytes)]
 
 
 def backward(
@@ -141,20 +29,95 @@ def backward(
     projections: Tensor,
     needs_z: bool,
 ) -> list[Launch]:
-    layout = choose_layout(gpu, flow, backward=True)
-    rows, blocks = len(flow.z), _blocks(gpu, flow, layout)
+    layout, rows = choose_layout(gpu, flow, backward=True), len(flow.z)
+    config, blocks = _config(flow, layout, [flow.z, grad_z], training=True), layout.blocks(gpu, rows)
     tables, unused = _parameters(flow), iter(outputs[1:])
     for group in flow.parameters:
         tables += flow.by_step([next(unused) for _ in group]) or [None] * flow.steps
     arguments = [rows, *_strided(flow.z, 2), *_strided(grad_z, 2), *_strided(grad_log_det, 2), projections]
     arguments.append(outputs[0] if needs_z else None)
-    kernel = _kernel(flow, layout, "backward")
+    kernel = _kernel(flow, "backward", config)
     if flow.per_sample:
         return [Launch(kernel, (blocks,), THREADS, [*arguments, _scratch(flow.steps, rows, 2), *tables])]
 
-    trail = _scratch(blocks, flow.steps, layout.tile_rows, 2)
-    sums = _scratch(flow.steps, blocks, _step_floats(layout.lanes * layout.elements))
+    trail = None if layout.shared_trail else _scratch(blocks, flow.steps, layout.tile_rows, 2)
+    sums = _scratch(flow.steps, blocks, layout.step_floats)
     return [
         Launch(kernel, (blocks,), THREADS, [*arguments, trail, sums, *tables], layout.shared_bytes),
-        Launch(_kernel(flow, layout, "parameter_gradients"), (flow.steps,), REDUCE_THREADS, [blocks, sums, *tables]),
+        Launch(_kernel(flow, "parameter_gradients", config), (flow.steps,), _REDUCE_THREADS, [blocks, sums, *tables]),
     ]
+
+
+def _kernel(flow: Flow, name: str, config: str) -> Kernel:
+    if flow.per_sample:
+        return Kernel("planar_flow/per_sample.cu", f"planar_flow_per_sample_{name}", config)
+    return Kernel(f"planar_flow/{'forward' if name == 'forward' else 'backward'}.cu", f"planar_flow_{name}", config)
+
+
+def _config(flow: Flow, layout: Layout, samples: Sequence[Tensor], training: bool) -> str:
+    """The text of config.h. `samples` are the [rows, dim] tensors that the kernel reads besides w and u."""
+    direction, response = Expression.parse(flow.direction), Expression.parse(flow.response)
+    parameter_dtypes = (group[0].dtype if group else torch.float32 for group in flow.parameters)
+    dtypes = [flow.z.dtype, *parameter_dtypes, flow.z_dtype, flow.log_det_dtype]
+    if unsupported := [dtype for dtype in dtypes if dtype not in CUDA_TYPES]:
+        raise ValueError(f"fusion::planar_flow has no kernel for {unsupported[0]}")
+    scalars = RESPONSE_INPUTS[:-1]
+    by_row = [name for name, group in (("b", flow.b), ("c", flow.c)) if flow.varies_by_row(group, 1)]
+    constants = {
+        "kDim": flow.z.shape[1],
+        "kSteps": flow.steps,
+        "kTraining": training,
+        "kSumLogDet": flow.log_det == "sum",
+        "kEachLogDet": flow.log_det == "each",
+        "kSlotsRead": sum(response.reads(name) << slot for slot, name in enumerate(scalars)),
+        "kSlotsByRow": sum(1 << scalars.index(name) for name in by_row),
+        "kAllPack": all(_packs(x, layout.pack) for x in (*samples, *flow.by_step(flow.w), *flow.by_step(flow.u))),
+        "kThreads": THREADS,
+        "kReduceThreads": _REDUCE_THREADS,
+        "kPack": layout.pack,
+        "kLanes": layout.lanes,
+        "kRows": layout.rows,
+        "kBlocksPerSm": layout.blocks_per_sm,
+        "kOneTile": layout.one_tile,
+        "kChunk": layout.chunk,
+        "kSharedTrail": layout.shared_trail,
+        "kStepFloats": layout.step_floats,
+    }
+    types = zip(("Z", "W", "U", "B", "C", "Out", "LogDet"), dtypes, strict=True)
+    return "\n".join(
+        [
+            *(f"using {name} = {CUDA_TYPES[dtype]};" for name, dtype in types),
+            *(f"constexpr {type(value).__name__} {name} = {int(value)};" for name, value in constants.items()),
+            device_function("direction", direction, uniform=2),
+            device_function("direction_vjp", vjp(direction), uniform=2),
+            device_function("respond", response, uniform=len(scalars)),
+            device_function("respond_vjp", vjp(response), uniform=len(scalars)),
+        ]
+    )
+
+
+def _strides(tensor: Tensor, rank: int) -> list[int]:
+    """Those of the tensor when it is broadcast to that rank."""
+    own = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return [0] * (rank - tensor.dim()) + own
+
+
+def _packs(matrix: Tensor, pack: int) -> bool:
+    row_stride, column_stride = _strides(matrix, 2)
+    return (column_stride == 1 or matrix.shape[-1] == 1) and row_stride % pack == matrix.storage_offset() % pack == 0
+
+
+def _strided(tensor: Tensor, rank: int) -> list[Argument]:
+    """The fields of a `Vector` or a `Matrix`."""
+    return [tensor, *_strides(tensor, rank)]
+
+
+def _parameters(flow: Flow) -> list[Argument]:
+    words: list[Argument] = []
+    for group, rank in zip(flow.parameters, (2, 2, 1, 1), strict=True):
+        words += [word for tensor in flow.by_step(group) for word in _strided(tensor, rank)] or [None, 0] * flow.steps
+    return words
+
+
+def _scratch(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="meta")

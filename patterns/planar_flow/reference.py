@@ -32,7 +32,7 @@ def _steps(flow: Flow, z: Tensor) -> Iterator[_Step]:
 
 
 def working_dtype(flow: Flow) -> torch.dtype:
-    return torch.promote_types(flow.dtype, torch.float32)
+    return torch.promote_types(flow.z_dtype, torch.float32)
 
 
 def forward(flow: Flow, save: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -46,7 +46,7 @@ def forward(flow: Flow, save: bool) -> tuple[Tensor, Tensor, Tensor]:
     each = torch.stack(terms)
     log_det = {"sum": each.sum(0), "each": each, "none": z.new_empty(0)}[flow.log_det]
     saved = torch.stack(projections) if save else z.new_empty(0)
-    return flow.z.new_empty(z.shape, dtype=flow.dtype).copy_(z), log_det.to(flow.dtype), saved
+    return flow.z.new_empty(z.shape, dtype=flow.z_dtype).copy_(z), log_det.to(flow.log_det_dtype), saved
 
 
 def backward(flow: Flow, grad_z: Tensor, grad_log_det: Tensor, projections: Tensor, needs_z: bool) -> list[Tensor]:

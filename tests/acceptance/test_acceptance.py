@@ -14,6 +14,7 @@ import torch
 import torch._inductor.config
 from agreement import assert_agrees, observe
 from casebook import Case, load
+
 from fusion_backend.bench.workloads import WORKLOADS
 
 CASES = Path(os.environ.get("CASES", Path(__file__).parent))
@@ -32,8 +33,10 @@ REPLACED = {
 }
 MODELS = {"cvae": "vae", "cvit": "attention", "convt": "conv_norm", "planar": "planar_flow", "mlp": "linear"}
 
-models = [pytest.param(Case(WORKLOADS[f"{name}-small"], family, True), id=f"model_{family}::{name}")
-          for name, family in MODELS.items()]
+models = [
+    pytest.param(Case(WORKLOADS[f"{name}-small"], family, True), id=f"model_{family}::{name}")
+    for name, family in MODELS.items()
+]
 spellings = [pytest.param(case, id=case.name) for case in load(CASES / "spellings")]
 hazards = [pytest.param(case, id=case.name) for case in load(CASES / "hazards")]
 
