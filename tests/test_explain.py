@@ -1,0 +1,116 @@
+"""`explain`: what it reports, and what it leaves alone."""
+
+import inspect
+
+import pytest
+import torch
+from models import chain, plain_step, planar
+from support import DEVICE, check_agrees, forward_ops, fused_calls, report_on
+from torch import nn
+
+import fusion_backend
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    return f"{inspect.getfile(function)}:{first + next(i for i, line in enumerate(lines) if text in line)}"
+
+
+def test_a_match_has_its_family_and_the_users_line():
+    report = report_on(*planar())
+    (match,) = report.matches
+    assert (match.family, match.applied, match.reason) == ("planar_flow", True, "")
+    assert match.source == line_of(plain_step, "return z +")
+    assert not report.misses
+    assert f"planar_flow at {match.source} (3 steps, rows 10, dim 6)" in str(report)
+
+
+def test_off_the_gpu_a_match_is_listed_and_not_applied():
+    model, inputs = planar()
+    (match,) = fusion_backend.explain(model, *inputs).matches
+    assert not match.applied
+    assert match.reason == "the kernels need an NVIDIA GPU, and its tensors are on cpu"
+
+
+@pytest.mark.parametrize("options", [{"fuse": "never"}, {"skip": ["planar_flow"]}, {"only": ["vae"]}], ids=str)
+def test_an_option_that_rules_a_match_out_is_named(options):
+    (match,) = report_on(*planar(), options).matches
+    assert not match.applied and f"the option {next(iter(options))}" in match.reason
+
+
+def returns_its_activation(z, w, u, b):
+    h = torch.tanh(z @ w + b)
+    return z + h[:, None] * u, h.cumsum(0) + (z @ w).cumsum(0)
+
+
+def has_an_activation_without_cuda_code(z, w, u, b):
+    return z + torch.special.i0e(z @ w + b)[:, None] * u, b
+
+
+def switches_grad_mode(z, w, u, b):
+    height = z @ w + b
+    with torch.no_grad():
+        h = height.tanh()
+    return z + h[:, None] * u, b
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"dim": 2048}, "dim 2048 is above the limit of 1024"),
+        ({"step": returns_its_activation}, "is also needed by `cumsum`"),
+        ({"step": has_an_activation_without_cuda_code}, "for which there is no CUDA code"),
+        ({"step": switches_grad_mode}, "comes in the middle of it"),
+    ],
+    ids=["dim", "outside use", "function", "barrier"],
+)
+def test_a_near_miss_gives_its_reason_and_runs_unfused(change, reason):
+    model, inputs = planar(**change, steps=1)
+    report = report_on(model, inputs)
+    (miss,) = report.misses
+    assert not report.matches and miss.family == "planar_flow"
+    assert reason in miss.reason and miss.reason in str(report)
+    assert fused_calls(forward_ops(model, inputs)) == 0
+    check_agrees(model, inputs)
+
+
+def test_float64_is_a_near_miss():
+    model, (z,) = planar()
+    (miss,) = report_on(model.double(), (z.double(),)).misses
+    assert "torch.float64" in miss.reason
+
+
+def test_an_unrelated_model_has_no_near_miss():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    report = report_on(layer, (torch.randn(3, 5, 8),), {"only": ["planar_flow"]})
+    assert not [each for each in (*report.matches, *report.misses) if each.family == "planar_flow"]
+
+
+def test_a_graph_break_is_listed_with_the_pieces_that_it_leaves():
+    def run(z, steps):
+        z, _ = chain(z, steps[:2])
+        print("halfway")
+        return chain(z, steps[2:])
+
+    report = report_on(*planar(run=run))
+    assert [each.source for each in report.graph_breaks] == [line_of(run, "halfway")]
+    assert report.graphs == 2 and [match.summary.split(",")[0] for match in report.matches] == ["2 steps", "1 step"]
+
+
+@pytest.mark.parametrize("through_function", [False, True])
+def test_buffers_arguments_and_random_state_are_left_alone(through_function):
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(4), nn.Dropout()).to(DEVICE)
+    x = torch.randn(5, 4, device=DEVICE)
+
+    def state():
+        generators = [torch.get_rng_state(), *torch.cuda.get_rng_state_all()]
+        return [each.clone() for each in (x, *model.buffers(), *generators)]
+
+    before = state()
+    assert fusion_backend.explain((lambda x: model(x)) if through_function else model, x).graphs == 1
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+
+
+def test_keyword_arguments_reach_the_model():
+    model, (z,) = planar()
+    assert len(fusion_backend.explain(model, z=z).matches) == 1
