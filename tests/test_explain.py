@@ -38,6 +38,15 @@ def test_an_option_that_rules_a_match_out_is_named(options):
     assert not match.applied and f"the option {next(iter(options))}" in match.reason
 
 
+@pytest.mark.parametrize(("steps", "grad", "applied"), [(1, False, False), (1, True, True), (2, False, True)])
+def test_auto_leaves_to_inductor_what_it_runs_as_fast(steps, grad, applied, monkeypatch):
+    monkeypatch.setattr("fusion_backend.compiler.pipeline.why_no_kernels", lambda device, build: "")
+    with torch.set_grad_enabled(grad):
+        (match,) = report_on(*planar(steps=steps), None).matches
+        assert report_on(*planar(steps=steps)).matches[0].applied
+    assert match.applied == applied and ("under Inductor too" in match.reason) != applied
+
+
 def returns_its_activation(z, w, u, b):
     h = torch.tanh(z @ w + b)
     return z + h[:, None] * u, h.cumsum(0) + (z @ w).cumsum(0)

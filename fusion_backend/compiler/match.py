@@ -27,6 +27,8 @@ class Pattern:
 
     `check(match)` gives the reason why the match cannot be fused, or None.
 
+    `slower(match)` gives the reason why Inductor would do as well, or None. Only `fuse="auto"` asks.
+
     `rewrite(match, **tensors)` is traced. It gets the formula's tensors and gives its outputs by name,
     each with one dim for each of its axes. An optional axis that a tensor lacks has size 1, or is
     missing if it comes first. A tensor that the match lacks is None.
@@ -42,6 +44,7 @@ class Pattern:
     check: Callable[[Match], str | None]
     rewrite: Callable[..., Mapping[str, Tensor]]
     repeat: int = 1
+    slower: Callable[[Match], str | None] = lambda match: None
 
 
 class Match:
@@ -61,6 +64,12 @@ class Match:
         """The floating dtypes of the tensors, and of everything that the model computes from them."""
         terms = [*self._inner, *(x.term for step in self._steps for x in step.inputs.values())]
         return {term.dtype for term in terms if term.dtype.is_floating_point}
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether there may be a backward pass."""
+        outputs = (x.term for step in self._steps for x in step.outputs.values())
+        return any(holder.facts.requires_grad for term in outputs for holder in term.producers)
 
     def dtype(self, output: str) -> torch.dtype:
         """The dtype that the model has for an output. It may be wider than those of the tensors."""

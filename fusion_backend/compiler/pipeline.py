@@ -79,7 +79,7 @@ def transform(
             return reason
         if options.fuse == "always":
             return ""
-        return why_no_kernels(site.device, build=not explaining)
+        return why_no_kernels(site.device, build=not explaining) or site.pattern.slower(site.match) or ""
 
     program = expand(module, inputs)
     functionalise(program)

@@ -1,4 +1,4 @@
-"""How a flow's rows are spread over lanes and blocks. The thresholds come from timings on an H200."""
+"""How a flow's rows are spread over lanes and blocks. The thresholds come from timings on an H100 and an H200."""
 
 from dataclasses import dataclass, replace
 
@@ -48,6 +48,10 @@ def choose_layout(gpu: Gpu, flow: Flow, backward: bool) -> Layout:
         # Memory is the limit. Eight lanes read a whole cache line, and preparing the steps is still cheap.
         layout = _holding(_spread(dim, share=4 if dim <= 32 else 8), values=32)
         layout = replace(layout, blocks_per_sm=7, one_tile=True)
+    elif not backward and dim > 64 and flow.steps <= 4:
+        # The same, but a tile has so few rows that only a few steps are cheap to prepare.
+        layout = _holding(_spread(dim, share=8), values=64)
+        layout = replace(layout, blocks_per_sm=_blocks_per_sm(layout)[backward], one_tile=True)
     else:
         # Arithmetic is the limit. Each row that a group holds shares its shuffles and its reads of w and v.
         layout = _spread(dim, share=8)

@@ -41,6 +41,12 @@ def check(match: Match) -> str | None:
     return None
 
 
+def slower(match: Match) -> str | None:
+    if match.steps == 1 and not match.requires_grad:
+        return "one step without gradients is a single pass over memory under Inductor too"
+    return None
+
+
 def rewrite(
     match: Match, z: Tensor, w: Sequence[Tensor], u: Sequence[Tensor], b: Sequence[Tensor], c: Sequence[Tensor]
 ) -> dict[str, Tensor]:
@@ -53,4 +59,4 @@ def rewrite(
     return {"z": z, "log_det": log_det}
 
 
-PATTERN = Pattern("planar_flow", step, check, rewrite, repeat=MAX_STEPS)
+PATTERN = Pattern("planar_flow", step, check, rewrite, repeat=MAX_STEPS, slower=slower)
