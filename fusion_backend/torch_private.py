@@ -52,8 +52,9 @@ def is_functorch_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def uses_forward_ad(graph: fx.Graph) -> bool:
-    entries = graph.find_nodes(op="call_function", target=torch._C._enter_dual_level)
-    return bool(entries) or torch.autograd.forward_ad._current_level >= 0
+    # By name, since Dynamo calls the function in torch._C in 2.11, and a wrapper of it in 2.13.
+    enters = any(getattr(node.target, "__name__", "") == "_enter_dual_level" for node in graph.nodes)
+    return enters or torch.autograd.forward_ad._current_level >= 0
 
 
 def reads_data_attribute(node: fx.Node) -> bool:

@@ -55,7 +55,7 @@ def test_without_a_match_inductor_writes_the_code_that_it_writes_alone(theirs):
     model, x = nn.Sequential(nn.Softmax(1), nn.LayerNorm(8)).to(DEVICE), torch.randn(4, 8, device=DEVICE)
     ours = generated_code(model, x, backend="fusion", options={"fuse": "always", **theirs})
     assert ours == generated_code(model, x, options=theirs)
-    assert any("assert_size_stride(arg" in line for line in ours) == (not theirs)
+    assert any(line.lstrip().startswith("assert_size_stride") and "=" not in line for line in ours) == (not theirs)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
