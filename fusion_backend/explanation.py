@@ -42,7 +42,8 @@ def explain(
     with undo, torch.random.fork_rng(devices), _spare_buffers(getattr(model, "__self__", model)):
         torch.compiler.reset()
         undo.callback(torch.compiler.reset)
-        torch.compile(model, backend=backend)(*args, **kwargs)
+        with torch.compiler.set_stance(force_backend=backend):  # also for the parts that are compiled already
+            torch.compile(model, backend=backend)(*args, **kwargs)
         for found in graph_break_reasons:
             source = user_frame([(frame.filename, str(frame.lineno)) for frame in found.user_stack])
             graph_break = GraphBreak(source, found.reason.strip().partition("\n")[0])

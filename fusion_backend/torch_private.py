@@ -15,7 +15,9 @@ from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -32,6 +34,11 @@ __all__ = [
 ]
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+# Where the C++ bindings behind torch.linalg, torch.nn.functional and torch.special say that they live.
+BINDING_MODULES = ("torch._C._linalg", "torch._C._nn", "torch._C._special")
+# What a trace raises when it needs the values in a tensor.
+NEEDS_VALUES = (DataDependentOutputException, GuardOnDataDependentSymNode)
 
 
 def schema(op: OpOverload) -> FunctionSchema:

@@ -25,6 +25,23 @@ def test_a_match_has_its_family_and_the_users_line():
     assert f"planar_flow at {match.source} (3 steps, rows 10, dim 6)" in str(report)
 
 
+def test_a_model_that_is_compiled_already_is_explained():
+    model, inputs = planar()
+    assert len(report_on(torch.compile(model), inputs).matches) == 1
+    model.compile(backend="fusion")
+    assert len(report_on(model, inputs).matches) == 1
+
+
+def test_a_match_says_what_it_lacks_and_what_cut_it():
+    def step(z, w, u, b):
+        z = plain_step(z, w, u, b)[0]
+        z.data.clamp_(-3, 3)
+        return z, b
+
+    first, second = report_on(*planar(step, steps=2)).matches
+    assert first.summary.endswith("without log_det") and "`clamp_` at" in second.summary
+
+
 def test_off_the_gpu_a_match_is_listed_and_not_applied():
     model, inputs = planar()
     (match,) = fusion_backend.explain(model, *inputs).matches

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import cases, chain, corrected, plain_step, planar
-from support import check_agrees, compiled, forward_ops, fused_calls
+from support import check_agrees, compiled, forward_ops, fused_calls, report_on
 
 
 def log_det(h, w, u):
@@ -35,6 +35,33 @@ def step_with_a_step_size(z, w, u, b):
 def step_with_alpha(z, w, u, b):
     h = torch.tanh(z @ w + b)
     return torch.sub(z, 2 * torch.outer(h, u), alpha=0.25), torch.log(1 - 0.5 * (1 - h**2) * (w @ u))
+
+
+def step_with_a_step_size_and_psi(z, w, u, b):
+    u, h = corrected(w, u), torch.tanh(z @ w + b)[:, None]
+    return z - 0.1 * u * h, torch.log(torch.abs(1 - 0.1 * ((1 - h**2) * w) @ u))
+
+
+def step_with_a_subtracted_mask(z, w, u, b):
+    height = z @ w + b
+    return z - (height > 0)[:, None] * u, torch.log1p(height**2)
+
+
+def step_with_a_correction_that_looks_like_a_step(z, w, u, b):
+    overlap = w @ u
+    u = u + (F.softplus(overlap) - 1 - overlap) * (w / w.pow(2).sum())
+    h = torch.tanh(z @ w + b)
+    return z + h[:, None] * u, log_det(h, w, u)
+
+
+def step_with_new_tensor_and_a_tensor_bound(z, w, u, b):
+    h = torch.tanh(z @ w + b)
+    return z + h[:, None] * u, (z.new_tensor(1.0) + (1 - h**2) * (w @ u)).clamp(min=z.new_tensor(0.9)).log()
+
+
+def step_with_rarer_activations(z, w, u, b):
+    height = z @ w + b
+    return z + (F.selu(height) + F.celu(height, 0.5))[:, None] * u, torch.log1p(F.relu6(9 * height).arcsinh())
 
 
 def step_in_place(z, w, u, b):
@@ -115,7 +142,7 @@ def run_on_a_strided_view(z, steps):
 def check_fuses_whole(model, inputs):
     check_agrees(model, inputs)
     names = forward_ops(model, inputs)
-    assert fused_calls(names) == 1
+    assert fused_calls(names) == len(report_on(model, inputs).matches) == 1
     assert not {"aten::tanh", "aten::log", "aten::log1p"} & set(names)
 
 

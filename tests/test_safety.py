@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
-from models import cases, chain, plain_step, planar
+import torch.nn.functional as F
+from models import cases, chain, corrected, plain_step, planar
 from support import DEVICE, check_agrees, compiled, forward_ops, fused_calls, report_on
 from torch.utils.checkpoint import checkpoint
 
@@ -52,6 +53,19 @@ def around_func_grad(z, steps):
     return chain(z, steps), torch.func.grad(lambda x: x.sin().sum())(z.detach())
 
 
+def around_literals_that_are_no_mere_factors(z, steps):
+    z, total = chain(z, steps)
+    one = torch.tensor(1)
+    return z[one], z.tensor_split(one + 1), torch.add(z, z, alpha=torch.tensor(2.0)), total.minimum(torch.tensor(1e40))
+
+
+def around_a_literal_that_is_written_to(z, steps):
+    scale = z.new_tensor(2.0)
+    z, total = chain(z + scale, steps)
+    scale += 1
+    return z.detach() * scale, total
+
+
 def around_random_draws(z, steps):
     z, total = chain(z + torch.randn_like(z), steps)
     return z * torch.rand_like(z), total
@@ -61,6 +75,46 @@ def around_random_draws(z, steps):
 def test_it_fuses_and_keeps_the_meaning(run):
     check_agrees(*planar(run=run))
     assert fused_calls(forward_ops(*planar(run=run))) == 1
+
+
+def corrects_one_u_again_and_again(z, steps):
+    u, total = steps[0].u, 0
+    for step in steps:
+        u = corrected(step.w, u)
+        h = torch.tanh(z @ step.w)
+        z, total = z + h[:, None] * u, total + torch.log1p((1 - h * h) * (step.w @ u))
+    return z, total
+
+
+def derives_a_scalar_from_u(z, steps):
+    v, h = F.softplus(steps[0].u) * steps[0].w, torch.tanh(z @ steps[0].w)
+    return z + 0.5 * v * h[:, None], torch.log1p(0.5 * (1 - h * h) * (steps[0].w @ v))
+
+
+def reads_a_product_that_stands_elsewhere(z, steps):
+    w, u, other = steps[0].w, steps[0].u, steps[1].u
+    h = torch.tanh(z @ w)[:, None]
+    return z + h * u, ((1 - h * h) * w * other).sum(1).exp(), (w * other).sum()
+
+
+def takes_only_indices_from_z(z, steps):
+    height = z @ steps[0].w
+    return (z + torch.tanh(height)[:, None] * steps[0].u).argmax(1), (height > 0) * steps[0].b
+
+
+@pytest.mark.parametrize(
+    ("run", "dim"),
+    [
+        (corrects_one_u_again_and_again, 6),
+        (derives_a_scalar_from_u, 1),
+        (reads_a_product_that_stands_elsewhere, 6),
+        (takes_only_indices_from_z, 6),
+    ],
+)
+def test_gradients_reach_the_tensors_that_they_reach_in_eager(run, dim):
+    model, inputs = planar(run=run, dim=dim)
+    check_agrees(model, inputs)
+    assert fused_calls(forward_ops(model, inputs)) == 1
 
 
 def test_a_detached_log_determinant_sends_no_nan_back():

@@ -19,16 +19,7 @@ from .program import Program, TensorFacts
 
 aten = torch.ops.aten
 
-_MODULES = {
-    "_operator",
-    "math",
-    "torch",
-    "torch._C._linalg",
-    "torch._C._nn",
-    "torch._C._special",
-    "torch.functional",
-    "torch.nn.functional",
-}
+_MODULES = {"_operator", "math", "torch", "torch.functional", "torch.nn.functional", *private.BINDING_MODULES}
 _AUTOGRAD_METHODS = {"backward", "detach_", "requires_grad_"}
 _VIEW_ATTRIBUTES = {"T", "mT"}
 _LITERALS = (torch.tensor, torch.as_tensor)
@@ -62,6 +53,14 @@ def _defined_by_torch(node: fx.Node) -> bool:
     return (
         isinstance(node.target, OpOverload | OpOverloadPacket) or getattr(node.target, "__module__", None) in _MODULES
     )
+
+
+def _literal(node: fx.Node) -> Any:
+    """The data of a call that makes a tensor of one number, or None."""
+    data = node.args[:1] if node.target in _LITERALS else node.args[1:2] if node.target == "new_tensor" else ()
+    numbers = tree_leaves(data)
+    single = len(numbers) == 1 and isinstance(numbers[0], int | float)
+    return data[0] if single and not node.meta["example_value"].requires_grad else None
 
 
 def _is_strided(value: Any) -> bool:
@@ -124,16 +123,22 @@ class _Expander(fx.Interpreter):
         fx.map_arg((args, kwargs), inputs.setdefault)
         if not self._expandable(node, [self._values[x] for x in inputs]):
             return self._keep(node, pure=self._only_reads(node, args))
-        trace = self._trace(node, args, kwargs, list(inputs))
-        if not trace.find_nodes(op="get_attr"):
-            return self._resolve(node, self._replay(node, trace, list(inputs)))
-        if node.target not in _LITERALS or inputs:
-            return self._keep(node, pure=not any(has_effect(x) for x in trace.nodes if x.op == "call_function"))
-        example, numbers = node.meta["example_value"], tree_leaves(args[:1])
-        if len(numbers) != 1 or not isinstance(numbers[0], int | float) or example.requires_grad:
-            return self._keep(node, pure=True)
-        kind = {"dtype": example.dtype, "device": example.device}
-        return self._resolve(node, self._call(node, aten.full.default, (list(example.shape), numbers[0]), kind))
+        if (data := _literal(node)) is not None:
+            return self._resolve(node, self._add_literal(node, data))
+        try:
+            trace = self._trace(node, args, kwargs, list(inputs))
+        except private.NEEDS_VALUES:  # such as that of a literal used as an index, which its stand-in lacks
+            return self._keep(node, pure=False)
+        if any(x.op == "get_attr" or x.target is aten.item.default for x in trace.nodes):
+            effects = any(has_effect(x) for x in trace.nodes if x.op == "call_function")
+            return self._keep(node, pure=not effects or (node.target in _LITERALS and not inputs))
+        return self._resolve(node, self._replay(node, trace, list(inputs)))
+
+    def _add_literal(self, source: fx.Node, data: Any) -> fx.Node:
+        example = source.meta["example_value"]
+        node = self._call(source, torch.tensor, (data,), {"dtype": example.dtype, "device": example.device})
+        (self.program.literals[node],) = tree_leaves(data)
+        return node
 
     def _copy_of(self, node: fx.Node) -> Any:
         return fx.map_arg(self._copies[node], self._latest)
@@ -228,7 +233,7 @@ class _Expander(fx.Interpreter):
         inherit_meta(source, node)
         self._record(node, value)
         if not isinstance(target, OpOverload) and getattr(target, "__module__", None) in _MODULES:
-            self.program.pure.add(node)  # getitem, and arithmetic on sizes
+            self.program.pure.add(node)  # getitem, literals, and arithmetic on sizes
         if returns_input:
             self._overwritten_by[args[0]] = node
             self._find_twin(node, fake_args, fake_kwargs)

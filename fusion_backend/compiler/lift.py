@@ -46,7 +46,9 @@ class _Lifter:
                 if self._is_split(used):
                     used = used.all_input_nodes[0]
                 if used in self._values:
-                    self._values[used][1].term.readers.append(node)
+                    term = self._values[used][1].term
+                    term.readers.append(node)
+                    term.differentiated |= not _gives_indices(node, facts)
 
     def _is_split(self, node: fx.Node) -> bool:
         """Such a node gives several views. Each is lifted at its getitem."""
@@ -55,6 +57,8 @@ class _Lifter:
 
     def _as_call(self, node: fx.Node) -> Call | None:
         facts, called, piece = self._program.tensor(node), node, None
+        if facts and node in self._program.literals:
+            return Call(torch.ops.aten.scalar_tensor.default, [self._program.literals[node], *[None] * 4], facts, None)
         if node.target is operator.getitem and self._is_split(node.all_input_nodes[0]):
             called, piece = node.args  # type: ignore[assignment]
         op = self._program.twins.get(called, called.target) if self._trusting else called.target
@@ -84,6 +88,7 @@ class _Lifter:
         if known is None or time != self._time(facts):
             if known is not None:
                 known.term.readers.append(self.terms.node)
+                known.term.differentiated = True
             dims = sizes.real_dims(facts.shape)
             leaf = self.terms.make(
                 "leaf", (), [facts.shape[dim] for dim in dims], facts.dtype, (node, self._time(facts))
@@ -97,6 +102,10 @@ class _Lifter:
         if len(value.axes) == len(sizes.real_dims(facts.shape)) and value.term.op != "const":
             computes = value.term not in given and facts.storage not in self._program.storages(node.all_input_nodes)
             value.term.holders.append(Holder(node, facts, value.axes, self._version(facts), computes))
+
+
+def _gives_indices(node: fx.Node, facts: TensorFacts | None) -> bool:
+    return facts is not None and facts.dtype == torch.int64 and not has_effect(node)
 
 
 def _is_known(facts: Any) -> bool:

@@ -175,7 +175,8 @@ class Site:
     def summary(self) -> str:
         shape = [f"{role} {self.match.size(role)}" for role in self.steps[0].binding.roles]
         count = [f"{len(self.steps)} step{'s' * (len(self.steps) > 1)}"] if self.pattern.repeat > 1 else []
-        return ", ".join(count + shape) + (f"; {self.cut}" if self.cut else "")
+        lacking = [f"without {name}" for name in self.pattern.formula.outputs if not self.match.has(name)]
+        return ", ".join(count + shape + lacking) + (f"; {self.cut}" if self.cut else "")
 
     def problem(self, schedule: Schedule) -> str | None:
         """Why the match cannot be replaced."""

@@ -25,6 +25,7 @@ class Matcher:
         self._pattern, self._schedule, self._claimed = pattern, schedule, claimed
         self._finder = StepFinder(terms, pattern.formula, claimed)
         self._seen: set[Term] = set(claimed)
+        self._fed: set[Term] = set()  # what the chains so far read
         for root in _roots(terms):
             if root not in self._seen:
                 self._match_at(root)
@@ -37,8 +38,9 @@ class Matcher:
         for site in self.sites:
             start = site.steps[0].inputs[formula.stream].term
             if self._pattern.repeat > 1 and start.op == "leaf" and start.node in ends:
-                for barrier in self._schedule.barriers[self._schedule.region[start.node] : start.region][:1]:
-                    site.cut = f"{describe(barrier)} parts it from the step before it"
+                barriers = self._schedule.barriers[self._schedule.region[start.node] : start.region]
+                for cause in [*barriers, *self._schedule.writes[start.holders[0].facts.storage]][:1]:
+                    site.cut = f"{describe(cause)} parts it from the step before it"
 
     def _match_at(self, root: Term) -> None:
         reason = ""
@@ -54,7 +56,7 @@ class Matcher:
     def _extend(self, chains: _Chains) -> tuple[_Chains, str]:
         """Adds earlier steps for as long as there are some of the same kind. Says why one was left out."""
         formula = self._pattern.formula
-        while len(next(iter(chains.values()))) < self._pattern.repeat:
+        while self._pattern.repeat > 1:
             first = next(iter(chains.values()))[-1]
             link = first.inputs[formula.stream]
             if link.term in self._seen:
@@ -66,6 +68,8 @@ class Matcher:
             joined = [kind for kind in alike if not self._use_of_link(link.term, chains[kind][-1])]
             if not variants:
                 break
+            if len(next(iter(chains.values()))) == self._pattern.repeat:
+                return chains, f"one match takes at most {self._pattern.repeat} steps"
             if not alike:
                 return chains, "the step before it is of another form"
             if not joined:
@@ -102,6 +106,11 @@ class Matcher:
 
     def _cover(self, site: Site) -> None:
         self._seen |= site.claims
+        self._fed.update(*(feed.terms for feed in site.all_feeds()))
+        # What only these chains need is gone with them, and so is no match of its own.
+        for term in sorted(site.inner - self._fed, key=lambda term: -term.serial):
+            if not outside_use(term, self._seen):
+                self._seen.add(term)
         self.explained |= {holder.node for term in site.claims for holder in term.holders}
 
 

@@ -1,6 +1,6 @@
 """Writes the graph out again, with each chosen site's replacement in the place of the nodes that it replaces."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -9,12 +9,12 @@ from .. import torch_private as private
 from . import layout
 from .effects import Schedule, live_nodes
 from .expand import inherit_meta
+from .formula import Capture, Form, Free
 from .match import Delivery, Feed, Site
 from .program import Program, TensorFacts
 from .sizes import Size
-from .steps import between
 from .terms import Holder, Term
-from .unify import Axis
+from .unify import Axis, Binding
 
 
 def rewrite(program: Program, schedule: Schedule, sites: Sequence[Site]) -> fx.Graph:
@@ -163,12 +163,26 @@ def _arrange(tensor: Tensor, feed: Feed, roles: Sequence[str], optional: frozens
 
 
 def _differentiable(site: Site) -> set[Term]:
-    """The terms that a gradient reaches from the outputs that the model differentiates."""
-    main = site.pattern.formula.main
-    outputs = [
-        x.term for step in site.steps for name, x in step.outputs.items() if name != main or step is site.steps[-1]
-    ]
-    inputs = {term for feed in site.all_feeds() for term in feed.terms}
-    stops = {term for term in site.inner if not term.passes_gradients}
-    reached = between([term for term in outputs if term.differentiated], inputs, stops)
-    return {operand.term for term in reached for operand in term.operands}
+    """The inputs to which the replacement passes a gradient, from the outputs that the model differentiates."""
+    formula, found = site.pattern.formula, set()
+    onward = site.steps[-1].outputs[formula.main].term.differentiated
+    for step in reversed(site.steps):
+        outputs = [
+            name for name, x in step.outputs.items() if (onward if name == formula.main else x.term.differentiated)
+        ]
+        names = {name for output in outputs for name in _reached(formula.outputs[output].form, step.binding)}
+        found |= {x.term for name, x in step.inputs.items() if name in names}
+        onward = formula.stream in names
+    return found
+
+
+def _reached(form: Form, binding: Binding) -> Iterator[str]:
+    """The tensors in `form` that its gradient reaches."""
+    parts = form.parts
+    if isinstance(form, Capture):
+        yield form.name
+    elif isinstance(form, Free):
+        expression = binding.expressions.get(form.name)
+        parts = tuple(part for name, part in form.operands.items() if expression and expression.differentiates(name))
+    for part in parts:
+        yield from _reached(part, binding)

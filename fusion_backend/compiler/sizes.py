@@ -25,7 +25,8 @@ def all_equal(a: Sequence[Size], b: Sequence[Size]) -> bool:
 
 def example(size: Size) -> int | None:
     """The size on the call being compiled, or None if it depends on data."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return None if hint is None else int(hint)
 
 
 def real_dims(shape: Sequence[Size]) -> tuple[int, ...]:

@@ -79,7 +79,7 @@ class StepFinder:
     def step(self, binding: Binding, outputs: Mapping[str, Indexed]) -> Step:
         formula = self._formula
         inputs = {name: x for name in formula.inputs if (x := binding.values.get(name))}
-        inner = between([x.term for x in outputs.values()], {x.term for x in inputs.values()})
+        inner = _between([x.term for x in outputs.values()], {x.term for x in inputs.values()})
         streamed = {inputs[formula.stream].term}
         for term in sorted(inner, key=lambda term: term.serial):
             if any(operand.term in streamed for operand in term.operands):
@@ -146,13 +146,13 @@ class StepFinder:
         return None if any(term.live for term in outputs) else ""
 
 
-def between(outputs: Iterable[Term], inputs: Set[Term], skip: Set[Term] = frozenset()) -> set[Term]:
-    """The terms on the way from `inputs` to `outputs`, without the inputs and constants, and not through `skip`."""
+def _between(outputs: Iterable[Term], inputs: Set[Term]) -> set[Term]:
+    """The terms on the way from `inputs` to `outputs`, without the inputs and constants."""
     found: set[Term] = set()
     pending = list(outputs)
     while pending:
         term = pending.pop()
-        if term not in found and term not in inputs and term not in skip and term.op != "const":
+        if term not in found and term not in inputs and term.op != "const":
             found.add(term)
             pending += [operand.term for operand in term.operands]
     return found

@@ -35,6 +35,9 @@ class Indexed(NamedTuple):
         return [operand.relabelled(self.axes + summed) for operand in self.term.operands]
 
 
+_Scaling = tuple[str, tuple[Indexed, ...]]  # "neg", "mul" or "div", and its constant
+
+
 @dataclass(frozen=True, eq=False)
 class Holder:
     """A node whose tensor has a term's values, with no broadcasting."""
@@ -156,33 +159,46 @@ class Terms:
             self.node, self.region = total.term.node, total.term.region
             yield self.pointwise(op, [self.sum(rest, summed, dtype), factor], dtype)
 
-    def regroupings(self, x: Indexed, op: str) -> Iterator[list[Indexed]]:
-        """Pairs whose sum or product is `x`, with its sign or constant factor moved into one of the two.
+    def regroupings(self, x: Indexed, op: str) -> list[list[Indexed]]:
+        """Pairs whose sum or product is `x`, with its sign and constant factors gathered in one of the two.
 
-        So a - b is a + (-b), and a * b / 2 is (a / 2) * b. The operand with fewer axes takes it first.
+        So a - b is a + (-b), and a * (b / 2) is (a / 2) * b. Pairs with the change on the left come first.
         """
-        term = x.term
 
-        def changed(change: str, *operands: Indexed) -> Indexed:
-            self.node, self.region = term.node, term.region
-            return self.pointwise(change, operands, term.dtype)
+        def changed(y: Indexed, changes: Sequence[_Scaling]) -> Indexed:
+            self.node, self.region = x.term.node, x.term.region
+            for change, constants in [("real", ())] * (y.term.dtype == torch.bool) + list(changes):
+                y = self.pointwise(change, [y, *constants], x.term.dtype)
+            return y
 
-        if (term.op, op) == ("sub", "add"):
+        pairs = []
+        if (x.term.op, op) == ("sub", "add"):
             a, b = x.operands()
-            yield [a, changed("neg", b)]
-        elif op == "mul" and term.op in ("neg", "mul", "div"):
-            operands = x.operands()
-            product, *scale = operands[::-1] if term.op == "mul" and operands[0].term.op == "const" else operands
-            if all(factor.term.op == "const" for factor in scale):
-                direct = [product.operands()] if product.term.op == "mul" else []
-                for pair in list(self.regroupings(product, op)) or direct:
-                    small, large = sorted(pair, key=lambda factor: len(factor.axes))
-                    yield [changed(term.op, small, *scale), large]
+            pairs = [[changed(b, [("neg", ())]), a]]
+        elif op == "mul":
+            product, outer = _unscaled(x)
+            if product.term.op == "mul":
+                (a, of_a), (b, of_b) = map(_unscaled, product.operands())
+                if changes := of_a + of_b + outer:
+                    pairs = [[changed(a, changes), b], [changed(b, changes), a]]
+        return pairs + [pair[::-1] for pair in pairs]
 
     def mark_live(self) -> None:
         for term in reversed(self.all):
             term.live = bool(term.readers) or any(user.live for user in term.users)
-            term.differentiated = bool(term.readers) or any(x.differentiated and x.passes_gradients for x in term.users)
+            term.differentiated |= any(x.differentiated and x.passes_gradients for x in term.users)
+
+
+def _unscaled(x: Indexed) -> tuple[Indexed, list[_Scaling]]:
+    """What is left of `x` without its sign and constant factors, and those, innermost first."""
+    if x.term.op not in ("neg", "mul", "div"):
+        return x, []
+    operands = x.operands()
+    rest, *constants = operands[::-1] if x.term.op == "mul" and operands[0].term.op == "const" else operands
+    if any(factor.term.op != "const" for factor in constants):
+        return x, []
+    core, inner = _unscaled(rest)
+    return core, [*inner, (x.term.op, tuple(constants))]
 
 
 def _axes_of(operands: Sequence[Indexed]) -> dict[Any, Size]:

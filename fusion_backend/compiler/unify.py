@@ -80,14 +80,14 @@ class Unifier:
             self.furthest = binding.fitted, reason
 
     def _fit_apply(self, form: Apply, x: Indexed, binding: Binding) -> Iterator[Binding]:
-        readings = [x.operands()] if x.term.op == form.function else []
-        readings += self.terms.regroupings(x, form.function)
+        readings = self.terms.regroupings(x, form.function)
+        if x.term.op == form.function:
+            operands = x.operands()
+            readings += [operands, operands[::-1]] if form.function in COMMUTATIVE else [operands]
         if not readings:
             self._fail(binding, f"it needs `{form.function}` where the model has {describe(x.term.node)}")
-        for operands in readings:
-            commutes = form.function in COMMUTATIVE and operands[0] != operands[1]
-            for order in (operands, operands[::-1])[: 1 + commutes]:
-                yield from self._fit_all(form.parts, order, _fitted(form, binding))
+        for reading in dict.fromkeys(map(tuple, readings)):
+            yield from self._fit_all(form.parts, reading, _fitted(form, binding))
 
     def _fit_all(self, forms: Sequence[Form], operands: Sequence[Indexed], binding: Binding) -> Iterator[Binding]:
         if not forms:

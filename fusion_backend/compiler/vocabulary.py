@@ -85,6 +85,11 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
+def _as_number(x: Any) -> Any:
+    """A tensor that is filled with one number becomes that number. All else stays."""
+    return float(x.indexed.term.detail) if isinstance(x, Value) and x.indexed.term.op == "const" else x
+
+
 def _is_constant(x: Indexed, value: float) -> bool:
     return x.term.op == "const" and float(x.term.detail) == value
 
@@ -104,7 +109,8 @@ def _pointwise(terms: Terms, call: Call) -> Indexed | None:
     if any(isinstance(x, torch.SymInt | complex) for x in call.arguments):
         return None
     dtype = call.result.dtype
-    spelled = spell(call.name, call.arguments, dtype == torch.bool, functools.partial(_apply, terms, dtype))
+    arguments = [_as_number(x) for x in call.arguments]
+    spelled = spell(call.name, arguments, dtype == torch.bool, functools.partial(_apply, terms, dtype))
     if spelled is None and torch.Tag.pointwise in call.op.tags:
         return terms.pointwise("unknown", [value.indexed for value in call.values()], dtype, terms.node)
     return spelled
@@ -118,6 +124,8 @@ def _fill(terms: Terms, call: Call) -> Indexed | None:
         # Arithmetic first casts an integer tensor to the other's dtype. These are exact in all of ours.
         return terms.const(value) if isinstance(value, int) and abs(value) <= 256 else None
     if not _is_number(value) or dtype not in _DTYPES or dtype == torch.bool:
+        return None
+    if torch.finfo(dtype).max < abs(value) < math.inf:
         return None
     rounding = _ROUNDINGS.get(dtype) if value not in (0, 1) else None
     return _apply(terms, dtype, rounding, value) if rounding else terms.const(value)

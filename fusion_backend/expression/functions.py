@@ -31,7 +31,9 @@ def _norm_root(squares: torch.Tensor) -> torch.Tensor:
     return torch.where(zero, 0.0, torch.where(zero, 1.0, squares).sqrt())
 
 
-_LIBM = "acos asin asinh atan atanh cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 rsqrt sin sinh sqrt tan tanh"
+_INVERSES = "acos acosh asin asinh atan atanh"
+_LIBM = f"{_INVERSES} cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 rsqrt sin sinh sqrt tan tanh"
+_SELU = 1.6732632423543772, 1.0507009873554805  # alpha and scale
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _NAN_OR = "(isnan({0}) ? {0} : isnan({1}) ? {1} : %s({0}, {1}))"
 
@@ -77,7 +79,6 @@ COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "eq", "ne", "logica
 
 _ALIASES = {
     "absolute": "abs",
-    "arctan": "atan",
     "clip": "clamp",
     "divide": "div",
     "max": "maximum",
@@ -90,6 +91,7 @@ _ALIASES = {
     "special_log1p": "log1p",
     "subtract": "sub",
     "true_divide": "div",
+    **{f"arc{name[1:]}": name for name in _INVERSES.split()},
 }
 _ON_BOOLEANS = {
     "__and__": "logical_and",
@@ -147,6 +149,12 @@ def spell(name: str, arguments: Sequence[Any], boolean: bool, call: Callable[...
             return spell("clamp_min", [x, low], boolean, call)
         case "clamp", x, None, high:
             return spell("clamp_max", [x, high], boolean, call)
+        case "selu", x:
+            return call("elu", x, *_SELU, 1)
+        case "celu", x, float(alpha) | int(alpha) if alpha:
+            return call("elu", x, alpha, 1, 1 / alpha)
+        case "relu6", x:
+            return call("hardtanh", x, 0, 6)
         case "gelu", x, approximate:
             return call("gelu_tanh" if approximate == "tanh" else "gelu", x)
         case "masked_fill", x, mask, value:

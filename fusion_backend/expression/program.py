@@ -82,12 +82,23 @@ class Expression:
     def reads(self, name: str) -> bool:
         return name in self.outputs or any(name in args for _, args in self.statements)
 
+    def differentiates(self, name: str) -> bool:
+        """Whether the outputs' gradients reach this input."""
+        reached: set[Operand] = {name}
+        for i, (called, args) in enumerate(self.statements):
+            if called != "detach" and not FUNCTIONS[called].boolean and not reached.isdisjoint(args):
+                reached.add(i)
+        return not reached.isdisjoint(self.outputs)
+
     def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Evaluates with PyTorch's ops. The inputs share a floating dtype; every output has their broadcast shape."""
         values: dict[Operand, torch.Tensor] = dict(zip(self.inputs, inputs, strict=True))
 
         def value(operand: Operand) -> torch.Tensor:
-            return values[operand] if operand in values else inputs[0].new_full((), float(operand))
+            if operand in values:
+                return values[operand]
+            # A cast overflows to infinity, as eager's arithmetic does. A fill would raise.
+            return inputs[0].new_full((), float(operand), dtype=torch.float64).to(inputs[0].dtype)
 
         for i, (name, args) in enumerate(self.statements):
             function = FUNCTIONS[name]

@@ -104,7 +104,8 @@ def _strides(tensor: Tensor, rank: int) -> list[int]:
 
 def _packs(matrix: Tensor, pack: int) -> bool:
     row_stride, column_stride = _strides(matrix, 2)
-    return (column_stride == 1 or matrix.shape[-1] == 1) and row_stride % pack == matrix.storage_offset() % pack == 0
+    aligned = row_stride % pack == int(matrix.storage_offset()) % pack == 0
+    return (column_stride == 1 or matrix.shape[-1] == 1) and aligned
 
 
 def _strided(tensor: Tensor, rank: int) -> list[Argument]:
