@@ -48,15 +48,13 @@ def choose_layout(gpu: Gpu, flow: Flow, backward: bool) -> Layout:
         # Memory is the limit. Eight lanes read a whole cache line, and preparing the steps is still cheap.
         layout = _holding(_spread(dim, share=4 if dim <= 32 else 8), values=32)
         layout = replace(layout, blocks_per_sm=7, one_tile=True)
-    elif not backward and dim > 64 and flow.steps <= 4:
-        # The same, but a tile has so few rows that only a few steps are cheap to prepare.
-        layout = _holding(_spread(dim, share=8), values=64)
-        layout = replace(layout, blocks_per_sm=_blocks_per_sm(layout)[backward], one_tile=True)
     else:
-        # Arithmetic is the limit. Each row that a group holds shares its shuffles and its reads of w and v.
+        # Each row that a group holds shares its shuffles and its reads of w and v.
         layout = _spread(dim, share=8)
         layout = _holding(layout, values=32 if layout.lanes <= 8 else 64)
-        layout = replace(layout, blocks_per_sm=_blocks_per_sm(layout)[backward], one_tile=False)
+        # A block for each tile uses memory best, but prepares the steps for each tile, so they have to be few.
+        few_steps = flow.steps <= (2 if dim < 8 else 8 if dim <= 256 else 4)
+        layout = replace(layout, blocks_per_sm=_blocks_per_sm(layout)[backward], one_tile=few_steps and not backward)
     return layout if flow.per_sample else _staging(layout, gpu, flow.steps, backward)
 
 
