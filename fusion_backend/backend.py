@@ -8,6 +8,7 @@ import torch.compiler.config
 from torch import fx
 
 from . import registry, torch_private
+from .compiler.direct import direct_call
 from .compiler.pipeline import example_tensors, transform
 from .options import Options
 
@@ -34,6 +35,9 @@ class _Backend:
         if graph is None:
             return remainder(module, inputs)
         module.graph = graph
+        # A mode or an option of Inductor's may ask for more than code, such as CUDA graphs.
+        if mode in (None, "default") and not settings.inductor and (call := direct_call(module, inputs)):
+            return call
         config: Any = torch.compiler.config
         with config.patch(cache_key_tag=config.cache_key_tag + registry.fingerprint()):
             return remainder(module, inputs)

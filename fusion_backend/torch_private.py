@@ -98,9 +98,9 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
-def trace(function: Callable[..., Any], arguments: Sequence[Any]) -> fx.Graph:
-    """The ATen calls that `function` makes, above autograd and autocast. Call it inside `faking`."""
-    return make_fx(lambda *values: function(*values), pre_dispatch=True)(*arguments).graph
+def trace(function: Callable[..., Any], arguments: Sequence[Any], pre_dispatch: bool = True) -> fx.Graph:
+    """The ATen calls that `function` makes, by default above autograd and autocast. Call it inside `faking`."""
+    return make_fx(lambda *values: function(*values), pre_dispatch=pre_dispatch)(*arguments).graph
 
 
 def copy_dynamo_source(source: fx.Node, destination: fx.Node) -> None:

@@ -156,6 +156,8 @@ class _Expander(fx.Interpreter):
     def _record(self, node: fx.Node, value: Any) -> None:
         self._values[node] = value
         self.program.facts[node] = _facts(value)
+        if not torch.is_grad_enabled():
+            self.program.without_grad.add(node)
         if isinstance(value, torch.SymInt):
             self._sizes.setdefault(sizes.symbolic(value), node)
 

@@ -56,7 +56,8 @@ def split(tensor: Tensor, groups: Sequence[Sequence[Axis]], size: Mapping[Axis, 
 
 def conform(tensor: Tensor, facts: TensorFacts) -> Tensor:
     """The tensor with the dtype and the strides of the one that it replaces, which later views rely on."""
-    tensor = tensor.to(facts.dtype)
+    if tensor.dtype != facts.dtype:
+        tensor = tensor.to(facts.dtype)
     if TensorFacts.of(tensor).laid_out_like(facts):
         return tensor
     order = sorted(range(tensor.dim()), key=lambda dim: -(sizes.example(facts.strides[dim]) or 0))

@@ -57,6 +57,8 @@ class Program:
     facts: dict[fx.Node, Any] = field(default_factory=dict)
     # Nodes that are no ATen calls, but are known to have no effect.
     pure: set[fx.Node] = field(default_factory=set)
+    # Nodes that run with grad mode off.
+    without_grad: set[fx.Node] = field(default_factory=set)
     # The number in each `torch.tensor(number)`. The call stays, since the compiler may need that number as an index.
     literals: dict[fx.Node, float] = field(default_factory=dict)
     # For in-place calls: an op that gives the same values, in a new tensor with the same layout.

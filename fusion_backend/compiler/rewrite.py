@@ -106,6 +106,9 @@ class _Writer:
         sources = [result, *(self._source(x.term.holders[0]) for _, x in others if x.term.op != "const")]
         # The model's tensors do not share memory, and it may go on to write to them.
         shared = delivery.step is not None or len(delivery.value.term.producers) > 1
+        tracked = holder.node not in self._old.without_grad and any(
+            feed.holder.facts.requires_grad for feed in site.all_feeds()
+        )
 
         def finish(tensor: Tensor, *tensors: Tensor) -> list[Tensor]:
             tensor = tensor if delivery.step is None else tensor[delivery.step]
@@ -117,7 +120,7 @@ class _Writer:
                 if x.term.op != "const":
                     other = layout.align(other, layout.labels_of(x.term.holders[0], x.axes), wanted)
                 tensor = tensor + other if sign > 0 else tensor - other
-            if not holder.facts.requires_grad and any(feed.holder.facts.requires_grad for feed in site.all_feeds()):
+            if tracked and not holder.facts.requires_grad:
                 tensor = tensor.detach()
             return [layout.conform(tensor, holder.facts)]
 
