@@ -75,8 +75,9 @@ def test_a_graph_of_fused_ops_alone_runs_without_inductor(grad_mode):
     with grad_mode():
         result, generated = run_and_get_code(run, z)
         torch.testing.assert_close(result, model(z))
-        assert not generated and ops_run(lambda: run(z)).count("fusion::planar_flow_forward") == 1
-        assert "fusion::planar_flow" not in ops_run(lambda: run(z))
+        names = ops_run(lambda: run(z))
+        assert not generated and fused_calls(names) == 1
+        assert "fusion::planar_flow" not in names
     assert all(x.requires_grad for x in run(z))
 
 

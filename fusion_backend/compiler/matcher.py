@@ -29,15 +29,16 @@ class Matcher:
         for root in _roots(terms):
             if root not in self._seen:
                 self._match_at(root)
-        self._explain_barriers()
+        if pattern.repeat > 1:
+            self._explain_cuts()
 
-    def _explain_barriers(self) -> None:
+    def _explain_cuts(self) -> None:
         """Where one chain begins with what another ends in, and neither knew of the other, says what parts them."""
         formula = self._pattern.formula
         ends = {x.node for site in self.sites for x in site.steps[-1].outputs[formula.main].term.holders}
         for site in self.sites:
             start = site.steps[0].inputs[formula.stream].term
-            if self._pattern.repeat > 1 and start.op == "leaf" and start.node in ends:
+            if start.op == "leaf" and start.node in ends:
                 barriers = self._schedule.barriers[self._schedule.region[start.node] : start.region]
                 for cause in [*barriers, *self._schedule.writes[start.holders[0].facts.storage]][:1]:
                     site.cut = f"{describe(cause)} parts it from the step before it"

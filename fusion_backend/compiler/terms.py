@@ -167,7 +167,9 @@ class Terms:
 
         def changed(y: Indexed, changes: Sequence[_Scaling]) -> Indexed:
             self.node, self.region = x.term.node, x.term.region
-            for change, constants in [("real", ())] * (y.term.dtype == torch.bool) + list(changes):
+            if y.term.dtype == torch.bool:  # a mask cannot be negated
+                y = self.pointwise("real", [y], x.term.dtype)
+            for change, constants in changes:
                 y = self.pointwise(change, [y, *constants], x.term.dtype)
             return y
 
