@@ -2,6 +2,7 @@
 
 from .compiler.formula import Form, Output, constant, either, formula, free, optional
 from .compiler.match import Match, Pattern
+from .compiler.network import Layer, Network, NetworkPattern, Value
 from .expression.cuda import device_function
 from .expression.program import Expression
 from .expression.tracing import vjp
@@ -17,9 +18,13 @@ __all__ = [
     "Gpu",
     "Kernel",
     "Launch",
+    "Layer",
     "Match",
+    "Network",
+    "NetworkPattern",
     "Output",
     "Pattern",
+    "Value",
     "composite_op",
     "constant",
     "device_function",

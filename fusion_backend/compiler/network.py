@@ -1,0 +1,70 @@
+"""A pattern whose occurrences feed one another, and what it is told about one network of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..expression.program import Expression
+from .formula import Formula
+from .sizes import Size
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor that a network reads or computes.
+
+    What it computes is [rows, width], and so is a piece of a stream. An operand of an expression only
+    broadcasts to that. The formula's other tensors have one dim for each of their axes.
+    """
+
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One occurrence of the formula, with the pointwise code that follows it. The numbers are those of values."""
+
+    stream: tuple[int, ...]  # the pieces that the model concatenates into the formula's first tensor
+    tensors: Mapping[str, int]  # the formula's other tensors, which are always inputs
+    precision: str  # how the model multiplies: "float64", "float32", "tf32", "float16" or "bfloat16"
+    operands: tuple[int, ...]
+    expression: Expression  # of the formula's output `y`, then of the operands `a0`, `a1`, ...
+    results: tuple[int, ...]  # one for each output of the expression
+
+
+@dataclass(frozen=True)
+class Network:
+    """Layers over the same rows, in an order in which they can run."""
+
+    rows: Size
+    device: torch.device
+    values: tuple[Value, ...]  # the inputs, then each layer's results
+    inputs: int
+    layers: tuple[Layer, ...]
+    outputs: tuple[int, ...]  # the results that the rest of the graph needs
+
+
+@dataclass(frozen=True)
+class NetworkPattern:
+    """A fusion of any number of layers, which may differ in width, branch and join.
+
+    The formula has one output. Its axes and those of its first tensor are the rows and one more.
+
+    `check(network)` gives the reason why the network cannot be fused as one, or None. It is asked again
+    for each layer that could join, and a layer that it refuses starts a network of its own.
+
+    `slower(network)` gives the reason why Inductor would do as well, or None. Only `fuse="auto"` asks.
+
+    `rewrite(network, inputs)` is traced. It gets a tensor for each input and gives one for each output.
+    Where the model passes no gradient to an input, it must not pass one either, not even zeros.
+    """
+
+    family: str
+    formula: Formula
+    check: Callable[[Network], str | None]
+    rewrite: Callable[[Network, Sequence[Tensor]], Sequence[Tensor]]
+    slower: Callable[[Network], str | None] = lambda network: None
