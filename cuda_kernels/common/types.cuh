@@ -47,3 +47,14 @@ struct Matrix {
     return column_stride == 1 && row_stride % N == 0 && reinterpret_cast<size_t>(data) % sizeof(Packet<T, N>) == 0;
   }
 };
+
+// As in PyTorch, and unlike fmaxf and fminf, these give NaN if either operand is.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ __forceinline__ float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
