@@ -6,6 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 from .compiler.match import Pattern
+from .compiler.network import NetworkPattern
 from .runtime.cache import digest
 
 # Options may name these whether or not they have patterns, so that a setting means the same in every release.
@@ -13,7 +14,7 @@ _BUILT_IN_FAMILIES = ("linear", "vae", "conv_norm", "attention", "planar_flow")
 
 
 @functools.cache
-def patterns() -> tuple[Pattern, ...]:
+def patterns() -> tuple[Pattern | NetworkPattern, ...]:
     entries = sorted(metadata.entry_points(group="fusion_backend.patterns"), key=lambda entry: entry.name)
     return tuple(entry.load() for entry in entries)
 

@@ -11,16 +11,19 @@ from fusion_backend.expression.tracing import lowered
 from fusion_backend.pattern import Expression, Kernel, Launch, device_function, kernel_op, vjp
 from fusion_backend.runtime.nvrtc import compile_kernel
 
-SPECIAL = [0.0, 1.0, -1.0, 0.5, -0.3, 2.5, 19.0, 21.0, -30.0, 95.0, -95.0, math.inf, -math.inf, math.nan]
+SPECIAL = [0.0, 1.0, -1.0, 0.5, -0.3, 2.5, 3.0, -3.0, 19.0, 21.0, -30.0, 95.0, -95.0, math.inf, -math.inf, math.nan]
 CONSTANTS = {
     "clamp": ", -0.3, 1.0",
     "clamp_max": ", 0.5",
     "clamp_min": ", 0.5",
     "elu": ", 0.7, 1.0, 1.0",
+    "hardshrink": ", 0.5",
     "hardtanh": ", -1.0, 1.0",
     "leaky_relu": ", 0.1",
     "power": ", 4.0",
     "softplus": ", 2.0, 20.0",
+    "softshrink": ", 0.5",
+    "threshold": ", 0.5, -2.0",
 }
 
 
@@ -29,7 +32,7 @@ def calling(name):
     if name in ("where", "real", "logical_and", "logical_or", "logical_not"):
         call = {"where": "t0, x, y", "real": "t0", "logical_not": "t0"}.get(name, "t0, t1")
     else:
-        call = ", ".join("xy"[: FUNCTIONS[name].operands]) + CONSTANTS.get(name, "")
+        call = ", ".join(["x", "y", "0.25"][: FUNCTIONS[name].operands]) + CONSTANTS.get(name, "")
     last = "t3 = where(t2, x, 2.0); return t3" if FUNCTIONS[name].boolean else "return t2"
     return Expression.parse(f"(x, y) t0 = gt(x, 0.0); t1 = lt(y, 1.0); t2 = {name}({call}); {last}")
 
@@ -50,7 +53,7 @@ def by_autograd(expression, x, y, grad):
 
 def assert_same(name, got, expected, x):
     # At NaN and infinity, PyTorch's own CPU and CUDA kernels for these differ from each other.
-    vague = name in ("elu", "gelu", "hardtanh", "log_sigmoid", "softplus")
+    vague = name in ("elu", "gelu", "hardswish", "hardtanh", "log_sigmoid", "softplus") or name.endswith("shrink")
     keep = x.isfinite() if vague else torch.ones_like(x, dtype=torch.bool)
     torch.testing.assert_close(
         [t[keep] for t in got], [t[keep] for t in expected], equal_nan=True, rtol=2e-5, atol=1e-6

@@ -12,18 +12,51 @@ from ..report import Miss
 from .effects import Schedule
 from .match import Pattern, Site
 from .matcher import Matcher
+from .network import NetworkPattern
+from .network_matcher import NetworkMatcher
+from .network_site import NetworkSite
+from .program import Program
 from .terms import Term, Terms
+
+AnySite = Site | NetworkSite
+Veto = Callable[[AnySite], str]
 
 
 @dataclass
 class Choice:
-    sites: dict[Site, str] = field(default_factory=dict)  # with the reason why each is not rewritten, or ""
+    sites: dict[AnySite, str] = field(default_factory=dict)  # with the reason why each is not rewritten, or ""
     misses: dict[tuple[str, fx.Node], Miss] = field(default_factory=dict)
     explained: set[fx.Node] = field(default_factory=set)
 
 
-def choose(patterns: Sequence[Pattern], terms: Terms, schedule: Schedule, veto: Callable[[Site], str]) -> Choice:
-    """Keeps the largest matches, then matches again on what is left. Those to rewrite enter the schedule."""
+def choose(
+    patterns: Sequence[Pattern | NetworkPattern], program: Program, terms: Terms, schedule: Schedule, veto: Veto
+) -> Choice:
+    """Networks get what the other patterns leave, since their layers are parts of those. Sites enter the schedule."""
+    choice = _choose_largest([pattern for pattern in patterns if isinstance(pattern, Pattern)], terms, schedule, veto)
+    for pattern in patterns:
+        if isinstance(pattern, NetworkPattern):
+            matcher = NetworkMatcher(pattern, program, terms, schedule, _left_over(terms, list(choice.sites)))
+            for site in matcher.sites():
+                choice.sites[site] = veto(site)
+                if not choice.sites[site]:
+                    schedule.insert(site, site.after, site.before)
+            choice.misses |= {(pattern.family, node): miss for node, miss in matcher.misses.items()}
+    return choice
+
+
+def _left_over(terms: Terms, sites: Sequence[AnySite]) -> set[Term]:
+    """The terms that the graph still computes once the sites are replaced."""
+    claimed, read = {term for site in sites for term in site.claims}, {term for site in sites for term in site.reads}
+    left: set[Term] = set()
+    for term in reversed(terms.all):
+        if term not in claimed and (term.readers or term in read or not left.isdisjoint(term.users)):
+            left.add(term)
+    return left
+
+
+def _choose_largest(patterns: Sequence[Pattern], terms: Terms, schedule: Schedule, veto: Veto) -> Choice:
+    """Keeps the largest matches, then matches again on what is left."""
     choice, claimed = Choice(), frozenset[Term]()
     pending = list(patterns)
     while pending:

@@ -3,8 +3,11 @@
 Dynamo's graph is not functional: it writes to tensors, draws random numbers and switches modes.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import networkx as nx
@@ -72,6 +75,8 @@ class Schedule:
         self.barriers: list[fx.Node] = []  # barriers[r] ends region r; the output is the last
         self.writes: dict[Hashable, list[fx.Node]] = defaultdict(list)
         self._dag = nx.DiGraph()
+        # Where an inserted unit makes a node wait for a later one: the least position that waits for each position.
+        self._overtaken: dict[int, int] = {}
 
         readers: dict[Hashable, list[fx.Node]] = defaultdict(list)
         since_barrier: list[fx.Node] = []
@@ -96,6 +101,11 @@ class Schedule:
             self._dag.add_node(node)
             self._dag.add_edges_from((other, node) for other in before if other is not node)
 
+    def writes_around(self, storage: Hashable, version: int) -> tuple[list[fx.Node], list[fx.Node]]:
+        """The last write that a reader of this version comes after, and the first that it comes before, if any."""
+        writes = self.writes[storage]
+        return writes[:version][-1:], writes[version:][:1]
+
     def earlier(self, node: fx.Node) -> set[Any]:
         """All that runs before the node in every order."""
         return set(nx.ancestors(self._dag, node))
@@ -105,8 +115,22 @@ class Schedule:
         waiting = {node for layer in nx.bfs_layers(self._dag, list(set(before))) for node in layer}
         return next((node for node in after if node in waiting), None)
 
-    def insert(self, unit: Hashable, after: Iterable[Hashable], before: Sequence[Hashable]) -> None:
+    def insert(self, unit: Hashable, after: Sequence[fx.Node], before: Sequence[fx.Node]) -> None:
         self._dag.add_edges_from([*((node, unit) for node in after), *((unit, node) for node in before)])
+        first, last = min(self.position[node] for node in before), max(self.position[node] for node in after)
+        for position in range(first + 1, last + 1):
+            self._overtaken[position] = min(first, self._overtaken.get(position, first))
+
+    def slot(self, start: fx.Node) -> Slot:
+        """An empty slot in the region of `start`. Nothing that comes before `start` may be made to wait for it."""
+        floor = self.position[start]
+        while floor in self._overtaken:
+            floor = self._overtaken[floor]
+        return Slot(self, floor, set(), set())
+
+    def awaited(self, item: Any, floor: int) -> list[Any]:
+        """The nodes and units that must run right before this one, apart from the nodes before position `floor`."""
+        return [other for other in self._dag.predecessors(item) if self.position.get(other, floor) >= floor]
 
     def order(self) -> list[Any]:
         """The nodes and the inserted units, as close to their first order as can be."""
@@ -115,3 +139,32 @@ class Schedule:
             return self.position[item] if item in self.position else min(map(rank, self._dag.successors(item)))
 
         return list(nx.lexicographical_topological_sort(self._dag, key=rank))
+
+
+@dataclass
+class Slot:
+    """The time at which a unit can run that is still growing. Only the stretch of graph that it spans is searched."""
+
+    _schedule: Schedule
+    _floor: int  # no node before this position can be waiting for the unit
+    _earlier: set[Any]
+    _later: set[fx.Node]
+
+    def copy(self) -> Slot:
+        return Slot(self._schedule, self._floor, set(self._earlier), set(self._later))
+
+    def narrow(self, after: Iterable[fx.Node], before: Sequence[fx.Node]) -> bool:
+        """Has the unit run after some more nodes and before others. If it cannot, says so and changes nothing."""
+        if not self._earlier.isdisjoint(before):
+            return False
+        found, pending = set(), list(after)
+        while pending:
+            item = pending.pop()
+            if item in self._later or item in before:
+                return False
+            if item not in found and item not in self._earlier:
+                found.add(item)
+                pending += self._schedule.awaited(item, self._floor)
+        self._earlier |= found
+        self._later.update(before)
+        return True

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from .. import torch_private as private
+from ..expression.functions import FUNCTIONS
 from ..torch_private import OpOverload, OpOverloadPacket, tree_leaves, tree_map, tree_map_only
 from . import sizes
 from .effects import has_effect
@@ -248,7 +249,7 @@ class _Expander(fx.Interpreter):
         if twin is None or torch.Tag.nondeterministic_seeded in op.tags:
             return
         if name in _RESHAPES_IN_PLACE or (
-            (torch.Tag.pointwise in twin.tags or name in _PRODUCTS_IN_PLACE)
+            (torch.Tag.pointwise in twin.tags or name.removesuffix("_") in FUNCTIONS or name in _PRODUCTS_IN_PLACE)
             and TensorFacts.of(twin(*fake_args, **fake_kwargs)).laid_out_like(self.program.facts[node])
         ):
             self.program.twins[node] = twin

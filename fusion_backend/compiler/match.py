@@ -151,12 +151,20 @@ class Site:
         self.after: list[fx.Node] = schedule.barriers[:region][-1:]
         self.before = [holder.node for each in self.deliveries for holder in each.value.term.producers]
         for feed in self.all_feeds():
-            writes = schedule.writes[feed.holder.facts.storage]
-            self.after += [feed.holder.node, *writes[: feed.holder.version][-1:]]
-            self.before += writes[feed.holder.version :][:1]
+            earlier, later = schedule.writes_around(feed.holder.facts.storage, feed.holder.version)
+            self.after += [feed.holder.node, *earlier]
+            self.before += later
 
     def all_feeds(self) -> Iterator[Feed]:
         return (feed for feeds in self.feeds.values() for feed in feeds)
+
+    @property
+    def reads(self) -> set[Term]:
+        addends = (x.term for each in self.deliveries if each.total for _, x in each.total.others)
+        return {*addends, *(feed.value.term for feed in self.all_feeds())}
+
+    def slower(self) -> str | None:
+        return self.pattern.slower(self.match)
 
     @property
     def node(self) -> fx.Node:

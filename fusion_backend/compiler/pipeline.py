@@ -12,13 +12,14 @@ from ..report import Fusion, Miss
 from ..runtime.support import why_no_kernels
 from ..torch_private import is_functorch_wrapper, is_tensor_subclass, tree_leaves, uses_forward_ad
 from . import sizes
-from .choose import choose
+from .choose import AnySite, choose
 from .effects import Schedule
 from .expand import expand
 from .functionalise import functionalise
 from .lift import lift
-from .match import Pattern, Site
+from .match import Pattern
 from .matcher import interrupted
+from .network import NetworkPattern
 from .program import describe, source_of
 from .rewrite import rewrite
 
@@ -66,7 +67,7 @@ def _unsearched(module: fx.GraphModule) -> list[str]:
 def transform(
     module: fx.GraphModule,
     inputs: Sequence[Any],
-    patterns: Sequence[Pattern],
+    patterns: Sequence[Pattern | NetworkPattern],
     options: Options,
     explaining: bool = False,
 ) -> Outcome:
@@ -74,20 +75,20 @@ def transform(
     if reason := _why_untouchable(module, inputs):
         return Outcome(skipped=[reason])
 
-    def veto(site: Site) -> str:
+    def veto(site: AnySite) -> str:
         if reason := options.excludes(site.pattern.family):
             return reason
         if options.fuse == "always":
             return ""
-        return why_no_kernels(site.device, build=not explaining) or site.pattern.slower(site.match) or ""
+        return why_no_kernels(site.device, build=not explaining) or site.slower() or ""
 
     program = expand(module, inputs)
     functionalise(program)
     schedule = Schedule(program)
-    choice = choose(patterns, lift(program, schedule), schedule, veto)
+    choice = choose(patterns, program, lift(program, schedule), schedule, veto)
     if explaining and (len(schedule.barriers) > 1 or any(schedule.writes.values())):
         trusting = lift(program, schedule, trusting=True)
-        for pattern in patterns:
+        for pattern in (pattern for pattern in patterns if isinstance(pattern, Pattern)):
             found = interrupted(pattern, program, schedule, trusting, choice.explained)
             choice.misses |= {(pattern.family, node): miss for node, miss in found}
 

@@ -1,6 +1,6 @@
 """Questions about sizes that may be symbolic, answered without adding guards."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import sympy
 import torch
@@ -21,6 +21,16 @@ def equal(a: Size, b: Size) -> bool:
 
 def all_equal(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(equal, a, b))
+
+
+def simplified(size: Size) -> Size:
+    """An int, if guards have left the size only one value."""
+    expression = symbolic(size)
+    return int(expression) if expression.is_number else size
+
+
+def symbols(shape: Iterable[Size]) -> set[sympy.Symbol]:
+    return {symbol for size in shape if not isinstance(size, int) for symbol in symbolic(size).free_symbols}
 
 
 def example(size: Size) -> int | None:

@@ -79,7 +79,7 @@ class StepFinder:
     def step(self, binding: Binding, outputs: Mapping[str, Indexed]) -> Step:
         formula = self._formula
         inputs = {name: x for name in formula.inputs if (x := binding.values.get(name))}
-        inner = _between([x.term for x in outputs.values()], {x.term for x in inputs.values()})
+        inner = between([x.term for x in outputs.values()], {x.term for x in inputs.values()})
         streamed = {inputs[formula.stream].term}
         for term in sorted(inner, key=lambda term: term.serial):
             if any(operand.term in streamed for operand in term.operands):
@@ -146,7 +146,7 @@ class StepFinder:
         return None if any(term.live for term in outputs) else ""
 
 
-def _between(outputs: Iterable[Term], inputs: Set[Term]) -> set[Term]:
+def between(outputs: Iterable[Term], inputs: Set[Term]) -> set[Term]:
     """The terms on the way from `inputs` to `outputs`, without the inputs and constants."""
     found: set[Term] = set()
     pending = list(outputs)

@@ -4,7 +4,7 @@ A term is a function of some axes. It has no axes of size 1 and none that it is 
 and their order carries no meaning. So transposes, unsqueezes and expands leave no trace, and `z @ w`,
 `F.linear(z, w[None])` and `(w * z).sum(-1)` are all the sum of a product. Equal terms are one object.
 
-Ops: "leaf" (anything unknown), "const", "sum", "stack", "slice", "reshape", and the pointwise ones.
+Ops: "leaf" (anything unknown), "const", "sum", "stack", "cat", "slice", "reshape", and the pointwise ones.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch import fx
 
 from ..expression.functions import FUNCTIONS
 from .program import TensorFacts
-from .sizes import Size
+from .sizes import Size, symbolic
 
 
 class Indexed(NamedTuple):
@@ -65,6 +65,7 @@ class Term:
     readers: list[fx.Node] = field(default_factory=list)  # live nodes that use it and have no term of their own
     live: bool = False
     differentiated: bool = False  # whether a gradient may reach it
+    matrix_product: bool = False  # whether an op such as `mm` computes it. With an inner size of 1, it is a "mul".
 
     @property
     def pointwise(self) -> bool:
@@ -133,6 +134,13 @@ class Terms:
         position = {label: i for i, label in enumerate(axes)}
         term = self.make("stack", [x.relabelled(position) for x in operands], list(axes.values()), dtype)
         return Indexed(term, tuple(axes))
+
+    def cat(self, operands: Sequence[Indexed], axis: Any, lengths: Sequence[Size], dtype: torch.dtype) -> Indexed:
+        """Joins the operands along the result's first axis. The detail has their lengths, since they may lack it."""
+        axes = {axis: 0, **_axes_of(operands)} | {axis: sum(lengths)}
+        position = {label: i for i, label in enumerate(axes)}
+        pieces = [x.relabelled(position) for x in operands]
+        return Indexed(self.make("cat", pieces, list(axes.values()), dtype, tuple(map(symbolic, lengths))), tuple(axes))
 
     def factorings(self, total: Indexed) -> Iterator[Indexed]:
         """The ways to take one factor out of a sum: sum(s * w * u) is s * sum(w * u) if s is the same throughout.

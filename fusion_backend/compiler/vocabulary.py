@@ -16,8 +16,9 @@ from . import sizes
 from .program import TensorFacts
 from .terms import Indexed, Terms
 
-_ROUNDINGS = {torch.float16: "round_to_half", torch.bfloat16: "round_to_bfloat16"}
-_DTYPES = {torch.float64, torch.float32, *_ROUNDINGS, torch.bool}  # and constants may be integers
+ROUNDINGS = {torch.float16: "round_to_half", torch.bfloat16: "round_to_bfloat16"}
+_DTYPES = {torch.float64, torch.float32, *ROUNDINGS, torch.bool}  # and constants may be integers
+_MATRIX_PRODUCTS = "addmm addmv baddbmm bmm einsum inner linalg_matmul linear matmul mm mv tensordot"
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,13 @@ def _pointwise(terms: Terms, call: Call) -> Indexed | None:
     return spelled
 
 
+@_rule("prelu")
+def _prelu(terms: Terms, call: Call) -> Indexed | None:
+    """The slopes run along the second dim."""
+    x, slopes = call.arguments
+    return _apply(terms, call.result.dtype, "prelu", x, slopes.indexed.relabelled({-1: 1 - x.rank}))
+
+
 @_rule("zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor")
 def _fill(terms: Terms, call: Call) -> Indexed | None:
     value = 0 if "zeros" in call.name else 1 if "ones" in call.name else call.get("fill_value", call.get("s"))
@@ -127,7 +135,7 @@ def _fill(terms: Terms, call: Call) -> Indexed | None:
         return None
     if torch.finfo(dtype).max < abs(value) < math.inf:
         return None
-    rounding = _ROUNDINGS.get(dtype) if value not in (0, 1) else None
+    rounding = ROUNDINGS.get(dtype) if value not in (0, 1) else None
     return _apply(terms, dtype, rounding, value) if rounding else terms.const(value)
 
 
@@ -140,9 +148,9 @@ def _cast(terms: Terms, call: Call) -> Indexed | None:
         return None
     if x.facts.dtype == torch.bool:
         return x.indexed if target == torch.bool else _apply(terms, target, "real", x)
-    if target == x.facts.dtype or (target == torch.float32 and x.facts.dtype in _ROUNDINGS):
+    if target == x.facts.dtype or (target == torch.float32 and x.facts.dtype in ROUNDINGS):
         return x.indexed
-    return _apply(terms, target, _ROUNDINGS[target], x) if target in _ROUNDINGS else None
+    return _apply(terms, target, ROUNDINGS[target], x) if target in ROUNDINGS else None
 
 
 # ---- Views
@@ -220,20 +228,29 @@ def _slice(terms: Terms, call: Call) -> Indexed | None:
     return Indexed(piece, tuple(kept[axes[i]] for i in remaining))
 
 
-@_rule("stack cat concat concatenate")
-def _stack(terms: Terms, call: Call) -> Indexed | None:
-    pieces, dim = call.arguments
-    dim = dim if dim < 0 else dim - call.rank
-    if any(piece.facts.dtype != call.result.dtype for piece in pieces):
+@_rule("stack cat concat concatenate hstack vstack row_stack dstack column_stack")
+def _join(terms: Terms, call: Call) -> Indexed | None:
+    """Pieces of one dtype that all have length 1 make a "stack", and others a "cat"."""
+    pieces, dtype, dims = call.arguments[0], call.result.dtype, list(range(-call.rank, 0))
+    dim = dims[call.get("dim", {"hstack": min(1, call.rank - 1), "column_stack": 1, "dstack": 2}.get(call.name, 0))]
+    operands, lengths = [], []
+    for piece in pieces:
+        if piece.rank == call.rank:
+            operands.append(piece.indexed)
+            lengths.append(piece.facts.shape[dim])
+        elif piece.rank == call.rank - 1 and call.name.endswith("stack"):
+            operands.append(piece.labelled([other for other in dims if other != dim]))
+            lengths.append(1)
+        else:
+            return None
+    if all(piece.facts.dtype == dtype for piece in pieces):
+        if len(pieces) == 1:
+            return operands[0]
+        if all(sizes.equal(length, 1) for length in lengths):
+            return terms.stack(operands, dim, dtype)
+    if any(sizes.equal(length, 0) for length in lengths) or not all(x.term.dtype.is_floating_point for x in operands):
         return None
-    if call.name == "stack":
-        labels = [label for label in range(-call.rank, 0) if label != dim]
-    elif all(piece.rank == call.rank and sizes.equal(piece.facts.shape[dim], 1) for piece in pieces):
-        labels = list(range(-call.rank, 0))
-    else:
-        return None
-    operands = [piece.labelled(labels) for piece in pieces]
-    return terms.stack(operands, dim, call.result.dtype) if len(operands) > 1 else operands[0]
+    return terms.cat(operands, dim, lengths, dtype)
 
 
 # ---- Sums and products
@@ -259,6 +276,8 @@ def _contract(
     if not summed <= set(product.axes):  # a sum along a broadcast axis is a multiplication by its size
         return None
     total = _sum(terms, product, list(summed), dtype)
+    if len(factors) == 2 and call.name in _MATRIX_PRODUCTS.split() and any(x.rank > 1 for x, _ in factors):
+        total.term.matrix_product |= any(label not in result for label in factors[0][1])
     return total.relabelled({label: i - len(result) for i, label in enumerate(result)})
 
 

@@ -1,5 +1,6 @@
 """The scalar functions that an expression may call, and how ATen's pointwise ops are spelled in them."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -25,6 +26,11 @@ def _power(base: torch.Tensor, exponent: float) -> torch.Tensor:
     return torch.pow(base, exponent)
 
 
+def _prelu(x: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
+    """The inner choice keeps an infinite x out of the slope's gradient."""
+    return torch.where(x > 0, x, slope * torch.where(x > 0, 0.0, x))
+
+
 def _norm_root(squares: torch.Tensor) -> torch.Tensor:
     """The square root inside a norm, whose gradient at zero is zero."""
     zero = squares == 0
@@ -33,9 +39,9 @@ def _norm_root(squares: torch.Tensor) -> torch.Tensor:
 
 _INVERSES = "acos acosh asin asinh atan atanh"
 _LIBM = f"{_INVERSES} cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 rsqrt sin sinh sqrt tan tanh"
+_ACTIVATIONS = "gelu hardsigmoid hardswish log_sigmoid mish relu silu"
 _SELU = 1.6732632423543772, 1.0507009873554805  # alpha and scale
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_NAN_OR = "(isnan({0}) ? {0} : isnan({1}) ? {1} : %s({0}, {1}))"
 
 FUNCTIONS: dict[str, Function] = {
     "add": Function(2, torch.add, "{0} + {1}"),
@@ -47,12 +53,16 @@ FUNCTIONS: dict[str, Function] = {
     "sign": Function(1, torch.sign, "float({0} > 0.0f) - float({0} < 0.0f)"),
     "reciprocal": Function(1, torch.reciprocal, "1.0f / {0}"),
     "sigmoid": Function(1, torch.sigmoid, "1.0f / (1.0f + expf(-{0}))"),
+    "floor": Function(1, torch.floor, "floorf({0})"),
+    "ceil": Function(1, torch.ceil, "ceilf({0})"),
+    "round": Function(1, torch.round, "rintf({0})"),
+    "trunc": Function(1, torch.trunc, "truncf({0})"),
     "pow": Function(2, torch.pow, "powf({0}, {1})"),
     "power": Function(1, _power, "powf({0}, {1})", constants=1),
-    "maximum": Function(2, torch.maximum, _NAN_OR % "fmaxf"),
-    "minimum": Function(2, torch.minimum, _NAN_OR % "fminf"),
-    "clamp_min": Function(1, torch.clamp_min, _NAN_OR % "fmaxf", constants=1),
-    "clamp_max": Function(1, torch.clamp_max, _NAN_OR % "fminf", constants=1),
+    "maximum": Function(2, torch.maximum, "max_or_nan({0}, {1})"),
+    "minimum": Function(2, torch.minimum, "min_or_nan({0}, {1})"),
+    "clamp_min": Function(1, torch.clamp_min, "max_or_nan({0}, {1})", constants=1),
+    "clamp_max": Function(1, torch.clamp_max, "min_or_nan({0}, {1})", constants=1),
     "where": Function(3, lambda test, a, b: torch.where(test.bool(), a, b), "{0} ? {1} : {2}"),
     "detach": Function(1, torch.detach, "{0}"),
     "real": Function(1, lambda test: test.float(), "float({0})"),
@@ -65,7 +75,11 @@ FUNCTIONS: dict[str, Function] = {
     "logical_not": Function(1, torch.logical_not, "!{0}", boolean=True),
     **{name: Function(1, getattr(torch, name), name + "f({0})") for name in _LIBM.split()},
     **{name: Function(2, getattr(torch, name), f"{{0}} {sign} {{1}}", True) for name, sign in _COMPARISONS.items()},
-    **{name: Function(1, getattr(aten, name)) for name in ("gelu", "log_sigmoid", "mish", "relu", "silu")},
+    **{name: Function(1, getattr(aten, name)) for name in _ACTIVATIONS.split()},
+    **{name: Function(1, getattr(aten, name), constants=1) for name in ("hardshrink", "softshrink")},
+    "threshold": Function(1, aten.threshold, constants=2),
+    "prelu": Function(2, _prelu),
+    "lerp": Function(3, torch.lerp),
     "elu": Function(1, aten.elu, constants=3),
     "hardtanh": Function(1, aten.hardtanh, constants=2),
     "leaky_relu": Function(1, aten.leaky_relu, constants=1),
@@ -86,6 +100,9 @@ _ALIASES = {
     "multiply": "mul",
     "negative": "neg",
     "sgn": "sign",
+    "special_erf": "erf",
+    "special_erfc": "erfc",
+    "special_exp2": "exp2",
     "special_expit": "sigmoid",
     "special_expm1": "expm1",
     "special_log1p": "log1p",
@@ -153,6 +170,8 @@ def spell(name: str, arguments: Sequence[Any], boolean: bool, call: Callable[...
             return call("elu", x, *_SELU, 1)
         case "celu", x, float(alpha) | int(alpha) if alpha:
             return call("elu", x, alpha, 1, 1 / alpha)
+        case "special_ndtr", x:
+            return call("mul", call("add", call("erf", call("mul", x, math.sqrt(0.5))), 1), 0.5)
         case "relu6", x:
             return call("hardtanh", x, 0, 6)
         case "gelu", x, approximate:

@@ -32,9 +32,9 @@ _FILLS = {
 }
 _CASTS = {torch.float16: "round_to_half", torch.bfloat16: "round_to_bfloat16"}
 _DECOMPOSED = (
-    "elu elu_backward gelu gelu_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward "
-    "log_sigmoid_backward mish mish_backward sigmoid_backward silu silu_backward softplus softplus_backward "
-    "tanh_backward threshold_backward"
+    "elu elu_backward gelu gelu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh "
+    "hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward log_sigmoid_backward mish mish_backward "
+    "sigmoid_backward silu silu_backward softplus softplus_backward tanh_backward threshold threshold_backward"
 )
 
 
@@ -42,11 +42,29 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     return torch.where((a == b) & a.isinf(), a, torch.maximum(a, b) + torch.log1p(torch.exp(-(a - b).abs())))
 
 
+def _clamp(x: Tensor, low: float | None = None, high: float | None = None) -> Tensor:
+    x = x if low is None else x.clamp_min(low)
+    return x if high is None else x.clamp_max(high)
+
+
+def _shrink_backward(grad: Tensor, x: Tensor, limit: float) -> Tensor:
+    return torch.where((x >= -limit) & (x <= limit), 0.0, grad)
+
+
+def _lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    return torch.where(weight.abs() < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+
+
 @functools.cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     return {
         **get_decompositions([getattr(aten, name) for name in _DECOMPOSED.split()]),
-        aten.clamp.default: lambda x, low, high: x.clamp_min(low).clamp_max(high),
+        aten.clamp.default: _clamp,
+        aten.hardshrink.default: lambda x, limit=0.5: _shrink_backward(x, x, limit),
+        aten.hardshrink_backward.default: _shrink_backward,
+        aten.softshrink.default: lambda x, limit=0.5: _shrink_backward(x - x.sign() * limit, x, limit),
+        aten.softshrink_backward.default: _shrink_backward,
+        aten.lerp.Tensor: _lerp,
         aten.logaddexp.default: _logaddexp,
         aten.relu.default: lambda x: x.clamp_min(0.0),
     }

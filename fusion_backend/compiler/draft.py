@@ -1,0 +1,269 @@
+"""A network while it grows: the terms that it computes, and how it computes each from what it reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from ..expression.program import constant
+from . import sizes
+from .effects import Schedule, Slot
+from .formula import Formula
+from .products import Axes, Fit, role_names
+from .terms import Holder, Indexed, Term
+from .unify import Axis
+from .vocabulary import ROUNDINGS
+
+
+@dataclass(frozen=True)
+class Read:
+    """A tensor of the graph, with one dim for each group of axes. Reads that give the same tensor are equal."""
+
+    value: Indexed = field(compare=False)
+    groups: tuple[Axes, ...] = field(compare=False)
+    holder: Holder
+    arrangement: Hashable
+
+    @property
+    def shape(self) -> tuple[sizes.Size, ...]:
+        return tuple(map(extent, self.groups))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """A mask is read as zeros and ones."""
+        return torch.float32 if self.holder.facts.dtype == torch.bool else self.holder.facts.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """The formula's output in one layer."""
+
+    term: Term
+    layer: int
+    stream: tuple[Source, ...]
+    tensors: Mapping[str, Read]
+    precision: str
+    width: sizes.Size
+
+    @property
+    def operands(self) -> tuple[Source, ...]:
+        return *self.stream, *self.tensors.values()
+
+
+@dataclass(frozen=True, eq=False)
+class Pointwise:
+    term: Term
+    layer: int | None  # None if it depends on no layer, and is written into each expression that uses it
+    function: str
+    operands: tuple[Source, ...]
+
+
+Computed = Product | Pointwise
+Source = Product | Pointwise | Read | str  # or the text of a constant
+
+
+class Member(NamedTuple):
+    """A term that the network computes, with the places of its axes. Reshapes share what they are views of."""
+
+    source: Computed
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+
+    def axes(self, labels: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return tuple(labels[i] for i in self.rows), tuple(labels[i] for i in self.columns)
+
+
+def extent(axes: Axes) -> sizes.Size:
+    return math.prod(axis.size for axis in axes)
+
+
+class _Unreadable(Exception):
+    """The network can neither compute nor read a tensor in the form in which it is needed."""
+
+
+@dataclass
+class Draft:
+    """The methods that add a term say whether they could. If not, they change nothing."""
+
+    formula: Formula
+    schedule: Schedule
+    seed: fx.Node
+    device: torch.device
+    rows: sizes.Size
+    slot: Slot
+    layers: list[Product] = field(default_factory=list)
+    members: dict[Term, Member] = field(default_factory=dict)
+    skipped: set[Term] = field(default_factory=set)  # what layers do not store, such as a `cat` that is read in place
+
+    @staticmethod
+    def empty(formula: Formula, schedule: Schedule, fit: Fit) -> Draft:
+        seed = min((term.node for term in fit.inner), key=schedule.position.__getitem__)
+        device = fit.stream.term.holders[0].facts.device
+        return Draft(formula, schedule, seed, device, extent(fit.rows), schedule.slot(seed))
+
+    def copy(self) -> Draft:
+        return replace(
+            self, slot=self.slot.copy(), layers=[*self.layers], members={**self.members}, skipped={*self.skipped}
+        )
+
+    def add_layer(self, fit: Fit, in_place: bool) -> bool:
+        """Without `in_place`, a `cat` is read piece by piece only if the network computes one of the pieces."""
+        term, skipped = fit.output.term, set(fit.inner)
+        row_role, _, summed_role = role_names(self.formula)
+        rows, summed = self._order(fit.stream, fit.rows, fit.summed)
+        roles = {**fit.roles, row_role: rows, summed_role: summed}
+        try:
+            stream = tuple(self._pieces(fit.stream, rows, summed, fit.dtype, in_place, skipped))
+            tensors = {
+                name: self._read(self._uncast(x, fit.dtype), [roles[role] for role in self.formula.inputs[name].roles])
+                for name, x in fit.tensors.items()
+            }
+        except _Unreadable:
+            return False
+        if self.layers and all(isinstance(piece, Read) for piece in stream):
+            return False
+        product = Product(term, len(self.layers), stream, tensors, fit.precision(self.device), extent(fit.columns))
+        if not self._admit(product, fit.output, rows, fit.columns):
+            return False
+        self.layers.append(product)
+        self.skipped |= skipped
+        return True
+
+    def add_pointwise(self, term: Term) -> bool:
+        """Adds the term to the last layer's expression."""
+        x = Indexed(term, tuple(Axis(sizes.simplified(size)) for size in term.sizes))
+        layer, operands = len(self.layers) - 1, x.operands()
+        own = [y for y in operands if y.term in self.members and self.members[y.term].source.layer == layer]
+        if not own:
+            return False
+        rows, columns = self.members[own[0].term].axes(own[0].axes)
+        if len(rows) + len(columns) != len(x.axes):
+            return False
+        try:
+            sources = tuple(self._operand(y, rows, columns) for y in operands)
+        except _Unreadable:
+            return False
+        return self._admit(Pointwise(term, layer, term.op, sources), x, rows, columns)
+
+    def add_reshape(self, term: Term) -> bool:
+        """A reshape that only regroups the rows and the columns among themselves changes nothing in a layer."""
+        (base,) = term.operands
+        member = self.members[base.term]
+        rows, columns = member.axes(base.axes)
+        places, width = tuple(range(len(term.sizes))), math.prod(base.term.sizes[i] for i in member.columns)
+        split = next((i for i in range(len(places) + 1) if sizes.equal(math.prod(term.sizes[i:]), width)), None)
+        if split is None or rows + columns != tuple(range(len(base.axes))):
+            return False
+        self.members[term] = Member(member.source, places[:split], places[split:])
+        return True
+
+    def _admit(self, source: Computed, x: Indexed, rows: Axes, columns: Axes) -> bool:
+        after, before = [], [x.term.node, *(holder.node for holder in x.term.producers)]
+        for read in _new_reads(source):
+            earlier, later = self.schedule.writes_around(read.holder.facts.storage, read.holder.version)
+            after += [read.holder.node, *earlier]
+            before += later
+        if not self.slot.narrow(after, before):
+            return False
+        self.members[x.term] = Member(source, tuple(map(x.axes.index, rows)), tuple(map(x.axes.index, columns)))
+        return True
+
+    def _order(self, stream: Indexed, rows: Axes, summed: Axes) -> tuple[Axes, Axes]:
+        """The rows and the summed axes, in the order in which the network has them already."""
+        for x in _parts(stream):
+            if x.term in self.members:
+                its_rows, its_columns = self.members[x.term].axes(x.axes)
+                if set(its_rows) == set(rows):
+                    return its_rows, its_columns if set(its_columns) == set(summed) else summed
+        return rows, summed
+
+    def _pieces(
+        self, x: Indexed, rows: Axes, columns: Axes, dtype: torch.dtype, in_place: bool, skipped: set[Term]
+    ) -> Iterator[Source]:
+        if member := self.members.get(x.term):
+            if member.axes(x.axes) != (rows, columns):
+                raise _Unreadable
+            yield member.source
+            return
+        whole = self._uncast(x, dtype)
+        if whole.term.op in ("cat", "stack") and columns == whole.axes[:1]:
+            parts = _parts(whole)
+            if any(part.term in self.members for part in parts) or (in_place and all(p.term.holders for p in parts)):
+                skipped |= {x.term, whole.term}
+                for piece, axes in _split(whole):
+                    yield from self._pieces(piece, rows, axes, dtype, in_place, skipped)
+                return
+        yield self._read(whole, [rows, columns])
+
+    def _uncast(self, x: Indexed, dtype: torch.dtype) -> Indexed:
+        """A layer rounds what it multiplies anyway. A cast that another layer might compute is left to that one."""
+        if x.term.op == ROUNDINGS.get(dtype):
+            (inner,) = x.operands()
+            if inner.term.op in ("leaf", "slice", "cat", "stack") and inner.term.holders:
+                return inner
+        return x
+
+    def _operand(self, x: Indexed, rows: Axes, columns: Axes) -> Source:
+        if x.term.op == "const":
+            return str(x.term.detail)
+        if member := self.members.get(x.term):
+            if member.axes(x.axes) not in ((rows, columns), (rows, ())):
+                raise _Unreadable
+            return member.source
+        if not x.term.holders and x.term.pointwise and x.term.op != "unknown":  # such as addmm's scaled addend
+            return Pointwise(x.term, None, x.term.op, tuple(self._operand(y, rows, columns) for y in x.operands()))
+        groups = [axes if set(axes) & set(x.axes) else () for axes in (rows, columns)]
+        # Such a table, as of rotary embeddings, would have to be written out for every row and every head.
+        if groups[0] and not set(groups[1]) <= set(x.axes):
+            raise _Unreadable
+        read = self._read(x, groups)
+        if not groups[0] and (rank := len(read.holder.facts.shape)) < 2:  # a view would cost host time on every call
+            read = self._read(x, groups[2 - rank :])
+        return Pointwise(x.term, None, "ne", (read, constant(0))) if x.term.dtype == torch.bool else read
+
+    def _read(self, x: Indexed, groups: Sequence[Axes]) -> Read:
+        position = self.schedule.position
+        for holder in x.term.holders:
+            _, later = self.schedule.writes_around(holder.facts.storage, holder.version)
+            if holder.facts.device == self.device and all(position[write] > position[self.seed] for write in later):
+                arrangement = tuple(
+                    tuple(x.axes.index(a) if a in x.axes else (sizes.symbolic(a.size),) for a in axes)
+                    for axes in groups
+                )
+                return Read(x, tuple(groups), holder, arrangement)
+        raise _Unreadable
+
+
+def _new_reads(source: Computed) -> Iterator[Read]:
+    """What it reads itself, and not by way of a member."""
+    for operand in source.operands:
+        if isinstance(operand, Read):
+            yield operand
+        elif isinstance(operand, Pointwise) and operand.layer is None:
+            yield from _new_reads(operand)
+
+
+def _split(x: Indexed) -> Iterator[tuple[Indexed, Axes]]:
+    """The pieces of a "cat" or a "stack", each with an axis of its own in the place of the joined one."""
+    for i, piece in enumerate(x.term.operands):
+        if 0 in piece.axes:
+            length = sizes.simplified(piece.term.sizes[piece.axes.index(0)])
+        elif x.term.op == "stack":
+            length = 1
+        elif x.term.detail[i].is_number:
+            length = int(x.term.detail[i])
+        else:
+            raise _Unreadable
+        axis = Axis(length)
+        yield piece.relabelled((axis, *x.axes[1:])), () if sizes.equal(length, 1) else (axis,)
+
+
+def _parts(x: Indexed) -> list[Indexed]:
+    """`x` and all that it is joined or cast from."""
+    inner = x.operands() if x.term.op in ("cat", "stack", *ROUNDINGS.values()) else []
+    return [x, *(part for y in inner for part in _parts(y))]

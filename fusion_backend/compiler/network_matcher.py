@@ -1,0 +1,200 @@
+"""Searches a graph for networks. Each grows forward from the first product that no earlier one has taken."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Set
+
+from torch import fx
+
+from ..expression.functions import FUNCTIONS
+from ..report import Miss
+from . import sizes
+from .draft import Draft, Pointwise, Read
+from .effects import Schedule
+from .network import NetworkPattern
+from .network_site import NetworkSite
+from .products import Fit, fits
+from .program import Program, describe, source_of
+from .terms import Term, Terms
+from .unify import MAX_EXPRESSION
+from .vocabulary import ROUNDINGS
+
+# The number of layers over which the two factors of a seed are compared as its stream.
+_LOOKAHEAD = 3
+# What may lie between a layer's result and the next layer's product.
+_ON_THE_WAY = ("cat", "stack", "mul", *ROUNDINGS.values())
+
+
+class _Queue:
+    """Hands out terms in the order in which the model computes them."""
+
+    def __init__(self, terms: Iterable[Term] = ()) -> None:
+        self._heap: list[tuple[int, Term]] = []
+        self._waiting: set[Term] = set()
+        self.extend(terms)
+
+    def extend(self, terms: Iterable[Term]) -> None:
+        for term in terms:
+            if term not in self._waiting:
+                self._waiting.add(term)
+                heapq.heappush(self._heap, (term.serial, term))
+
+    def __iter__(self) -> Iterator[Term]:
+        while self._heap:
+            _, term = heapq.heappop(self._heap)
+            self._waiting.remove(term)
+            yield term
+
+
+class NetworkMatcher:
+    """Finds the networks of one pattern among the `free` terms."""
+
+    def __init__(
+        self, pattern: NetworkPattern, program: Program, terms: Terms, schedule: Schedule, free: Set[Term]
+    ) -> None:
+        self.misses: dict[fx.Node, Miss] = {}
+        self._pattern, self._program, self._terms, self._schedule = pattern, program, terms, schedule
+        self._free = set(free)
+        self._fits: dict[Term, list[Fit]] = {}
+        self._cuts: dict[Term, str] = {}  # why `check` kept a product out of the network that feeds it
+
+    def sites(self) -> Iterator[NetworkSite]:
+        """If a site is to be rewritten, it has to enter the schedule before the next one is asked for."""
+        computed: dict[fx.Node, Term] = {}
+        for term in [term for term in self._terms.all if term in self._free]:
+            if term in self._free and self._fits_at(term) and (site := self._match_at(term)):
+                self._free -= site.claims
+                computed |= {holder.node: member for member in site.claims for holder in member.holders}
+                yield site
+        self._explain_ends(computed)
+
+    def _fits_at(self, term: Term) -> list[Fit]:
+        if term not in self._fits:
+            self._fits[term] = fits(self._terms, self._pattern.formula, term)
+        return self._fits[term]
+
+    def _miss(self, node: fx.Node, reason: str) -> None:
+        self.misses.setdefault(node, Miss(self._pattern.family, source_of(node), reason))
+
+    def _match_at(self, seed: Term) -> NetworkSite | None:
+        steady = [fit for fit in self._fits_at(seed) if not _widths_vary(fit)]
+        if not steady:
+            self._miss(seed.node, "its widths change from call to call")
+            return None
+        fit = max(steady, key=self._promise) if len(steady) > 1 else steady[0]
+        empty, reason = Draft.empty(self._pattern.formula, self._schedule, fit), ""
+        # A product that is refused with all that follows it may be taken with less.
+        limit = MAX_EXPRESSION
+        while limit >= 0:
+            draft, products, refusal = self._extended(empty, [fit], limit)
+            if draft:
+                if cut := self._cuts.get(seed):
+                    self._miss(seed.node, f"it is not fused with the layers before it, since then {cut}")
+                return NetworkSite(self._pattern, self._grown(draft, products), self._program)
+            if not refusal:
+                break
+            reason = reason or refusal
+            limit = limit // 2 if limit else -1
+        if reason:
+            self._miss(seed.node, reason)
+        return None
+
+    def _promise(self, fit: Fit) -> tuple[int, int]:
+        """Ranks a choice of stream by the layers that follow, then by whether the biases run along the columns."""
+        draft = Draft.empty(self._pattern.formula, self._schedule, fit)
+        if not draft.add_layer(fit, in_place=True):
+            return 0, 0
+        queue = _Queue(self._add_expression(draft, MAX_EXPRESSION))
+        biases = sum(
+            bool(read.groups[-1]) - bool(read.groups[:-1] and read.groups[0])
+            for member in draft.members.values()
+            if isinstance(member.source, Pointwise)
+            for read in member.source.operands
+            if isinstance(read, Read) and read.groups
+        )
+        for term in queue:
+            if len(draft.layers) == _LOOKAHEAD:
+                break
+            if any(not _widths_vary(x) and draft.add_layer(x, in_place=True) for x in self._fits_at(term)):
+                queue.extend(self._add_expression(draft, MAX_EXPRESSION))
+        return len(draft.layers), biases
+
+    def _grown(self, draft: Draft, products: list[Term]) -> Draft:
+        queue = _Queue(products)
+        for term in queue:
+            if term not in draft.members:
+                steady = [fit for fit in self._fits_at(term) if not _widths_vary(fit)]
+                larger, products, refusal = self._extended(draft, steady, MAX_EXPRESSION)
+                if larger:
+                    draft = larger
+                    queue.extend(products)
+                elif refusal:
+                    self._cuts[term] = refusal
+        return draft
+
+    def _extended(self, draft: Draft, choices: list[Fit], limit: int) -> tuple[Draft | None, list[Term], str]:
+        """A copy with one more layer, and the products that this feeds. Or None, and the reason that `check` gave."""
+        reason = ""
+        for fit in choices:
+            for in_place in (True, False):
+                larger = draft.copy()
+                if not larger.add_layer(fit, in_place):
+                    continue
+                products = self._add_expression(larger, limit)
+                site = NetworkSite(self._pattern, larger, self._program)
+                if larger.layers[-1] not in site.products:
+                    break
+                refusal = self._pattern.check(site.network)
+                if refusal is None:
+                    return larger, products, ""
+                reason = reason or refusal
+                if len(larger.layers[-1].stream) == 1:
+                    break
+        return None, [], reason
+
+    def _add_expression(self, draft: Draft, limit: int) -> list[Term]:
+        """Gives the last layer up to `limit` pointwise terms that follow it. Returns the products that it feeds."""
+        queue, products = _Queue(draft.layers[-1].term.users), []
+        for term in queue:
+            if term not in self._free or term in draft.members:
+                continue
+            if self._fits_at(term):
+                products.append(term)
+            elif term.op == "reshape":
+                if term.operands[0].term in draft.members and draft.add_reshape(term):
+                    queue.extend(term.users)
+            elif term.op in FUNCTIONS and limit and not self._is_factor(term) and draft.add_pointwise(term):
+                limit -= 1
+                queue.extend(term.users)
+            elif term.op in _ON_THE_WAY:
+                queue.extend(term.users)
+        return products
+
+    def _is_factor(self, term: Term) -> bool:
+        """Whether the term is only the multiplication inside a sum of products."""
+        return not term.readers and all(user.op == "sum" for user in term.users if user.live) and term.op == "mul"
+
+    def _explain_ends(self, computed: dict[fx.Node, Term]) -> None:
+        """Says where code that a network could have taken follows it, and what is in the way."""
+        members = set(computed.values())
+        for term in self._terms.all:
+            if term.op == "unknown" and term.live and any(x.term in members for x in term.operands):
+                self._miss(term.node, f"{describe(term.node)} follows a layer, and there is no CUDA code for it")
+            elif term.op == "leaf" and term.node in computed and any(x.live and x.pointwise for x in term.users):
+                holder = term.holders[0]
+                barriers = self._schedule.barriers[computed[term.node].region : term.region]
+                writes, _ = self._schedule.writes_around(holder.facts.storage, holder.version)
+                if barriers:
+                    cause = f"{describe(barriers[0])} may change tensors or modes"
+                else:
+                    cause = f"{describe(writes[0])} writes in place to a tensor that is visible elsewhere"
+                self._miss(term.users[0].node, f"it is not fused with the layer before it, since {cause}")
+
+
+def _widths_vary(fit: Fit) -> bool:
+    """Whether a width is likely a batch size, as in attention's scores, so that no kernel should be built for it.
+
+    With `dynamic=True` the sizes of a weight that is passed as an argument are symbolic too, and do not count.
+    """
+    symbols = sizes.symbols(axis.size for axis in fit.columns + fit.summed)
+    arguments = all(x.term.op == "leaf" and x.term.node.op == "placeholder" for x in fit.tensors.values())
+    return bool(symbols) and not (arguments and symbols.isdisjoint(sizes.symbols(axis.size for axis in fit.rows)))

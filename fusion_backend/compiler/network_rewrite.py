@@ -1,0 +1,60 @@
+"""Writes a network's replacement, and makes of its outputs the tensors that the model had."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, fx
+
+from . import layout, sizes
+from .draft import Read
+from .network_site import NetworkSite
+from .terms import Term
+from .unify import Axis
+from .writer import Writer, Written
+
+
+class NetworkReplacement:
+    def __init__(self, site: NetworkSite, writer: Writer) -> None:
+        self._site, self._writer = site, writer
+        self._results: dict[Term, Written] = {}
+        self._holders = {holder.node: (term, holder) for term in site.outputs for holder in term.producers}
+        self.nodes = list(self._holders)
+
+    def run(self) -> None:
+        site, writer = self._site, self._writer
+
+        def replacement(*tensors: Tensor) -> Sequence[Tensor]:
+            inputs = []
+            for read, tensor in zip(site.inputs, tensors, strict=True):
+                tensor = tensor.detach() if read in site.detached else tensor
+                inputs.append(_arrange(tensor.clone() if writer.is_written_later(read.holder) else tensor, read))
+            return site.pattern.rewrite(site.network, inputs)
+
+        shapes = [axis.size for read in site.inputs for axes in read.groups for axis in axes]
+        results = writer.splice(replacement, [writer.source(read.holder) for read in site.inputs], site.node, shapes)
+        self._results = dict(zip(site.outputs, results, strict=True))
+
+    def deliver(self, node: fx.Node) -> None:
+        term, holder = self._holders[node]
+        axes = [Axis(sizes.simplified(size)) for size in term.sizes]
+        groups = self._site.outputs[term].axes(axes)
+
+        def finish(tensor: Tensor) -> list[Tensor]:
+            labels = [group[0] if group else None for group in groups]
+            if any(len(group) > 1 for group in groups):
+                tensor = layout.split(tensor, groups, {axis: axis.size for axis in axes})
+                labels = [axis for group in groups for axis in group]
+            tensor = layout.align(tensor, labels, layout.labels_of(holder, axes))
+            if len(term.producers) > 1:  # the model's tensors do not share memory, and it may go on to write to them
+                tensor = tensor.clone()
+            if self._site.tracked and not holder.facts.requires_grad:
+                tensor = tensor.detach()
+            return [layout.conform(tensor, holder.facts)]
+
+        self._writer.replace(holder, *self._writer.splice(finish, [self._results[term]], node, term.sizes))
+
+
+def _arrange(tensor: Tensor, read: Read) -> Tensor:
+    size = {axis: axis.size for axes in read.groups for axis in axes}
+    tensor = tensor if tensor.dtype == read.dtype else tensor.to(read.dtype)
+    tensor = layout.merge(tensor, layout.labels_of(read.holder, read.value.axes), read.groups, size)
+    return tensor if sizes.all_equal(tensor.shape, read.shape) else tensor.expand(read.shape)

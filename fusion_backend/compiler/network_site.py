@@ -1,0 +1,170 @@
+"""One network in a graph, as the compiler sees it: what it reads, what it replaces, and when it has to run."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import fx
+
+from ..expression.functions import FUNCTIONS
+from ..expression.program import Builder, Operand
+from .draft import Computed, Draft, Pointwise, Product, Read, Source
+from .network import Layer, Network, NetworkPattern, Value
+from .program import Program, source_of
+from .steps import outside_use
+from .terms import Term
+
+_LISTED_WIDTHS = 6
+
+
+class NetworkSite:
+    """The part of a draft that the graph needs. It has no layers if the graph needs none of it."""
+
+    def __init__(self, pattern: NetworkPattern, draft: Draft, program: Program) -> None:
+        self.pattern, self.node, self.device = pattern, draft.layers[0].term.node, draft.device
+        self.outputs = {term: draft.members[term] for term in _outputs(draft)}
+        delivered = [member.source for member in self.outputs.values()]
+        used = _reached(delivered)
+        computed = [x.source for term, x in draft.members.items() if x.source in used and x.source.term is term]
+        self.products = [x for x in computed if isinstance(x, Product)]
+        self.claims = frozenset(term for term, x in draft.members.items() if x.source in used)
+        self.inputs = list(dict.fromkeys(read for x in computed for read in _reads(x)))
+
+        tracked = [x for x in self.inputs if x.holder.facts.requires_grad and self.node not in program.without_grad]
+        differentiated = _reached((x for x in delivered if x.term.differentiated), gradients=True)
+        self.tracked = bool(tracked)
+        self.detached = {read for read in tracked if read not in differentiated}  # their gradient is None, not zeros
+        self.network = self._describe(draft, computed, set(tracked) - self.detached)
+
+        schedule = draft.schedule
+        self.after: list[fx.Node] = schedule.barriers[: schedule.region[self.node]][-1:]
+        self.before = [holder.node for term in self.outputs for holder in term.producers]
+        for read in self.inputs:
+            earlier, later = schedule.writes_around(read.holder.facts.storage, read.holder.version)
+            self.after += [read.holder.node, *earlier]
+            self.before += later
+
+    @property
+    def source(self) -> str:
+        return source_of(self.node)
+
+    @property
+    def reads(self) -> set[Term]:
+        return {read.value.term for read in self.inputs}
+
+    @property
+    def summary(self) -> str:
+        values, layers, rows = self.network.values, self.network.layers, self.network.rows
+        first = sum(values[piece].shape[1] for piece in layers[0].stream)
+        widths = [str(width) for width in (first, *(product.width for product in self.products))]
+        if len(widths) > _LISTED_WIDTHS:
+            widths[_LISTED_WIDTHS - 3 : -2] = ["…"]
+        plural = "" if isinstance(rows, int) and rows == 1 else "s"
+        return f"{len(layers)} layer{'s' * (len(layers) > 1)}, {' → '.join(widths)}, {rows} row{plural}"
+
+    def slower(self) -> str | None:
+        return self.pattern.slower(self.network)
+
+    def _describe(self, draft: Draft, computed: list[Computed], tracked: set[Read]) -> Network:
+        requiring: set[Source] = set(tracked)
+        stored = {member.source for member in self.outputs.values()}
+        for x in computed:
+            if _requires_grad(x, requiring):
+                requiring.add(x)
+            stored.update(_from_earlier_layers(x, x.layer))
+        results = defaultdict(list)
+        for x in computed:
+            if x in stored:
+                results[x.layer].append(x)
+
+        number: dict[Source, int] = {read: i for i, read in enumerate(self.inputs)}
+        values = [Value(read.shape, read.dtype, read in tracked) for read in self.inputs]
+        layers = []
+        for product in self.products:
+            for x in results[product.layer]:
+                number[x] = len(values)
+                values.append(Value((draft.rows, product.width), x.term.dtype, x in requiring))
+            layers.append(_layer(product, results[product.layer], number))
+        outputs = tuple(number[member.source] for member in self.outputs.values())
+        return Network(draft.rows, draft.device, tuple(values), len(self.inputs), tuple(layers), outputs)
+
+
+def _outputs(draft: Draft) -> list[Term]:
+    """What is used outside. If the network cannot deliver that, the graph computes it from what the network can."""
+    inside, outputs = draft.members.keys() | draft.skipped, []
+    recomputed: set[Term] = set()
+    for term in sorted(inside, key=lambda term: -term.serial):
+        if outside_use(term, inside) or not recomputed.isdisjoint(term.users):
+            member = draft.members.get(term)
+            if member and member.source.term is term and term.producers and term.dtype.is_floating_point:
+                outputs.append(term)
+            else:
+                recomputed.add(term)
+    return outputs[::-1]
+
+
+def _passes_gradients(x: Computed) -> bool:
+    return isinstance(x, Product) or (x.function != "detach" and not FUNCTIONS[x.function].boolean)
+
+
+def _reached(roots: Iterable[Source], gradients: bool = False) -> set[Source]:
+    """The roots and all that they are computed from, or only all that their gradients reach."""
+    found, pending = set(), list(roots)
+    while pending:
+        x = pending.pop()
+        if x not in found:
+            found.add(x)
+            if isinstance(x, Computed) and (not gradients or _passes_gradients(x)):
+                pending += x.operands
+    return found
+
+
+def _is_inlined(x: Source) -> bool:
+    """Whether each expression that uses it computes it anew. Layers hand on no masks."""
+    return isinstance(x, Pointwise) and (x.layer is None or x.term.dtype == torch.bool)
+
+
+def _operands(x: Computed) -> list[Source]:
+    """Its operands, with those of an inlined one in the place of that one."""
+    return [z for y in x.operands for z in (_operands(y) if isinstance(y, Pointwise) and _is_inlined(y) else [y])]
+
+
+def _reads(x: Computed) -> list[Read]:
+    return [y for y in _operands(x) if isinstance(y, Read)]
+
+
+def _from_earlier_layers(x: Computed, layer: int | None) -> list[Computed]:
+    return [y for y in _operands(x) if isinstance(y, Computed) and y.layer != layer]
+
+
+def _requires_grad(x: Computed, requiring: set[Source]) -> bool:
+    return _passes_gradients(x) and any(
+        y in requiring or (isinstance(y, Pointwise) and y.layer is None and _requires_grad(y, requiring))
+        for y in x.operands
+    )
+
+
+def _layer(product: Product, results: list[Computed], number: dict[Source, int]) -> Layer:
+    builder, operands = Builder(), list[int]()
+    written: dict[Source, Operand] = {product: "y"}
+
+    def write(x: Source) -> Operand:
+        if isinstance(x, str):
+            return x
+        if x not in written:
+            if isinstance(x, Pointwise) and (x.layer == product.layer or _is_inlined(x)):
+                written[x] = builder.call(x.function, *map(write, x.operands))
+            else:
+                written[x] = f"a{len(operands)}"
+                operands.append(number[x])
+        return written[x]
+
+    outputs = [write(x) for x in results]
+    return Layer(
+        tuple(number[piece] for piece in product.stream),
+        {name: number[read] for name, read in product.tensors.items()},
+        product.precision,
+        tuple(operands),
+        builder.finish(["y", *(f"a{i}" for i in range(len(operands)))], outputs),
+        tuple(number[x] for x in results),
+    )

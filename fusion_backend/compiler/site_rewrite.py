@@ -1,0 +1,134 @@
+"""Writes the replacement of a formula's steps, and makes of its outputs the tensors that the model had."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from . import layout
+from .formula import Capture, Form, Free
+from .match import Feed, Site
+from .sizes import Size
+from .terms import Term
+from .unify import Axis, Binding
+from .writer import Writer, Written
+
+
+class Replacement:
+    def __init__(self, site: Site, writer: Writer) -> None:
+        self._site, self._writer = site, writer
+        self._results: dict[str, Written] = {}
+        self._holders = {x.node: (each, x) for each in site.deliveries for x in each.value.term.producers}
+        self.nodes = list(self._holders)
+
+    def run(self) -> None:
+        """Calls the pattern's rewrite. Each result gets a dim for each axis, and a stack one for the step."""
+        site, writer = self._site, self._writer
+        formula, feeds = site.pattern.formula, list(site.all_feeds())
+        outputs = {delivery.name: delivery for delivery in site.deliveries}
+        differentiable = _differentiable(site)
+
+        def replacement(*tensors: Tensor) -> list[Tensor]:
+            size: dict[Axis, Size] = {
+                a: x.shape[dim]
+                for f, x in zip(feeds, tensors, strict=True)
+                for a, dim in zip(f.value.axes, f.holder.dims, strict=True)
+            }
+            unused = iter(tensors)
+            arguments: dict[str, Any] = {}
+            for name, its_feeds in site.feeds.items():
+                capture = formula.inputs[name]
+                given = [
+                    _arrange(
+                        self._protect(feed, next(unused), differentiable), feed, capture.roles, capture.optional, size
+                    )
+                    for feed in its_feeds
+                ]
+                listed = site.pattern.repeat > 1 and name != formula.stream
+                arguments[name] = given if listed else next(iter(given), None)
+            produced = site.pattern.rewrite(site.match, **arguments)
+            counter = Axis(len(site.steps))
+            size[counter] = counter.size
+            return [
+                layout.split(produced[name], [(counter,)] * (each.step is not None) + _groups(site, name), size)
+                for name, each in outputs.items()
+            ]
+
+        results = writer.splice(replacement, [writer.source(feed.holder) for feed in feeds], site.node)
+        self._results = dict(zip(outputs, results, strict=True))
+
+    def deliver(self, node: fx.Node) -> None:
+        """Makes of a result the very tensor that the node gave."""
+        site, writer, (delivery, holder) = self._site, self._writer, self._holders[node]
+        result = self._results[delivery.name]
+        total, wanted = delivery.total, layout.labels_of(holder, delivery.value.axes)
+        others = total.others if total else ()
+        sources = [result, *(writer.source(x.term.holders[0]) for _, x in others if x.term.op != "const")]
+        # The model's tensors do not share memory, and it may go on to write to them.
+        shared = delivery.step is not None or len(delivery.value.term.producers) > 1
+        tracked = node not in writer.old.without_grad and any(
+            feed.holder.facts.requires_grad for feed in site.all_feeds()
+        )
+
+        def finish(tensor: Tensor, *tensors: Tensor) -> list[Tensor]:
+            tensor = tensor if delivery.step is None else tensor[delivery.step]
+            tensor = layout.align(tensor, [axis for group in _groups(site, delivery.name) for axis in group], wanted)
+            tensor = -tensor if total and total.sign < 0 else tensor.clone() if shared else tensor
+            unused = iter(tensors)
+            for sign, x in others:
+                other: Any = float(x.term.detail) if x.term.op == "const" else next(unused)
+                if x.term.op != "const":
+                    other = layout.align(other, layout.labels_of(x.term.holders[0], x.axes), wanted)
+                tensor = tensor + other if sign > 0 else tensor - other
+            if tracked and not holder.facts.requires_grad:
+                tensor = tensor.detach()
+            return [layout.conform(tensor, holder.facts)]
+
+        writer.replace(holder, *writer.splice(finish, sources, node))
+
+    def _protect(self, feed: Feed, tensor: Tensor, differentiable: set[Term]) -> Tensor:
+        """Keeps autograd's view of a tensor, although the replacement may save and differentiate all it reads."""
+        if feed.holder.facts.requires_grad and differentiable.isdisjoint(feed.terms):
+            tensor = tensor.detach()  # its gradient is None, not zeros
+        return tensor.clone() if self._writer.is_written_later(feed.holder) else tensor
+
+
+def _groups(site: Site, output: str) -> list[tuple[Axis, ...]]:
+    return [site.steps[-1].binding.roles[role] for role in site.pattern.formula.outputs[output].form.roles]
+
+
+def _arrange(tensor: Tensor, feed: Feed, roles: Sequence[str], optional: frozenset[str], size: Any) -> Tensor:
+    labels = layout.labels_of(feed.holder, feed.value.axes)
+    lacking = [role in optional and set(feed.roles[role]).isdisjoint(labels) for role in roles]
+    groups = [() if lacks else feed.roles[role] for role, lacks in zip(roles, lacking, strict=True)]
+    steps = [(feed.step_axis,)] if feed.step_axis else []
+    # Each view costs host time on every call, so a leading axis stays missing if it is missing in the model.
+    if lacking[:1] == [True] and len(labels) < len(steps) + len(groups):
+        groups = groups[1:]
+    return layout.merge(tensor, labels, [*steps, *groups], size)
+
+
+def _differentiable(site: Site) -> set[Term]:
+    """The inputs to which the replacement passes a gradient, from the outputs that the model differentiates."""
+    formula, found = site.pattern.formula, set()
+    onward = site.steps[-1].outputs[formula.main].term.differentiated
+    for step in reversed(site.steps):
+        outputs = [
+            name for name, x in step.outputs.items() if (onward if name == formula.main else x.term.differentiated)
+        ]
+        names = {name for output in outputs for name in _reached(formula.outputs[output].form, step.binding)}
+        found |= {x.term for name, x in step.inputs.items() if name in names}
+        onward = formula.stream in names
+    return found
+
+
+def _reached(form: Form, binding: Binding) -> Iterator[str]:
+    """The tensors in `form` that its gradient reaches."""
+    parts = form.parts
+    if isinstance(form, Capture):
+        yield form.name
+    elif isinstance(form, Free):
+        expression = binding.expressions.get(form.name)
+        parts = tuple(part for name, part in form.operands.items() if expression and expression.differentiates(name))
+    for part in parts:
+        yield from _reached(part, binding)

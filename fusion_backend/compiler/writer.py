@@ -1,0 +1,76 @@
+"""Builds the rewritten graph, from copies of the old one's nodes and from traces of replacements."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor, fx
+
+from .. import torch_private as private
+from . import sizes
+from .effects import Schedule, live_nodes
+from .expand import inherit_meta
+from .program import Program, TensorFacts
+from .terms import Holder
+
+# A node of the new graph, and the tensor that it gives.
+Written = tuple[fx.Node, TensorFacts]
+
+
+class Writer:
+    def __init__(self, program: Program, schedule: Schedule) -> None:
+        self.old, self._schedule = program, schedule
+        self._new = Program(fx.Graph(), program.mode)
+        self._copies: dict[fx.Node, fx.Node] = {}
+        placeholders = program.graph.find_nodes(op="placeholder")
+        self._sizes = [node for node in placeholders if isinstance(program.facts[node], torch.SymInt)]
+
+    def copy(self, node: fx.Node) -> None:
+        copy = self._copies[node] = self._new.graph.node_copy(node, self._copies.__getitem__)
+        private.copy_dynamo_source(node, copy)
+        if node in self.old.pure:
+            self._new.pure.add(copy)
+
+    def replace(self, holder: Holder, written: Written) -> None:
+        self._copies[holder.node] = written[0]
+
+    def source(self, holder: Holder) -> Written:
+        return self._copies[holder.node], holder.facts
+
+    def is_written_later(self, holder: Holder) -> bool:
+        return len(self._schedule.writes[holder.facts.storage]) > holder.version
+
+    def splice(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        sources: Sequence[Written],
+        origin: fx.Node,
+        shapes: Iterable[sizes.Size] = (),
+    ) -> list[Written]:
+        """Appends a trace of `function(*sources)`. It may also use the symbolic sizes in `shapes`."""
+        symbols = sizes.symbols(shapes)
+        known = [node for node in self._sizes if sizes.symbolic(self.old.facts[node]) in symbols]
+        facts: list[TensorFacts] = []
+
+        def traced(*arguments: Tensor) -> list[Tensor]:
+            results = list(function(*arguments[len(known) :]))
+            facts[:] = map(TensorFacts.of, results)
+            return results
+
+        trace = private.trace(traced, [*map(self.old.facts.get, known), *(x.stand_in() for _, x in sources)])
+        nodes = [*(self._copies[node] for node in known), *(node for node, _ in sources)]
+        given = dict(zip(trace.find_nodes(op="placeholder"), nodes, strict=True))
+        for node in trace.nodes:
+            if node.op == "call_function":
+                args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+                given[node] = self._new.graph.call_function(node.target, args, kwargs)
+                inherit_meta(origin, given[node])
+        results = [given[node] for node in trace.output_node().args[0]]  # type: ignore[union-attr, index]
+        return list(zip(results, facts, strict=True))
+
+    def finish(self) -> fx.Graph:
+        graph, live = self._new.graph, live_nodes(self._new)
+        for node in reversed(graph.nodes):
+            if node not in live:
+                graph.erase_node(node)
+        graph.lint()
+        return graph
