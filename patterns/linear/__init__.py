@@ -1,0 +1,1 @@
+"""Linear layers with the pointwise code after them, alone and in chains."""

@@ -1,0 +1,2 @@
+def launches(*a):
+    raise NotImplementedError

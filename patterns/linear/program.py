@@ -1,0 +1,184 @@
+"""What the linear ops run. A network's backward pass is a program of the same kind as its forward pass."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusion_backend.pattern import Expression
+
+MAX_WIDTH = 256  # of the layers of a chain; a single layer may have any
+MAX_LAYERS = 32
+
+# For each precision, the dtype that the factors of a product are cast to.
+FACTOR_DTYPES = {"float32": torch.float32, "tf32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Term(NamedTuple):
+    """`value @ part.T`, or `value @ part` if transposed, where `part = weight[:, start:stop]`."""
+
+    value: int
+    weight: int
+    start: int
+    stop: int
+    transposed: bool = False
+
+    def factor(self, weight: Tensor) -> Tensor:
+        """The part as [outputs, inputs]."""
+        part = weight[:, self.start : self.stop]
+        return part.T if self.transposed else part
+
+
+@dataclass(frozen=True)
+class Step:
+    """`results = expression(sum(terms), *operands)`. The results are [rows, width], and the operands broadcast."""
+
+    width: int
+    terms: tuple[Term, ...]
+    operands: tuple[int, ...]
+    expression: Expression
+    results: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return *(term.value for term in self.terms), *self.operands
+
+    def only(self, wanted: set[int]) -> Step:
+        """The step without its other results, and without what only they need."""
+        kept = [i for i, result in enumerate(self.results) if result in wanted]
+        y, *names = self.expression.inputs
+        expression = Expression.join(self.expression.inputs, *map(self.expression.output, kept))
+        operands = {name: value for name, value in zip(names, self.operands, strict=True) if expression.reads(name)}
+        return Step(
+            self.width,
+            self.terms if expression.reads(y) else (),
+            tuple(operands.values()),
+            replace(expression, inputs=(y, *operands)),
+            tuple(self.results[i] for i in kept),
+            tuple(self.dtypes[i] for i in kept),
+        )
+
+
+@dataclass(frozen=True)
+class Total:
+    """A sum over the rows: `left.T @ cat(right, 1)`, or `left.sum(0)` if `right` is empty."""
+
+    left: int
+    right: tuple[int, ...]
+    dtype: torch.dtype
+    column_major: bool = False
+
+
+@dataclass(frozen=True)
+class Program:
+    """Values are known by numbers. The first input is [rows, width]. An op returns the outputs, then the totals."""
+
+    precision: str
+    inputs: tuple[int, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    totals: tuple[Total, ...] = ()
+
+    def __str__(self) -> str:
+        steps = [(s.width, s.terms, s.operands, str(s.expression), s.results, s.dtypes) for s in self.steps]
+        totals = [(total.left, total.right, total.dtype, total.column_major) for total in self.totals]
+        fields = self.precision, self.inputs, steps, self.outputs, totals
+        return json.dumps(fields, separators=(",", ":"), default=_DTYPE_NAMES.__getitem__)
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def parse(text: str) -> Program:
+        precision, inputs, steps, outputs, totals = json.loads(text)
+        return Program(
+            precision,
+            tuple(inputs),
+            tuple(
+                Step(
+                    width,
+                    tuple(Term(*term) for term in terms),
+                    tuple(operands),
+                    Expression.parse(expression),
+                    tuple(results),
+                    tuple(DTYPES[name] for name in dtypes),
+                )
+                for width, terms, operands, expression, results, dtypes in steps
+            ),
+            tuple(outputs),
+            tuple(Total(left, tuple(right), DTYPES[dtype], order) for left, right, dtype, order in totals),
+        )
+
+    @property
+    def factor_dtype(self) -> torch.dtype:
+        return FACTOR_DTYPES[self.precision]
+
+    def pruned(self) -> Program:
+        """The program without the inputs that it does not read, and the steps that lead nowhere or to an input."""
+        needed = {self.inputs[0], *self.outputs, *(x for total in self.totals for x in (total.left, *total.right))}
+        steps = []
+        for step in reversed(self.steps):
+            if wanted := needed.intersection(step.results).difference(self.inputs):
+                steps.append(step := step.only(wanted))
+                needed.update(step.reads, (term.weight for term in step.terms))
+        return replace(self, inputs=tuple(x for x in self.inputs if x in needed), steps=tuple(reversed(steps)))
+
+    def stand_ins(self, inputs: Sequence[Tensor]) -> dict[int, Tensor]:
+        """A tensor for each value: the inputs, and empty ones. Raises unless the kernels could index them safely."""
+        _require(self.precision in FACTOR_DTYPES, f"the precision must be one of {', '.join(FACTOR_DTYPES)}")
+        _require(len(inputs) == len(self.inputs) > 0, f"expected {len(self.inputs)} tensors, not {len(inputs)}")
+        _require(inputs[0].dim() == 2, "the first tensor must be [rows, width]")
+        rows, values = inputs[0].shape[0], dict(zip(self.inputs, inputs, strict=True))
+
+        def known(numbers: Iterable[int]) -> list[Tensor]:
+            _require(all(number in values for number in numbers), "a value is read before it is computed")
+            return [values[number] for number in numbers]
+
+        for step in self.steps:
+            _require(step.width > 0, "a layer has no outputs")
+            for term in step.terms:
+                value, weight = known((term.value, term.weight))
+                _require(term.weight in self.inputs and weight.dim() == 2, "a weight must be a matrix and an input")
+                _require(0 <= term.start < term.stop <= weight.shape[1], "a weight has too few columns")
+                width, depth = term.factor(weight).shape
+                _require(value.shape == (rows, depth) and width == step.width, "a product's sizes do not fit")
+            for operand in known(step.operands):
+                sizes = zip(reversed(operand.shape), (step.width, rows), strict=False)
+                _require(
+                    operand.dim() <= 2 and all(a == 1 or a == b for a, b in sizes), "an operand does not broadcast"
+                )
+            _require(len(step.expression.inputs) == 1 + len(step.operands), "an expression has other operands")
+            _require(len(step.expression.outputs) == len(step.results), "an expression has other results")
+            _require(values.keys().isdisjoint(step.results), "a value is computed twice")
+            for result, dtype in zip(step.results, step.dtypes, strict=True):
+                values[result] = inputs[0].new_empty((rows, step.width), dtype=dtype)
+        known(self.outputs)
+        _require(
+            len({*self.inputs, *self.outputs}) == len(self.inputs + self.outputs), "an output must be a new tensor"
+        )
+        for total in self.totals:
+            factors = known((total.left, *total.right))
+            _require(all(x.dim() == 2 and x.shape[0] == rows for x in factors), "a total needs [rows, width] values")
+        return values
+
+    def empty_results(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        values = self.stand_ins(inputs)
+        results = [values[output] for output in self.outputs]
+        for total in self.totals:
+            left = values[total.left]
+            shape = (left.shape[1], sum(values[x].shape[1] for x in total.right)) if total.right else left.shape[1:]
+            strides = (1, shape[0]) if total.column_major else (*shape[1:], 1)
+            results.append(left.new_empty_strided(shape, strides, dtype=total.dtype))
+        return results
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(f"fusion::linear: {problem}")
