@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-import torch.compiler.config
 from torch import fx
 
 from . import registry, torch_private
@@ -27,7 +25,7 @@ class _Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        settings = Options.parse(options, registry.families())
+        settings = Options.parse(options, registry.families(), mode)
         remainder = self._remainder(mode, settings)
         patterns = [pattern for pattern in registry.patterns() if not settings.excludes(pattern.family)]
         can_run = settings.fuse == "always" or any(tensor.is_cuda for tensor in example_tensors(module))
@@ -38,8 +36,7 @@ class _Backend:
         # A mode or an option of Inductor's may ask for more than code, such as CUDA graphs.
         if mode in (None, "default") and not settings.inductor and (call := direct_call(module, inputs)):
             return call
-        config: Any = torch.compiler.config
-        with config.patch(cache_key_tag=config.cache_key_tag + registry.fingerprint()):
+        with registry.tagged_caches():
             return remainder(module, inputs)
 
     def _remainder(self, mode: str | None, settings: Options) -> torch_private.Compiler:

@@ -20,9 +20,10 @@ class Options:
     only: Sequence[str] | None = None
     skip: Sequence[str] | None = None
     inductor: Mapping[str, Any] = field(default_factory=dict)
+    tune: bool = False  # whether to time candidates, as Inductor does under max-autotune
 
     @staticmethod
-    def parse(given: Mapping[str, Any] | None, families: Sequence[str]) -> Options:
+    def parse(given: Mapping[str, Any] | None, families: Sequence[str], mode: str | None = None) -> Options:
         ours, theirs = {}, {}
         for key, value in (given or {}).items():
             if key in _CHOICES:
@@ -36,7 +37,10 @@ class Options:
             else:
                 known = [*_CHOICES, *_FAMILY_LISTS, *inductor_option_names()]
                 raise ValueError(f"unknown option {key!r}; the nearest is {_nearest(key, known)!r}")
-        return Options(**ours, inductor=theirs)
+        tune = (mode or "").startswith("max-autotune") or any(
+            theirs.get(key) for key in ("max_autotune", "max-autotune")
+        )
+        return Options(**ours, inductor=theirs, tune=tune)
 
     def excludes(self, family: str) -> str:
         """Why the options rule this family out, or ""."""

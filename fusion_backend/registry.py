@@ -2,8 +2,12 @@
 
 import functools
 import inspect
+from contextlib import AbstractContextManager
 from importlib import metadata
 from pathlib import Path
+from typing import Any
+
+import torch.compiler.config
 
 from .compiler.match import Pattern
 from .compiler.network import NetworkPattern
@@ -30,3 +34,9 @@ def fingerprint() -> str:
     for pattern in patterns():
         files.update(Path(inspect.getfile(pattern.rewrite)).parent.glob("*.py"))
     return digest(path.read_bytes().hex() for path in sorted(files))
+
+
+def tagged_caches() -> AbstractContextManager[None]:
+    """Adds the fingerprint to the keys of PyTorch's caches, for compiling a graph that holds fused ops."""
+    config: Any = torch.compiler.config
+    return config.patch(cache_key_tag=config.cache_key_tag + fingerprint())

@@ -11,6 +11,7 @@ from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.utils import graph_break_reasons
+from torch._functorch import config as aot_config
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload, OpOverloadPacket
@@ -95,6 +96,17 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
     # A graph may leave grad mode switched, and torch.cond asks the tracing context for the mode.
     grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
     with mode, enable_python_dispatcher(), unbacked, grad_mode, tracing(TracingContext(mode)):
+        yield
+
+
+@contextlib.contextmanager
+def separate_compilation() -> Iterator[None]:
+    """Lets Inductor compile and run a graph of ours, while Dynamo is in the middle of compiling the user's.
+
+    Dynamo holds a lock that Inductor needs for a backward graph. So this has to happen in Dynamo's thread,
+    and the backward graph must not be left for autograd's thread to compile.
+    """
+    with tracing(None), aot_config.patch(force_non_lazy_backward_lowering=True):  # type: ignore[attr-defined]
         yield
 
 

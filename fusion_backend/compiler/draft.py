@@ -34,6 +34,14 @@ class Read:
         return tuple(map(extent, self.groups))
 
     @property
+    def along_rows(self) -> bool:
+        return len(self.groups) == 2 and bool(self.groups[0])
+
+    @property
+    def along_columns(self) -> bool:
+        return bool(self.groups and self.groups[-1])
+
+    @property
     def dtype(self) -> torch.dtype:
         """A mask is read as zeros and ones."""
         return torch.float32 if self.holder.facts.dtype == torch.bool else self.holder.facts.dtype
@@ -164,7 +172,7 @@ class Draft:
 
     def _admit(self, source: Computed, x: Indexed, rows: Axes, columns: Axes) -> bool:
         after, before = [], [x.term.node, *(holder.node for holder in x.term.producers)]
-        for read in _new_reads(source):
+        for read in new_reads(source):
             earlier, later = self.schedule.writes_around(read.holder.facts.storage, read.holder.version)
             after += [read.holder.node, *earlier]
             before += later
@@ -212,7 +220,7 @@ class Draft:
         if x.term.op == "const":
             return str(x.term.detail)
         if member := self.members.get(x.term):
-            if member.axes(x.axes) not in ((rows, columns), (rows, ())):
+            if member.axes(x.axes) != (rows, columns):
                 raise _Unreadable
             return member.source
         if not x.term.holders and x.term.pointwise and x.term.op != "unknown":  # such as addmm's scaled addend
@@ -239,13 +247,13 @@ class Draft:
         raise _Unreadable
 
 
-def _new_reads(source: Computed) -> Iterator[Read]:
+def new_reads(source: Computed) -> Iterator[Read]:
     """What it reads itself, and not by way of a member."""
     for operand in source.operands:
         if isinstance(operand, Read):
             yield operand
         elif isinstance(operand, Pointwise) and operand.layer is None:
-            yield from _new_reads(operand)
+            yield from new_reads(operand)
 
 
 def _split(x: Indexed) -> Iterator[tuple[Indexed, Axes]]:

@@ -16,6 +16,7 @@ from ..expression.functions import FUNCTIONS
 from ..torch_private import OpOverload, OpOverloadPacket, tree_leaves, tree_map, tree_map_only
 from . import sizes
 from .effects import has_effect
+from .plain_calls import as_leaky_relu, is_idle_dropout, is_masked_fill
 from .program import Program, TensorFacts
 
 aten = torch.ops.aten
@@ -85,9 +86,12 @@ def _kind(value: Any) -> Any:
     return (value.shape, value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else value
 
 
+def _autocast() -> dict[str, torch.dtype]:
+    return {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)}
+
+
 def _state() -> Hashable:
-    autocast = [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")]
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *autocast
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *_autocast().items()
 
 
 def _out_of_place(op: OpOverload) -> OpOverload | None:
@@ -157,6 +161,7 @@ class _Expander(fx.Interpreter):
     def _record(self, node: fx.Node, value: Any) -> None:
         self._values[node] = value
         self.program.facts[node] = _facts(value)
+        self.program.autocast[node] = _autocast()
         if not torch.is_grad_enabled():
             self.program.without_grad.add(node)
         if isinstance(value, torch.SymInt):
@@ -201,7 +206,11 @@ class _Expander(fx.Interpreter):
 
         def run(*stand_ins: Any) -> Any:
             given = dict(zip(inputs, stand_ins, strict=True))
-            result = getattr(self, node.op)(node.target, *fx.map_arg((args, kwargs), given.__getitem__))
+            positional, keywords = fx.map_arg((args, kwargs), given.__getitem__)
+            if is_masked_fill(node.target, positional):
+                positional[0].masked_fill_(*positional[1:])
+                return None
+            result = getattr(self, node.op)(node.target, positional, keywords)
             return tuple(result) if isinstance(result, tuple | list) else result
 
         if key not in self._traces:
@@ -222,6 +231,10 @@ class _Expander(fx.Interpreter):
         return copied(trace.output_node().args[0])
 
     def _call(self, source: fx.Node, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> fx.Node:
+        if is_idle_dropout(target, args, kwargs):
+            return args[0]
+        if plain := as_leaky_relu(target, args, kwargs):
+            return self._call(source, *plain, {})
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), self._values.__getitem__)
         value = target(*fake_args, **fake_kwargs)
         # Reading a size from an inner tensor would count as a use of that tensor.
@@ -229,7 +242,7 @@ class _Expander(fx.Interpreter):
             return self._sizes[sizes.symbolic(value)]
         returns_input = isinstance(value, Tensor) and bool(args) and value is fake_args[0]
         in_place = isinstance(target, OpOverload) and private.schema(target).is_mutable
-        if returns_input and not in_place:  # idle dropout, or a cast that changes nothing
+        if returns_input and not in_place:  # such as a cast that changes nothing
             return args[0]
 
         node = self.program.graph.call_function(target, args, dict(kwargs))

@@ -15,8 +15,8 @@ from .sizes import Size
 class Value:
     """A tensor that a network reads or computes.
 
-    What it computes is [rows, width], and so is a piece of a stream. An operand of an expression only
-    broadcasts to that. The formula's other tensors have one dim for each of their axes.
+    What it computes is [rows, width], and so is a piece of a stream. An input that is an operand of an
+    expression only broadcasts to that. The formula's other tensors have one dim for each of their axes.
     """
 
     shape: tuple[Size, ...]

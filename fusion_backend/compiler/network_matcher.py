@@ -1,6 +1,7 @@
 """Searches a graph for networks. Each grows forward from the first product that no earlier one has taken."""
 
 import heapq
+import math
 from collections.abc import Iterable, Iterator, Set
 
 from torch import fx
@@ -8,7 +9,7 @@ from torch import fx
 from ..expression.functions import FUNCTIONS
 from ..report import Miss
 from . import sizes
-from .draft import Draft, Pointwise, Read
+from .draft import Draft, Pointwise, new_reads
 from .effects import Schedule
 from .network import NetworkPattern
 from .network_site import NetworkSite
@@ -20,6 +21,8 @@ from .vocabulary import ROUNDINGS
 
 # The number of layers over which the two factors of a seed are compared as its stream.
 _LOOKAHEAD = 3
+# A seed that is refused with all the pointwise code that follows it may be taken with less.
+_EXPRESSION_LIMITS = (MAX_EXPRESSION, 32, 8, 4, 2, 1, 0)
 # What may lie between a layer's result and the next layer's product.
 _ON_THE_WAY = ("cat", "stack", "mul", *ROUNDINGS.values())
 
@@ -76,24 +79,21 @@ class NetworkMatcher:
         self.misses.setdefault(node, Miss(self._pattern.family, source_of(node), reason))
 
     def _match_at(self, seed: Term) -> NetworkSite | None:
-        steady = [fit for fit in self._fits_at(seed) if not _widths_vary(fit)]
-        if not steady:
+        choices = _steady(self._fits_at(seed))
+        if not choices:
             self._miss(seed.node, "its widths change from call to call")
             return None
-        fit = max(steady, key=self._promise) if len(steady) > 1 else steady[0]
+        fit = max(choices, key=self._promise) if len(choices) > 1 else choices[0]
         empty, reason = Draft.empty(self._pattern.formula, self._schedule, fit), ""
-        # A product that is refused with all that follows it may be taken with less.
-        limit = MAX_EXPRESSION
-        while limit >= 0:
+        for limit in _EXPRESSION_LIMITS:
             draft, products, refusal = self._extended(empty, [fit], limit)
             if draft:
                 if cut := self._cuts.get(seed):
                     self._miss(seed.node, f"it is not fused with the layers before it, since then {cut}")
-                return NetworkSite(self._pattern, self._grown(draft, products), self._program)
-            if not refusal:
-                break
+                draft, cuts = self._grown(draft, products)
+                self._cuts |= cuts
+                return NetworkSite(self._pattern, draft, self._program)
             reason = reason or refusal
-            limit = limit // 2 if limit else -1
         if reason:
             self._miss(seed.node, reason)
         return None
@@ -103,33 +103,25 @@ class NetworkMatcher:
         draft = Draft.empty(self._pattern.formula, self._schedule, fit)
         if not draft.add_layer(fit, in_place=True):
             return 0, 0
-        queue = _Queue(self._add_expression(draft, MAX_EXPRESSION))
-        biases = sum(
-            bool(read.groups[-1]) - bool(read.groups[:-1] and read.groups[0])
-            for member in draft.members.values()
-            if isinstance(member.source, Pointwise)
-            for read in member.source.operands
-            if isinstance(read, Read) and read.groups
-        )
-        for term in queue:
-            if len(draft.layers) == _LOOKAHEAD:
-                break
-            if any(not _widths_vary(x) and draft.add_layer(x, in_place=True) for x in self._fits_at(term)):
-                queue.extend(self._add_expression(draft, MAX_EXPRESSION))
-        return len(draft.layers), biases
+        products = self._add_expression(draft, MAX_EXPRESSION)
+        sources = [member.source for member in draft.members.values() if isinstance(member.source, Pointwise)]
+        reads = [x for source in sources for x in new_reads(source)]
+        biases = sum(x.along_columns - x.along_rows for x in reads)
+        return len(self._grown(draft, products, _LOOKAHEAD)[0].layers), biases
 
-    def _grown(self, draft: Draft, products: list[Term]) -> Draft:
-        queue = _Queue(products)
+    def _grown(self, draft: Draft, products: list[Term], layers: float = math.inf) -> tuple[Draft, dict[Term, str]]:
+        """The draft with up to so many layers, and the reason for each that `check` refused."""
+        queue, cuts = _Queue(products), {}
         for term in queue:
-            if term not in draft.members:
-                steady = [fit for fit in self._fits_at(term) if not _widths_vary(fit)]
-                larger, products, refusal = self._extended(draft, steady, MAX_EXPRESSION)
+            if term not in draft.members and len(draft.layers) < layers:
+                choices = [fit for fit in self._fits_at(term) if not _widths_vary(fit)]
+                larger, products, refusal = self._extended(draft, choices, MAX_EXPRESSION)
                 if larger:
                     draft = larger
                     queue.extend(products)
                 elif refusal:
-                    self._cuts[term] = refusal
-        return draft
+                    cuts[term] = refusal
+        return draft, cuts
 
     def _extended(self, draft: Draft, choices: list[Fit], limit: int) -> tuple[Draft | None, list[Term], str]:
         """A copy with one more layer, and the products that this feeds. Or None, and the reason that `check` gave."""
@@ -181,13 +173,19 @@ class NetworkMatcher:
                 self._miss(term.node, f"{describe(term.node)} follows a layer, and there is no CUDA code for it")
             elif term.op == "leaf" and term.node in computed and any(x.live and x.pointwise for x in term.users):
                 holder = term.holders[0]
-                barriers = self._schedule.barriers[computed[term.node].region : term.region]
+                barriers = self._schedule.barriers[computed.pop(term.node).region : term.region]
                 writes, _ = self._schedule.writes_around(holder.facts.storage, holder.version)
                 if barriers:
                     cause = f"{describe(barriers[0])} may change tensors or modes"
                 else:
                     cause = f"{describe(writes[0])} writes in place to a tensor that is visible elsewhere"
                 self._miss(term.users[0].node, f"it is not fused with the layer before it, since {cause}")
+
+
+def _steady(choices: list[Fit]) -> list[Fit]:
+    """Those with static widths, if there are any."""
+    static = [fit for fit in choices if not sizes.symbols(axis.size for axis in fit.columns + fit.summed)]
+    return static or [fit for fit in choices if not _widths_vary(fit)]
 
 
 def _widths_vary(fit: Fit) -> bool:

@@ -20,8 +20,10 @@ from .lift import lift
 from .match import Pattern
 from .matcher import interrupted
 from .network import NetworkPattern
+from .network_site import NetworkSite
 from .program import describe, source_of
 from .rewrite import rewrite
+from .tuning import measured_slower
 
 
 @dataclass
@@ -80,7 +82,11 @@ def transform(
             return reason
         if options.fuse == "always":
             return ""
-        return why_no_kernels(site.device, build=not explaining) or site.slower() or ""
+        if reason := why_no_kernels(site.device, build=options.tune or not explaining):
+            return reason
+        if options.tune and isinstance(site, NetworkSite):
+            return measured_slower(site, program, schedule, options.inductor) or ""
+        return site.slower() or ""
 
     program = expand(module, inputs)
     functionalise(program)

@@ -59,6 +59,8 @@ class Program:
     pure: set[fx.Node] = field(default_factory=set)
     # Nodes that run with grad mode off.
     without_grad: set[fx.Node] = field(default_factory=set)
+    # For each node, the dtype that autocast has for each type of device on which it is on.
+    autocast: dict[fx.Node, dict[str, torch.dtype]] = field(default_factory=dict)
     # The number in each `torch.tensor(number)`. The call stays, since the compiler may need that number as an index.
     literals: dict[fx.Node, float] = field(default_factory=dict)
     # For in-place calls: an op that gives the same values, in a new tensor with the same layout.

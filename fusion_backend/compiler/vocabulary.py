@@ -336,10 +336,12 @@ def _matmul(terms: Terms, call: Call) -> Indexed | None:
 def _addmm(terms: Terms, call: Call) -> Indexed | None:
     base, a, b = call.arguments[:3]
     beta, alpha, apply = call.get("beta"), call.get("alpha"), functools.partial(_apply, terms, call.result.dtype)
-    # With beta 0, the addend's NaNs are ignored.
-    product = (
-        _product(terms, call, call.name, a, b) if _is_number(alpha) and _is_number(beta) and alpha * beta else None
-    )
+    # With beta 0, the addend's NaNs are ignored, and yet it gets a gradient of zeros.
+    if not (_is_number(alpha) and _is_number(beta) and alpha) or (beta == 0 and base.facts.requires_grad):
+        return None
+    product = _product(terms, call, call.name, a, b)
+    if beta == 0:
+        return product and apply("mul", product, alpha)
     return product and apply("add", apply("mul", base, beta), apply("mul", product, alpha))
 
 

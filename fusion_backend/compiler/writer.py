@@ -1,6 +1,7 @@
 """Builds the rewritten graph, from copies of the old one's nodes and from traces of replacements."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -20,15 +21,23 @@ class Writer:
     def __init__(self, program: Program, schedule: Schedule) -> None:
         self.old, self._schedule = program, schedule
         self._new = Program(fx.Graph(), program.mode)
-        self._copies: dict[fx.Node, fx.Node] = {}
+        self._copies: dict[fx.Node, Any] = {}
         placeholders = program.graph.find_nodes(op="placeholder")
-        self._sizes = [node for node in placeholders if isinstance(program.facts[node], torch.SymInt)]
+        self.symbols = [node for node in placeholders if isinstance(program.facts[node], torch.SymInt)]
 
     def copy(self, node: fx.Node) -> None:
         copy = self._copies[node] = self._new.graph.node_copy(node, self._copies.__getitem__)
         private.copy_dynamo_source(node, copy)
         if node in self.old.pure:
             self._new.pure.add(copy)
+
+    def declare(self, node: fx.Node) -> None:
+        """Makes the node an input of the new graph."""
+        self._copies[node] = self._new.graph.placeholder(f"input_{len(self._copies)}")
+
+    def fix(self, node: fx.Node, value: int | None) -> None:
+        """Writes a number wherever the node is used."""
+        self._copies[node] = value
 
     def replace(self, holder: Holder, written: Written) -> None:
         self._copies[holder.node] = written[0]
@@ -48,7 +57,7 @@ class Writer:
     ) -> list[Written]:
         """Appends a trace of `function(*sources)`. It may also use the symbolic sizes in `shapes`."""
         symbols = sizes.symbols(shapes)
-        known = [node for node in self._sizes if sizes.symbolic(self.old.facts[node]) in symbols]
+        known = [node for node in self.symbols if sizes.symbolic(self.old.facts[node]) in symbols]
         facts: list[TensorFacts] = []
 
         def traced(*arguments: Tensor) -> list[Tensor]:
@@ -67,7 +76,10 @@ class Writer:
         results = [given[node] for node in trace.output_node().args[0]]  # type: ignore[union-attr, index]
         return list(zip(results, facts, strict=True))
 
-    def finish(self) -> fx.Graph:
+    def finish(self, outputs: Sequence[fx.Node] = ()) -> fx.Graph:
+        """`outputs` are for a graph to which the old one's output node was not copied."""
+        if outputs:
+            self._new.graph.output(tuple(self._copies[node] for node in outputs))
         graph, live = self._new.graph, live_nodes(self._new)
         for node in reversed(graph.nodes):
             if node not in live:

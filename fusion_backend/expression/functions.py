@@ -39,7 +39,7 @@ def _norm_root(squares: torch.Tensor) -> torch.Tensor:
 
 _INVERSES = "acos acosh asin asinh atan atanh"
 _LIBM = f"{_INVERSES} cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 rsqrt sin sinh sqrt tan tanh"
-_ACTIVATIONS = "gelu hardsigmoid hardswish log_sigmoid mish relu silu"
+_ACTIVATIONS = "gelu hardsigmoid hardswish log_sigmoid mish relu silu sinc"
 _SELU = 1.6732632423543772, 1.0507009873554805  # alpha and scale
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
@@ -63,6 +63,10 @@ FUNCTIONS: dict[str, Function] = {
     "minimum": Function(2, torch.minimum, "min_or_nan({0}, {1})"),
     "clamp_min": Function(1, torch.clamp_min, "max_or_nan({0}, {1})", constants=1),
     "clamp_max": Function(1, torch.clamp_max, "min_or_nan({0}, {1})", constants=1),
+    # The clamps with tensors for bounds. At a tie, they differ from `maximum` and `minimum` in their gradients.
+    "at_least": Function(2, torch.clamp_min, "max_or_nan({0}, {1})"),
+    "at_most": Function(2, torch.clamp_max, "min_or_nan({0}, {1})"),
+    "between": Function(3, torch.clamp, "min_or_nan(max_or_nan({0}, {1}), {2})"),
     "where": Function(3, lambda test, a, b: torch.where(test.bool(), a, b), "{0} ? {1} : {2}"),
     "detach": Function(1, torch.detach, "{0}"),
     "real": Function(1, lambda test: test.float(), "float({0})"),
@@ -105,6 +109,7 @@ _ALIASES = {
     "special_exp2": "exp2",
     "special_expit": "sigmoid",
     "special_expm1": "expm1",
+    "special_sinc": "sinc",
     "special_log1p": "log1p",
     "subtract": "sub",
     "true_divide": "div",
@@ -166,6 +171,10 @@ def spell(name: str, arguments: Sequence[Any], boolean: bool, call: Callable[...
             return spell("clamp_min", [x, low], boolean, call)
         case "clamp", x, None, high:
             return spell("clamp_max", [x, high], boolean, call)
+        case "clamp_min" | "clamp_max", x, bound if not _is_number(bound):
+            return call("at_least" if name == "clamp_min" else "at_most", x, bound)
+        case "clamp", x, low, high if not (_is_number(low) and _is_number(high)):
+            return call("between", x, low, high)
         case "selu", x:
             return call("elu", x, *_SELU, 1)
         case "celu", x, float(alpha) | int(alpha) if alpha:

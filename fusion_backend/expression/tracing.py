@@ -4,6 +4,7 @@ Autograd's own formulas are recorded, not derived again, so kinks, NaN and `deta
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -64,6 +65,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         aten.hardshrink_backward.default: _shrink_backward,
         aten.softshrink.default: lambda x, limit=0.5: _shrink_backward(x - x.sign() * limit, x, limit),
         aten.softshrink_backward.default: _shrink_backward,
+        aten.sinc.default: lambda x: torch.where(x == 0, 1.0, torch.sin(math.pi * x) / (math.pi * x)),
         aten.lerp.Tensor: _lerp,
         aten.logaddexp.default: _logaddexp,
         aten.relu.default: lambda x: x.clamp_min(0.0),

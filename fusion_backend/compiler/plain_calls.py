@@ -1,0 +1,57 @@
+"""Calls that look like random draws or scatters, and are pointwise or idle with the arguments that they are given."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..expression.functions import all_arguments
+from ..torch_private import OpOverload
+from . import sizes
+
+aten = torch.ops.aten
+
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+
+
+def is_idle_dropout(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if _name(target) not in _DROPOUTS:
+        return False
+    _, probability, training = all_arguments(target, args, kwargs)
+    return not training or (isinstance(probability, int | float) and probability == 0)
+
+
+def as_leaky_relu(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, tuple[Any, ...]] | None:
+    """The call that `rrelu` stands for in eval mode."""
+    if _name(target) != "rrelu":
+        return None
+    x, lower, upper, training, _ = all_arguments(target, args, kwargs)
+    if training or not all(isinstance(bound, int | float) for bound in (lower, upper)):
+        return None
+    return aten.leaky_relu_.default if target is aten.rrelu_.default else aten.leaky_relu.default, (
+        x,
+        (lower + upper) / 2,
+    )
+
+
+def is_masked_fill(target: Any, values: Sequence[Any]) -> bool:
+    """Whether the call is `x[mask] = number`, with a mask of the tensor's shape."""
+    if target is not operator.setitem:
+        return False
+    x, mask, number = values
+    return (
+        isinstance(x, Tensor)
+        and isinstance(mask, Tensor)
+        and isinstance(number, int | float)
+        and x.is_floating_point()
+        and (mask.dtype, mask.device) == (torch.bool, x.device)
+        and sizes.all_equal(mask.shape, x.shape)
+    )
+
+
+def _name(target: Any) -> str:
+    """The name of an ATen op, which its in-place form shares."""
+    known = isinstance(target, OpOverload) and target.namespace == "aten"
+    return target.overloadpacket.__name__.removesuffix("_") if known else ""
