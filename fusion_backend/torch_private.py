@@ -59,6 +59,11 @@ def is_functorch_wrapper(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def untracked_view(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, in a tensor that autograd does not take for a view. `matmul` returns such a one."""
+    return torch.ops.aten._unsafe_view(tensor, tensor.shape)
+
+
 def uses_forward_ad(graph: fx.Graph) -> bool:
     # By name, since Dynamo calls the function in torch._C in 2.11, and a wrapper of it in 2.13.
     enters = any(getattr(node.target, "__name__", "") == "_enter_dual_level" for node in graph.nodes)

@@ -5,10 +5,15 @@ import inspect
 import pytest
 import torch
 from models import chain, plain_step, planar
-from support import DEVICE, check_agrees, forward_ops, fused_calls, report_on
+from support import ALWAYS, DEVICE, check_agrees, forward_ops, fused_calls, report_on
 from torch import nn
 
 import fusion_backend
+
+
+def of_planar_flow(items):
+    """The dot product in a step that is not fused is still a linear layer."""
+    return [item for item in items if item.family == "planar_flow"]
 
 
 def line_of(function, text):
@@ -51,7 +56,7 @@ def test_off_the_gpu_a_match_is_listed_and_not_applied():
 
 @pytest.mark.parametrize("options", [{"fuse": "never"}, {"skip": ["planar_flow"]}, {"only": ["vae"]}], ids=str)
 def test_an_option_that_rules_a_match_out_is_named(options):
-    (match,) = report_on(*planar(), options).matches
+    (match,) = of_planar_flow(report_on(*planar(), options).matches)
     assert not match.applied and f"the option {next(iter(options))}" in match.reason
 
 
@@ -93,8 +98,8 @@ def switches_grad_mode(z, w, u, b):
 def test_a_near_miss_gives_its_reason_and_runs_unfused(change, reason):
     model, inputs = planar(**change, steps=1)
     report = report_on(model, inputs)
-    (miss,) = report.misses
-    assert not report.matches and miss.family == "planar_flow"
+    (miss,) = of_planar_flow(report.misses)
+    assert not of_planar_flow(report.matches)
     assert reason in miss.reason and miss.reason in str(report)
     assert fused_calls(forward_ops(model, inputs)) == 0
     check_agrees(model, inputs)
@@ -102,14 +107,22 @@ def test_a_near_miss_gives_its_reason_and_runs_unfused(change, reason):
 
 def test_float64_is_a_near_miss():
     model, (z,) = planar()
-    (miss,) = report_on(model.double(), (z.double(),)).misses
+    (miss,) = of_planar_flow(report_on(model.double(), (z.double(),)).misses)
     assert "torch.float64" in miss.reason
 
 
 def test_an_unrelated_model_has_no_near_miss():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     report = report_on(layer, (torch.randn(3, 5, 8),), {"only": ["planar_flow"]})
-    assert not [each for each in (*report.matches, *report.misses) if each.family == "planar_flow"]
+    assert not of_planar_flow([*report.matches, *report.misses])
+
+
+def test_a_family_that_is_skipped_leaves_its_layers_to_the_linear_family():
+    model, inputs = planar(steps=1)
+    assert [match.family for match in report_on(model, inputs).matches] == ["planar_flow"]
+    options = {**ALWAYS, "skip": ["planar_flow"]}
+    assert [match.family for match in report_on(model, inputs, options).matches if match.applied] == ["linear"]
+    assert any(name.startswith("fusion::linear") for name in forward_ops(model, inputs, options))
 
 
 def test_a_graph_break_is_listed_with_the_pieces_that_it_leaves():

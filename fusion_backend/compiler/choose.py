@@ -8,8 +8,10 @@ from itertools import combinations
 import networkx as nx
 from torch import fx
 
+from ..options import Options
 from ..report import Miss
 from .effects import Schedule
+from .lift import lift
 from .match import Pattern, Site
 from .matcher import Matcher
 from .network import NetworkPattern
@@ -30,13 +32,16 @@ class Choice:
 
 
 def choose(
-    patterns: Sequence[Pattern | NetworkPattern], program: Program, terms: Terms, schedule: Schedule, veto: Veto
+    patterns: Sequence[Pattern | NetworkPattern], program: Program, schedule: Schedule, options: Options, veto: Veto
 ) -> Choice:
-    """Networks get what the other patterns leave, since their layers are parts of those. Sites enter the schedule."""
+    """Networks get what the other patterns leave, since layers are parts of those. Sites to rewrite are scheduled."""
+    terms = lift(program, schedule)
     choice = _choose_largest([pattern for pattern in patterns if isinstance(pattern, Pattern)], terms, schedule, veto)
     for pattern in patterns:
         if isinstance(pattern, NetworkPattern):
-            matcher = NetworkMatcher(pattern, program, terms, schedule, _left_over(terms, list(choice.sites)))
+            wanted = not options.excludes(pattern.family)
+            rivals = [site for site in choice.sites if not (wanted and options.excludes(site.pattern.family))]
+            matcher = NetworkMatcher(pattern, program, terms, schedule, _left_over(terms, rivals))
             for site in matcher.sites():
                 choice.sites[site] = veto(site)
                 if not choice.sites[site]:

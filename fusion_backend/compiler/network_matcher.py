@@ -162,8 +162,10 @@ class NetworkMatcher:
         return products
 
     def _is_factor(self, term: Term) -> bool:
-        """Whether the term is only the multiplication inside a sum of products."""
-        return not term.readers and all(user.op == "sum" for user in term.users if user.live) and term.op == "mul"
+        """Whether the term is only the multiplication in a layer or in a sum of squares, and so not worth storing."""
+        square = len({x.term for x in term.operands}) == 1
+        summed = (user.op == "sum" and (square or self._fits_at(user)) for user in term.users if user.live)
+        return term.op == "mul" and not term.readers and all(summed)
 
     def _explain_ends(self, computed: dict[fx.Node, Term]) -> None:
         """Says where code that a network could have taken follows it, and what is in the way."""

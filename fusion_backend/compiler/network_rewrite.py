@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, fx
 
+from ..torch_private import untracked_view
 from . import layout, sizes
 from .draft import Read
 from .network_site import NetworkSite
@@ -38,17 +39,23 @@ class NetworkReplacement:
         axes = [Axis(sizes.simplified(size)) for size in term.sizes]
         groups = self._site.outputs[term].axes(axes)
 
-        def finish(tensor: Tensor) -> list[Tensor]:
-            labels = [group[0] if group else None for group in groups]
+        def finish(result: Tensor) -> list[Tensor]:
+            tensor, labels = result, [group[0] if group else None for group in groups]
             if any(len(group) > 1 for group in groups):
                 tensor = layout.split(tensor, groups, {axis: axis.size for axis in axes})
                 labels = [axis for group in groups for axis in group]
             tensor = layout.align(tensor, labels, layout.labels_of(holder, axes))
-            if len(term.producers) > 1:  # the model's tensors do not share memory, and it may go on to write to them
-                tensor = tensor.clone()
             if self._site.tracked and not holder.facts.requires_grad:
                 tensor = tensor.detach()
-            return [layout.conform(tensor, holder.facts)]
+            tensor = layout.conform(tensor, holder.facts)
+            # The model's tensors share no memory with each other, or with what the replacement saves.
+            if len(term.producers) > 1 or self._writer.is_written_later(holder):
+                return [tensor.clone()]
+            # AOTAutograd rebuilds outputs that share memory by replaying views, and would replay ours too.
+            if self._writer.is_returned_twice(holder):
+                return [tensor.clone()]
+            # The model's tensor was no view, and autograd is stricter with views.
+            return [tensor if tensor is result else untracked_view(tensor)]
 
         self._writer.replace(holder, *self._writer.splice(finish, [self._results[term]], node, term.sizes))
 

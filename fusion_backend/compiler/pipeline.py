@@ -91,7 +91,7 @@ def transform(
     program = expand(module, inputs)
     functionalise(program)
     schedule = Schedule(program)
-    choice = choose(patterns, program, lift(program, schedule), schedule, veto)
+    choice = choose(patterns, program, schedule, options, veto)
     if explaining and (len(schedule.barriers) > 1 or any(schedule.writes.values())):
         trusting = lift(program, schedule, trusting=True)
         for pattern in (pattern for pattern in patterns if isinstance(pattern, Pattern)):

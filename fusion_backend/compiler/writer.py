@@ -1,5 +1,6 @@
 """Builds the rewritten graph, from copies of the old one's nodes and from traces of replacements."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ class Writer:
         self.old, self._schedule = program, schedule
         self._new = Program(fx.Graph(), program.mode)
         self._copies: dict[fx.Node, Any] = {}
+        self._returned = Counter(s for x in program.graph.output_node().all_input_nodes for s in program.storages(x))
         placeholders = program.graph.find_nodes(op="placeholder")
         self.symbols = [node for node in placeholders if isinstance(program.facts[node], torch.SymInt)]
 
@@ -47,6 +49,10 @@ class Writer:
 
     def is_written_later(self, holder: Holder) -> bool:
         return len(self._schedule.writes[holder.facts.storage]) > holder.version
+
+    def is_returned_twice(self, holder: Holder) -> bool:
+        """Whether several different outputs of the graph are in the tensor's memory."""
+        return self._returned[holder.facts.storage] > 1
 
     def splice(
         self,
