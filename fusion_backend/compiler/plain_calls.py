@@ -30,10 +30,8 @@ def as_leaky_relu(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     x, lower, upper, training, _ = all_arguments(target, args, kwargs)
     if training or not all(isinstance(bound, int | float) for bound in (lower, upper)):
         return None
-    return aten.leaky_relu_.default if target is aten.rrelu_.default else aten.leaky_relu.default, (
-        x,
-        (lower + upper) / 2,
-    )
+    op = aten.leaky_relu_.default if target is aten.rrelu_.default else aten.leaky_relu.default
+    return op, (x, (lower + upper) / 2)
 
 
 def is_masked_fill(target: Any, values: Sequence[Any]) -> bool:
