@@ -12,6 +12,7 @@ import torch.compiler.config
 from .compiler.match import Pattern
 from .compiler.network import NetworkPattern
 from .runtime.cache import digest
+from .runtime.toolchain import source_folder
 
 # Options may name these whether or not they have patterns, so that a setting means the same in every release.
 _BUILT_IN_FAMILIES = ("linear", "vae", "conv_norm", "attention", "planar_flow")
@@ -29,8 +30,8 @@ def families() -> list[str]:
 
 @functools.cache
 def fingerprint() -> str:
-    """Changes with the Python code behind the ops, such as a backward formula, which PyTorch's caches do not see."""
-    files = set(Path(__file__).parent.rglob("*.py"))
+    """Changes with the code behind the ops, such as a backward formula, which PyTorch's caches do not see."""
+    files = {*Path(__file__).parent.rglob("*.py"), *source_folder().rglob("*.cu*")}
     for pattern in patterns():
         files.update(Path(inspect.getfile(pattern.rewrite)).parent.glob("*.py"))
     return digest(path.read_bytes().hex() for path in sorted(files))

@@ -81,6 +81,7 @@ class Derivative:
         self._terms: defaultdict[int, list[Term]] = defaultdict(list)
         self._addends = defaultdict(list, {output: [next(self._numbers)] for output in graded})
         given = [self._addends[output][0] for output in graded]
+        self._dtypes |= {x: self._dtypes[output] for x, output in zip(given, graded, strict=True)}
 
         for step in reversed(forward.steps):
             self._pull_back(step)
@@ -117,9 +118,12 @@ class Derivative:
 
     def _sum(self, width: int, terms: Sequence[Term], addends: Sequence[int], dtype: torch.dtype) -> int:
         names = ["y"] * bool(terms) + [_name(x) for x in addends]
-        expression = _substituted(Expression(("sum",), (), ("sum",)), {"sum": names}, ["y", *map(_name, addends)])
-        self._steps.append(Step(width, tuple(terms), tuple(addends), expression, (next(self._numbers),), (dtype,)))
-        return self._steps[-1].results[0]
+        operands = tuple(dict.fromkeys(addends))
+        expression = _substituted(Expression(("sum",), (), ("sum",)), {"sum": names}, ["y", *map(_name, operands)])
+        number = next(self._numbers)
+        self._steps.append(Step(width, tuple(terms), operands, expression, (number,), (dtype,)))
+        self._dtypes[number] = dtype
+        return number
 
     def _pull_back(self, step: Step) -> None:
         live = [x for x in step.results if x in self.differentiable and (self._terms[x] or self._addends[x])]
@@ -147,12 +151,20 @@ class Derivative:
         operands = dict.fromkeys([*step.operands, *step.results, *(a for x in live for a in self._addends[x])])
 
         results: dict[int, tuple[str | int, torch.dtype]] = {}
+        unchanged = {  # gradients that are passed on as they came
+            self._addends[x][0]: (name, self._dtypes[self._addends[x][0]])
+            for name, x in zip(pull.inputs[count:], step.results, strict=True)
+            if len(self._addends[x]) == 1 and x not in fed[:1]
+        }
 
         def gradient(name: str, dtype: torch.dtype, share: bool = True) -> int:
             """Equal gradients, such as those of a product and its bias, are one value."""
             wanted = pull.outputs[pull.inputs.index(name)], dtype
-            number = next((x for x in results if share and results[x] == wanted), next(self._numbers))
-            results[number] = wanted
+            known = results | unchanged
+            number = next((x for x in known if share and known[x] == wanted), None)
+            if number is None:
+                number = next(self._numbers)
+                results[number], self._dtypes[number] = wanted, dtype
             return number
 
         named = dict(zip(expression.inputs[1:], step.operands, strict=True))

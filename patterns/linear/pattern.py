@@ -12,6 +12,8 @@ from . import policy
 from .ops import linear
 from .program import DTYPES, FACTOR_DTYPES, MAX_LAYERS, MAX_WIDTH, Program, Step, Term
 
+_MAX_PIECES = 8  # each is padded to whole blocks, so more are better concatenated first
+
 
 @formula(x="*rows inputs", w="*outputs inputs")
 def layer(x: Form, w: Form) -> dict[str, Form]:
@@ -20,7 +22,7 @@ def layer(x: Form, w: Form) -> dict[str, Form]:
 
 def check(network: Network) -> str | None:
     first, *later = network.layers
-    dtypes = {value.dtype for value in network.values} - {torch.bool, *DTYPES.values()}
+    dtypes = {value.dtype for value in network.values} - {*DTYPES.values()}
     if dtypes or first.precision not in FACTOR_DTYPES:
         name = min(map(str, dtypes), default=first.precision)
         return f"it computes in {name}, and the kernels take float32, float16 and bfloat16"
@@ -33,6 +35,8 @@ def check(network: Network) -> str | None:
         return f"one layer multiplies in {first.precision} and another in {min(other)}"
     if later and (width := max(outputs for outputs, _ in shapes)) > MAX_WIDTH:
         return f"width {width} is above the limit of {MAX_WIDTH} for a chain of layers"
+    if any(len(each.stream) > _MAX_PIECES for each in network.layers):
+        return f"a layer reads at most {_MAX_PIECES} pieces of a cat"
     if len(network.layers) > MAX_LAYERS:
         return f"a chain has at most {MAX_LAYERS} layers"
     return None

@@ -1,2 +1,197 @@
-def launches(*a):
-    raise NotImplementedError
+"""Lists the launches of a program. Narrow steps share a chain kernel, and everything else is a job."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fusion_backend.pattern import Gpu, Launch
+
+from . import layout
+from .chain import Chain, ChainKernel
+from .jobs import Jobs, choose_tiling
+from .program import MAX_WIDTH, Program, Step, Total
+from .source import BLOCK, blocks_in, ceil_div, scratch
+
+MAX_ATOMIC_BLOCKS = 8192  # of 16 x 16 sums, over all tiles
+_SLAB_ROWS = 1 << 15
+_MAX_SLABS = 8
+_ROWS_PER_SUM = 2048  # that one thread block adds up for a bias
+
+_Totals = Sequence[tuple[Total, Tensor]]
+
+
+class _TooLarge(Exception):
+    """A chain has more values alive at once than shared memory holds."""
+
+
+def launches(
+    gpu: Gpu, program: Program, inputs: Sequence[Tensor], results: Sequence[Tensor], ordered: bool = True
+) -> list[Launch]:
+    rows, count = len(inputs[0]), len(program.outputs)
+    values = program.stand_ins(inputs) | dict(zip(program.outputs, results, strict=False))
+    totals = list(zip(program.totals, results[count:], strict=True))
+    if rows == 0:
+        return _zeroing(gpu, program, totals)
+    chained = _chained(gpu, program, values, rows)
+    if totals and chained and len(chained) == len(program.steps):
+        chain = Chain(program.precision, rows, chained, values, program.outputs, totals)
+        if found := _summing_on_chip(gpu, program, chain, ordered):
+            return found
+    try:
+        return _Schedule(gpu, program, values, totals, chained).launches()
+    except _TooLarge:
+        return _Schedule(gpu, program, values, totals, []).launches()
+
+
+def _chained(gpu: Gpu, program: Program, values: Mapping[int, Tensor], rows: int) -> list[Step]:
+    """The steps for the chain kernel. It gives a tile of rows to one multiprocessor, where a job can use them all."""
+    few_rows = layout.has_few_rows(gpu, rows)
+    weights = {term.weight for step in program.steps for term in step.terms}
+    if few_rows and len(weights) <= 1:
+        return []
+
+    def suits(step: Step) -> bool:
+        deep = sum(values[term.value].shape[1] for term in step.terms) > 2 * MAX_WIDTH
+        return step.width <= MAX_WIDTH and not (deep and few_rows)
+
+    return list(filter(suits, program.steps))
+
+
+def _fitting(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainKernel | None:
+    kernels = (ChainKernel(gpu, chain, each) for each in layouts)
+    fit = (k for k in kernels if k.shared_bytes <= gpu.shared_bytes and k.total_registers <= layout.TOTAL_REGISTERS)
+    return next(fit, None)
+
+
+def _summing_on_chip(gpu: Gpu, program: Program, chain: Chain, ordered: bool) -> list[Launch]:
+    """Launches in which no gradient of a layer reaches global memory, or none if the totals are too large for that."""
+    sizes = program.precision, chain.rows, max(step.width for step in chain.steps)
+    results = [result for _, result in chain.totals]
+    added = blocks_in(chain.rows) * sum(result.numel() for result in results) // BLOCK**2
+    if not ordered and added <= MAX_ATOMIC_BLOCKS and all(result.dtype == torch.float32 for result in results):
+        if kernel := _fitting(gpu, chain, layout.atomic_layouts(gpu, *sizes)):
+            return [*_zeroing(gpu, program, chain.totals), kernel.launch()]
+    if kernel := _fitting(gpu, chain, layout.accumulating_layouts(gpu, *sizes)):
+        return [kernel.launch(), *_adding_up(gpu, program, zip(kernel.partials, results, strict=True))]
+    return []
+
+
+def _adding_up(gpu: Gpu, program: Program, stacks: Iterable[tuple[Tensor, Tensor]]) -> list[Launch]:
+    """Sums each stack of partial results, whose rows are laid out like the result."""
+    jobs = Jobs(gpu, program.precision)
+    for stack, result in stacks:
+        jobs.sum_rows(stack, _flat(result))
+    return jobs.launches()
+
+
+def _zeroing(gpu: Gpu, program: Program, totals: _Totals) -> list[Launch]:
+    return _adding_up(gpu, program, ((_flat(result)[:0], result) for _, result in totals))
+
+
+def _flat(result: Tensor) -> Tensor:
+    return result.as_strided((1, result.numel()), (result.numel(), 1))
+
+
+class _Schedule:
+    """Runs a program in waves of a chain and some jobs, which hand on their values through global memory.
+
+    With many rows, those values would take as much memory again as the saved activations. So the rows pass in slabs.
+    """
+
+    def __init__(
+        self, gpu: Gpu, program: Program, values: Mapping[int, Tensor], totals: _Totals, chained: Sequence[Step]
+    ) -> None:
+        self._gpu, self._program, self._values, self._totals = gpu, program, values, totals
+        self._rows = len(values[program.inputs[0]])
+        self._chained = chained
+
+        self._waves: dict[int, int] = {}  # in which each value is computed
+        on_chip: set[int] = set()
+        for step in program.steps:
+            joins = step in chained
+            waves = (self._waves[x] + (not (joins and x in on_chip)) for x in step.reads if x in self._waves)
+            self._waves |= dict.fromkeys(step.results, max(waves, default=0))
+            on_chip.update(step.results if joins else ())
+
+        self._stored = {*program.outputs, *(self._waves.keys() - on_chip)}
+        self._stored.update(x for total, _ in totals for x in (total.left, *total.right))
+        for step in program.steps:
+            wave = self._waves[step.results[0]]
+            self._stored.update(x for x in step.reads if self._waves.get(x) != wave)
+
+        read = self._stored.union(*(step.reads for step in program.steps))
+        self._by_rows = {x for x in read if values[x].dim() == 2 and len(values[x]) == self._rows}
+        handed_on = self._stored.difference(program.inputs, program.outputs)
+        slabs = min(_MAX_SLABS, self._rows // _SLAB_ROWS, len(handed_on)) or 1
+        if any(term.weight in self._by_rows for step in program.steps for term in step.terms):
+            slabs = 1
+        self._slab_rows = ceil_div(self._rows, slabs)
+        self._buffers = {x: scratch(self._slab_rows, values[x].shape[1], dtype=values[x].dtype) for x in handed_on}
+        self._stacks: dict[int, Tensor] = {}  # the partial results of the totals that have any
+
+    def launches(self) -> list[Launch]:
+        found = []
+        for slab, start in enumerate(range(0, self._rows, self._slab_rows)):
+            rows = min(self._slab_rows, self._rows - start)
+            for wave in range(max(self._waves.values(), default=0) + 2):
+                found += self._wave(wave, slab, slice(start, start + rows))
+        stacks = ((stack, self._totals[i][1]) for i, stack in self._stacks.items())
+        return found + _adding_up(self._gpu, self._program, stacks)
+
+    def _wave(self, wave: int, slab: int, span: slice) -> list[Launch]:
+        gpu, program, rows = self._gpu, self._program, span.stop - span.start
+        steps = [step for step in program.steps if self._waves[step.results[0]] == wave]
+        values = {x: tensor[span] if x in self._by_rows else tensor for x, tensor in self._values.items()}
+        values |= {x: buffer[:rows] for x, buffer in self._buffers.items()}
+
+        found = []
+        if chained := [step for step in steps if step in self._chained]:
+            found += self._chain(Chain(program.precision, rows, chained, values, self._stored))
+        wide = [step for step in steps if step not in chained]
+        # Totals wait for the last wave in which there is anything to do, and so share one launch.
+        last = max((self._waves.get(x, -1) + 1 for t, _ in self._totals for x in (t.left, *t.right)), default=0)
+        totals = list(enumerate(self._totals)) if wave == last else []
+        work = sum(_work(step, values) for step in wide) + sum(t.numel() for _, (total, t) in totals if total.right)
+
+        def share(part: int) -> int:
+            return max(1, gpu.multiprocessors * part // work) if part else gpu.multiprocessors
+
+        jobs = Jobs(gpu, program.precision)
+        for step in wide:
+            jobs.step(step, rows, values, share(_work(step, values)))
+        for i, (total, result) in sorted(totals, key=lambda item: not item[1][0].right):
+            self._add_total(jobs, i, slab, values, share(result.numel()) if total.right else 0)
+        return found + jobs.launches()
+
+    def _chain(self, chain: Chain) -> list[Launch]:
+        width = max(step.width for step in chain.steps)
+        layouts = layout.plain_layouts(self._gpu, chain.precision, self._slab_rows, width)
+        if kernel := _fitting(self._gpu, chain, layouts):
+            return [kernel.launch()]
+        raise _TooLarge
+
+    def _add_total(self, jobs: Jobs, index: int, slab: int, values: Mapping[int, Tensor], multiprocessors: int) -> None:
+        total, result = self._totals[index]
+        left, pieces = values[total.left], [values[x] for x in total.right]
+        splits, tiling = ceil_div(self._slab_rows, _ROWS_PER_SUM), None
+        if pieces:
+            itemsize = max(x.itemsize for x in (left, *pieces))
+            sizes = len(result), max(x.shape[1] for x in pieces), self._slab_rows, itemsize
+            tiling = choose_tiling(self._program.precision, *sizes, multiprocessors, True)
+            splits = tiling.splits
+        target = _flat(result)
+        if (copies := splits * ceil_div(self._rows, self._slab_rows)) > 1:
+            stack = self._stacks.setdefault(index, scratch(copies, result.numel()))
+            target = stack[slab * splits : (slab + 1) * splits]
+        if tiling is None:
+            return jobs.sum_rows(left, target)
+        parts = target.as_strided(result.shape, result.stride()).split([x.shape[1] for x in pieces], 1)
+        for piece, part in zip(pieces, parts, strict=True):
+            jobs.outer_product(left, piece, part, tiling, result.numel())
+
+
+def _work(step: Step, values: Mapping[int, Tensor]) -> int:
+    """The multiplications for each row."""
+    return step.width * sum(values[term.value].shape[1] for term in step.terms)

@@ -1,0 +1,134 @@
+// Blocks of 16 x 16 values in the registers of a warp, and the pointwise work on them.
+//
+// Lane 4 g + t holds rows 2 g and 2 g + 1, and of each the columns 4 t to 4 t + 3. This is mma.sync's layout with the
+// rows and columns renumbered. It serves both factors of a product and its result alike, so that a result is the
+// next product's factor with no shuffle, and a lane's part of a row is one access to memory.
+#pragma once
+
+#include "common/ptx.cuh"
+#include "common/warp.cuh"
+
+constexpr int kBlock = 16;
+
+constexpr int blocks_in(int size) { return ceil_div(size, kBlock); }
+
+// Calls f(0), f(1), ... f(N - 1), unrolled, so that f can index registers.
+template <int N, class F>
+__device__ __forceinline__ void repeat(F f) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) f(i);
+}
+
+template <int M, int N, class F>
+__device__ __forceinline__ void repeat(F f) {
+  repeat<M>([&](int m) { repeat<N>([&](int n) { f(m, n); }); });
+}
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+__device__ __forceinline__ int lane_row() { return lane() / 4 * 2; }
+__device__ __forceinline__ int lane_column() { return lane() % 4 * 4; }
+
+// A block of 16-bit values. Element (h, i) is in the lane's row h and column i.
+template <class T>
+struct Block {
+  unsigned words[2][2];  // word (h, j) holds the elements (h, j) and (h, j + 2)
+
+  // The block whose elements are the floats element(h, i), rounded.
+  template <class F>
+  __device__ static Block from(F element) {
+    Block block;
+    repeat<2, 2>([&](int h, int j) { block.words[h][j] = pack<T>(element(h, j), element(h, j + 2)); });
+    return block;
+  }
+
+  __device__ unsigned short bits(int h, int i) const { return words[h][i % 2] >> (i / 2 * 16); }
+
+  __device__ float operator()(int h, int i) const {
+    if constexpr (kSame<T, __half>) return __half2float(__ushort_as_half(bits(h, i)));
+    return __uint_as_float(i < 2 ? words[h][i] << 16 : words[h][i - 2] & 0xffff0000);
+  }
+};
+
+template <>
+struct Block<float> {
+  float at[2][4];
+
+  template <class F>
+  __device__ static Block from(F element) {
+    Block block;
+    repeat<2, 4>([&](int h, int i) { block.at[h][i] = element(h, i); });
+    return block;
+  }
+
+  __device__ float operator()(int h, int i) const { return at[h][i]; }
+
+  __device__ void operator+=(const Block& other) {
+    repeat<2, 4>([&](int h, int i) { at[h][i] += other.at[h][i]; });
+  }
+};
+
+template <class To, class From>
+__device__ __forceinline__ Block<To> convert(const Block<From>& block) {
+  if constexpr (kSame<To, From>) {
+    return block;
+  } else {
+    return Block<To>::from(block);
+  }
+}
+
+template <class T, int N>
+struct Array {
+  T at[N];
+  __device__ T& operator[](int i) { return at[i]; }
+  __device__ const T& operator[](int i) const { return at[i]; }
+};
+
+// M x N blocks.
+template <class T, int M, int N>
+struct Tile {
+  Block<T> at[M][N];
+};
+
+// An epilogue: applies a printed expression to each element, and gives a block for each of its outputs.
+template <class F, class... T>
+__device__ __forceinline__ auto pointwise(F expression, const Block<T>&... inputs) {
+  constexpr int kOutputs = sizeof(expression(Floats<sizeof...(T)>{})) / sizeof(float);
+  Array<Block<float>, kOutputs> outputs;
+  repeat<2, 4>([&](int h, int i) {
+    const auto results = expression(Floats<sizeof...(T)>{{inputs(h, i)...}});
+    repeat<kOutputs>([&](int k) { outputs[k].at[h][i] = results[k]; });
+  });
+  return outputs;
+}
+
+template <class F, int M, int N, class... T>
+__device__ __forceinline__ auto pointwise(F expression, const Tile<T, M, N>&... inputs) {
+  constexpr int kOutputs = sizeof(expression(Floats<sizeof...(T)>{})) / sizeof(float);
+  Array<Tile<float, M, N>, kOutputs> outputs;
+  repeat<M, N>([&](int m, int n) {
+    const auto results = pointwise(expression, inputs.at[m][n]...);
+    repeat<kOutputs>([&](int k) { outputs[k].at[m][n] = results[k]; });
+  });
+  return outputs;
+}
+
+// Zeros all but the first `rows` rows and `columns` columns. Either may be below 0 or above 16.
+__device__ __forceinline__ Block<float> crop(const Block<float>& block, int rows, int columns) {
+  return Block<float>::from([&](int h, int i) {
+    const bool inside = (rows >= kBlock || lane_row() + h < rows) && (columns >= kBlock || lane_column() + i < columns);
+    return inside ? block(h, i) : 0.0f;
+  });
+}
+
+// The sum of each row or each column, in all of its places.
+__device__ __forceinline__ Block<float> row_sums(const Block<float>& x) {
+  Floats<2> sums;
+  repeat<2>([&](int h) { sums[h] = group_sum<4>((x(h, 0) + x(h, 1)) + (x(h, 2) + x(h, 3))); });
+  return Block<float>::from([&](int h, int) { return sums[h]; });
+}
+
+__device__ __forceinline__ Block<float> column_sums(const Block<float>& x) {
+  Floats<4> sums;
+  repeat<4>([&](int i) { sums[i] = group_sum<kWarpSize, 4>(x(0, i) + x(1, i)); });
+  return Block<float>::from([&](int, int i) { return sums[i]; });
+}

@@ -1,0 +1,234 @@
+// The parts of a chain kernel. patterns/linear/chain.py lists, in config.h, the calls that a tile of rows goes through.
+//
+// The warps of a thread block form a grid. Each has `RowBlocks` blocks of the tile's rows and a share of every value's
+// columns. With one column of warps, a value goes to the next layer in registers; with more, through shared memory.
+#pragma once
+
+#include "common/memory.cuh"
+
+template <class>
+constexpr bool kIsTile = false;
+template <class T, int M, int N>
+constexpr bool kIsTile<Tile<T, M, N>> = true;
+
+template <class Precision, int WarpRows, int WarpColumns, int RowBlocks>
+struct Chain {
+  static constexpr int kWarps = WarpRows * WarpColumns;
+  static constexpr int kTileBlocks = WarpRows * RowBlocks;
+  static constexpr int kTileRows = kTileBlocks * kBlock;
+
+  template <int Width>
+  static constexpr int kShare = ceil_div(blocks_in(Width), WarpColumns);
+
+  // What one warp has of a value.
+  template <class T, int Width>
+  using Part = Tile<T, RowBlocks, kShare<Width>>;
+
+  int tile;
+  i64 rows;
+
+  // Copies a weight to shared memory, in the type that it has there.
+  template <int Rows, int Columns, class To, class From>
+  __device__ static void stage(const To& to, const From& from) {
+    constexpr int kAcross = blocks_in(Columns), kCount = blocks_in(Rows) * kAcross;
+#pragma unroll 4
+    for (int round = 0; round < ceil_div(kCount, kWarps); ++round) {
+      const int i = round * kWarps + warp();
+      const auto block = from.load(i / kAcross, i % kAcross);
+      if (i < kCount) to.store(i / kAcross, i % kAcross, block);
+    }
+  }
+
+  // Starts to bring the rows of this block's next tile into the L2 cache. They must be contiguous.
+  template <int Width, class Matrix>
+  __device__ void prefetch_next(const Matrix& matrix) const {
+    constexpr int kLine = 128 / sizeof(*matrix.data), kLines = ceil_div(kTileRows * Width, kLine);
+    const i64 first = i64(tile + gridDim.x) * kTileRows * Width;
+    repeat<ceil_div(kLines, kWarps * kWarpSize)>([&](int round) {
+      const int line = round * kWarps * kWarpSize + threadIdx.x;
+      if (line < kLines && first + line * kLine < rows * Width) prefetch(matrix.data + first + line * kLine);
+    });
+  }
+
+  // y += value weight^T, where the value is `Depth` wide. `Batch` blocks of that are in flight at a time.
+  template <int Width, int Depth, int Batch, class Value, class Weight>
+  __device__ void multiply_add(Part<float, Width>& y, const Value& value, const Weight& weight) const {
+    if (!has_column<Width>(0)) return;
+    const auto from = [&](int first) {
+      return [&, first](int m, int k) { return read(value, m, first + k); };
+    };
+    const auto against = [&](int first) {
+      return [&, first](int j, int k) { return weight.template load<Side::kRight>(column<Width>(j), first + k); };
+    };
+    constexpr int kRest = blocks_in(Depth) % Batch, kWhole = blocks_in(Depth) - kRest;
+    if constexpr (kIsTile<Value> || kWhole <= 4) {
+      repeat<kWhole / Batch>([&](int i) { ::multiply_add<Precision, Batch>(y, from(i * Batch), against(i * Batch)); });
+    } else {
+#pragma unroll 1
+      for (int k = 0; k < kWhole; k += Batch) ::multiply_add<Precision, Batch>(y, from(k), against(k));
+    }
+    if constexpr (kRest > 0) ::multiply_add<Precision, kRest>(y, from(kWhole), against(kWhole));
+  }
+
+  template <int Width, class Matrix>
+  __device__ auto fetch(const Matrix& matrix) const {
+    return make<Width>([&](int m, int j) { return read(matrix, m, column<Width>(j)); });
+  }
+
+  // Rounds a result to its type. Its padding becomes zero, since a product would turn an infinity there into NaN. That
+  // is the columns from `Width` on and, if its rows are to be summed, the rows beyond the last.
+  template <class T, int Width, bool Summed, class From>
+  __device__ Part<T, Width> finish(const Part<From, Width>& given) const {
+    auto x = make<Width>([&](int m, int j) { return convert<float>(given.at[m][j]); });
+    if (Summed && i64(tile + 1) * kTileRows > rows) {
+      const int left = rows - i64(tile) * kTileRows;
+      x = make<Width>([&](int m, int j) { return crop(x.at[m][j], left - row(m) * kBlock, kBlock); });
+    }
+    return make<Width>([&](int m, int j) {
+      return convert<T>(crop(x.at[m][j], kBlock, Width % kBlock ? Width - column<Width>(j) * kBlock : kBlock));
+    });
+  }
+
+  template <int Width, class Matrix, class T>
+  __device__ void put(const Matrix& matrix, const Part<T, Width>& x) const {
+    repeat<RowBlocks, kShare<Width>>([&](int m, int j) {
+      if (has_column<Width>(j)) matrix.store(first_block(matrix) + row(m), column<Width>(j), x.at[m][j]);
+    });
+  }
+
+  // The sum over the tiles' rows of left^T right, which is [Left, Right]; or of left alone, if `Right` is 0.
+  // Both are in shared memory. The sum is cut into patches of M x N blocks, and a warp holds one at a time.
+  // Where there are fewer patches than warps, the warps split the rows too, and each split is a copy of the sum.
+  template <int Left, int Right, int M, int N>
+  struct Total {
+    static constexpr int kDown = ceil_div(Right ? blocks_in(Left) : 1, M);
+    static constexpr int kAcross = ceil_div(blocks_in(Right ? Right : Left), N);
+    static constexpr int kPatches = kDown * kAcross;
+    static constexpr int kCopies = kPatches > kWarps ? 1 : kWarps / kPatches < kTileBlocks ? kWarps / kPatches : kTileBlocks;
+
+    Tile<float, M, N> sums = {};
+
+    template <class... Values>
+    __device__ void add(const Values&... values) {
+      static_assert(kPatches <= kWarps);
+      if (warp() < kPatches * kCopies) add_patch(warp() % kPatches, warp() / kPatches, values...);
+    }
+
+    // `partial` is the first of a stack of matrices, `stride` apart. A thread block fills `copies` of them, with zeros
+    // where this total has fewer than another that shares the stack.
+    template <class Matrix>
+    __device__ void store(const Matrix& partial, i64 stride, int copies) const {
+      if (warp() >= kPatches * kCopies) return;
+      for (int copy = warp() / kPatches; copy < copies; copy += kCopies) {
+        const Matrix matrix = partial.shifted((i64(blockIdx.x) * copies + copy) * stride);
+        each_block(warp() % kPatches, [&](int m, int n, const Block<float>& x) {
+          matrix.store(m, n, copy < kCopies ? x : Block<float>{});
+        });
+      }
+    }
+
+    // Adds one tile's sum to `total` atomically. This takes any number of patches.
+    template <class Matrix, class... Values>
+    __device__ static void flush(const Matrix& total, const Values&... values) {
+#pragma unroll 1
+      for (int i = warp(); i < kPatches * kCopies; i += kWarps) {
+        Total self;
+        const int patch = (i + blockIdx.x) % kPatches;  // so that thread blocks meet less often at one address
+        self.add_patch(patch, i / kPatches, values...);
+        self.each_block(patch, [&](int m, int n, const Block<float>& x) { total.add(m, n, x); });
+      }
+    }
+
+   private:
+    template <class F>
+    __device__ static void each_row_block(int copy, F f) {
+#pragma unroll 4
+      for (int round = 0; round < ceil_div(kTileBlocks, kCopies); ++round) {
+        const int k = round * kCopies + copy;
+        if (kTileBlocks % kCopies == 0 || k < kTileBlocks) f(k);
+      }
+    }
+
+    template <class L, class R>
+    __device__ void add_patch(int patch, int copy, const L& left, const R& right) {
+      each_row_block(copy, [&](int k) {
+        const auto a = [&](int m, int) { return left.transposed().load(within<Left, M>(patch / kAcross * M + m), k); };
+        const auto b = [&](int n, int) {
+          return right.transposed().template load<Side::kRight>(within<Right, N>(patch % kAcross * N + n), k);
+        };
+        ::multiply_add<Precision, 1>(sums, a, b);
+      });
+    }
+
+    template <class L>
+    __device__ void add_patch(int patch, int copy, const L& left) {
+      each_row_block(copy, [&](int k) {
+        repeat<N>([&](int n) {
+          const auto x = left.load(k, within<Left, N>(patch * N + n));
+          repeat<4>([&](int i) { sums.at[0][n].at[0][i] += x(0, i) + x(1, i); });
+        });
+      });
+    }
+
+    template <class F>
+    __device__ void each_block(int patch, F f) const {
+      repeat<M, N>([&](int m, int n) {
+        f(patch / kAcross * M + m, patch % kAcross * N + n, Right ? sums.at[m][n] : column_sums(sums.at[m][n]));
+      });
+    }
+  };
+
+ private:
+  __device__ static int warp() { return threadIdx.x / kWarpSize % kWarps; }
+  __device__ static int row(int m) { return warp() / WarpColumns * RowBlocks + m; }
+
+  // A block's index, or the last one's where groups of `Group` blocks reach beyond the width.
+  template <int Width, int Group>
+  __device__ static int within(int n) {
+    return blocks_in(Width) % Group == 0 || n < blocks_in(Width) ? n : blocks_in(Width) - 1;
+  }
+
+  template <int Width>
+  __device__ static bool has_column(int j) {
+    return blocks_in(Width) % WarpColumns == 0 || warp() % WarpColumns * kShare<Width> + j < blocks_in(Width);
+  }
+
+  template <int Width>
+  __device__ static int column(int j) {
+    return within<Width, WarpColumns>(warp() % WarpColumns * kShare<Width> + j);
+  }
+
+  template <int Width, class F>
+  __device__ static auto make(F block) {
+    return collect<RowBlocks, kShare<Width>>(block, block(0, 0));
+  }
+
+  template <int M, int N, class F, class T>
+  __device__ static Tile<T, M, N> collect(F block, const Block<T>& first) {
+    Tile<T, M, N> x;
+    repeat<M, N>([&](int m, int n) { x.at[m][n] = m + n ? block(m, n) : first; });
+    return x;
+  }
+
+  // Global memory holds all rows, and shared memory those of the tile.
+  template <class Matrix>
+  __device__ int first_block(const Matrix&) const {
+    return tile * kTileBlocks;
+  }
+
+  template <class T, int Offset, int Columns>
+  __device__ int first_block(const Shared<T, Offset, Columns>&) const {
+    return 0;
+  }
+
+  template <class Matrix>
+  __device__ auto read(const Matrix& matrix, int m, int n) const {
+    return matrix.load(first_block(matrix) + row(m), n);
+  }
+
+  template <class T, int N>
+  __device__ Block<T> read(const Tile<T, RowBlocks, N>& x, int m, int n) const {
+    static_assert(WarpColumns == 1);
+    return x.at[m][n];
+  }
+};

@@ -1,0 +1,250 @@
+"""Writes the program of a chain kernel: cuda_kernels/linear/chain.cuh has the calls that it is made of."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusion_backend.pattern import CUDA_TYPES, Gpu, Kernel, Launch
+
+from .layout import Layout, patch_shape
+from .program import FACTOR_DTYPES, Step, Term, Total
+from .source import BLOCK, PRECISION_TYPES, WARP, Source, blocks_in, ceil_div, indented, scratch
+
+_REGISTER_LIFE = 2  # a value that is read more steps later than this waits in shared memory
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Steps over the same rows, and totals to sum on the chip.
+
+    `values` has a tensor for each value. The kernel reads those that its steps do not compute, and writes `stored`.
+    """
+
+    precision: str
+    rows: int
+    steps: Sequence[Step]
+    values: Mapping[int, Tensor]
+    stored: Collection[int]
+    totals: Sequence[tuple[Total, Tensor]] = ()
+
+
+class _Slots:
+    """Places values in shared memory, and puts barriers between the accesses that need one."""
+
+    def __init__(self, start: int, lines: list[str], tight: bool) -> None:
+        self.end = self._start = start
+        self._lines, self._tight = lines, tight
+        self._live: dict[int, tuple[str, range]] = {}
+        self._written: set[int] = set()  # since the last barrier
+        self._touched: list[range] = []
+
+    def __contains__(self, value: int) -> bool:
+        return value in self._live
+
+    def barrier(self) -> None:
+        if self._touched:
+            self._lines.append("__syncthreads();")
+        self._written, self._touched = set(), []
+
+    def write(self, value: int, dtype: torch.dtype, rows: int, width: int) -> str:
+        size = rows * blocks_in(width) * BLOCK * dtype.itemsize
+        # Bytes that other warps may still be using cost a barrier. Only a tight layout takes them.
+        taken = [span for _, span in self._live.values()] + ([] if self._tight else self._touched)
+        starts = sorted([self._start, *(span.stop for span in taken)])
+        span = next(s for s in (range(x, x + size) for x in starts) if not _overlaps(s, taken))
+        if _overlaps(span, self._touched):
+            self.barrier()
+        self._live[value] = f"Shared<{CUDA_TYPES[dtype]}, {span.start}, {blocks_in(width)}>()", span
+        self._written.add(value)
+        self._touched.append(span)
+        self.end = max(self.end, span.stop)
+        return self._live[value][0]
+
+    def share(self, values: Collection[int]) -> None:
+        """Makes sure that each warp can read what the others wrote of these values."""
+        if not self._written.isdisjoint(values):
+            self.barrier()
+
+    def read(self, value: int) -> str:
+        self._touched.append(self._live[value][1])
+        return self._live[value][0]
+
+    def keep_only(self, values: Collection[int]) -> None:
+        self._live = {value: slot for value, slot in self._live.items() if value in values}
+
+
+def _overlaps(span: range, others: Sequence[range]) -> bool:
+    return any(span.start < other.stop and other.start < span.stop for other in others)
+
+
+class ChainKernel:
+    """A chain in one layout. If the totals are not added atomically, each is left as the copies in `partials`."""
+
+    def __init__(self, gpu: Gpu, chain: Chain, layout: Layout) -> None:
+        self._chain, self._layout, self._source = chain, layout, Source()
+        self._members: list[str] = []
+        self._staging: list[str] = []
+        self._body: list[str] = []
+        self._ending: list[str] = []
+        self._born = {x: i for i, step in enumerate(chain.steps) for x in step.results}
+        self._summed = {x for total, _ in chain.totals for x in (total.left, *total.right)}
+        self._slot_reads = self._plan_slot_reads()
+        self._prefetched: set[int] = set()
+        self.partials: list[Tensor] = []
+        self.total_registers = 0
+        self.blocks = ceil_div(chain.rows, layout.tile_rows)
+        if layout.persistent:
+            self.blocks = min(self.blocks, gpu.multiprocessors * layout.blocks_per_sm)
+
+        self._weights: dict[tuple[int, int, int], str] = {}
+        self._slots = _Slots(self._stage_weights() if layout.resident else 0, self._body, layout.tight)
+        self._sums = [list(self._declare_total(total, result)) for total, result in chain.totals]
+        for i, step in enumerate(chain.steps):
+            self._write_step(i, step)
+        self._slots.barrier()
+        self.shared_bytes = self._slots.end
+
+    def launch(self) -> Launch:
+        layout = self._layout
+        shape = f"{layout.warp_rows}, {layout.warp_columns}, {layout.row_blocks}"
+        methods = {
+            "stage_weights(const Tensors& t)": self._staging,
+            "run(const Tensors& t, const Layout c)": self._body,
+            "store_totals(const Tensors& t)": self._ending,
+        }
+        program = list(self._members)
+        for head, body in methods.items():
+            program += [f"__device__ __forceinline__ void {head} {{", *indented(body), "}"]
+        lines = [
+            f"using Layout = Chain<{PRECISION_TYPES[self._chain.precision]}, {shape}>;",
+            f"constexpr int kBlocksPerSm = {layout.blocks_per_sm};",
+            *("struct Program {", *indented(program), "};"),
+        ]
+        kernel = Kernel("linear/chain.cu", "linear_chain", self._source.text(lines))
+        arguments = [self._chain.rows, *self._source.arguments]
+        return Launch(kernel, (self.blocks,), layout.warps * WARP, arguments, self.shared_bytes)
+
+    def _width(self, value: int) -> int:
+        return self._chain.values[value].shape[1]
+
+    def _due(self, total: Total) -> int:
+        """The step after which the total can be summed."""
+        return max(self._born.get(x, 0) for x in (total.left, *total.right))
+
+    def _plan_slot_reads(self) -> set[tuple[int, int]]:
+        """The values that are read from shared memory, with the time: 2 i in step i, and 2 i + 1 after it."""
+        reads = {(x, 2 * self._due(t) + 1) for t, _ in self._chain.totals for x in (t.left, *t.right)}
+        for i, step in enumerate(self._chain.steps):
+            for x in filter(self._born.__contains__, step.reads):
+                across_warps = self._layout.warp_columns > 1 and any(term.value == x for term in step.terms)
+                if across_warps or i - self._born[x] > (1 if x in self._summed else _REGISTER_LIFE):
+                    reads.add((x, 2 * i))
+        return reads
+
+    def _read_after(self, time: int) -> set[int]:
+        return {x for x, when in self._slot_reads if when > time}
+
+    def _stage_weights(self) -> int:
+        used, dtype = 0, FACTOR_DTYPES[self._chain.precision]
+        for term in (term for step in self._chain.steps for term in step.terms):
+            if (key := (term.weight, term.start, term.stop)) not in self._weights:
+                part = self._chain.values[term.weight][:, term.start : term.stop]
+                rows, columns = part.shape
+                slot = self._weights[key] = f"Shared<{CUDA_TYPES[dtype]}, {used}, {blocks_in(columns)}>()"
+                self._staging.append(f"Layout::stage<{rows}, {columns}>({slot}, {self._source.matrix(part)});")
+                used += blocks_in(rows) * blocks_in(columns) * BLOCK * BLOCK * dtype.itemsize
+        self._staging.append("__syncthreads();")
+        return used
+
+    def _declare_total(self, total: Total, result: Tensor) -> Iterator[str]:
+        """Gives, for each piece of the total, the start of the call that adds a tile to it."""
+        layout, left, widths = self._layout, self._width(total.left), [self._width(x) for x in total.right]
+        patches = [patch_shape(layout, left, right) for right in widths or [0]]
+        kinds = [
+            f"Layout::Total<{left}, {w}, {p.down}, {p.across}>" for w, p in zip(widths or [0], patches, strict=True)
+        ]
+        if not layout.atomic:
+            copies = max(patch.copies for patch in patches)
+            self.partials.append(scratch(self.blocks * copies, result.numel()))
+            self.total_registers += sum(patch.registers for patch in patches)
+            result = self.partials[-1].as_strided(result.shape, result.stride())
+        for kind, part in zip(kinds, result.split(widths, 1) if widths else [result[None]], strict=True):
+            matrix, name = self._source.matrix(part), f"total{len(self._members)}"
+            if layout.atomic:
+                yield f"{kind}::flush({matrix}, "
+            else:
+                self._members.append(f"{kind} {name};")
+                self._ending.append(f"{name}.store({matrix}, {result.numel()}, {copies});")
+                yield f"{name}.add("
+
+    def _global(self, value: int, width: int) -> str:
+        tensor = self._chain.values[value].expand(self._chain.rows, width)
+        matrix = self._source.matrix(tensor, batch=0)
+        is_input = value not in self._born and value not in self._prefetched
+        if self._layout.persistent and is_input and tensor.stride() == (width, 1):
+            self._prefetched.add(value)
+            self._body.append(f"c.prefetch_next<{width}>({matrix});")
+        return matrix
+
+    def _write_product(self, i: int, step: Step, term: Term) -> None:
+        x, depth = term.value, self._width(term.value)
+        if (x, 2 * i) in self._slot_reads:
+            value = self._slots.read(x)
+        else:
+            value = f"v{x}" if x in self._born else self._global(x, depth)
+        weight = self._chain.values[term.weight]
+        if self._layout.resident:
+            factor = self._weights[term.weight, term.start, term.stop] + ".transposed()" * term.transposed
+        else:
+            factor = self._source.matrix(term.factor(weight))
+        batch = min(blocks_in(depth), self._layout.batch(step.width, weight.dtype))
+        self._body.append(f"c.multiply_add<{step.width}, {depth}, {batch}>(y{i}, {value}, {factor});")
+
+    def _write_step(self, i: int, step: Step) -> None:
+        body, width, values = self._body, step.width, self._chain.values
+        due = [(t, sums) for (t, _), sums in zip(self._chain.totals, self._sums, strict=True) if self._due(t) == i]
+        pieces = dict.fromkeys(x for total, _ in due for x in (total.left, *total.right))
+        loaded = [x for x in pieces if x not in self._born and x not in self._slots]
+        body.append(f"// step {i}")
+
+        # Loads from global memory start before the product, which hides their latency.
+        for x in loaded:
+            body.append(f"const auto v{x} = c.fetch<{self._width(x)}>({self._global(x, self._width(x))});")
+        names = {x: f"v{x}" for x in step.operands}
+        for x in (x for x in names if x not in self._born):
+            names[x] += f"_{i}"
+            body.append(f"const auto {names[x]} = c.fetch<{width}>({self._global(x, width)});")
+
+        if self._layout.warp_columns > 1:
+            self._slots.share([term.value for term in step.terms if term.value in self._born])
+        body.append(f"Layout::Part<float, {width}> y{i} = {{}};")
+        for term in step.terms:
+            self._write_product(i, step, term)
+        names |= {x: f"c.fetch<{width}>({self._slots.read(x)})" for x in names if (x, 2 * i) in self._slot_reads}
+        arguments = [self._source.function(step.expression), f"y{i}", *(names[x] for x in step.operands)]
+        body.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
+        for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):
+            body.append(
+                f"const auto v{x} = c.finish<{CUDA_TYPES[dtype]}, {width}, {int(x in self._summed)}>(r{i}[{k}]);"
+            )
+            if x in self._chain.stored:
+                body.append(f"c.put<{width}>({self._global(x, width)}, v{x});")
+
+        awaited = self._read_after(2 * i)
+        self._slots.keep_only(awaited)
+        for x in filter(awaited.__contains__, (*step.results, *loaded)):
+            dtype, part = values[x].dtype, f"v{x}"
+            if x in loaded:
+                if all(total.right for total, _ in self._chain.totals if total.left == x):
+                    dtype = FACTOR_DTYPES[self._chain.precision]
+                part = f"c.finish<{CUDA_TYPES[dtype]}, {self._width(x)}, 1>({part})"
+            slot = self._slots.write(x, dtype, self._layout.tile_rows, self._width(x))
+            body += [f"c.put<{self._width(x)}>({slot}, {part});", "__syncwarp();"]
+
+        self._slots.share(pieces)
+        for total, sums in due:
+            for call, right in zip(sums, [[x] for x in total.right] or [[]], strict=True):
+                body.append(f"{call}{', '.join(map(self._slots.read, [total.left, *right]))});")
+        self._slots.keep_only(self._read_after(2 * i + 1))

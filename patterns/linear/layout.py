@@ -1,0 +1,116 @@
+"""How a chain kernel spreads its work over warps, registers and shared memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+from fusion_backend.pattern import Gpu
+
+from .source import BLOCK, blocks_in, ceil_div
+
+TOTAL_REGISTERS = 112  # of a thread's 255, for the totals that it keeps from tile to tile
+_WARPS = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    warp_rows: int
+    warp_columns: int
+    row_blocks: int  # of each warp
+    resident: bool = False  # weights are copied to shared memory once, and not read from L2 for each tile
+    persistent: bool = False  # a thread block takes many tiles
+    atomic: bool = False  # each tile's totals are added to global memory, and not kept in registers
+    tight: bool = False  # values take less shared memory, for more barriers
+    blocks_per_sm: int = 1
+
+    @property
+    def warps(self) -> int:
+        return self.warp_rows * self.warp_columns
+
+    @property
+    def tile_rows(self) -> int:
+        return self.warp_rows * self.row_blocks * BLOCK
+
+    def batch(self, width: int, dtype: torch.dtype) -> int:
+        """How many blocks along a product's sum a warp asks for at once."""
+        if self.resident:
+            return 1
+        registers = 64 if self.row_blocks <= 2 else 32
+        return max(1, registers // (2 * dtype.itemsize * ceil_div(blocks_in(width), self.warp_columns)))
+
+
+class Patch(NamedTuple):
+    """The blocks of a total that one warp sums. `Chain::Total` computes the same number of copies."""
+
+    down: int
+    across: int
+    copies: int
+    registers: int
+
+
+def patch_shape(layout: Layout, left: int, right: int) -> Patch:
+    """For a total that is [left, right], or a vector of `left` sums if `right` is 0."""
+    rows, columns = (blocks_in(left), blocks_in(right)) if right else (1, blocks_in(left))
+
+    def patches(shape: tuple[int, ...]) -> int:
+        return ceil_div(rows, shape[0]) * ceil_div(columns, shape[1])
+
+    if layout.atomic:
+        down, across = (min(rows, 2), min(columns, 2)) if right else (1, 1)
+    else:
+        shapes = (s for s in product(range(1, rows + 1), range(1, columns + 1)) if patches(s) <= layout.warps)
+        down, across = min(shapes, key=lambda shape: (shape[0] * shape[1], sum(shape)))
+    copies = max(1, min(layout.warps // patches((down, across)), layout.tile_rows // BLOCK))
+    return Patch(down, across, copies, down * across * (8 if right else 4))
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _roomy_then_tight(*layouts: Layout) -> Iterator[Layout]:
+    return (replace(layout, tight=tight) for layout in layouts for tight in (False, True))
+
+
+def has_few_rows(gpu: Gpu, rows: int) -> bool:
+    """Whether latency counts for more than throughput."""
+    return blocks_in(rows) <= 2 * gpu.multiprocessors
+
+
+def _streamed(gpu: Gpu, rows: int, width: int) -> list[Layout]:
+    """The columns are split over the warps, so that a tile reads each weight once. Taller tiles read them less often."""
+    if has_few_rows(gpu, rows):
+        tall = (2, 1) if blocks_in(rows) > gpu.multiprocessors else (1,)
+        return [Layout(1, min(_WARPS, blocks_in(width)), row_blocks) for row_blocks in tall]
+    columns = ceil_div(blocks_in(width), 2)
+    return [Layout(1, columns, row_blocks, blocks_per_sm=_WARPS // columns) for row_blocks in (4, 2, 1)]
+
+
+def plain_layouts(gpu: Gpu, precision: str, rows: int, width: int) -> Iterator[Layout]:
+    """For a chain without totals whose widest step is `width`, the fastest first."""
+    if not has_few_rows(gpu, rows):
+        columns = _power_of_two(ceil_div(blocks_in(width), 4))
+        most = {"float32": 8, "tf32": 12}.get(precision, 16)
+        warp_rows = max(1, min(most // columns, ceil_div(blocks_in(rows), 2 * gpu.multiprocessors)))
+        counts = dict.fromkeys([warp_rows, min(warp_rows, _WARPS // columns)])
+        yield from _roomy_then_tight(*(Layout(n, columns, 2, resident=True, persistent=True) for n in counts))
+    yield from _roomy_then_tight(*_streamed(gpu, rows, width))
+
+
+def atomic_layouts(gpu: Gpu, precision: str, rows: int, width: int) -> Iterator[Layout]:
+    yield from _roomy_then_tight(Layout(1, _WARPS, 1, atomic=True))
+
+
+def accumulating_layouts(gpu: Gpu, precision: str, rows: int, width: int) -> Iterator[Layout]:
+    """For a chain that keeps its totals in registers."""
+    shapes = [(4, 2, 2), (2, 4, 2), (1, 8, 2), (1, 8, 1)]
+    if precision not in ("float32", "tf32"):
+        shapes.insert(0, (8, 1, 2))
+    for warp_rows, columns, row_blocks in shapes:
+        layout = Layout(warp_rows, columns, row_blocks, resident=True, persistent=True)
+        fills_gpu = layout.tile_rows == BLOCK or rows >= layout.tile_rows * gpu.multiprocessors // 2
+        if fills_gpu and blocks_in(width) <= 4 * columns:
+            yield from _roomy_then_tight(layout)

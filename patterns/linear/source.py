@@ -1,0 +1,69 @@
+"""What the two kernels' config.h have in common: the `Tensors` argument, and the printed expressions."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from fusion_backend.pattern import CUDA_TYPES, Argument, Expression, device_function
+
+BLOCK = 16
+WARP = 32
+PRECISION_TYPES = {"float32": "float", "tf32": "Tf32", "float16": "__half", "bfloat16": "__nv_bfloat16"}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def blocks_in(size: int) -> int:
+    return ceil_div(size, BLOCK)
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def scratch(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+class Source:
+    """Collects a kernel's arguments. The code that reads them calls the struct `t`."""
+
+    def __init__(self) -> None:
+        self.arguments: list[Argument] = []
+        self._fields: list[str] = []
+        self._functions: dict[str, str] = {}
+
+    def number(self, value: int) -> str:
+        """A number that may change without a new kernel."""
+        self.arguments.append(value)
+        return self._field("i64")
+
+    def matrix(self, tensor: Tensor, batch: int | None = None) -> str:
+        """A `Global`. Its sizes and strides are compiled in, except for those that change with the `batch` axis."""
+        if tensor.dtype not in CUDA_TYPES:
+            raise ValueError(f"fusion::linear has no kernel for {tensor.dtype}")
+        shape, strides = tensor.shape, tensor.stride()
+        sizes = ["kDynamic" if axis == batch else size for axis, size in enumerate(shape)]
+        steps = [x if batch is None or x in (0, 1, shape[1 - batch]) else "kDynamic" for x in strides]
+        pack = 1
+        if 1 in strides:
+            axis = int(strides[1] == 1)
+            multiples = shape[axis], strides[1 - axis], tensor.storage_offset()
+            pack = next(n for n in (4, 2, 1) if n <= 2 + 2 * axis and all(x % n == 0 for x in multiples))
+        self.arguments += [tensor, *shape, *strides]
+        return self._field(f"Global<{', '.join(map(str, [CUDA_TYPES[tensor.dtype], *sizes, *steps, pack]))}>")
+
+    def function(self, expression: Expression) -> str:
+        return self._functions.setdefault(device_function("NAME", expression), f"f{len(self._functions)}") + "()"
+
+    def text(self, lines: Iterable[str]) -> str:
+        functions = (text.replace("NAME", name) for text, name in self._functions.items())
+        return "\n".join(["struct Tensors {", *indented(self._fields), "};", "", *functions, *lines, ""])
+
+    def _field(self, kind: str) -> str:
+        name = f"a{len(self._fields)}"
+        self._fields.append(f"{kind} {name};")
+        return f"t.{name}"

@@ -1,0 +1,224 @@
+"""The linear ops against float64. On a GPU, the sizes take each kernel through each of its layouts."""
+
+import random
+
+import pytest
+import torch
+from networks import BIAS, RELU, SILU, Net
+from support import DEVICE
+
+from fusion_backend import registry
+
+registry.patterns()
+
+MULTIPROCESSORS = torch.cuda.get_device_properties(0).multi_processor_count if DEVICE == "cuda" else 2
+SOME, MANY = 20 * MULTIPROCESSORS + 3, 300 * MULTIPROCESSORS + 5
+TOLERANCE = {"float32": 4e-6, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2.5e-2}
+SETTINGS = {
+    "float32": ("float32", torch.float32),
+    "tf32": ("tf32", torch.float32),
+    "float16": ("float16", torch.float16),
+    "autocast": ("bfloat16", torch.float32),
+}
+every_precision = pytest.mark.parametrize("setting", SETTINGS)
+two_precisions = pytest.mark.parametrize("setting", ["float32", "autocast"])
+either_way = pytest.mark.parametrize("recompute", [True, False], ids=["recomputed", "stored"])
+
+
+def make(rows, setting="float32"):
+    return Net(rows, *SETTINGS[setting], device=DEVICE)
+
+
+def check(net, recompute=True, graded=None, layout=lambda grad: grad):
+    """Compares the outputs, and the gradients that come from those outputs which `graded` picks."""
+    actual, expected = net.fused(recompute), net.exact()
+    leaves = [tensor for tensor in net.tensors.values() if tensor.requires_grad]
+    graded = range(len(actual)) if graded is None else graded
+    grads = [layout(torch.randn_like(actual[i])) for i in graded]
+    actual += torch.autograd.grad([actual[i] for i in graded], leaves, grads, allow_unused=True)
+    expected += torch.autograd.grad(
+        [expected[i] for i in graded], leaves, [g.double() for g in grads], allow_unused=True
+    )
+    for i, (got, true) in enumerate(zip(actual, expected)):
+        assert (got is None) == (true is None), i
+        if got is not None:
+            assert got.shape == true.shape, i
+            # A sum of a few numbers may cancel, so its error is held against the size of its terms.
+            size = max(true.double().norm(), net.rows**0.5 * (true.numel() < 8))
+            assert (got.double() - true).norm() <= TOLERANCE[net.precision] * size, i
+
+
+@every_precision
+@pytest.mark.parametrize("rows", [1, 37, SOME, MANY])
+def test_a_narrow_chain(rows, setting):
+    check(make(rows, setting).mlp(32, 64, 64, 16))
+
+
+@two_precisions
+@either_way
+@pytest.mark.parametrize("rows", [19, MANY])
+def test_widths_that_fill_no_block(rows, setting, recompute):
+    check(make(rows, setting).mlp(3, 63, 100, 1, text=SILU), recompute)
+
+
+@two_precisions
+@pytest.mark.parametrize("rows", [20, SOME, MANY])
+def test_eight_layers_of_256_with_a_skip(rows, setting):
+    check(make(rows, setting).nerf(), recompute=False)
+
+
+@every_precision
+@pytest.mark.parametrize(
+    "sizes", [(1, 1000, 520), (70, 301, 263), (256, 40, 7), (MANY, 20, 300), (MANY, 600, 24)], ids=str
+)
+def test_one_layer(sizes, setting):
+    rows, inputs, outputs = sizes
+    net = make(rows, setting)
+    net.layer([net.input(rows, inputs)], outputs, SILU)
+    check(net, recompute=False)
+
+
+@pytest.mark.parametrize("rows", [9, MANY])
+def test_a_wide_input_to_a_narrow_chain(rows):
+    check(make(rows).mlp(784, 48, 20, 10), recompute=False)
+
+
+@two_precisions
+@either_way
+@pytest.mark.parametrize("rows", [21, MANY])
+def test_branches_residuals_and_operands_of_every_shape(rows, setting, recompute):
+    net = make(rows, setting)
+    x, extra = net.input(rows, 24), net.input(rows, 5)
+    both = "(y, b) t0 = add(y, b); t1 = tanh(t0); t2 = sin(t0); return t1, t2"
+    first, second = net.layer([x, extra], 24, both)
+    scaled = "(y, a, b, c, d) t0 = mul(y, a); t1 = add(t0, b); t2 = mul(t1, c); t3 = add(t2, d); return t3"
+    operands = [net.input(1, 24), net.input(rows, 1), net.input(), x]
+    joined = net.layer([first], 24, scaled, operands, dtype=torch.float32)
+    side = net.layer([second, joined], 40)
+    last = net.layer([side, extra], 24, "(y, a) t0 = mul(y, a); return t0", [first])
+    net.outputs = (last, second)
+    check(net, recompute)
+    check(net, recompute, graded=[1])
+
+
+LAYOUTS = {
+    "transposed": lambda x: x.T.contiguous().T,
+    "misaligned": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
+    "every other column": lambda x: x.repeat_interleave(2, 1)[:, ::2],
+    "a slice": lambda x: torch.cat([x, x[:, :2]], 1)[:, :-2],
+    "one row repeated": lambda x: x[:1].expand(x.shape),
+    "one column repeated": lambda x: x[:, :1].expand(x.shape),
+}
+
+
+@pytest.mark.parametrize("setting", ["float32", "float16"])
+@pytest.mark.parametrize("layers", [1, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strided_inputs_weights_and_gradients(layout, layers, setting):
+    def laid_out(x):
+        return LAYOUTS[layout](x.abs())  # repeated values of either sign would cancel
+
+    net = make(22, setting)
+    x = net.input(22, 36, layout=laid_out)
+    for _ in range(layers):
+        x = net.layer([x], 20, BIAS, layout=laid_out)
+    check(net, layout=laid_out)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_networks(seed):
+    pick = random.Random(seed)
+    net = make(pick.choice([2, 50, SOME, MANY]), pick.choice(list(SETTINGS)))
+    values = [net.input(net.rows, pick.randint(1, 70), grad=pick.random() < 0.5) for _ in range(2)]
+    for _ in range(pick.randint(2, 4)):
+        stream = [values[-1], *pick.sample(values, pick.randint(0, 1))]
+        values.append(net.layer(stream, pick.choice([2, 17, 48, 80, 130]), SILU, grad=pick.random() < 0.8))
+    net.outputs = tuple({values[-1], pick.choice(values[2:])})
+    check(net, pick.random() < 0.5)
+
+
+def test_more_live_values_than_shared_memory_holds():
+    net = make(5)
+    values = [net.input(5, 8)]
+    for _ in range(16):
+        values.append(net.layer(values[-1:], 256))
+    net.layer(values[1:], 8)
+    with torch.no_grad():
+        torch.testing.assert_close(net.fused()[0], net.exact()[0].float())
+
+
+@pytest.mark.gpu
+@two_precisions
+def test_rows_that_pass_in_slabs(setting):
+    check(make(100_003, setting).mlp(16, 256, 200, 256, 3), recompute=False)
+
+
+@either_way
+def test_no_rows(recompute):
+    check(make(0).mlp(16, 24, 8), recompute)
+
+
+@every_precision
+@pytest.mark.parametrize("layers", [1, 2])
+def test_nan_and_infinity_stay_in_their_rows(layers, setting):
+    net = make(6, setting)
+    x = net.input(6, 20)
+    with torch.no_grad():
+        net.tensors[x][[1, 3, 4], [3, 0, 19]] = net.tensors[x].new_tensor([torch.nan, torch.inf, -torch.inf])
+        for width in (3, 5)[:layers]:
+            x = net.layer([x], width, RELU)
+        tolerance = 4 * TOLERANCE[net.precision]
+        torch.testing.assert_close(
+            net.fused()[0].double(), net.exact()[0], atol=tolerance, rtol=tolerance, equal_nan=True
+        )
+
+
+@pytest.mark.parametrize("rows", [5, MANY])
+def test_padding_that_becomes_infinite_spoils_nothing(rows):
+    net = make(rows)
+    x = net.input(rows, 5, layout=lambda x: x.abs() + 1)
+    x = net.layer([x], 7, "(y) t0 = log(y); return t0", [], layout=torch.abs)
+    net.layer([x], 3)
+    check(net)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [256, MANY])
+def test_deterministic_mode_repeats_every_bit(rows):
+    net = make(rows).mlp(32, 64, 64, 16)
+    grad, leaves = torch.randn(rows, 16, device=DEVICE), list(net.tensors.values())
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, *others = (torch.autograd.grad(net.fused(), leaves, grad) for _ in range(5))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(torch.equal(a, b) for other in others for a, b in zip(first, other))
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 16 << 30:
+        pytest.skip("needs 16 GiB of free memory")
+    net = Net(4, "bfloat16", torch.bfloat16, DEVICE).mlp(64, 16, 64)
+    with torch.no_grad():
+        expected = net.fused()[0]
+        net.tensors[0] = net.tensors[0].repeat((1 << 23) + 100, 1)
+        torch.testing.assert_close(net.fused()[0][-4:], expected)
+
+
+def test_the_ops_follow_the_rules_for_custom_ops():
+    net = make(5).mlp(4, 8, 3)
+    inputs, text = list(net.tensors.values()), str(net.program)
+    torch.library.opcheck(torch.ops.fusion.linear_forward, ([x.detach() for x in inputs], text))
+    torch.library.opcheck(torch.ops.fusion.linear, (inputs, text, False))
+
+
+@pytest.mark.parametrize(
+    ("index", "shape", "problem"),
+    [(0, (5, 3), "sizes do not fit"), (1, (7, 4), "sizes do not fit"), (1, (8, 3), "too few"), (2, (7,), "broadcast")],
+)
+def test_tensors_that_do_not_fit_the_program_are_refused(index, shape, problem):
+    net = make(5).mlp(4, 8, 3)
+    net.tensors[index] = torch.zeros(shape, device=DEVICE)
+    with torch.no_grad(), pytest.raises((ValueError, RuntimeError), match=problem):
+        net.fused()
