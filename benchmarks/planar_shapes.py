@@ -1,19 +1,12 @@
-"""Races planar flows of other shapes than the two workloads against Inductor, and prints a Markdown table.
+"""Races planar flows of other shapes than the two workloads against Inductor, and prints a Markdown table."""
 
-Each row has a process of its own, so this needs a large machine. They compile side by side, and then
-take turns on the GPU.
-"""
-
-import multiprocessing
 import os
-from multiprocessing.synchronize import Barrier, Lock
 
 import torch
 import torch.nn.functional as F
+from sweep import sweep
 from torch import Tensor, nn
 
-from fusion_backend.bench import measure
-from fusion_backend.bench.race import prepare
 from fusion_backend.bench.task import PASSES, Task
 from fusion_backend.bench.workloads import PlanarFlow
 
@@ -59,31 +52,15 @@ class ShapeTask(Task):
         return model.to(device), (torch.randn(rows, dim, device=device),)
 
 
-def print_row(task: Task, compiled: Barrier, turn: Lock) -> None:
-    try:
-        runners = prepare(task, ["inductor", "fusion"]).values()
-    finally:
-        torch.cuda.empty_cache()
-        compiled.wait()
-    with turn, task.settings():
-        theirs, ours = (measure.gpu_time(runner)[0] for runner in runners)
-        peaks = " | ".join(f"{measure.peak_memory(runner) / 2**20:.2f}" for runner in runners)
-    print(f"| {task.workload} | {task.run} | {theirs:.1f} | {ours:.1f} | {theirs / ours:.1f} | {peaks} |", flush=True)
-
-
 def main() -> None:
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    context = multiprocessing.get_context("spawn")
     tasks = [ShapeTask(shape, run) for shape in SHAPES for run in PASSES]
-    compiled, turn = context.Barrier(len(tasks)), context.Lock()
+    figures = sweep(tasks, len(os.sched_getaffinity(0)))
     print("| Flow | Pass | Inductor, GPU µs | Ours | Ratio | Inductor, peak MiB | Ours |")
-    print("| --- " * 7 + "|", flush=True)
-    processes = [context.Process(target=print_row, args=(task, compiled, turn)) for task in tasks]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    raise SystemExit(any(process.exitcode for process in processes))
+    print("| --- " * 7 + "|")
+    for task, x in figures.items():
+        peaks = f"{x.inductor_bytes / 2**20:.2f} | {x.fused_bytes / 2**20:.2f}"
+        print(f"| {task.workload} | {task.run} | {x.inductor_us:.1f} | {x.fused_us:.1f} | {x.ratio:.1f} | {peaks} |")
+    raise SystemExit(len(figures) < len(tasks))
 
 
 if __name__ == "__main__":

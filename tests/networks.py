@@ -1,8 +1,10 @@
 """Programs for the linear ops, and what PyTorch computes for them in float64."""
 
 from itertools import accumulate, pairwise
+from unittest import mock
 
 import torch
+from fusion_patterns.linear import ops, plan
 from fusion_patterns.linear.program import FACTOR_DTYPES, Program, Step, Term
 
 from fusion_backend.pattern import Expression
@@ -66,3 +68,19 @@ class Net:
             y = torch.cat([values[term.value] for term in step.terms], 1) @ values[step.terms[0].weight].T
             values |= zip(step.results, step.expression(y, *(values[x] for x in step.operands)))
         return [values[x] for x in self.outputs]
+
+
+def planned_launches(gpu, net, recompute):
+    """The launches of a training step on that GPU. The network's tensors are on the meta device."""
+    found = []
+
+    def planner(inputs, text, *options):
+        program = Program.parse(text)
+        results = program.empty_results(inputs)
+        found.extend(plan.launches(gpu, program, inputs, results, *options))
+        return results
+
+    with mock.patch.multiple(ops, forward_op=planner, backward_op=planner):
+        outputs = net.fused(recompute)
+        torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+    return found

@@ -9,6 +9,7 @@ import pytest
 import torch
 from flows import make_flow
 from fusion_patterns.planar_flow import plan
+from networks import Net, planned_launches
 from support import needs_cuda_build
 
 from fusion_backend.pattern import Gpu, Kernel
@@ -24,6 +25,18 @@ FLOWS = [
     {"rows": 1 << 16, "dim": 1024, "steps": 40, "log_det": "none", "dtype": torch.bfloat16},
     {"rows": 100, "dim": 50, "steps": 256, "by_row": "wubc"},
 ]
+NETWORKS = {  # with whether the backward pass recomputes
+    "few rows": (Net(100, "float32", device="meta").mlp(20, 32, 3), True),
+    "many rows": (Net(1 << 20, "bfloat16", device="meta").mlp(32, 64, 16), True),
+    "streamed": (Net(1 << 16, "float16", torch.float16, "meta").mlp(63, 256, 256, 256, 4), False),
+    "wide": (Net(8, "tf32", device="meta").mlp(2048, 1000), False),
+}
+
+
+def check_compiles(gpu, launch):
+    assert launch.kernel.name.encode() in compile_kernel(launch.kernel, gpu.architecture)
+    assert launch.shared_bytes <= gpu.shared_bytes
+    assert 8 * len(launch.arguments) <= 32764
 
 
 def launches_of(gpu, options):
@@ -41,13 +54,20 @@ def test_kernels_compile_and_fit_the_device(gpu, options):
     forward, backward = launches_of(gpu, options)
     assert len(forward) == 1 and len(backward) <= 2
     for launch in forward + backward:
-        assert launch.kernel.name.encode() in compile_kernel(launch.kernel, gpu.architecture)
-        assert launch.shared_bytes <= gpu.shared_bytes
-        assert 8 * len(launch.arguments) <= 32764
+        check_compiles(gpu, launch)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+def test_linear_kernels_compile_and_fit_the_device(gpu, network):
+    for launch in planned_launches(gpu, *NETWORKS[network]):
+        check_compiles(gpu, launch)
 
 
 def test_no_kernel_file_is_left_out_above():
     used = {launch.kernel.source for options in FLOWS for launch in chain(*launches_of(GPUS[0], options))}
+    used |= {launch.kernel.source for network in NETWORKS.values() for launch in planned_launches(GPUS[0], *network)}
     assert used == {path.relative_to(source_folder()).as_posix() for path in source_folder().rglob("*.cu")}
 
 

@@ -48,7 +48,7 @@ def gpu_time(call: Call) -> tuple[float, float]:
 
 def peak_memory(runner: Runner) -> int:
     """The most bytes that one call holds at once, beyond the model and its inputs."""
-    runner.model.zero_grad()
+    runner.zero_grad()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     runner()

@@ -79,19 +79,23 @@ def progress(message: str) -> None:
 
 
 def prepare(task: Task, contenders: Sequence[str]) -> dict[str, Runner]:
-    """Compiles the contenders and checks their results."""
     torch.compiler.reset()
+    return checked_runners(task, {name: _CONTENDERS[name] for name in contenders})
+
+
+def checked_runners(task: Task, contenders: Mapping[str, Mapping[str, Any]]) -> dict[str, Runner]:
+    """Compiles the contenders, each with its arguments for `torch.compile`, and checks their results."""
     model, inputs = task.build("cuda")
     with task.settings():
         checker, runners = Checker(task, model, inputs), {}
-        for name in contenders:
+        for name, arguments in contenders.items():
             progress(f"{task}: compiling and checking {name}")
-            runner = runners[name] = Runner(task, model, inputs, **_CONTENDERS[name])
+            runner = runners[name] = Runner(task, model, inputs, **arguments)
             for _ in range(_WARM_UP_CALLS):
                 runner()
             if problem := checker.disagreement(runner):
                 raise WrongResult(f"{task}, {name}: {problem}")
-            runner.model.zero_grad()  # live gradients would keep the next contender's CUDA graph from replaying
+            runner.zero_grad()  # live gradients would keep the next contender's CUDA graph from replaying
     return runners
 
 

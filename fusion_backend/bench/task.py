@@ -50,7 +50,7 @@ class Runner:
 
     def __init__(self, task: Task, model: nn.Module, inputs: tuple[Tensor, ...], **compile_arguments: Any) -> None:
         self.model, self.inputs = copy.deepcopy(model), inputs
-        self._parameters = list(self.model.parameters()) if task.run == "train" else []
+        self._leaves = [x for x in (*self.model.parameters(), *inputs) if x.requires_grad and task.run == "train"]
         self._output_grads: list[Tensor] = []
         self._forward: Callable[..., Any] = self.model
         if compile_arguments:
@@ -59,16 +59,19 @@ class Runner:
             self._forward = torch.autocast(inputs[0].device.type, torch.bfloat16)(self._forward)
 
     def __call__(self) -> Any:
-        if not self._parameters:
+        if not self._leaves:
             return self._forward(*self.inputs)
-        for parameter in self._parameters:
-            parameter.grad = None
+        self.zero_grad()
         outputs = self._forward(*self.inputs)
         if not self._output_grads:
             generator = torch.Generator().manual_seed(0)
             self._output_grads = [torch.randn(x.shape, generator=generator).to(x) for x in tree_leaves(outputs)]
         torch.autograd.backward(outputs, self._output_grads)
         return outputs
+
+    def zero_grad(self) -> None:
+        for leaf in self._leaves:
+            leaf.grad = None
 
     def results(self) -> dict[str, Tensor]:
         """The outputs and gradients of one call."""

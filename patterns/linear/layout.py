@@ -81,7 +81,7 @@ def has_few_rows(gpu: Gpu, rows: int) -> bool:
 
 
 def _streamed(gpu: Gpu, rows: int, width: int) -> list[Layout]:
-    """The columns are split over the warps, so that a tile reads each weight once. Taller tiles read them less often."""
+    """The warps split the columns, so that a tile reads each weight once. Taller tiles read them less often."""
     if has_few_rows(gpu, rows):
         tall = (2, 1) if blocks_in(rows) > gpu.multiprocessors else (1,)
         return [Layout(1, min(_WARPS, blocks_in(width)), row_blocks) for row_blocks in tall]
@@ -100,7 +100,7 @@ def plain_layouts(gpu: Gpu, precision: str, rows: int, width: int) -> Iterator[L
     yield from _roomy_then_tight(*_streamed(gpu, rows, width))
 
 
-def atomic_layouts(gpu: Gpu, precision: str, rows: int, width: int) -> Iterator[Layout]:
+def atomic_layouts() -> Iterator[Layout]:
     yield from _roomy_then_tight(Layout(1, _WARPS, 1, atomic=True))
 
 

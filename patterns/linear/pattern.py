@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-import torch
 from torch import Tensor
 
 from fusion_backend.pattern import Form, Layer, Network, NetworkPattern, formula

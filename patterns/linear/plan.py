@@ -1,7 +1,6 @@
 """Lists the launches of a program. Narrow steps share a chain kernel, and everything else is a job."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -70,9 +69,9 @@ def _summing_on_chip(gpu: Gpu, program: Program, chain: Chain, ordered: bool) ->
     sizes = program.precision, chain.rows, max(step.width for step in chain.steps)
     results = [result for _, result in chain.totals]
     added = blocks_in(chain.rows) * sum(result.numel() for result in results) // BLOCK**2
-    if not ordered and added <= MAX_ATOMIC_BLOCKS and all(result.dtype == torch.float32 for result in results):
-        if kernel := _fitting(gpu, chain, layout.atomic_layouts(gpu, *sizes)):
-            return [*_zeroing(gpu, program, chain.totals), kernel.launch()]
+    atomic = not ordered and added <= MAX_ATOMIC_BLOCKS and all(result.dtype == torch.float32 for result in results)
+    if atomic and (kernel := _fitting(gpu, chain, layout.atomic_layouts())):
+        return [*_zeroing(gpu, program, chain.totals), kernel.launch()]
     if kernel := _fitting(gpu, chain, layout.accumulating_layouts(gpu, *sizes)):
         return [kernel.launch(), *_adding_up(gpu, program, zip(kernel.partials, results, strict=True))]
     return []

@@ -1,0 +1,78 @@
+"""Races many tasks against Inductor's default mode. Processes compile side by side, and then take turns on the GPU."""
+
+import multiprocessing
+import os
+import random
+import threading
+import traceback
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+
+from fusion_backend.bench import measure
+from fusion_backend.bench.race import checked_runners, progress
+from fusion_backend.bench.task import Runner, Task
+
+_CONTENDERS: dict[str, dict[str, Any]] = {
+    "inductor": {"backend": "inductor", "dynamic": False},
+    "fusion": {"backend": "fusion", "dynamic": False, "options": {"fuse": "always"}},
+}
+
+
+class Figures(NamedTuple):
+    inductor_us: float
+    fused_us: float
+    inductor_bytes: int
+    fused_bytes: int
+
+    @property
+    def ratio(self) -> float:
+        return self.inductor_us / self.fused_us
+
+
+def _prepare(task: Task) -> list[Runner]:
+    try:
+        return list(checked_runners(task, _CONTENDERS).values())
+    except Exception:  # the other tasks' figures are still wanted
+        progress(f"{task} failed: {traceback.format_exc()}")
+        return []
+    finally:
+        torch.cuda.empty_cache()
+
+
+def _measure(task: Task, runners: Sequence[Runner]) -> Figures:
+    with task.settings():
+        theirs, ours = map(measure.peak_memory, runners)
+        figures = Figures(measure.gpu_time(runners[0])[0], measure.gpu_time(runners[1])[0], theirs, ours)
+    for runner in runners:
+        runner.zero_grad()
+    progress(f"{task}: {figures}")
+    return figures
+
+
+def _work(tasks: Sequence[Task], compiled: threading.Barrier, turn: AbstractContextManager[Any]) -> dict[Task, Figures]:
+    torch.compiler.config.recompile_limit = len(_CONTENDERS) * len(tasks)
+    try:
+        prepared = {task: _prepare(task) for task in tasks}
+        measure.gpu_time(torch.cuda.synchronize)  # the profiler takes seconds to start
+    finally:
+        compiled.wait()
+    with turn:
+        figures = {task: _measure(task, runners) for task, runners in prepared.items() if runners}
+        torch.cuda.empty_cache()
+    return figures
+
+
+def sweep(tasks: Sequence[Task], jobs: int) -> dict[Task, Figures]:
+    """The figures in the order of the tasks, without those that raised or gave a wrong result."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    context, jobs = multiprocessing.get_context("spawn"), min(jobs, len(tasks))
+    mixed = random.Random(0).sample(tasks, len(tasks))  # so that the processes finish together
+    with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
+        compiled, turn = manager.Barrier(jobs), manager.Lock()
+        shares = [pool.submit(_work, mixed[i::jobs], compiled, turn) for i in range(jobs)]
+        found = {task: figures for share in shares for task, figures in share.result().items()}
+    return {task: found[task] for task in tasks if task in found}
