@@ -10,13 +10,19 @@ from torch._C import FunctionSchema
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.registry import lookup_backend
-from torch._dynamo.utils import graph_break_reasons
+from torch._dynamo.utils import (
+    _disable_saved_tensors_hooks_during_tracing,
+    graph_break_reasons,
+    numpy_method_wrapper,
+    numpy_operator_wrapper,
+    numpy_to_tensor_wrapper,
+)
 from torch._functorch import config as aot_config
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch._subclasses.fake_tensor import DataDependentOutputException, unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -32,6 +38,7 @@ __all__ = [
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "unset_fake_temporarily",
 ]
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -75,6 +82,15 @@ def reads_data_attribute(node: fx.Node) -> bool:
     return node.target is torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 
 
+def is_numpy_arithmetic(target: Any) -> bool:
+    """Whether this is how Dynamo calls a NumPy ufunc, scalar type, operator or `item`."""
+    if isinstance(target, numpy_to_tensor_wrapper):
+        return target.f.__module__ in ("torch._numpy._ufuncs", "torch._numpy._dtypes")
+    if isinstance(target, numpy_operator_wrapper):
+        return target.op.__name__ in ("add", "sub", "mul", "truediv", "pow", "neg")
+    return isinstance(target, numpy_method_wrapper) and target.method == "item"
+
+
 def inductor_option_names() -> list[str]:
     return list(inductor_config.get_config_copy())  # type: ignore[attr-defined]
 
@@ -100,7 +116,8 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
     unbacked = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
     # A graph may leave grad mode switched, and torch.cond asks the tracing context for the mode.
     grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
-    with mode, enable_python_dispatcher(), unbacked, grad_mode, tracing(TracingContext(mode)):
+    hooks = _disable_saved_tensors_hooks_during_tracing()  # a checkpoint around the model counts what is saved
+    with mode, enable_python_dispatcher(), unbacked, grad_mode, hooks, tracing(TracingContext(mode)):
         yield
 
 

@@ -1,10 +1,12 @@
 """Ways to write linear layers that must fuse, and look-alikes that must fuse in part or not at all."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, check_agrees, compiled, forward_ops, ops_run, report_on
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 # What is left to PyTorch of a model that is fused whole: views, copies, and the test's own inputs.
 LAYOUT_OPS = (
@@ -128,6 +130,7 @@ ACTIVATIONS = {
     "clamp in place": lambda h: h.clamp_(min=0).mul_(2).sigmoid_(),
     "clamp by tensors": lambda h: h.clamp(-h.abs() / 2, h.square()),
     "straight through": lambda h: h + (h.round() - h).detach(),
+    "NumPy's constants": lambda h: torch.sin(h / np.sqrt(2)) * (1 / np.sqrt(np.float32(3))) + float(np.log(2)),
     "lerp": lambda h: torch.lerp(h, h.tanh(), 0.3),
     "sinc": torch.sinc,
     "rounded": lambda h: h.half().to(h.dtype).tanh(),
@@ -216,6 +219,49 @@ def test_networks_fuse(name):
 )
 def test_a_second_layer_on_the_input_is_fused_apart(model):
     check_fuses_whole(model, (torch.randn(3, 7, 6),), calls=2)
+
+
+@pytest.mark.parametrize("after", [lambda x: x / np.sqrt(2), lambda x: (2 * x).relu_(), torch.tanh])
+def test_pointwise_code_after_a_cat_does_not_end_the_network(after):
+    model, inputs = skip_connection(lambda h, x: after(torch.cat([h, x], -1))), (torch.randn(3, 7, 6),)
+    assert fused_calls(forward_ops(model, inputs)) == 1
+    check_agrees(model, inputs)
+
+
+def test_a_piece_that_is_written_after_its_cat_keeps_its_old_values():
+    def join(h, x):
+        joined = torch.cat([h, x := x * 1], -1)
+        x[0] = 0
+        return joined * 2 + x.sum()
+
+    check_agrees(skip_connection(join), (torch.randn(3, 7, 6),))
+
+
+def test_a_wide_value_inside_a_layer_keeps_its_bits_for_the_backward_pass():
+    def body(net, x, phase):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return (net.first(x) + phase).sin().bfloat16()
+
+    model = Net(body).to(DEVICE)
+    inputs = torch.randn(7, 6, device=DEVICE), 500 * torch.randn(7, 10, device=DEVICE)
+    got, expected = (torch.autograd.grad(f(*inputs).sum(), model.first.bias) for f in (compiled(model), model))
+    torch.testing.assert_close(got, expected, atol=0.05, rtol=0.02)
+    assert fused_calls(forward_ops(model, inputs)) == 1
+
+
+def test_a_size_that_varies_is_not_taken_for_a_width():
+    model = Net(lambda net, links, x: net.first(links @ x).relu()).to(DEVICE)
+    fast = compiled(model, fullgraph=True)
+    for nodes in range(10, 20):
+        inputs = torch.rand(nodes, nodes, device=DEVICE), torch.randn(nodes, 6, device=DEVICE)
+        with torch.compiler.set_stance("fail_on_recompile" if nodes > 11 else "default"):
+            torch.testing.assert_close(fast(*inputs), model(*inputs), atol=1e-4, rtol=1e-4)
+
+
+def test_a_checkpoint_around_the_compiled_model():
+    model, x = Net(lambda net, x: net.second(net.first(x).tanh())).to(DEVICE), torch.randn(7, 6, device=DEVICE)
+    outputs = checkpoint(compiled(model), x, use_reentrant=False), model(x)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), list(model.parameters())) for y in outputs))
 
 
 def test_a_mask_from_outside_is_an_operand():

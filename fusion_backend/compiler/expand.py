@@ -117,6 +117,7 @@ class _Expander(fx.Interpreter):
         self._overwritten_by: dict[fx.Node, fx.Node] = {}
         self._sizes: dict[Hashable, fx.Node] = {}
         self._traces: dict[Hashable, fx.Graph] = {}
+        self._scalars: dict[fx.Node, Any] = {}  # NumPy's, since the last node that may have changed one
 
     def run_node(self, node: fx.Node) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._copy_of)
@@ -124,6 +125,9 @@ class _Expander(fx.Interpreter):
             index: Any = args[1]
             if not any(isinstance(x, fx.Node) for x in tree_leaves(index)):
                 return self._resolve(node, args[0][index])
+        if (number := self._numpy_scalar(node)) is not None:
+            plain = isinstance(node.meta["example_value"], float)
+            return self._resolve(node, number if plain else self._add_literal(node, number))
         inputs: dict[fx.Node, None] = {}
         fx.map_arg((args, kwargs), inputs.setdefault)
         if not self._expandable(node, [self._values[x] for x in inputs]):
@@ -138,6 +142,20 @@ class _Expander(fx.Interpreter):
             effects = any(has_effect(x) for x in trace.nodes if x.op == "call_function")
             return self._keep(node, pure=not effects or (node.target in _LITERALS and not inputs))
         return self._resolve(node, self._replay(node, trace, list(inputs)))
+
+    def _numpy_scalar(self, node: fx.Node) -> float | None:
+        """The value of code such as `1 / np.sqrt(2)`, which Dynamo leaves in the graph."""
+        if not (private.is_numpy_arithmetic(node.target) or node.target is torch.sym_float):
+            return None
+        example, inputs = node.meta.get("example_value"), {x: self._copy_of(x) for x in node.all_input_nodes}
+        scalar = isinstance(example, Tensor) and example.dim() == 0 and example.is_floating_point()
+        known = all(x in self._scalars and copy in self.program.literals for x, copy in inputs.items())
+        if not (scalar or isinstance(example, float)) or not known or node.kwargs:
+            return None
+        args: Any = fx.map_arg(node.args, self._scalars.__getitem__)
+        with private.unset_fake_temporarily():
+            self._scalars[node] = self.call_function(node.target, args, {})
+            return float(self._scalars[node])
 
     def _add_literal(self, source: fx.Node, data: Any) -> fx.Node:
         example = source.meta["example_value"]
@@ -195,6 +213,8 @@ class _Expander(fx.Interpreter):
         self._record(copy, value)
         if pure:
             self.program.pure.add(copy)
+        else:
+            self._scalars.clear()
         return value
 
     def _trace(self, node: fx.Node, args: Any, kwargs: Any, inputs: Sequence[fx.Node]) -> fx.Graph:

@@ -114,7 +114,7 @@ class NetworkMatcher:
         queue, cuts = _Queue(products), {}
         for term in queue:
             if term not in draft.members and len(draft.layers) < layers:
-                choices = [fit for fit in self._fits_at(term) if not _widths_vary(fit)]
+                choices = _steady(self._fits_at(term))
                 larger, products, refusal = self._extended(draft, choices, MAX_EXPRESSION)
                 if larger:
                     draft = larger
@@ -185,16 +185,5 @@ class NetworkMatcher:
 
 
 def _steady(choices: list[Fit]) -> list[Fit]:
-    """Those with static widths, if there are any."""
-    static = [fit for fit in choices if not sizes.symbols(axis.size for axis in fit.columns + fit.summed)]
-    return static or [fit for fit in choices if not _widths_vary(fit)]
-
-
-def _widths_vary(fit: Fit) -> bool:
-    """Whether a width is likely a batch size, as in attention's scores, so that no kernel should be built for it.
-
-    With `dynamic=True` the sizes of a weight that is passed as an argument are symbolic too, and do not count.
-    """
-    symbols = sizes.symbols(axis.size for axis in fit.columns + fit.summed)
-    arguments = all(x.term.op == "leaf" and x.term.node.op == "placeholder" for x in fit.tensors.values())
-    return bool(symbols) and not (arguments and symbols.isdisjoint(sizes.symbols(axis.size for axis in fit.rows)))
+    """Those with static widths. One that varies is likely a batch size, and each value would need a kernel."""
+    return [fit for fit in choices if not sizes.symbols(axis.size for axis in fit.columns + fit.summed)]

@@ -13,6 +13,7 @@ from ..runtime.support import why_no_kernels
 from ..torch_private import is_functorch_wrapper, is_tensor_subclass, tree_leaves, uses_forward_ad
 from . import sizes
 from .choose import AnySite, choose
+from .distribute import distribute
 from .effects import Schedule
 from .expand import expand
 from .functionalise import functionalise
@@ -90,6 +91,7 @@ def transform(
 
     program = expand(module, inputs)
     functionalise(program)
+    distribute(program)
     schedule = Schedule(program)
     choice = choose(patterns, program, schedule, options, veto)
     if explaining and (len(schedule.barriers) > 1 or any(schedule.writes.values())):

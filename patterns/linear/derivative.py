@@ -14,8 +14,8 @@ from fusion_backend.pattern import Expression, vjp
 
 from .program import Program, Step, Term, Total
 
-# Their derivatives read neither their operands nor their result.
-_AFFINE = ("add", "sub", "round_to_half", "round_to_bfloat16")
+_AFFINE = ("add", "sub")  # their derivatives read neither their operands nor their result
+_NARROWING = ("round_to_half", "round_to_bfloat16", "real", "where")  # their result may have fewer bits than an operand
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ def with_pre_activations(program: Program) -> Program:
     def extended(step: Step) -> Step:
         expression = step.expression
         last: str | int = expression.inputs[0]
-        while last not in expression.outputs:
+        dtype = _working_dtype(program, step)
+        while last not in expression.outputs and (dtype == torch.float32 or not _narrows(expression)):
             users = [i for i, (_, operands) in enumerate(expression.statements) if last in operands]
             if len(users) != 1 or expression.statements[users[0]][0] not in _AFFINE:
                 break
@@ -51,7 +52,7 @@ def with_pre_activations(program: Program) -> Program:
             step,
             expression=replace(expression, outputs=(*expression.outputs, last)),
             results=(*step.results, next(numbers)),
-            dtypes=(*step.dtypes, _working_dtype(program, step)),
+            dtypes=(*step.dtypes, dtype),
         )
 
     return replace(program, steps=tuple(map(extended, program.steps)))
@@ -213,6 +214,17 @@ def _unused_numbers(program: Program) -> itertools.count[int]:
 def _working_dtype(program: Program, step: Step) -> torch.dtype:
     """The dtype of the step's inner values, as eager has them."""
     return program.factor_dtype if program.factor_dtype in step.dtypes else torch.float32
+
+
+def _narrows(expression: Expression) -> bool:
+    """Whether a value that is computed from the product may be wider than the results."""
+    reached: set[str | int] = {expression.inputs[0]}
+    for i, (function, operands) in enumerate(expression.statements):
+        if not reached.isdisjoint(operands):
+            if function in _NARROWING:
+                return True
+            reached.add(i)
+    return False
 
 
 def _detaching(expression: Expression, detached: Sequence[bool]) -> Expression:
