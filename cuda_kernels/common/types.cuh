@@ -48,6 +48,12 @@ struct Matrix {
   }
 };
 
+// Within one ulp. An exact division has a branch, which keeps the compiler from interleaving the elements.
+__device__ __forceinline__ float reciprocal(float x) {
+  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // As in PyTorch, and unlike fmaxf and fminf, these give NaN if either operand is.
 __device__ __forceinline__ float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
