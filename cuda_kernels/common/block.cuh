@@ -83,6 +83,14 @@ struct Array {
   __device__ const T& operator[](int i) const { return at[i]; }
 };
 
+// f(0), f(1), ... f(N - 1).
+template <int N, class F>
+__device__ __forceinline__ auto array(F f) {
+  Array<decltype(f(0)), N> items;
+  repeat<N>([&](int i) { items[i] = f(i); });
+  return items;
+}
+
 // M x N blocks.
 template <class T, int M, int N>
 struct Tile {

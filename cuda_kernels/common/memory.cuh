@@ -21,23 +21,25 @@ struct Extent {
   }
 };
 
-// How an element of type T is moved, and which block holds it.
+// The registers that `Pack` neighbours of type T are moved in.
+template <class T, int Pack>
+struct Moved {
+  using Word = unsigned;
+};
+
 template <class T>
-struct Stored {
-  using Bits = T;
-  using Element = float;
+struct Moved<T, 1> {
+  using Word = unsigned short;
+};
+
+template <int Pack>
+struct Moved<float, Pack> {
+  using Word = float;
 };
 
 template <>
-struct Stored<__half> {
-  using Bits = unsigned short;
-  using Element = __half;
-};
-
-template <>
-struct Stored<__nv_bfloat16> {
-  using Bits = unsigned short;
-  using Element = __nv_bfloat16;
+struct Moved<float, 1> {
+  using Word = float;
 };
 
 // A strided matrix in global memory, as a kernel argument. Outside it, loads give zeros and stores do nothing, except
@@ -47,72 +49,98 @@ struct Stored<__nv_bfloat16> {
 // addresses must be aligned to that, and the size along that axis must be a multiple of it.
 template <class T, i64 Rows, i64 Columns, i64 RowStride, i64 ColumnStride, int Pack>
 struct Global {
-  using Bits = typename Stored<T>::Bits;
-  using Element = typename Stored<T>::Element;
-  using Packed = Packet<Bits, Pack>;
+  using Word = typename Moved<T, Pack>::Word;
+  static constexpr int kPerWord = sizeof(Word) / sizeof(T), kAcross = ColumnStride == 1;
+  static constexpr bool kRepeatsRow = RowStride == 0;
+  using Packed = Packet<Word, Pack / kPerWord>;
 
-  Bits* data;
+  T* data;
   Extent<Rows> rows;
   Extent<Columns> columns;
   Extent<RowStride> row_stride;
   Extent<ColumnStride> column_stride;
 
-  template <Side = Side::kLeft>
-  __device__ Block<Element> load(int m, int n) const {
-    Bits x[2][4];
-    each_packet(m, n, [&](Bits* address, bool inside, int h, int i) {
-      const Packed packet = inside ? *reinterpret_cast<const Packed*>(address) : Packed{};
-      repeat<Pack>([&](int p) { x[h + kDown * p][i + kAcross * p] = packet.at[p]; });
-    });
-    if constexpr (kSame<Element, float>) {
-      return Block<float>::from([&](int h, int i) { return float(x[h][i]); });
-    } else {
-      Block<Element> block;
-      repeat<2, 2>([&](int h, int j) { block.words[h][j] = x[h][j] | unsigned(x[h][j + 2]) << 16; });
-      return block;
+  // A block on its way, in the order of memory. Nothing waits for it until `get`.
+  struct Request {
+    Word words[8 / kPerWord];
+
+    __device__ Block<T> get() const {
+      if constexpr (kSame<T, float>) {
+        return Block<float>::from([&](int h, int i) { return words[place(h, i)]; });
+      } else {
+        Block<T> block;
+        repeat<2, 2>([&](int h, int j) {
+          const int first = place(h, j), second = place(h, j + 2);
+          block.words[h][j] = halves(words[first / kPerWord], words[second / kPerWord], first % kPerWord);
+        });
+        return block;
+      }
     }
+  };
+
+  template <Side = Side::kLeft>
+  __device__ Request request(int m, int n) const {
+    Request x;
+    each_packet(m, n, [&](T* address, bool inside, int h, int i) {
+      const Packed packet = inside ? *reinterpret_cast<const Packed*>(address) : Packed{};
+      repeat<Pack / kPerWord>([&](int w) { x.words[place(h, i) / kPerWord + w] = packet.at[w]; });
+    });
+    return x;
   }
+
+  __device__ Block<T> load(int m, int n) const { return request(m, n).get(); }
 
   template <class From>
   __device__ void store(int m, int n, const Block<From>& block) const {
-    write(m, n, convert<Element>(block), [](Bits* address, const Packed& x) { *reinterpret_cast<Packed*>(address) = x; });
+    write(m, n, convert<T>(block), [](T* address, const Packed& x) { *reinterpret_cast<Packed*>(address) = x; });
   }
 
   // Atomic, for float only.
   __device__ void add(int m, int n, const Block<float>& block) const {
-    write(m, n, block, [](Bits* address, const Packed& x) { add_to_global(address, x); });
+    write(m, n, block, [](T* address, const Packed& x) { add_to_global(address, x); });
   }
 
   // The matrix of the same kind that starts `elements` further on.
   __device__ Global shifted(i64 elements) const { return {data + elements, rows, columns, row_stride, column_stride}; }
 
  private:
-  static constexpr int kAcross = ColumnStride == 1, kDown = !kAcross;
+  static constexpr int kHeight = kAcross ? 1 : Pack, kWidth = kAcross ? Pack : 1;
+
+  // Where element (h, i) is among the lane's packets.
+  __device__ static int place(int h, int i) { return kHeight == 2 ? 2 * i + h : 4 * h + i; }
+
+  // The lower halves of two words, or the upper ones.
+  __device__ static unsigned halves(unsigned first, unsigned second, bool upper) {
+    return __byte_perm(first, second, upper ? 0x7632 : 0x5410);
+  }
 
   // Calls f(address, whether it is in the matrix, h, i) for each of the lane's packets. (h, i) is its first element.
   template <class F>
   __device__ void each_packet(int m, int n, F f) const {
-    constexpr int kHeight = kDown ? Pack : 1, kWidth = kAcross ? Pack : 1;
     const auto row = decltype(*rows)(m) * kBlock + lane_row();
     const auto column = decltype(*columns)(n) * kBlock + lane_column();
-    Bits* const first = data + i64(row) * *row_stride + i64(column) * *column_stride;
+    T* const first = data + i64(row) * *row_stride + i64(column) * *column_stride;
     repeat<2 / kHeight, 4 / kWidth>([&](int down, int across) {
       const int h = down * kHeight, i = across * kWidth;
-      const bool inside = (RowStride == 0 || row + h < *rows) && column + i < *columns;
+      const bool inside = (kRepeatsRow || row + h < *rows) && column + i < *columns;
       f(first + h * *row_stride + i * *column_stride, inside, h, i);
     });
   }
 
   template <class F>
-  __device__ void write(int m, int n, const Block<Element>& block, F f) const {
-    static_assert(RowStride != 0);
-    each_packet(m, n, [&](Bits* address, bool inside, int h, int i) {
+  __device__ void write(int m, int n, const Block<T>& block, F f) const {
+    static_assert(!kRepeatsRow);
+    each_packet(m, n, [&](T* address, bool inside, int h, int i) {
       Packed packet;
-      repeat<Pack>([&](int p) {
-        if constexpr (kSame<Element, float>) {
-          packet.at[p] = block(h + kDown * p, i + kAcross * p);
+      repeat<Pack / kPerWord>([&](int w) {
+        if constexpr (kSame<T, float>) {
+          packet.at[w] = kAcross ? block(h, i + w) : block(h + w, i);
+        } else if constexpr (Pack == 1) {
+          packet.at[w] = block.bits(h, i);
+        } else if constexpr (kAcross) {
+          packet.at[w] = halves(block.words[h][0], block.words[h][1], i / 2 + w);
         } else {
-          packet.at[p] = block.bits(h + kDown * p, i + kAcross * p);
+          packet.at[w] = halves(block.words[0][i % 2], block.words[1][i % 2], i / 2);
         }
       });
       if (inside) f(address, packet);
@@ -126,32 +154,30 @@ template <class T, int Offset, int Columns, bool Transposed = false>
 struct Shared {
   __device__ Shared<T, Offset, Columns, !Transposed> transposed() const { return {}; }
 
+  // As for `Global`, except that shared memory is near enough to be read only when it is needed.
+  template <Side side>
+  struct Request {
+    int m, n;
+    __device__ Block<T> get() const { return Shared().template load<side>(m, n); }
+  };
+
+  template <Side side = Side::kLeft>
+  __device__ Request<side> request(int m, int n) const {
+    return {m, n};
+  }
+
   template <Side side = Side::kLeft>
   __device__ Block<T> load(int m, int n) const {
     const unsigned* const words = Transposed ? start(n, m) : start(m, n);
-    Block<T> block;
-    if constexpr (kSame<T, float> && Transposed) {
-      repeat<4>([&](int i) {
-        const auto pair = *reinterpret_cast<const Packet<float, 2>*>(words + swizzled(lane_column() + i, lane_row()));
-        repeat<2>([&](int h) { block.at[h][i] = pair.at[h]; });
-      });
+    if constexpr (kSame<T, Split>) {
+      return Block<T>::of(read_floats(words), read_halves<__nv_bfloat16, side>(words + kBlock * kBlock));
+    } else if constexpr (kSame<T, Tf32>) {
+      return {read_floats(words)};
     } else if constexpr (kSame<T, float>) {
-      repeat<2>([&](int h) {
-        const auto row = *reinterpret_cast<const Packet<float, 4>*>(words + swizzled(lane_row() + h, lane_column()));
-        repeat<4>([&](int i) { block.at[h][i] = row.at[i]; });
-      });
+      return read_floats(words);
     } else {
-      // Word (h, j) of all lanes is an 8 x 8 matrix, and its transpose is word (j, h) of the transposed block.
-      auto& x = block.words;
-      const int matrix = lane() / 8, swapped = matrix / 2 + matrix % 2 * 2;
-      const unsigned* const row = words + ((side == Side::kLeft) == Transposed ? matrix : swapped) * 32 + lane() % 8 * 4;
-      if constexpr (side == Side::kLeft) {
-        load_matrices<Transposed>(x[0][0], x[1][0], x[0][1], x[1][1], row);
-      } else {
-        load_matrices<Transposed>(x[0][0], x[0][1], x[1][0], x[1][1], row);
-      }
+      return read_halves<T, side>(words);
     }
-    return block;
   }
 
   template <class From>
@@ -159,13 +185,13 @@ struct Shared {
     static_assert(!Transposed);
     const Block<T> block = convert<T>(given);
     unsigned* const words = start(m, n);
-    if constexpr (kSame<T, float>) {
-      repeat<2>([&](int h) {
-        const Packet<float, 4> row = {{block(h, 0), block(h, 1), block(h, 2), block(h, 3)}};
-        *reinterpret_cast<Packet<float, 4>*>(words + swizzled(lane_row() + h, lane_column())) = row;
-      });
+    if constexpr (kSame<T, Split>) {
+      write(words, block.high);
+      write(words + kBlock * kBlock, block.low);
+    } else if constexpr (kSame<T, Tf32>) {
+      write(words, block.scaled);
     } else {
-      repeat<2, 2>([&](int h, int j) { words[(2 * h + j) * kWarpSize + lane()] = block.words[h][j]; });
+      write(words, block);
     }
   }
 
@@ -175,4 +201,80 @@ struct Shared {
   }
 
   __device__ static int swizzled(int row, int column) { return (row * kBlock + column) ^ (row / 4 * 8) ^ (row & 2) * 8; }
+
+  __device__ static Block<float> read_floats(const unsigned* words) {
+    Block<float> block;
+    if constexpr (Transposed) {
+      repeat<4>([&](int i) {
+        const auto pair = *reinterpret_cast<const Packet<float, 2>*>(words + swizzled(lane_column() + i, lane_row()));
+        repeat<2>([&](int h) { block.at[h][i] = pair.at[h]; });
+      });
+    } else {
+      repeat<2>([&](int h) {
+        const auto row = *reinterpret_cast<const Packet<float, 4>*>(words + swizzled(lane_row() + h, lane_column()));
+        repeat<4>([&](int i) { block.at[h][i] = row.at[i]; });
+      });
+    }
+    return block;
+  }
+
+  // Word (h, j) of all lanes is an 8 x 8 matrix, and its transpose is word (j, h) of the transposed block.
+  template <class Half, Side side>
+  __device__ static Block<Half> read_halves(const unsigned* words) {
+    Block<Half> block;
+    auto& x = block.words;
+    const int matrix = lane() / 8, swapped = matrix / 2 + matrix % 2 * 2;
+    const unsigned* const row = words + ((side == Side::kLeft) == Transposed ? matrix : swapped) * 32 + lane() % 8 * 4;
+    if constexpr (side == Side::kLeft) {
+      load_matrices<Transposed>(x[0][0], x[1][0], x[0][1], x[1][1], row);
+    } else {
+      load_matrices<Transposed>(x[0][0], x[0][1], x[1][0], x[1][1], row);
+    }
+    return block;
+  }
+
+  __device__ static void write(unsigned* words, const Block<float>& block) {
+    repeat<2>([&](int h) {
+      const Packet<float, 4> row = {{block(h, 0), block(h, 1), block(h, 2), block(h, 3)}};
+      *reinterpret_cast<Packet<float, 4>*>(words + swizzled(lane_row() + h, lane_column())) = row;
+    });
+  }
+
+  template <class Half>
+  __device__ static void write(unsigned* words, const Block<Half>& block) {
+    repeat<2, 2>([&](int h, int j) { words[(2 * h + j) * kWarpSize + lane()] = block.words[h][j]; });
+  }
 };
+
+// Calls use(k, request(k)) for each k below `count`, with `Ahead` requests in flight. Those for a k beyond `count` are
+// made too, and never used. Left to itself, the compiler would move each load down to its use, and wait for it there.
+template <int Ahead, bool Unrolled = false, class Request, class Use>
+__device__ __forceinline__ void pipeline(int count, Request request, Use use) {
+  auto pending = array<Ahead>(request);
+#pragma unroll(Unrolled ? 64 : 1)
+  for (int first = 0; first < count; first += Ahead) {
+    repeat<Ahead>([&](int i) {
+      if (i == 0 || first + i < count) {
+        use(first + i, pending[i]);
+        pending[i] = request(first + i + Ahead);
+      }
+    });
+  }
+}
+
+// The requests for one block along a product's sum.
+template <class Left, class Right>
+struct Factors {
+  Left left;
+  Right right;
+
+  template <class Precision, int M, int N>
+  __device__ void add_to(Tile<float, M, N>& sums) const {
+    multiply_add<Precision>(sums, [&](int m) { return left[m].get(); }, [&](int n) { return right[n].get(); });
+  }
+};
+
+template <int M, int N, class A, class B>
+__device__ __forceinline__ auto request_factors(A a, B b) {
+  return Factors<decltype(array<M>(a)), decltype(array<N>(b))>{array<M>(a), array<N>(b)};
+}

@@ -48,10 +48,12 @@ struct Matrix {
   }
 };
 
-// Within one ulp. An exact division has a branch, which keeps the compiler from interleaving the elements.
+// 1 / x by a Newton step. A division takes the same step behind a branch, which keeps elements from interleaving.
 __device__ __forceinline__ float reciprocal(float x) {
-  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
-  return x;
+  float guess;
+  asm("rcp.approx.f32 %0, %1;" : "=f"(guess) : "f"(x));
+  const float refined = fmaf(fmaf(-x, guess, 1.0f), guess, guess);
+  return isnan(refined) ? guess : refined;  // as for 0 and infinity
 }
 
 // As in PyTorch, and unlike fmaxf and fminf, these give NaN if either operand is.

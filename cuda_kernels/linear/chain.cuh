@@ -31,12 +31,13 @@ struct Chain {
   template <int Rows, int Columns, class To, class From>
   __device__ static void stage(const To& to, const From& from) {
     constexpr int kAcross = blocks_in(Columns), kCount = blocks_in(Rows) * kAcross;
-#pragma unroll 4
-    for (int round = 0; round < ceil_div(kCount, kWarps); ++round) {
-      const int i = round * kWarps + warp();
-      const auto block = from.load(i / kAcross, i % kAcross);
-      if (i < kCount) to.store(i / kAcross, i % kAcross, block);
-    }
+    constexpr int kRounds = ceil_div(kCount, kWarps);
+    const auto index = [](int round) { return round * kWarps + warp(); };
+    pipeline<(kRounds < 4 ? kRounds : 4)>(
+        kRounds, [&](int round) { return from.request(index(round) / kAcross, index(round) % kAcross); },
+        [&](int round, const auto& x) {
+          if (index(round) < kCount) to.store(index(round) / kAcross, index(round) % kAcross, x.get());
+        });
   }
 
   // Starts to bring the rows of this block's next tile into the L2 cache. They must be contiguous.
@@ -50,40 +51,27 @@ struct Chain {
     });
   }
 
-  // y += value weight^T, where the value is `Depth` wide. `Batch` blocks of that are in flight at a time.
-  template <int Width, int Depth, int Batch, class Value, class Weight>
+  // y += value weight^T, where the value is `Depth` wide. `Ahead` blocks of that are in flight at a time.
+  template <int Width, int Depth, int Ahead, class Value, class Weight>
   __device__ void multiply_add(Part<float, Width>& y, const Value& value, const Weight& weight) const {
     if (!has_column<Width>(0)) return;
-    const auto from = [&](int first) {
-      return [&, first](int m, int k) { return read(value, m, first + k); };
+    const auto factors = [&](int k) {
+      return request_factors<RowBlocks, kShare<Width>>(
+          [&](int m) { return request(value, m, k); },
+          [&](int j) { return weight.template request<Side::kRight>(column<Width>(j), k); });
     };
-    const auto against = [&](int first) {
-      return [&, first](int j, int k) { return weight.template load<Side::kRight>(column<Width>(j), first + k); };
-    };
-    constexpr int kRest = blocks_in(Depth) % Batch, kWhole = blocks_in(Depth) - kRest;
-    if constexpr (kIsTile<Value> || kWhole <= 4) {
-      repeat<kWhole / Batch>([&](int i) { ::multiply_add<Precision, Batch>(y, from(i * Batch), against(i * Batch)); });
-    } else {
-#pragma unroll 1
-      for (int k = 0; k < kWhole; k += Batch) ::multiply_add<Precision, Batch>(y, from(k), against(k));
-    }
-    if constexpr (kRest > 0) ::multiply_add<Precision, kRest>(y, from(kWhole), against(kWhole));
+    constexpr bool kUnrolled = kIsTile<Value> || blocks_in(Depth) <= 4;
+    pipeline<Ahead, kUnrolled>(blocks_in(Depth), factors, [&](int, const auto& x) { x.template add_to<Precision>(y); });
   }
 
   template <int Width, class Matrix>
   __device__ auto fetch(const Matrix& matrix) const {
-    return make<Width>([&](int m, int j) { return read(matrix, m, column<Width>(j)); });
+    return make<Width>([&](int m, int j) { return request(matrix, m, column<Width>(j)).get(); });
   }
 
-  // Rounds a result to its type. Its padding becomes zero, since a product would turn an infinity there into NaN. That
-  // is the columns from `Width` on and, if its rows are to be summed, the rows beyond the last.
-  template <class T, int Width, bool Summed, class From>
-  __device__ Part<T, Width> finish(const Part<From, Width>& given) const {
-    auto x = make<Width>([&](int m, int j) { return convert<float>(given.at[m][j]); });
-    if (Summed && i64(tile + 1) * kTileRows > rows) {
-      const int left = rows - i64(tile) * kTileRows;
-      x = make<Width>([&](int m, int j) { return crop(x.at[m][j], left - row(m) * kBlock, kBlock); });
-    }
+  // Rounds a result to its type. Its padding becomes zero, since a product would turn an infinity there into NaN.
+  template <class T, int Width>
+  __device__ Part<T, Width> finish(const Part<float, Width>& x) const {
     return make<Width>([&](int m, int j) {
       return convert<T>(crop(x.at[m][j], kBlock, Width % kBlock ? Width - column<Width>(j) * kBlock : kBlock));
     });
@@ -94,6 +82,22 @@ struct Chain {
     repeat<RowBlocks, kShare<Width>>([&](int m, int j) {
       if (has_column<Width>(j)) matrix.store(first_block(matrix) + row(m), column<Width>(j), x.at[m][j]);
     });
+  }
+
+  // Zeros the rows beyond the last in what this warp put in shared memory, so that they add nothing to a total.
+  template <int Width, class Slot>
+  __device__ void clear_tail(const Slot& slot) const {
+    if (i64(tile + 1) * kTileRows <= rows) return;
+    const int left = rows - i64(tile) * kTileRows;
+#pragma unroll 1
+    for (int i = 0; i < RowBlocks * kShare<Width>; ++i) {
+      const int m = row(i % RowBlocks), j = i / RowBlocks;
+      if (!has_column<Width>(j)) break;
+      const auto x = convert<float>(slot.load(m, column<Width>(j)));
+      __syncwarp();
+      slot.store(m, column<Width>(j), crop(x, left - m * kBlock, kBlock));
+    }
+    __syncwarp();
   }
 
   // The sum over the tiles' rows of left^T right, which is [Left, Right]; or of left alone, if `Right` is 0.
@@ -152,11 +156,11 @@ struct Chain {
     template <class L, class R>
     __device__ void add_patch(int patch, int copy, const L& left, const R& right) {
       each_row_block(copy, [&](int k) {
-        const auto a = [&](int m, int) { return left.transposed().load(within<Left, M>(patch / kAcross * M + m), k); };
-        const auto b = [&](int n, int) {
+        const auto a = [&](int m) { return left.transposed().load(within<Left, M>(patch / kAcross * M + m), k); };
+        const auto b = [&](int n) {
           return right.transposed().template load<Side::kRight>(within<Right, N>(patch % kAcross * N + n), k);
         };
-        ::multiply_add<Precision, 1>(sums, a, b);
+        ::multiply_add<Precision>(sums, a, b);
       });
     }
 
@@ -222,13 +226,19 @@ struct Chain {
   }
 
   template <class Matrix>
-  __device__ auto read(const Matrix& matrix, int m, int n) const {
-    return matrix.load(first_block(matrix) + row(m), n);
+  __device__ auto request(const Matrix& matrix, int m, int n) const {
+    return matrix.request(first_block(matrix) + row(m), n);
   }
 
+  template <class T>
+  struct AtHand {
+    Block<T> block;
+    __device__ Block<T> get() const { return block; }
+  };
+
   template <class T, int N>
-  __device__ Block<T> read(const Tile<T, RowBlocks, N>& x, int m, int n) const {
+  __device__ AtHand<T> request(const Tile<T, RowBlocks, N>& x, int m, int n) const {
     static_assert(WarpColumns == 1);
-    return x.at[m][n];
+    return {x.at[m][n % N]};
   }
 };

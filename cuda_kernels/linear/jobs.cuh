@@ -1,5 +1,4 @@
-// The kinds of job that the jobs kernel runs. Each takes its factors straight from global memory, and is given the
-// index of the thread block among its own.
+// The kinds of job that the jobs kernel runs. Each is given the index of the thread block among its own.
 #pragma once
 
 #include "common/memory.cuh"
@@ -8,30 +7,37 @@ constexpr int kJobWarps = 8;
 
 // A product of any size, cut into a tile for each thread block. Its warps form a grid with M x N blocks each, and
 // those that the grid leaves over split the sum's terms. `Batch` blocks of terms are in flight at a time.
+//
+// If the grid takes all warps, the factors pass through shared memory. Otherwise each warp reads its own.
 template <class Precision, int M, int N, int WarpRows, int WarpColumns, int Batch>
 struct ProductJob {
   static constexpr int kGrid = WarpRows * WarpColumns, kShares = kJobWarps / kGrid;
 
-  int first_row, first_column, split, splits;
+  int first_row, first_column, split, splits, buffer = 0;
   Tile<float, M, N> sums = {};
 
   // The result is `across` tiles wide. Thread blocks split the terms too, `splits` ways.
   __device__ ProductJob(unsigned block, unsigned across, unsigned splits)
-      : first_row((block / splits / across * WarpRows + warp() % kGrid / WarpColumns) * M),
-        first_column((block / splits % across * WarpColumns + warp() % WarpColumns) * N),
+      : first_row(block / splits / across * WarpRows * M + row_in_tile()),
+        first_column(block / splits % across * WarpColumns * N + column_in_tile()),
         split(block % splits),
         splits(splits) {}
 
   // Adds a b^T.
   template <class A, class B>
   __device__ void multiply_add(const A& a, const B& b) {
-    const int depth = (*a.columns + kBlock - 1) / kBlock, stride = kShares * splits * Batch;
-#pragma unroll 1
-    for (int first = (split * kShares + warp() / kGrid) * Batch; first < depth; first += stride) {
-      decltype(a.load(0, 0)) left[Batch][M];
-      repeat<Batch, M>([&](int k, int m) { left[k][m] = a.load(first_row + m, first + k); });
-      ::multiply_add<Precision, Batch>(
-          sums, [&](int m, int k) { return left[k][m]; }, [&](int n, int k) { return b.load(first_column + n, first + k); });
+    const int depth = (*a.columns + kBlock - 1) / kBlock;
+    if constexpr (kShares == 1) {
+      multiply_staged(a, b, depth);
+    } else {
+      const int first = split * kShares + warp() / kGrid, stride = kShares * splits;
+      const auto factors = [&](int round) {
+        const int k = first + round * stride;
+        return request_factors<M, N>([&](int m) { return a.request(first_row + m, k); },
+                                     [&](int n) { return b.request(first_column + n, k); });
+      };
+      pipeline<Batch>(ceil_div(depth - first, stride), factors,
+                      [&](int, const auto& x) { x.template add_to<Precision>(sums); });
     }
   }
 
@@ -54,21 +60,73 @@ struct ProductJob {
 
  private:
   __device__ static int warp() { return threadIdx.x / kWarpSize % kJobWarps; }
+  __device__ static int row_in_tile() { return warp() % kGrid / WarpColumns * M; }
+  __device__ static int column_in_tile() { return warp() % WarpColumns * N; }
+
+  // One factor's part of a round: `Count` x `Batch` blocks. The warps fetch and cast a few each, and all read them.
+  template <int Count, int Offset>
+  struct Stage {
+    static constexpr int kBlocks = Count * Batch, kPerWarp = ceil_div(kBlocks, kJobWarps);
+    static constexpr int kEnd = Offset + 2 * kBlocks * kBlock * kBlock * sizeof(Precision);
+    using Buffers = Shared<Precision, Offset, kBlocks>;  // two rows, used in turns
+
+    template <class Matrix>
+    __device__ static auto request(const Matrix& matrix, int first, int k) {
+      return array<kPerWarp>([&](int i) { return matrix.request(first + index(i) / Batch, k + index(i) % Batch); });
+    }
+
+    template <class Requests>
+    __device__ static void store(int buffer, const Requests& requests) {
+      repeat<kPerWarp>([&](int i) {
+        if (i * kJobWarps + warp() < kBlocks) Buffers().store(buffer, index(i), requests[i].get());
+      });
+    }
+
+    __device__ static int index(int i) { return (i * kJobWarps + warp()) % kBlocks; }
+  };
+
+  template <class A, class B>
+  __device__ void multiply_staged(const A& a, const B& b, int depth) {
+    using Left = Stage<M * WarpRows, 0>;
+    using Right = Stage<N * WarpColumns, Left::kEnd>;
+    const int top = first_row - row_in_tile(), start = first_column - column_in_tile();
+    auto left = Left::request(a, top, split * Batch);
+    auto right = Right::request(b, start, split * Batch);
+#pragma unroll 1
+    for (int k = split * Batch; k < depth; buffer ^= 1) {
+      Left::store(buffer, left);
+      Right::store(buffer, right);
+      k += splits * Batch;
+      left = Left::request(a, top, k);
+      right = Right::request(b, start, k);
+      __syncthreads();
+      repeat<Batch>([&](int i) {
+        ::multiply_add<Precision>(
+            sums, [&](int m) { return typename Left::Buffers().load(buffer, (row_in_tile() + m) * Batch + i); },
+            [&](int n) {
+              return typename Right::Buffers().template load<Side::kRight>(buffer, (column_in_tile() + n) * Batch + i);
+            });
+      });
+    }
+  }
 };
 
 // Sums the rows of `matrix`, in `splits` parts that go to the rows of `sums`. A thread block is `WarpColumns` blocks
 // wide, and its other warps split the rows.
-template <int WarpColumns, class Matrix, class Sums>
+template <int WarpColumns, int Ahead, class Matrix, class Sums>
 __device__ void sum_rows_job(unsigned block, unsigned splits, const Matrix& matrix, const Sums& sums) {
   constexpr int kShares = kJobWarps / WarpColumns;
   const int warp = threadIdx.x / kWarpSize, split = block % splits;
   const int n = block / splits * WarpColumns + warp % WarpColumns;
   Block<float> sum = {};
-#pragma unroll 4
-  for (int m = split * kShares + warp / WarpColumns; i64(m) * kBlock < *matrix.rows; m += splits * kShares) {
-    const i64 rows = *matrix.rows - i64(m) * kBlock;  // a row that is repeated has no end of its own
-    sum += crop(convert<float>(matrix.load(m, n)), rows < kBlock ? rows : kBlock, kBlock);
-  }
+  const int first = split * kShares + warp / WarpColumns, stride = splits * kShares;
+  pipeline<Ahead>(
+      ceil_div((*matrix.rows + kBlock - 1) / kBlock - first, stride),
+      [&](int round) { return matrix.request(first + round * stride, n); },
+      [&](int round, const auto& x) {
+        const i64 rows = *matrix.rows - i64(first + round * stride) * kBlock;
+        sum += crop(convert<float>(x.get()), Matrix::kRepeatsRow && rows < kBlock ? rows : kBlock, kBlock);
+      });
   if constexpr (kShares > 1) {
     const Shared<float, 0, 1> shares;
     shares.store(warp, 0, sum);

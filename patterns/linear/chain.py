@@ -3,14 +3,13 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from fusion_backend.pattern import CUDA_TYPES, Gpu, Kernel, Launch
 
 from .layout import Layout, patch_shape
 from .program import FACTOR_DTYPES, Step, Term, Total
-from .source import BLOCK, PRECISION_TYPES, WARP, Source, blocks_in, ceil_div, indented, scratch
+from .source import BLOCK, BLOCK_BYTES, PRECISION_TYPES, WARP, Source, blocks_in, ceil_div, indented, scratch
 
 _REGISTER_LIFE = 2  # a value that is read more steps later than this waits in shared memory
 
@@ -48,15 +47,15 @@ class _Slots:
             self._lines.append("__syncthreads();")
         self._written, self._touched = set(), []
 
-    def write(self, value: int, dtype: torch.dtype, rows: int, width: int) -> str:
-        size = rows * blocks_in(width) * BLOCK * dtype.itemsize
+    def write(self, value: int, kind: str, rows: int, width: int) -> str:
+        size = rows // BLOCK * blocks_in(width) * BLOCK_BYTES[kind]
         # Bytes that other warps may still be using cost a barrier. Only a tight layout takes them.
         taken = [span for _, span in self._live.values()] + ([] if self._tight else self._touched)
         starts = sorted([self._start, *(span.stop for span in taken)])
         span = next(s for s in (range(x, x + size) for x in starts) if not _overlaps(s, taken))
         if _overlaps(span, self._touched):
             self.barrier()
-        self._live[value] = f"Shared<{CUDA_TYPES[dtype]}, {span.start}, {blocks_in(width)}>()", span
+        self._live[value] = f"Shared<{kind}, {span.start}, {blocks_in(width)}>()", span
         self._written.add(value)
         self._touched.append(span)
         self.end = max(self.end, span.stop)
@@ -146,15 +145,30 @@ class ChainKernel:
     def _read_after(self, time: int) -> set[int]:
         return {x for x, when in self._slot_reads if when > time}
 
+    def _factor_type(self, split: bool) -> str:
+        kind = PRECISION_TYPES[self._chain.precision]
+        return "float" if kind == "Split" and not split else kind
+
+    def _slot_type(self, value: int) -> str:
+        """A value waits as a factor, so that only one warp casts it, unless another reader needs what that loses."""
+        chain = self._chain
+        operands = [step for i, step in enumerate(chain.steps) if (value, 2 * i) in self._slot_reads]
+        if FACTOR_DTYPES[chain.precision].itemsize == 2:
+            whole = any(value in step.operands for step in operands)
+            whole |= any(total.left == value and not total.right for total, _ in chain.totals)
+        else:  # the last few bits only
+            whole = any(step.needs_magnitude(value) for step in operands)
+        return CUDA_TYPES[chain.values[value].dtype] if whole else self._factor_type(self._layout.split_values)
+
     def _stage_weights(self) -> int:
-        used, dtype = 0, FACTOR_DTYPES[self._chain.precision]
+        used, kind = 0, self._factor_type(self._layout.split_weights)
         for term in (term for step in self._chain.steps for term in step.terms):
             if (key := (term.weight, term.start, term.stop)) not in self._weights:
                 part = self._chain.values[term.weight][:, term.start : term.stop]
                 rows, columns = part.shape
-                slot = self._weights[key] = f"Shared<{CUDA_TYPES[dtype]}, {used}, {blocks_in(columns)}>()"
+                slot = self._weights[key] = f"Shared<{kind}, {used}, {blocks_in(columns)}>()"
                 self._staging.append(f"Layout::stage<{rows}, {columns}>({slot}, {self._source.matrix(part)});")
-                used += blocks_in(rows) * blocks_in(columns) * BLOCK * BLOCK * dtype.itemsize
+                used += blocks_in(rows) * blocks_in(columns) * BLOCK_BYTES[kind]
         self._staging.append("__syncthreads();")
         return used
 
@@ -194,16 +208,17 @@ class ChainKernel:
             value = self._slots.read(x)
         else:
             value = f"v{x}" if x in self._born else self._global(x, depth)
+        value_bytes = 0 if x in self._born else self._chain.values[x].itemsize
         weight = self._chain.values[term.weight]
         if self._layout.resident:
             factor = self._weights[term.weight, term.start, term.stop] + ".transposed()" * term.transposed
         else:
             factor = self._source.matrix(term.factor(weight))
-        batch = min(blocks_in(depth), self._layout.batch(step.width, weight.dtype))
-        self._body.append(f"c.multiply_add<{step.width}, {depth}, {batch}>(y{i}, {value}, {factor});")
+        ahead = min(blocks_in(depth), self._layout.ahead(step.width, value_bytes, weight.itemsize))
+        self._body.append(f"c.multiply_add<{step.width}, {depth}, {ahead}>(y{i}, {value}, {factor});")
 
     def _write_step(self, i: int, step: Step) -> None:
-        body, width, values = self._body, step.width, self._chain.values
+        body, width = self._body, step.width
         due = [(t, sums) for (t, _), sums in zip(self._chain.totals, self._sums, strict=True) if self._due(t) == i]
         pieces = dict.fromkeys(x for total, _ in due for x in (total.left, *total.right))
         loaded = [x for x in pieces if x not in self._born and x not in self._slots]
@@ -226,22 +241,17 @@ class ChainKernel:
         arguments = [self._source.function(step.expression), f"y{i}", *(names[x] for x in step.operands)]
         body.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
         for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):
-            body.append(
-                f"const auto v{x} = c.finish<{CUDA_TYPES[dtype]}, {width}, {int(x in self._summed)}>(r{i}[{k}]);"
-            )
+            body.append(f"const auto v{x} = c.finish<{CUDA_TYPES[dtype]}, {width}>(r{i}[{k}]);")
             if x in self._chain.stored:
                 body.append(f"c.put<{width}>({self._global(x, width)}, v{x});")
 
         awaited = self._read_after(2 * i)
         self._slots.keep_only(awaited)
         for x in filter(awaited.__contains__, (*step.results, *loaded)):
-            dtype, part = values[x].dtype, f"v{x}"
-            if x in loaded:
-                if all(total.right for total, _ in self._chain.totals if total.left == x):
-                    dtype = FACTOR_DTYPES[self._chain.precision]
-                part = f"c.finish<{CUDA_TYPES[dtype]}, {self._width(x)}, 1>({part})"
-            slot = self._slots.write(x, dtype, self._layout.tile_rows, self._width(x))
-            body += [f"c.put<{self._width(x)}>({slot}, {part});", "__syncwarp();"]
+            slot = self._slots.write(x, self._slot_type(x), self._layout.tile_rows, self._width(x))
+            body += [f"c.put<{self._width(x)}>({slot}, v{x});", "__syncwarp();"]
+            if x in self._summed:
+                body.append(f"c.clear_tail<{self._width(x)}>({slot});")
 
         self._slots.share(pieces)
         for total, sums in due:

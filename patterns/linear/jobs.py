@@ -1,7 +1,8 @@
 """Writes the launches of the jobs kernel: cuda_kernels/linear/jobs.cuh has the kinds of job."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -11,15 +12,20 @@ from torch import Tensor
 from fusion_backend.pattern import Gpu, Kernel, Launch
 
 from .program import Step
-from .source import BLOCK, PRECISION_TYPES, WARP, Source, blocks_in, ceil_div, indented
+from .source import BLOCK, BLOCK_BYTES, PRECISION_TYPES, WARP, Source, blocks_in, ceil_div, indented
 
 _WARPS = 8
-_FLOAT_BLOCK_BYTES = 4 * BLOCK * BLOCK
+_FLOAT_BLOCK_BYTES = BLOCK_BYTES["float"]
+_ROW_BLOCKS_AHEAD = 8
 
-# A rough model in cycles, which only ranks tilings: a warp's product of two blocks, and its cast of one.
-_PRODUCT_CYCLES = {"float32": 52, "tf32": 26, "float16": 13, "bfloat16": 13}
-_LOAD_CYCLES = {"float32": 56, "tf32": 32, "float16": 28, "bfloat16": 28}
-_L2_CYCLES_PER_BYTE = 1 / 40  # of one multiprocessor
+_MAX_SHARED_BYTES = 96 << 10  # which every GPU has
+
+# A rough model in cycles, which only ranks tilings. A warp multiplies two blocks, fetches and casts one, or reads one
+# that is cast already.
+_PRODUCT_CYCLES = {"float32": 72, "tf32": 32, "float16": 16, "bfloat16": 16}
+_CAST_CYCLES = {"float32": 80, "tf32": 32, "float16": 28, "bfloat16": 28}
+_READ_CYCLES = {"float32": 20, "tf32": 12, "float16": 6, "bfloat16": 6}
+_L2_CYCLES_PER_BYTE = 1 / 30  # of one multiprocessor
 _LATENCY_CYCLES = 800
 _LAUNCH_CYCLES = 4000
 
@@ -42,36 +48,67 @@ class Tiling(NamedTuple):
         tile = BLOCK * self.down * self.warp_rows, BLOCK * self.across * self.warp_columns
         return ceil_div(rows, tile[0]), ceil_div(columns, tile[1])
 
+    @property
+    def factor_blocks(self) -> int:
+        """Of both factors, that a thread block reads for each block along the sum."""
+        return self.down * self.warp_rows + self.across * self.warp_columns
+
+    def shared_bytes(self, precision: str) -> int:
+        if self.shares > 1:
+            return _WARPS * self.down * self.across * _FLOAT_BLOCK_BYTES
+        return 2 * self.batch * self.factor_blocks * BLOCK_BYTES[PRECISION_TYPES[precision]]
+
+
+def _tilings(precision: str, depth: int, itemsize: int) -> Iterator[Tiling]:
+    """Those whose sums and requests fit in registers, with no split among thread blocks."""
+    for m, n, warp_rows, warp_columns in product((1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8)):
+        tiling = Tiling(m, n, warp_rows, warp_columns, 1, 1)
+        if warp_rows * warp_columns > _WARPS or (m * n > 8 and (precision == "float32" or tiling.shares > 1)):
+            continue
+        spare = 128 if m * n <= 2 else 96 if m * n <= 4 else 64
+        if tiling.shares > 1:
+            most = spare // (2 * itemsize * (m + n))
+        else:
+            most = spare * _WARPS // (2 * itemsize * tiling.factor_blocks)
+            most = min(most, _MAX_SHARED_BYTES // tiling.shared_bytes(precision))
+        if most:
+            yield tiling._replace(
+                batch=min(1 << most.bit_length() - 1, 8, ceil_div(blocks_in(depth), tiling.shares) or 1)
+            )
+
 
 @functools.lru_cache(maxsize=1024)
 def choose_tiling(
-    precision: str, rows: int, columns: int, depth: int, itemsize: int, multiprocessors: int, may_split: bool
+    precision: str,
+    rows: int,
+    columns: tuple[int, ...],
+    depth: int,
+    itemsize: int,
+    multiprocessors: int,
+    may_split: bool,
 ) -> Tiling:
-    """For a [rows, depth] by [depth, columns] product that has that many multiprocessors to itself."""
+    """For [rows, depth] by [depth, n] products, one for each n in `columns`, on that many multiprocessors."""
+
+    def tiles(tiling: Tiling) -> int:
+        return sum(math.prod(tiling.grid(rows, n)) for n in columns)
 
     def cycles(tiling: Tiling) -> float:
-        m, n, warp_rows, warp_columns, batch, splits = tiling
-        down, across = tiling.grid(rows, columns)
-        rounds = ceil_div(blocks_in(depth), splits * tiling.shares * batch)
-        work = 2 * batch * (m * n * _PRODUCT_CYCLES[precision] + (m + n) * _LOAD_CYCLES[precision])
-        moved = tiling.shares * batch * (m * warp_rows + n * warp_columns) * BLOCK * BLOCK * itemsize
-        busy = rounds * max(work, moved * _L2_CYCLES_PER_BYTE) + m * n * (tiling.shares > 1) * 150
-        waiting = (rounds + 2) * _LATENCY_CYCLES / 2
-        sums = _LAUNCH_CYCLES + splits * rows * columns * 8 * _L2_CYCLES_PER_BYTE / multiprocessors
-        return ceil_div(down * across * splits, multiprocessors) * (busy + waiting) + sums * (splits > 1)
+        m, n, _, _, batch, splits = tiling
+        steps = ceil_div(blocks_in(depth), splits * tiling.shares)
+        work: float = m * n * _PRODUCT_CYCLES[precision]
+        if tiling.shares > 1:
+            work += (m + n) * _CAST_CYCLES[precision]
+        else:
+            work += (m + n) * _READ_CYCLES[precision] + tiling.factor_blocks / _WARPS * _CAST_CYCLES[precision]
+        moved = tiling.shares * tiling.factor_blocks * BLOCK * BLOCK * itemsize
+        step = max(2 * work, moved * _L2_CYCLES_PER_BYTE, _LATENCY_CYCLES / batch)  # two warps share a scheduler
+        ends = 2 * _LATENCY_CYCLES + m * n * 150
+        sums = _LAUNCH_CYCLES + splits * rows * sum(columns) * 8 * _L2_CYCLES_PER_BYTE / multiprocessors
+        return ceil_div(tiles(tiling) * splits, multiprocessors) * (steps * step + ends) + sums * (splits > 1)
 
-    found = []
-    for m, n, warp_rows, warp_columns in product((1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8)):
-        grid = warp_rows * warp_columns
-        if grid > _WARPS or (m * n > 8 and (precision == "float32" or grid < _WARPS)):
-            continue
-        in_flight = (96 if m * n <= 4 else 64) // (2 * itemsize * (m + n))
-        batch = max(1, min(in_flight, 4, ceil_div(blocks_in(depth) * grid, _WARPS)))
-        tiling = Tiling(m, n, warp_rows, warp_columns, batch, 1)
-        down, across = tiling.grid(rows, columns)
-        found.append(tiling)
-        if may_split and (splits := multiprocessors // max(1, down * across)) > 1:
-            found.append(tiling._replace(splits=splits))
+    found = list(_tilings(precision, depth, itemsize))
+    if may_split:
+        found += [x._replace(splits=splits) for x in found if (splits := multiprocessors // tiles(x)) > 1]
     return min(found, key=cycles)
 
 
@@ -97,7 +134,7 @@ class Jobs:
 
         depth = sum(values[term.value].shape[1] for term in step.terms)
         itemsize = max((values[x].itemsize for term in step.terms for x in (term.value, term.weight)), default=4)
-        tiling = choose_tiling(self._precision, rows, step.width, depth, itemsize, multiprocessors, False)
+        tiling = choose_tiling(self._precision, rows, (step.width,), depth, itemsize, multiprocessors, False)
         factors = [
             (source.matrix(values[term.value], batch=0), source.matrix(term.factor(values[term.weight])))
             for term in step.terms
@@ -116,10 +153,12 @@ class Jobs:
     def sum_rows(self, matrix: Tensor, sums: Tensor) -> None:
         """Sums the rows of `matrix` in as many parts as `sums`, which is contiguous, has rows."""
         (rows, width), splits = matrix.shape, len(sums)
-        # A warp takes up to four blocks of rows at once. More rows than that are split over the warps.
-        columns = max(1, _WARPS >> (ceil_div(blocks_in(rows) or 1, 4 * splits) - 1).bit_length())
+        # More rows than one warp can ask for at once are split over the warps.
+        row_blocks = ceil_div(blocks_in(rows) or 1, splits)
+        columns = max(1, _WARPS >> (ceil_div(row_blocks, 4) - 1).bit_length())
+        ahead = min(_ROW_BLOCKS_AHEAD, ceil_div(row_blocks * columns, _WARPS))
         arguments = self._source.number(splits), self._source.matrix(matrix, batch=0), self._source.matrix(sums[:1])
-        call = f"sum_rows_job<{columns}>(block, {', '.join(arguments)});"
+        call = f"sum_rows_job<{columns}, {ahead}>(block, {', '.join(arguments)});"
         self._jobs.append(_Job(splits * ceil_div(blocks_in(width), columns), [call], _WARPS * _FLOAT_BLOCK_BYTES))
 
     def _product(
@@ -132,8 +171,7 @@ class Jobs:
             *(f"job.multiply_add({a}, {b});" for a, b in factors),
             *("job.finish([&](int m, int n, const Block<float>& y) {", *indented(epilogue), "});"),
         ]
-        shared_bytes = _WARPS * tiling.down * tiling.across * _FLOAT_BLOCK_BYTES * (tiling.shares > 1)
-        self._jobs.append(_Job(down * across * tiling.splits, lines, shared_bytes))
+        self._jobs.append(_Job(down * across * tiling.splits, lines, tiling.shared_bytes(self._precision)))
 
     def launches(self) -> list[Launch]:
         if not any(job.blocks for job in self._jobs):

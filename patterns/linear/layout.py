@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-import torch
-
 from fusion_backend.pattern import Gpu
 
 from .source import BLOCK, blocks_in, ceil_div
 
 TOTAL_REGISTERS = 112  # of a thread's 255, for the totals that it keeps from tile to tile
 _WARPS = 8
+SPARE = 32, 32, 128
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,9 @@ class Layout:
     persistent: bool = False  # a thread block takes many tiles
     atomic: bool = False  # each tile's totals are added to global memory, and not kept in registers
     tight: bool = False  # values take less shared memory, for more barriers
+    # In float32, whether shared memory holds factors that are split already. Those take half as much room again.
+    split_weights: bool = True
+    split_values: bool = True
     blocks_per_sm: int = 1
 
     @property
@@ -34,12 +36,12 @@ class Layout:
     def tile_rows(self) -> int:
         return self.warp_rows * self.row_blocks * BLOCK
 
-    def batch(self, width: int, dtype: torch.dtype) -> int:
-        """How many blocks along a product's sum a warp asks for at once."""
-        if self.resident:
-            return 1
-        registers = 64 if self.row_blocks <= 2 else 32
-        return max(1, registers // (2 * dtype.itemsize * ceil_div(blocks_in(width), self.warp_columns)))
+    def ahead(self, width: int, value_bytes: int, weight_bytes: int) -> int:
+        """How many blocks along a product's sum a warp has on their way from global memory, given an element's size."""
+        weight_blocks = 0 if self.resident else ceil_div(blocks_in(width), self.warp_columns)
+        registers = 2 * (self.row_blocks * value_bytes + weight_blocks * weight_bytes)
+        spare = SPARE[0] if self.resident else SPARE[1] if self.row_blocks > 2 else SPARE[2]
+        return max(1, spare // registers) if registers else 1
 
 
 class Patch(NamedTuple):
@@ -72,7 +74,10 @@ def _power_of_two(at_least: int) -> int:
 
 
 def _roomy_then_tight(*layouts: Layout) -> Iterator[Layout]:
-    return (replace(layout, tight=tight) for layout in layouts for tight in (False, True))
+    for layout, (weights, values), tight in product(
+        layouts, [(True, True), (True, False), (False, False)], (False, True)
+    ):
+        yield replace(layout, tight=tight, split_weights=weights, split_values=values)
 
 
 def has_few_rows(gpu: Gpu, rows: int) -> bool:

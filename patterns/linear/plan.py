@@ -152,7 +152,7 @@ class _Schedule:
         # Totals wait for the last wave in which there is anything to do, and so share one launch.
         last = max((self._waves.get(x, -1) + 1 for t, _ in self._totals for x in (t.left, *t.right)), default=0)
         totals = list(enumerate(self._totals)) if wave == last else []
-        work = sum(_work(step, values) for step in wide) + sum(t.numel() for _, (total, t) in totals if total.right)
+        work = sum(_work(step, values) for step in wide) + sum(_work(total, values) for _, (total, _) in totals)
 
         def share(part: int) -> int:
             return max(1, gpu.multiprocessors * part // work) if part else gpu.multiprocessors
@@ -160,8 +160,8 @@ class _Schedule:
         jobs = Jobs(gpu, program.precision)
         for step in wide:
             jobs.step(step, rows, values, share(_work(step, values)))
-        for i, (total, result) in sorted(totals, key=lambda item: not item[1][0].right):
-            self._add_total(jobs, i, slab, values, share(result.numel()) if total.right else 0)
+        for i, (total, _) in sorted(totals, key=lambda item: not item[1][0].right):
+            self._add_total(jobs, i, slab, values, share(_work(total, values)))
         return found + jobs.launches()
 
     def _chain(self, chain: Chain) -> list[Launch]:
@@ -177,7 +177,7 @@ class _Schedule:
         splits, tiling = ceil_div(self._slab_rows, _ROWS_PER_SUM), None
         if pieces:
             itemsize = max(x.itemsize for x in (left, *pieces))
-            sizes = len(result), max(x.shape[1] for x in pieces), self._slab_rows, itemsize
+            sizes = len(result), tuple(x.shape[1] for x in pieces), self._slab_rows, itemsize
             tiling = choose_tiling(self._program.precision, *sizes, multiprocessors, True)
             splits = tiling.splits
         target = _flat(result)
@@ -191,6 +191,11 @@ class _Schedule:
             jobs.outer_product(left, piece, part, tiling, result.numel())
 
 
-def _work(step: Step, values: Mapping[int, Tensor]) -> int:
-    """The multiplications for each row."""
-    return step.width * sum(values[term.value].shape[1] for term in step.terms)
+def _work(job: Step | Total, values: Mapping[int, Tensor]) -> int:
+    """A measure of the time for each block of rows. Reading a block takes as long as a few products."""
+    if isinstance(job, Step):
+        width, pieces = job.width, tuple(term.value for term in job.terms)
+    else:
+        width, pieces = values[job.left].shape[1], job.right
+    sizes = [(blocks_in(width), blocks_in(values[x].shape[1])) for x in pieces]
+    return sum(m * n + 4 * (m + n) for m, n in sizes)

@@ -52,6 +52,13 @@ class Step:
     def reads(self) -> tuple[int, ...]:
         return *(term.value for term in self.terms), *self.operands
 
+    def needs_magnitude(self, value: int) -> bool:
+        """Whether the expression does more with the value than compare it with zero, as ReLU's derivative does."""
+        names = {name for name, x in zip(self.expression.inputs[1:], self.operands, strict=True) if x == value}
+        uses = ((function, args) for function, args in self.expression.statements if names.intersection(args))
+        compared = all(function in ("lt", "le", "gt", "ge") and "0.0" in args for function, args in uses)
+        return not (compared and names.isdisjoint(self.expression.outputs))
+
     def only(self, wanted: set[int]) -> Step:
         """The step without its other results, and without what only they need."""
         kept = [i for i, result in enumerate(self.results) if result in wanted]
