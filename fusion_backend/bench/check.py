@@ -12,6 +12,9 @@ _FACTOR = 4
 _FLOOR = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}
 # Compiled graphs draw other random numbers than eager, so eager's distance is its worst over several draws.
 _DRAWS = 6
+# In a large batch, rounding decides the side of a kink such as ReLU's for a few values, and those few are most of a
+# gradient's error. So each draw also moves the inputs by about the rounding error of a product.
+_JITTER = 1e-6
 
 
 class Checker:
@@ -19,7 +22,10 @@ class Checker:
         wide = Runner(Task(task.workload, task.run), copy.deepcopy(model).double(), tuple(x.double() for x in inputs))
         self._truth = wide.results()
         eager = Runner(task, model, inputs)
-        draws = [self._errors(eager.results()) for _ in range(_DRAWS)]
+        draws = []
+        for _ in range(_DRAWS):
+            eager.inputs = tuple(x.detach() * (1 + _JITTER * torch.randn_like(x)) for x in inputs)
+            draws.append(self._errors(eager.results()))
         sizes = {name: float(torch.linalg.vector_norm(value)) for name, value in self._truth.items()}
         # A gradient that is zero on paper is only the rounding noise of the others.
         noise = 0.1 * max((size for name, size in sizes.items() if name.startswith("gradient")), default=0.0)
