@@ -150,9 +150,11 @@ struct Global {
 
 // Whole blocks in shared memory, `Columns` of them to a row, from byte `Offset` on. They can be read as they are or
 // transposed, both without bank conflicts. With `Transposed`, `load` sees the transpose of what `store` wrote.
-template <class T, int Offset, int Columns, bool Transposed = false>
+//
+// Floats arrive in the order that the tensor cores want for the side `Use`, and when transposed for the other side.
+template <class T, int Offset, int Columns, Side Use = Side::kLeft, bool Transposed = false>
 struct Shared {
-  __device__ Shared<T, Offset, Columns, !Transposed> transposed() const { return {}; }
+  __device__ Shared<T, Offset, Columns, Use, !Transposed> transposed() const { return {}; }
 
   // As for `Global`, except that shared memory is near enough to be read only when it is needed.
   template <Side side>
@@ -200,22 +202,19 @@ struct Shared {
     return reinterpret_cast<unsigned*>(shared_memory() + Offset + (m * Columns + n) * kBlock * kBlock * sizeof(T));
   }
 
-  __device__ static int swizzled(int row, int column) { return (row * kBlock + column) ^ (row / 4 * 8) ^ (row & 2) * 8; }
+  // Floats lie in squares of 2 x 2. A lane has two of them, whether it reads the block as it is or transposed.
+  using Square = Packet<float, 4>;
+
+  __device__ static int square(int row, int column) { return row * 8 + (column ^ row); }
+  __device__ static int corner(int row, int column) { return Use == Side::kLeft ? 2 * column + row : 2 * row + column; }
 
   __device__ static Block<float> read_floats(const unsigned* words) {
-    Block<float> block;
-    if constexpr (Transposed) {
-      repeat<4>([&](int i) {
-        const auto pair = *reinterpret_cast<const Packet<float, 2>*>(words + swizzled(lane_column() + i, lane_row()));
-        repeat<2>([&](int h) { block.at[h][i] = pair.at[h]; });
-      });
-    } else {
-      repeat<2>([&](int h) {
-        const auto row = *reinterpret_cast<const Packet<float, 4>*>(words + swizzled(lane_row() + h, lane_column()));
-        repeat<4>([&](int i) { block.at[h][i] = row.at[i]; });
-      });
-    }
-    return block;
+    const auto squares = array<2>([&](int j) {
+      const int row = lane_row() / 2, column = lane_column() / 2 + j;
+      return reinterpret_cast<const Square*>(words)[Transposed ? square(column, row) : square(row, column)];
+    });
+    return Block<float>::from(
+        [&](int h, int i) { return squares[i / 2].at[Transposed ? corner(i % 2, h) : corner(h, i % 2)]; });
   }
 
   // Word (h, j) of all lanes is an 8 x 8 matrix, and its transpose is word (j, h) of the transposed block.
@@ -234,9 +233,11 @@ struct Shared {
   }
 
   __device__ static void write(unsigned* words, const Block<float>& block) {
-    repeat<2>([&](int h) {
-      const Packet<float, 4> row = {{block(h, 0), block(h, 1), block(h, 2), block(h, 3)}};
-      *reinterpret_cast<Packet<float, 4>*>(words + swizzled(lane_row() + h, lane_column())) = row;
+    repeat<2>([&](int j) {
+      // Adding 0 makes a copy. Without one, a block that is a left factor too has its registers reordered for each use.
+      Square x;
+      repeat<2, 2>([&](int h, int i) { x.at[corner(h, i)] = block(h, 2 * j + i) + (Use == Side::kLeft ? -0.0f : 0.0f); });
+      reinterpret_cast<Square*>(words)[square(lane_row() / 2, lane_column() / 2 + j)] = x;
     });
   }
 

@@ -15,6 +15,9 @@ __device__ __forceinline__ unsigned char* shared_memory() {
 
 __device__ __forceinline__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// Like __syncthreads, but warps that run different code may meet at it.
+__device__ __forceinline__ void meet() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 // The nearest number with ten bits of mantissa. The tensor cores would cut the others off.
 __device__ __forceinline__ float round_to_tf32(float x) {
   unsigned bits;

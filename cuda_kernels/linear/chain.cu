@@ -9,9 +9,17 @@ extern "C" __global__ void __launch_bounds__(Layout::kWarps* kWarpSize, kBlocksP
     linear_chain(const i64 rows, const __grid_constant__ Tensors tensors) {
   Program program;
   program.stage_weights(tensors);
-  for (int tile = blockIdx.x; i64(tile) * Layout::kTileRows < rows; tile += gridDim.x) {
-    program.run(tensors, Layout{tile, rows});
-    __syncwarp();  // or the compiler would load all weights before the loop, into more registers than there are
+  const auto each_tile = [&](auto run) {
+    for (int tile = blockIdx.x; i64(tile) * Layout::kTileRows < rows; tile += gridDim.x) {
+      run(Layout{tile, rows});
+      __syncwarp();  // or the compiler would load all weights before the loop, into more registers than there are
+    }
+  };
+  if (Layout::in_grid()) {
+    each_tile([&](Layout tile) { program.run(tensors, tile); });
+    if (Layout::kWarps > Layout::kGridWarps) return;
+  } else {
+    each_tile([&](Layout) { program.run_summing_warp(); });
   }
   program.store_totals(tensors);
 }

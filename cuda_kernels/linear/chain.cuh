@@ -2,6 +2,9 @@
 //
 // The warps of a thread block form a grid. Each has `RowBlocks` blocks of the tile's rows and a share of every value's
 // columns. With one column of warps, a value goes to the next layer in registers; with more, through shared memory.
+//
+// The same warps sum the totals, unless there are `SummingWarps` more for that. Then the grid needs no registers for
+// totals and can do with fewer columns, and one kind of warp multiplies while the other runs an epilogue.
 #pragma once
 
 #include "common/memory.cuh"
@@ -11,9 +14,10 @@ constexpr bool kIsTile = false;
 template <class T, int M, int N>
 constexpr bool kIsTile<Tile<T, M, N>> = true;
 
-template <class Precision, int WarpRows, int WarpColumns, int RowBlocks>
+template <class Precision, int WarpRows, int WarpColumns, int RowBlocks, int SummingWarps>
 struct Chain {
-  static constexpr int kWarps = WarpRows * WarpColumns;
+  static constexpr int kGridWarps = WarpRows * WarpColumns, kWarps = kGridWarps + SummingWarps;
+  static constexpr int kTotalWarps = SummingWarps ? SummingWarps : kWarps;
   static constexpr int kTileBlocks = WarpRows * RowBlocks;
   static constexpr int kTileRows = kTileBlocks * kBlock;
 
@@ -27,12 +31,14 @@ struct Chain {
   int tile;
   i64 rows;
 
+  __device__ static bool in_grid() { return block_warp() < kGridWarps; }
+
   // Copies a weight to shared memory, in the type that it has there.
   template <int Rows, int Columns, class To, class From>
   __device__ static void stage(const To& to, const From& from) {
     constexpr int kAcross = blocks_in(Columns), kCount = blocks_in(Rows) * kAcross;
     constexpr int kRounds = ceil_div(kCount, kWarps);
-    const auto index = [](int round) { return round * kWarps + warp(); };
+    const auto index = [](int round) { return round * kWarps + block_warp(); };
     pipeline<(kRounds < 4 ? kRounds : 4)>(
         kRounds, [&](int round) { return from.request(index(round) / kAcross, index(round) % kAcross); },
         [&](int round, const auto& x) {
@@ -45,10 +51,17 @@ struct Chain {
   __device__ void prefetch_next(const Matrix& matrix) const {
     constexpr int kLine = 128 / sizeof(*matrix.data), kLines = ceil_div(kTileRows * Width, kLine);
     const i64 first = i64(tile + gridDim.x) * kTileRows * Width;
-    repeat<ceil_div(kLines, kWarps * kWarpSize)>([&](int round) {
-      const int line = round * kWarps * kWarpSize + threadIdx.x;
+    repeat<ceil_div(kLines, kGridWarps * kWarpSize)>([&](int round) {
+      const int line = round * kGridWarps * kWarpSize + threadIdx.x;
       if (line < kLines && first + line * kLine < rows * Width) prefetch(matrix.data + first + line * kLine);
     });
+  }
+
+  // The start of a sum. Split products are added outside the tensor cores, and the compiler drops an addition of -0.
+  template <int Width>
+  __device__ static Part<float, Width> zero() {
+    const auto block = Block<float>::from([](int, int) { return kSame<Precision, Split> ? -0.0f : 0.0f; });
+    return make<Width>([&](int, int) { return block; });
   }
 
   // y += value weight^T, where the value is `Depth` wide. `Ahead` blocks of that are in flight at a time.
@@ -75,6 +88,11 @@ struct Chain {
     return make<Width>([&](int m, int j) {
       return convert<T>(crop(x.at[m][j], kBlock, Width % kBlock ? Width - column<Width>(j) * kBlock : kBlock));
     });
+  }
+
+  template <class T, int Width, class From>
+  __device__ static Part<T, Width> cast(const Part<From, Width>& x) {
+    return make<Width>([&](int m, int j) { return convert<T>(x.at[m][j]); });
   }
 
   template <int Width, class Matrix, class T>
@@ -108,13 +126,14 @@ struct Chain {
     static constexpr int kDown = ceil_div(Right ? blocks_in(Left) : 1, M);
     static constexpr int kAcross = ceil_div(blocks_in(Right ? Right : Left), N);
     static constexpr int kPatches = kDown * kAcross;
-    static constexpr int kCopies = kPatches > kWarps ? 1 : kWarps / kPatches < kTileBlocks ? kWarps / kPatches : kTileBlocks;
+    static constexpr int kMostCopies = kPatches > kTotalWarps ? 1 : kTotalWarps / kPatches;
+    static constexpr int kCopies = kMostCopies < kTileBlocks ? kMostCopies : kTileBlocks;
 
     Tile<float, M, N> sums = {};
 
     template <class... Values>
     __device__ void add(const Values&... values) {
-      static_assert(kPatches <= kWarps);
+      static_assert(kPatches <= kTotalWarps);
       if (warp() < kPatches * kCopies) add_patch(warp() % kPatches, warp() / kPatches, values...);
     }
 
@@ -135,7 +154,7 @@ struct Chain {
     template <class Matrix, class... Values>
     __device__ static void flush(const Matrix& total, const Values&... values) {
 #pragma unroll 1
-      for (int i = warp(); i < kPatches * kCopies; i += kWarps) {
+      for (int i = warp(); i < kPatches * kCopies; i += kTotalWarps) {
         Total self;
         const int patch = (i + blockIdx.x) % kPatches;  // so that thread blocks meet less often at one address
         self.add_patch(patch, i / kPatches, values...);
@@ -144,9 +163,11 @@ struct Chain {
     }
 
    private:
+    __device__ static int warp() { return block_warp() % kTotalWarps; }
+
     template <class F>
     __device__ static void each_row_block(int copy, F f) {
-#pragma unroll 4
+#pragma unroll(SummingWarps && kSame<Precision, Split> ? 1 : 4)  // or the code outgrows the instruction cache
       for (int round = 0; round < ceil_div(kTileBlocks, kCopies); ++round) {
         const int k = round * kCopies + copy;
         if (kTileBlocks % kCopies == 0 || k < kTileBlocks) f(k);
@@ -183,7 +204,8 @@ struct Chain {
   };
 
  private:
-  __device__ static int warp() { return threadIdx.x / kWarpSize % kWarps; }
+  __device__ static int block_warp() { return threadIdx.x / kWarpSize % kWarps; }
+  __device__ static int warp() { return block_warp() % kGridWarps; }
   __device__ static int row(int m) { return warp() / WarpColumns * RowBlocks + m; }
 
   // A block's index, or the last one's where groups of `Group` blocks reach beyond the width.
@@ -220,8 +242,8 @@ struct Chain {
     return tile * kTileBlocks;
   }
 
-  template <class T, int Offset, int Columns>
-  __device__ int first_block(const Shared<T, Offset, Columns>&) const {
+  template <class T, int Offset, int Columns, Side Use>
+  __device__ int first_block(const Shared<T, Offset, Columns, Use>&) const {
     return 0;
   }
 

@@ -64,11 +64,11 @@ struct ProductJob {
   __device__ static int column_in_tile() { return warp() % WarpColumns * N; }
 
   // One factor's part of a round: `Count` x `Batch` blocks. The warps fetch and cast a few each, and all read them.
-  template <int Count, int Offset>
+  template <int Count, int Offset, Side Use>
   struct Stage {
     static constexpr int kBlocks = Count * Batch, kPerWarp = ceil_div(kBlocks, kJobWarps);
     static constexpr int kEnd = Offset + 2 * kBlocks * kBlock * kBlock * sizeof(Precision);
-    using Buffers = Shared<Precision, Offset, kBlocks>;  // two rows, used in turns
+    using Buffers = Shared<Precision, Offset, kBlocks, Use>;  // two rows, used in turns
 
     template <class Matrix>
     __device__ static auto request(const Matrix& matrix, int first, int k) {
@@ -87,8 +87,8 @@ struct ProductJob {
 
   template <class A, class B>
   __device__ void multiply_staged(const A& a, const B& b, int depth) {
-    using Left = Stage<M * WarpRows, 0>;
-    using Right = Stage<N * WarpColumns, Left::kEnd>;
+    using Left = Stage<M * WarpRows, 0, Side::kLeft>;
+    using Right = Stage<N * WarpColumns, Left::kEnd, Side::kRight>;
     const int top = first_row - row_in_tile(), start = first_column - column_in_tile();
     auto left = Left::request(a, top, split * Batch);
     auto right = Right::request(b, start, split * Batch);

@@ -1,6 +1,6 @@
 """Writes the program of a chain kernel: cuda_kernels/linear/chain.cuh has the calls that it is made of."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -32,9 +32,9 @@ class Chain:
 class _Slots:
     """Places values in shared memory, and puts barriers between the accesses that need one."""
 
-    def __init__(self, start: int, lines: list[str], tight: bool) -> None:
+    def __init__(self, start: int, write_barrier: Callable[[], None], tight: bool) -> None:
         self.end = self._start = start
-        self._lines, self._tight = lines, tight
+        self._write_barrier, self._tight = write_barrier, tight
         self._live: dict[int, tuple[str, range]] = {}
         self._written: set[int] = set()  # since the last barrier
         self._touched: list[range] = []
@@ -44,10 +44,10 @@ class _Slots:
 
     def barrier(self) -> None:
         if self._touched:
-            self._lines.append("__syncthreads();")
+            self._write_barrier()
         self._written, self._touched = set(), []
 
-    def write(self, value: int, kind: str, rows: int, width: int) -> str:
+    def write(self, value: int, kind: str, rows: int, width: int, left: bool) -> str:
         size = rows // BLOCK * blocks_in(width) * BLOCK_BYTES[kind]
         # Bytes that other warps may still be using cost a barrier. Only a tight layout takes them.
         taken = [span for _, span in self._live.values()] + ([] if self._tight else self._touched)
@@ -55,7 +55,7 @@ class _Slots:
         span = next(s for s in (range(x, x + size) for x in starts) if not _overlaps(s, taken))
         if _overlaps(span, self._touched):
             self.barrier()
-        self._live[value] = f"Shared<{kind}, {span.start}, {blocks_in(width)}>()", span
+        self._live[value] = _shared(kind, span.start, width, left), span
         self._written.add(value)
         self._touched.append(span)
         self.end = max(self.end, span.stop)
@@ -74,6 +74,10 @@ class _Slots:
         self._live = {value: slot for value, slot in self._live.items() if value in values}
 
 
+def _shared(kind: str, offset: int, width: int, left: bool) -> str:
+    return f"Shared<{kind}, {offset}, {blocks_in(width)}, Side::{'kLeft' if left else 'kRight'}>()"
+
+
 def _overlaps(span: range, others: Sequence[range]) -> bool:
     return any(span.start < other.stop and other.start < span.stop for other in others)
 
@@ -86,31 +90,34 @@ class ChainKernel:
         self._members: list[str] = []
         self._staging: list[str] = []
         self._body: list[str] = []
+        self._summing: list[str] = [] if layout.summing_warps else self._body
         self._ending: list[str] = []
         self._born = {x: i for i, step in enumerate(chain.steps) for x in step.results}
         self._summed = {x for total, _ in chain.totals for x in (total.left, *total.right)}
         self._slot_reads = self._plan_slot_reads()
         self._prefetched: set[int] = set()
+        self._cast: set[int] = set()  # to factors in registers, on their way to shared memory
         self.partials: list[Tensor] = []
-        self.total_registers = 0
+        self._total_registers = 0
         self.blocks = ceil_div(chain.rows, layout.tile_rows)
         if layout.persistent:
             self.blocks = min(self.blocks, gpu.multiprocessors * layout.blocks_per_sm)
 
         self._weights: dict[tuple[int, int, int], str] = {}
-        self._slots = _Slots(self._stage_weights() if layout.resident else 0, self._body, layout.tight)
+        self._slots = _Slots(self._stage_weights() if layout.resident else 0, self._write_barrier, layout.tight)
         self._sums = [list(self._declare_total(total, result)) for total, result in chain.totals]
         for i, step in enumerate(chain.steps):
             self._write_step(i, step)
         self._slots.barrier()
-        self.shared_bytes = self._slots.end
+        self.fits = self._slots.end <= gpu.shared_bytes and self._total_registers <= layout.total_registers
 
     def launch(self) -> Launch:
         layout = self._layout
-        shape = f"{layout.warp_rows}, {layout.warp_columns}, {layout.row_blocks}"
+        shape = f"{layout.warp_rows}, {layout.warp_columns}, {layout.row_blocks}, {layout.summing_warps}"
         methods = {
             "stage_weights(const Tensors& t)": self._staging,
             "run(const Tensors& t, const Layout c)": self._body,
+            "run_summing_warp()": self._summing if layout.summing_warps else [],
             "store_totals(const Tensors& t)": self._ending,
         }
         program = list(self._members)
@@ -123,7 +130,14 @@ class ChainKernel:
         ]
         kernel = Kernel("linear/chain.cu", "linear_chain", self._source.text(lines))
         arguments = [self._chain.rows, *self._source.arguments]
-        return Launch(kernel, (self.blocks,), layout.warps * WARP, arguments, self.shared_bytes)
+        return Launch(kernel, (self.blocks,), layout.warps * WARP, arguments, self._slots.end)
+
+    def _write_barrier(self) -> None:
+        if self._layout.summing_warps:
+            self._body.append("meet();")
+            self._summing.append("meet();")
+        else:
+            self._body.append("__syncthreads();")
 
     def _width(self, value: int) -> int:
         return self._chain.values[value].shape[1]
@@ -166,7 +180,7 @@ class ChainKernel:
             if (key := (term.weight, term.start, term.stop)) not in self._weights:
                 part = self._chain.values[term.weight][:, term.start : term.stop]
                 rows, columns = part.shape
-                slot = self._weights[key] = f"Shared<{kind}, {used}, {blocks_in(columns)}>()"
+                slot = self._weights[key] = _shared(kind, used, columns, left=term.transposed)
                 self._staging.append(f"Layout::stage<{rows}, {columns}>({slot}, {self._source.matrix(part)});")
                 used += blocks_in(rows) * blocks_in(columns) * BLOCK_BYTES[kind]
         self._staging.append("__syncthreads();")
@@ -182,7 +196,7 @@ class ChainKernel:
         if not layout.atomic:
             copies = max(patch.copies for patch in patches)
             self.partials.append(scratch(self.blocks * copies, result.numel()))
-            self.total_registers += sum(patch.registers for patch in patches)
+            self._total_registers += sum(patch.registers for patch in patches)
             result = self.partials[-1].as_strided(result.shape, result.stride())
         for kind, part in zip(kinds, result.split(widths, 1) if widths else [result[None]], strict=True):
             matrix, name = self._source.matrix(part), f"total{len(self._members)}"
@@ -206,8 +220,10 @@ class ChainKernel:
         x, depth = term.value, self._width(term.value)
         if (x, 2 * i) in self._slot_reads:
             value = self._slots.read(x)
+        elif x in self._born:
+            value = f"s{x}" if x in self._cast else f"v{x}"
         else:
-            value = f"v{x}" if x in self._born else self._global(x, depth)
+            value = self._global(x, depth)
         value_bytes = 0 if x in self._born else self._chain.values[x].itemsize
         weight = self._chain.values[term.weight]
         if self._layout.resident:
@@ -216,6 +232,17 @@ class ChainKernel:
             factor = self._source.matrix(term.factor(weight))
         ahead = min(blocks_in(depth), self._layout.ahead(step.width, value_bytes, weight.itemsize))
         self._body.append(f"c.multiply_add<{step.width}, {depth}, {ahead}>(y{i}, {value}, {factor});")
+
+    def _write_to_slot(self, x: int) -> None:
+        kind, width = self._slot_type(x), self._width(x)
+        self._body.append(f"const auto s{x} = c.cast<{kind}, {width}>(v{x});")
+        if kind == PRECISION_TYPES[self._chain.precision]:
+            self._cast.add(x)
+        left = all(total.left != x for total, _ in self._chain.totals)  # a total reads its factors transposed
+        slot = self._slots.write(x, kind, self._layout.tile_rows, width, left)
+        self._body += [f"c.put<{width}>({slot}, s{x});", "__syncwarp();"]
+        if x in self._summed:
+            self._body.append(f"c.clear_tail<{width}>({slot});")
 
     def _write_step(self, i: int, step: Step) -> None:
         body, width = self._body, step.width
@@ -234,7 +261,7 @@ class ChainKernel:
 
         if self._layout.warp_columns > 1:
             self._slots.share([term.value for term in step.terms if term.value in self._born])
-        body.append(f"Layout::Part<float, {width}> y{i} = {{}};")
+        body.append(f"auto y{i} = Layout::zero<{width}>();")
         for term in step.terms:
             self._write_product(i, step, term)
         names |= {x: f"c.fetch<{width}>({self._slots.read(x)})" for x in names if (x, 2 * i) in self._slot_reads}
@@ -248,13 +275,10 @@ class ChainKernel:
         awaited = self._read_after(2 * i)
         self._slots.keep_only(awaited)
         for x in filter(awaited.__contains__, (*step.results, *loaded)):
-            slot = self._slots.write(x, self._slot_type(x), self._layout.tile_rows, self._width(x))
-            body += [f"c.put<{self._width(x)}>({slot}, v{x});", "__syncwarp();"]
-            if x in self._summed:
-                body.append(f"c.clear_tail<{self._width(x)}>({slot});")
+            self._write_to_slot(x)
 
         self._slots.share(pieces)
         for total, sums in due:
             for call, right in zip(sums, [[x] for x in total.right] or [[]], strict=True):
-                body.append(f"{call}{', '.join(map(self._slots.read, [total.left, *right]))});")
+                self._summing.append(f"{call}{', '.join(map(self._slots.read, [total.left, *right]))});")
         self._slots.keep_only(self._read_after(2 * i + 1))

@@ -9,7 +9,6 @@ from fusion_backend.pattern import Gpu
 
 from .source import BLOCK, blocks_in, ceil_div
 
-TOTAL_REGISTERS = 112  # of a thread's 255, for the totals that it keeps from tile to tile
 _WARPS = 8
 SPARE = 32, 32, 128
 
@@ -19,6 +18,7 @@ class Layout:
     warp_rows: int
     warp_columns: int
     row_blocks: int  # of each warp
+    summing_warps: int = 0  # that only add to the totals
     resident: bool = False  # weights are copied to shared memory once, and not read from L2 for each tile
     persistent: bool = False  # a thread block takes many tiles
     atomic: bool = False  # each tile's totals are added to global memory, and not kept in registers
@@ -30,7 +30,16 @@ class Layout:
 
     @property
     def warps(self) -> int:
-        return self.warp_rows * self.warp_columns
+        return self.warp_rows * self.warp_columns + self.summing_warps
+
+    @property
+    def total_warps(self) -> int:
+        return self.summing_warps or self.warps
+
+    @property
+    def total_registers(self) -> int:
+        """Of a thread's 255, for the totals that it keeps from tile to tile."""
+        return 160 if self.summing_warps else 112
 
     @property
     def tile_rows(self) -> int:
@@ -63,9 +72,9 @@ def patch_shape(layout: Layout, left: int, right: int) -> Patch:
     if layout.atomic:
         down, across = (min(rows, 2), min(columns, 2)) if right else (1, 1)
     else:
-        shapes = (s for s in product(range(1, rows + 1), range(1, columns + 1)) if patches(s) <= layout.warps)
+        shapes = (s for s in product(range(1, rows + 1), range(1, columns + 1)) if patches(s) <= layout.total_warps)
         down, across = min(shapes, key=lambda shape: (shape[0] * shape[1], sum(shape)))
-    copies = max(1, min(layout.warps // patches((down, across)), layout.tile_rows // BLOCK))
+    copies = max(1, min(layout.total_warps // patches((down, across)), layout.tile_rows // BLOCK))
     return Patch(down, across, copies, down * across * (8 if right else 4))
 
 

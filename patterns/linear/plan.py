@@ -60,8 +60,7 @@ def _chained(gpu: Gpu, program: Program, values: Mapping[int, Tensor], rows: int
 
 def _fitting(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainKernel | None:
     kernels = (ChainKernel(gpu, chain, each) for each in layouts)
-    fit = (k for k in kernels if k.shared_bytes <= gpu.shared_bytes and k.total_registers <= layout.TOTAL_REGISTERS)
-    return next(fit, None)
+    return next((kernel for kernel in kernels if kernel.fits), None)
 
 
 def _summing_on_chip(gpu: Gpu, program: Program, chain: Chain, ordered: bool) -> list[Launch]:
