@@ -95,6 +95,10 @@ __device__ __forceinline__ auto array(F f) {
 template <class T, int M, int N>
 struct Tile {
   Block<T> at[M][N];
+
+  __device__ void operator+=(const Tile& other) {
+    repeat<M, N>([&](int m, int n) { at[m][n] += other.at[m][n]; });
+  }
 };
 
 // An epilogue: applies a printed expression to each element, and gives a block for each of its outputs.

@@ -269,9 +269,9 @@ struct Factors {
   Left left;
   Right right;
 
-  template <class Precision, int M, int N>
+  template <class Precision, bool Short = false, int M, int N>
   __device__ void add_to(Tile<float, M, N>& sums) const {
-    multiply_add<Precision>(sums, [&](int m) { return left[m].get(); }, [&](int n) { return right[n].get(); });
+    multiply_add<Precision, Short>(sums, [&](int m) { return left[m].get(); }, [&](int n) { return right[n].get(); });
   }
 };
 

@@ -80,32 +80,42 @@ __device__ __forceinline__ void multiply_add(Block<float>& c, const Block<Tf32>&
   multiply_add(c, a.scaled, b.scaled);
 }
 
-// The tensor cores round their sums toward zero, which adds up over a long sum. So each product starts from nothing.
 __device__ __forceinline__ void multiply_add(Block<float>& c, const Block<Split>& a, const Block<Split>& b) {
-  Block<float> product = {};
-  multiply_add(product, a.low, b.short_high);
-  multiply_add(product, a.short_high, b.low);
-  multiply_add(product, a.high, b.high);
-  c += product;
+  multiply_add(c, a.low, b.short_high);
+  multiply_add(c, a.short_high, b.low);
+  multiply_add(c, a.high, b.high);
 }
 
+// The tensor cores round their sums toward zero, which adds up. So with Split, they sum at most this many products.
+constexpr int kShortSum = 4;
+
 // c += a b over one block of k, where a(m) and b(n) give the blocks. Those of the shorter side stay in registers.
-template <class Precision, int M, int N, class A, class B>
+// Unless the sum is `Short`, each Split product starts from nothing and is then added to c.
+template <class Precision, bool Short = false, int M, int N, class A, class B>
 __device__ __forceinline__ void multiply_add(Tile<float, M, N>& c, A a, B b) {
   const auto left = [&](int m) { return convert<Precision>(a(m)); };
   const auto right = [&](int n) { return convert<Precision>(b(n)); };
   Tile<float, M, N> sums = c;  // a local copy compiles faster
+  const auto add = [&](int m, int n, const Block<Precision>& x, const Block<Precision>& y) {
+    if constexpr (kSame<Precision, Split> && !Short) {
+      Block<float> product = {};
+      multiply_add(product, x, y);
+      sums.at[m][n] += product;
+    } else {
+      multiply_add(sums.at[m][n], x, y);
+    }
+  };
   if constexpr (M <= N) {
     const auto held = array<M>(left);
     repeat<N>([&](int n) {
       const auto factor = right(n);
-      repeat<M>([&](int m) { multiply_add(sums.at[m][n], held[m], factor); });
+      repeat<M>([&](int m) { add(m, n, held[m], factor); });
     });
   } else {
     const auto held = array<N>(right);
     repeat<M>([&](int m) {
       const auto factor = left(m);
-      repeat<N>([&](int n) { multiply_add(sums.at[m][n], factor, held[n]); });
+      repeat<N>([&](int n) { add(m, n, factor, held[n]); });
     });
   }
   c = sums;

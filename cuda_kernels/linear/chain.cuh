@@ -74,7 +74,11 @@ struct Chain {
           [&](int j) { return weight.template request<Side::kRight>(column<Width>(j), k); });
     };
     constexpr bool kUnrolled = kIsTile<Value> || blocks_in(Depth) <= 4;
-    pipeline<Ahead, kUnrolled>(blocks_in(Depth), factors, [&](int, const auto& x) { x.template add_to<Precision>(y); });
+    constexpr bool kShort = kSame<Precision, Split> && blocks_in(Depth) <= kShortSum;
+    Part<float, Width> product = {};
+    pipeline<Ahead, kUnrolled>(blocks_in(Depth), factors,
+                               [&](int, const auto& x) { x.template add_to<Precision, kShort>(kShort ? product : y); });
+    if (kShort) y += product;
   }
 
   template <int Width, class Matrix>
@@ -167,7 +171,7 @@ struct Chain {
 
     template <class F>
     __device__ static void each_row_block(int copy, F f) {
-#pragma unroll(SummingWarps && kSame<Precision, Split> ? 1 : 4)  // or the code outgrows the instruction cache
+#pragma unroll(SummingWarps && kSame<Precision, Split> ? 2 : 4)  // or the code outgrows the instruction cache
       for (int round = 0; round < ceil_div(kTileBlocks, kCopies); ++round) {
         const int k = round * kCopies + copy;
         if (kTileBlocks % kCopies == 0 || k < kTileBlocks) f(k);
@@ -176,13 +180,16 @@ struct Chain {
 
     template <class L, class R>
     __device__ void add_patch(int patch, int copy, const L& left, const R& right) {
+      constexpr bool kShort = kSame<Precision, Split> && ceil_div(kTileBlocks, kCopies) <= kShortSum;
+      Tile<float, M, N> product = {};
       each_row_block(copy, [&](int k) {
         const auto a = [&](int m) { return left.transposed().load(within<Left, M>(patch / kAcross * M + m), k); };
         const auto b = [&](int n) {
           return right.transposed().template load<Side::kRight>(within<Right, N>(patch % kAcross * N + n), k);
         };
-        ::multiply_add<Precision>(sums, a, b);
+        ::multiply_add<Precision, kShort>(kShort ? product : sums, a, b);
       });
+      if (kShort) sums += product;
     }
 
     template <class L>

@@ -1,6 +1,6 @@
 """Writes the program of a chain kernel: cuda_kernels/linear/chain.cuh has the calls that it is made of."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -9,9 +9,11 @@ from fusion_backend.pattern import CUDA_TYPES, Gpu, Kernel, Launch
 
 from .layout import Layout, patch_shape
 from .program import FACTOR_DTYPES, Step, Term, Total
-from .source import BLOCK, BLOCK_BYTES, PRECISION_TYPES, WARP, Source, blocks_in, ceil_div, indented, scratch
+from .slots import Slots, shared_matrix
+from .source import BLOCK_BYTES, PRECISION_TYPES, WARP, Source, blocks_in, ceil_div, indented, scratch
 
 _REGISTER_LIFE = 2  # a value that is read more steps later than this waits in shared memory
+_RESERVED_BYTES = 1024  # of shared memory, which CUDA takes for each thread block
 
 
 @dataclass(frozen=True)
@@ -29,59 +31,6 @@ class Chain:
     totals: Sequence[tuple[Total, Tensor]] = ()
 
 
-class _Slots:
-    """Places values in shared memory, and puts barriers between the accesses that need one."""
-
-    def __init__(self, start: int, write_barrier: Callable[[], None], tight: bool) -> None:
-        self.end = self._start = start
-        self._write_barrier, self._tight = write_barrier, tight
-        self._live: dict[int, tuple[str, range]] = {}
-        self._written: set[int] = set()  # since the last barrier
-        self._touched: list[range] = []
-
-    def __contains__(self, value: int) -> bool:
-        return value in self._live
-
-    def barrier(self) -> None:
-        if self._touched:
-            self._write_barrier()
-        self._written, self._touched = set(), []
-
-    def write(self, value: int, kind: str, rows: int, width: int, left: bool) -> str:
-        size = rows // BLOCK * blocks_in(width) * BLOCK_BYTES[kind]
-        # Bytes that other warps may still be using cost a barrier. Only a tight layout takes them.
-        taken = [span for _, span in self._live.values()] + ([] if self._tight else self._touched)
-        starts = sorted([self._start, *(span.stop for span in taken)])
-        span = next(s for s in (range(x, x + size) for x in starts) if not _overlaps(s, taken))
-        if _overlaps(span, self._touched):
-            self.barrier()
-        self._live[value] = _shared(kind, span.start, width, left), span
-        self._written.add(value)
-        self._touched.append(span)
-        self.end = max(self.end, span.stop)
-        return self._live[value][0]
-
-    def share(self, values: Collection[int]) -> None:
-        """Makes sure that each warp can read what the others wrote of these values."""
-        if not self._written.isdisjoint(values):
-            self.barrier()
-
-    def read(self, value: int) -> str:
-        self._touched.append(self._live[value][1])
-        return self._live[value][0]
-
-    def keep_only(self, values: Collection[int]) -> None:
-        self._live = {value: slot for value, slot in self._live.items() if value in values}
-
-
-def _shared(kind: str, offset: int, width: int, left: bool) -> str:
-    return f"Shared<{kind}, {offset}, {blocks_in(width)}, Side::{'kLeft' if left else 'kRight'}>()"
-
-
-def _overlaps(span: range, others: Sequence[range]) -> bool:
-    return any(span.start < other.stop and other.start < span.stop for other in others)
-
-
 class ChainKernel:
     """A chain in one layout. If the totals are not added atomically, each is left as the copies in `partials`."""
 
@@ -93,7 +42,10 @@ class ChainKernel:
         self._summing: list[str] = [] if layout.summing_warps else self._body
         self._ending: list[str] = []
         self._born = {x: i for i, step in enumerate(chain.steps) for x in step.results}
-        self._summed = {x for total, _ in chain.totals for x in (total.left, *total.right)}
+        totals = sorted((total for total, _ in chain.totals), key=self._due, reverse=True)
+        self._summed = {x: self._due(total) for total in totals for x in total.values}  # with the first such step
+        self._loaded = {x: i for x, i in self._summed.items() if x not in self._born}
+        self._pending: list[tuple[int, list[int]]] = []  # steps, with their values that are only in registers yet
         self._slot_reads = self._plan_slot_reads()
         self._prefetched: set[int] = set()
         self._cast: set[int] = set()  # to factors in registers, on their way to shared memory
@@ -104,11 +56,11 @@ class ChainKernel:
             self.blocks = min(self.blocks, gpu.multiprocessors * layout.blocks_per_sm)
 
         self._weights: dict[tuple[int, int, int], str] = {}
-        self._slots = _Slots(self._stage_weights() if layout.resident else 0, self._write_barrier, layout.tight)
-        self._sums = [list(self._declare_total(total, result)) for total, result in chain.totals]
+        limit = (gpu.shared_bytes + _RESERVED_BYTES) // layout.blocks_per_sm - _RESERVED_BYTES
+        self._slots = Slots(range(self._stage_weights() if layout.resident else 0, limit), layout, self._write_barrier)
+        self._sums = [(total, list(self._declare_total(total, result))) for total, result in chain.totals]
         for i, step in enumerate(chain.steps):
             self._write_step(i, step)
-        self._slots.barrier()
         self.fits = self._slots.end <= gpu.shared_bytes and self._total_registers <= layout.total_registers
 
     def launch(self) -> Launch:
@@ -144,11 +96,11 @@ class ChainKernel:
 
     def _due(self, total: Total) -> int:
         """The step after which the total can be summed."""
-        return max(self._born.get(x, 0) for x in (total.left, *total.right))
+        return max(self._born.get(x, 0) for x in total.values)
 
     def _plan_slot_reads(self) -> set[tuple[int, int]]:
         """The values that are read from shared memory, with the time: 2 i in step i, and 2 i + 1 after it."""
-        reads = {(x, 2 * self._due(t) + 1) for t, _ in self._chain.totals for x in (t.left, *t.right)}
+        reads = {(x, 2 * self._due(t) + 1) for t, _ in self._chain.totals for x in t.values}
         for i, step in enumerate(self._chain.steps):
             for x in filter(self._born.__contains__, step.reads):
                 across_warps = self._layout.warp_columns > 1 and any(term.value == x for term in step.terms)
@@ -180,7 +132,7 @@ class ChainKernel:
             if (key := (term.weight, term.start, term.stop)) not in self._weights:
                 part = self._chain.values[term.weight][:, term.start : term.stop]
                 rows, columns = part.shape
-                slot = self._weights[key] = _shared(kind, used, columns, left=term.transposed)
+                slot = self._weights[key] = shared_matrix(kind, used, columns, left=term.transposed)
                 self._staging.append(f"Layout::stage<{rows}, {columns}>({slot}, {self._source.matrix(part)});")
                 used += blocks_in(rows) * blocks_in(columns) * BLOCK_BYTES[kind]
         self._staging.append("__syncthreads();")
@@ -239,16 +191,14 @@ class ChainKernel:
         if kind == PRECISION_TYPES[self._chain.precision]:
             self._cast.add(x)
         left = all(total.left != x for total, _ in self._chain.totals)  # a total reads its factors transposed
-        slot = self._slots.write(x, kind, self._layout.tile_rows, width, left)
+        slot = self._slots.write(x, kind, width, left)
         self._body += [f"c.put<{width}>({slot}, s{x});", "__syncwarp();"]
         if x in self._summed:
             self._body.append(f"c.clear_tail<{width}>({slot});")
 
     def _write_step(self, i: int, step: Step) -> None:
         body, width = self._body, step.width
-        due = [(t, sums) for (t, _), sums in zip(self._chain.totals, self._sums, strict=True) if self._due(t) == i]
-        pieces = dict.fromkeys(x for total, _ in due for x in (total.left, *total.right))
-        loaded = [x for x in pieces if x not in self._born and x not in self._slots]
+        loaded = [x for x, first_use in self._loaded.items() if first_use == i]
         body.append(f"// step {i}")
 
         # Loads from global memory start before the product, which hides their latency.
@@ -264,6 +214,11 @@ class ChainKernel:
         body.append(f"auto y{i} = Layout::zero<{width}>();")
         for term in step.terms:
             self._write_product(i, step, term)
+        # Values that go on in registers are handed over one product late. The summing warps then lag by as much, and
+        # finish a tile while the others start on the next.
+        lags, is_last = self._layout.summing_warps and self._layout.warp_columns == 1, i + 1 == len(self._chain.steps)
+        if self._pending and not is_last:
+            self._hand_over()
         names |= {x: f"c.fetch<{width}>({self._slots.read(x)})" for x in names if (x, 2 * i) in self._slot_reads}
         arguments = [self._source.function(step.expression), f"y{i}", *(names[x] for x in step.operands)]
         body.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
@@ -272,13 +227,22 @@ class ChainKernel:
             if x in self._chain.stored:
                 body.append(f"c.put<{width}>({self._global(x, width)}, v{x});")
 
-        awaited = self._read_after(2 * i)
-        self._slots.keep_only(awaited)
-        for x in filter(awaited.__contains__, (*step.results, *loaded)):
-            self._write_to_slot(x)
+        self._pending.append((i, [*step.results, *loaded]))
+        if not lags or is_last:
+            self._hand_over()
 
-        self._slots.share(pieces)
+    def _hand_over(self) -> None:
+        """Puts the pending steps' values in shared memory if they are read there, and adds the totals that are due."""
+        first, last = self._pending[0][0], self._pending[-1][0]
+        awaited = self._read_after(2 * first)
+        self._slots.keep_only(awaited)
+        for x in (x for _, values in self._pending for x in values if x in awaited):
+            self._write_to_slot(x)
+        self._pending = []
+
+        due = [(t, sums) for t, sums in self._sums if first <= self._due(t) <= last]
+        self._slots.share([x for total, _ in due for x in total.values])
         for total, sums in due:
             for call, right in zip(sums, [[x] for x in total.right] or [[]], strict=True):
                 self._summing.append(f"{call}{', '.join(map(self._slots.read, [total.left, *right]))});")
-        self._slots.keep_only(self._read_after(2 * i + 1))
+        self._slots.keep_only(self._read_after(2 * last + 1))

@@ -20,13 +20,15 @@ _ROW_BLOCKS_AHEAD = 8
 
 _MAX_SHARED_BYTES = 96 << 10  # which every GPU has
 
-# A rough model in cycles, which only ranks tilings. A warp multiplies two blocks, fetches and casts one, or reads one
-# that is cast already.
-_PRODUCT_CYCLES = {"float32": 72, "tf32": 32, "float16": 16, "bfloat16": 16}
-_CAST_CYCLES = {"float32": 80, "tf32": 32, "float16": 28, "bfloat16": 28}
-_READ_CYCLES = {"float32": 20, "tf32": 12, "float16": 6, "bfloat16": 6}
-_L2_CYCLES_PER_BYTE = 1 / 30  # of one multiprocessor
-_LATENCY_CYCLES = 800
+# A rough model in cycles, fitted on an H100, which only ranks tilings. A warp multiplies two blocks, fetches and casts
+# one, or reads one that is cast already.
+_PRODUCT_CYCLES = {"float32": 44, "tf32": 32, "float16": 20, "bfloat16": 20}
+_CAST_CYCLES = {"float32": 70, "tf32": 40, "float16": 44, "bfloat16": 44}
+_READ_CYCLES = {"float32": 48, "tf32": 12, "float16": 10, "bfloat16": 10}
+_L2_CYCLES_PER_BYTE = 1 / 60  # of one multiprocessor
+_LATENCY_CYCLES = 750
+_BARRIER_CYCLES = 220
+_EPILOGUE_CYCLES = 190  # for each block
 _LAUNCH_CYCLES = 4000
 
 
@@ -100,9 +102,10 @@ def choose_tiling(
             work += (m + n) * _CAST_CYCLES[precision]
         else:
             work += (m + n) * _READ_CYCLES[precision] + tiling.factor_blocks / _WARPS * _CAST_CYCLES[precision]
+            work += _BARRIER_CYCLES / batch
         moved = tiling.shares * tiling.factor_blocks * BLOCK * BLOCK * itemsize
-        step = max(2 * work, moved * _L2_CYCLES_PER_BYTE, _LATENCY_CYCLES / batch)  # two warps share a scheduler
-        ends = 2 * _LATENCY_CYCLES + m * n * 150
+        step = math.hypot(2 * work, moved * _L2_CYCLES_PER_BYTE, _LATENCY_CYCLES / batch)  # two warps share a scheduler
+        ends = 3 * _LATENCY_CYCLES + m * n * _EPILOGUE_CYCLES
         sums = _LAUNCH_CYCLES + splits * rows * sum(columns) * 8 * _L2_CYCLES_PER_BYTE / multiprocessors
         return ceil_div(tiles(tiling) * splits, multiprocessors) * (steps * step + ends) + sums * (splits > 1)
 
@@ -117,6 +120,7 @@ class _Job:
     blocks: int
     lines: Sequence[str]
     shared_bytes: int
+    duration: int = 0  # of one thread block, in no unit
 
 
 class Jobs:
@@ -142,13 +146,13 @@ class Jobs:
         arguments = [source.function(step.expression), "y", *(f"{by_rows(x)}.load(m, n)" for x in step.operands)]
         epilogue = [f"const auto r = pointwise({', '.join(arguments)});"]
         epilogue += [f"{by_rows(x)}.store(m, n, r[{i}]);" for i, x in enumerate(step.results)]
-        self._product(tiling, rows, step.width, factors, epilogue)
+        self._product(tiling, rows, step.width, depth, factors, epilogue)
 
     def outer_product(self, left: Tensor, right: Tensor, result: Tensor, tiling: Tiling, stride: int) -> None:
         """`result = left.T @ right`. Each of the tiling's splits writes a part of it, `stride` after the one before."""
         factors = self._source.matrix(left.T, batch=1), self._source.matrix(right.T, batch=1)
         epilogue = f"{self._source.matrix(result)}.shifted(i64(job.split) * {stride}).store(m, n, y);"
-        self._product(tiling, len(result), result.shape[1], [factors], [epilogue])
+        self._product(tiling, len(result), result.shape[1], len(left), [factors], [epilogue])
 
     def sum_rows(self, matrix: Tensor, sums: Tensor) -> None:
         """Sums the rows of `matrix` in as many parts as `sums`, which is contiguous, has rows."""
@@ -162,7 +166,13 @@ class Jobs:
         self._jobs.append(_Job(splits * ceil_div(blocks_in(width), columns), [call], _WARPS * _FLOAT_BLOCK_BYTES))
 
     def _product(
-        self, tiling: Tiling, rows: int, columns: int, factors: Sequence[tuple[str, str]], epilogue: Sequence[str]
+        self,
+        tiling: Tiling,
+        rows: int,
+        columns: int,
+        depth: int,
+        factors: Sequence[tuple[str, str]],
+        epilogue: Sequence[str],
     ) -> None:
         down, across = tiling.grid(rows, columns)
         kind = f"ProductJob<{', '.join(map(str, [PRECISION_TYPES[self._precision], *tiling[:-1]]))}>"
@@ -171,13 +181,14 @@ class Jobs:
             *(f"job.multiply_add({a}, {b});" for a, b in factors),
             *("job.finish([&](int m, int n, const Block<float>& y) {", *indented(epilogue), "});"),
         ]
-        self._jobs.append(_Job(down * across * tiling.splits, lines, tiling.shared_bytes(self._precision)))
+        duration = tiling.down * tiling.across * ceil_div(depth, tiling.splits * tiling.shares)
+        self._jobs.append(_Job(down * across * tiling.splits, lines, tiling.shared_bytes(self._precision), duration))
 
     def launches(self) -> list[Launch]:
         if not any(job.blocks for job in self._jobs):
             return []
         body = []
-        for job in self._jobs:
+        for job in sorted(self._jobs, key=lambda job: -job.duration):  # short ones then fill the gaps
             count = self._source.number(job.blocks)
             body += [f"if (block < {count}) {{", *indented([*job.lines, "return;"]), "}", f"block -= {count};"]
         lines = ["__device__ __forceinline__ void run_job(const Tensors& t, unsigned block) {", *indented(body), "}"]

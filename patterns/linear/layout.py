@@ -10,7 +10,6 @@ from fusion_backend.pattern import Gpu
 from .source import BLOCK, blocks_in, ceil_div
 
 _WARPS = 8
-SPARE = 32, 32, 128
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Layout:
         """How many blocks along a product's sum a warp has on their way from global memory, given an element's size."""
         weight_blocks = 0 if self.resident else ceil_div(blocks_in(width), self.warp_columns)
         registers = 2 * (self.row_blocks * value_bytes + weight_blocks * weight_bytes)
-        spare = SPARE[0] if self.resident else SPARE[1] if self.row_blocks > 2 else SPARE[2]
+        spare = 32 if self.resident or self.row_blocks > 2 else 64  # more would spill
         return max(1, spare // registers) if registers else 1
 
 
@@ -83,9 +82,8 @@ def _power_of_two(at_least: int) -> int:
 
 
 def _roomy_then_tight(*layouts: Layout) -> Iterator[Layout]:
-    for layout, (weights, values), tight in product(
-        layouts, [(True, True), (True, False), (False, False)], (False, True)
-    ):
+    splits = (True, True), (True, False), (False, False)
+    for layout, (weights, values), tight in product(layouts, splits, (False, True)):
         yield replace(layout, tight=tight, split_weights=weights, split_values=values)
 
 
@@ -94,13 +92,15 @@ def has_few_rows(gpu: Gpu, rows: int) -> bool:
     return blocks_in(rows) <= 2 * gpu.multiprocessors
 
 
-def _streamed(gpu: Gpu, rows: int, width: int) -> list[Layout]:
+def _streamed(gpu: Gpu, precision: str, rows: int, width: int) -> list[Layout]:
     """The warps split the columns, so that a tile reads each weight once. Taller tiles read them less often."""
     if has_few_rows(gpu, rows):
         tall = (2, 1) if blocks_in(rows) > gpu.multiprocessors else (1,)
         return [Layout(1, min(_WARPS, blocks_in(width)), row_blocks) for row_blocks in tall]
     columns = ceil_div(blocks_in(width), 2)
-    return [Layout(1, columns, row_blocks, blocks_per_sm=_WARPS // columns) for row_blocks in (4, 2, 1)]
+    tallest = 8 if precision != "float32" and columns > _WARPS // 2 else 4
+    heights = (n for n in (8, 4, 2, 1) if n <= tallest and 4 * blocks_in(rows) >= 3 * n * gpu.multiprocessors)
+    return [Layout(1, columns, row_blocks, blocks_per_sm=_WARPS // columns) for row_blocks in heights]
 
 
 def plain_layouts(gpu: Gpu, precision: str, rows: int, width: int) -> Iterator[Layout]:
@@ -111,7 +111,7 @@ def plain_layouts(gpu: Gpu, precision: str, rows: int, width: int) -> Iterator[L
         warp_rows = max(1, min(most // columns, ceil_div(blocks_in(rows), 2 * gpu.multiprocessors)))
         counts = dict.fromkeys([warp_rows, min(warp_rows, _WARPS // columns)])
         yield from _roomy_then_tight(*(Layout(n, columns, 2, resident=True, persistent=True) for n in counts))
-    yield from _roomy_then_tight(*_streamed(gpu, rows, width))
+    yield from _roomy_then_tight(*_streamed(gpu, precision, rows, width))
 
 
 def atomic_layouts() -> Iterator[Layout]:
@@ -120,11 +120,12 @@ def atomic_layouts() -> Iterator[Layout]:
 
 def accumulating_layouts(gpu: Gpu, precision: str, rows: int, width: int) -> Iterator[Layout]:
     """For a chain that keeps its totals in registers."""
-    shapes = [(4, 2, 2), (2, 4, 2), (1, 8, 2), (1, 8, 1)]
-    if precision not in ("float32", "tf32"):
-        shapes.insert(0, (8, 1, 2))
-    for warp_rows, columns, row_blocks in shapes:
-        layout = Layout(warp_rows, columns, row_blocks, resident=True, persistent=True)
+    if precision == "float32":
+        shapes = [(4, 1, 1, 4), (4, 2, 1, 0), (2, 4, 2, 0)]
+    else:
+        shapes = [(4, 1, 2, 4), (4, 2, 2, 0), (2, 4, 2, 0)]
+    for shape in *shapes, (2, 4, 1, 0), (1, 8, 2, 0), (1, 8, 1, 0):
+        layout = Layout(*shape, resident=True, persistent=True)
         fills_gpu = layout.tile_rows == BLOCK or rows >= layout.tile_rows * gpu.multiprocessors // 2
-        if fills_gpu and blocks_in(width) <= 4 * columns:
+        if fills_gpu and blocks_in(width) <= 4 * layout.warp_columns:
             yield from _roomy_then_tight(layout)

@@ -48,7 +48,9 @@ def _chained(gpu: Gpu, program: Program, values: Mapping[int, Tensor], rows: int
     """The steps for the chain kernel. It gives a tile of rows to one multiprocessor, where a job can use them all."""
     few_rows = layout.has_few_rows(gpu, rows)
     weights = {term.weight for step in program.steps for term in step.terms}
-    if few_rows and len(weights) <= 1:
+    # In a chain, warps that split the columns each read all of the first layer's input.
+    splits_columns = not program.totals and all(step.width > 4 * BLOCK for step in program.steps)
+    if len(weights) <= 1 and (few_rows or splits_columns):
         return []
 
     def suits(step: Step) -> bool:
@@ -114,7 +116,7 @@ class _Schedule:
             on_chip.update(step.results if joins else ())
 
         self._stored = {*program.outputs, *(self._waves.keys() - on_chip)}
-        self._stored.update(x for total, _ in totals for x in (total.left, *total.right))
+        self._stored.update(x for total, _ in totals for x in total.values)
         for step in program.steps:
             wave = self._waves[step.results[0]]
             self._stored.update(x for x in step.reads if self._waves.get(x) != wave)
@@ -149,7 +151,7 @@ class _Schedule:
             found += self._chain(Chain(program.precision, rows, chained, values, self._stored))
         wide = [step for step in steps if step not in chained]
         # Totals wait for the last wave in which there is anything to do, and so share one launch.
-        last = max((self._waves.get(x, -1) + 1 for t, _ in self._totals for x in (t.left, *t.right)), default=0)
+        last = max((self._waves.get(x, -1) + 1 for t, _ in self._totals for x in t.values), default=0)
         totals = list(enumerate(self._totals)) if wave == last else []
         work = sum(_work(step, values) for step in wide) + sum(_work(total, values) for _, (total, _) in totals)
 
@@ -157,10 +159,10 @@ class _Schedule:
             return max(1, gpu.multiprocessors * part // work) if part else gpu.multiprocessors
 
         jobs = Jobs(gpu, program.precision)
+        for i, (total, _) in totals:
+            self._add_total(jobs, i, slab, values, share(_work(total, values)))
         for step in wide:
             jobs.step(step, rows, values, share(_work(step, values)))
-        for i, (total, _) in sorted(totals, key=lambda item: not item[1][0].right):
-            self._add_total(jobs, i, slab, values, share(_work(total, values)))
         return found + jobs.launches()
 
     def _chain(self, chain: Chain) -> list[Launch]:

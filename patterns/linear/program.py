@@ -84,6 +84,10 @@ class Total:
     dtype: torch.dtype
     column_major: bool = False
 
+    @property
+    def values(self) -> tuple[int, ...]:
+        return self.left, *self.right
+
 
 @dataclass(frozen=True)
 class Program:
@@ -129,7 +133,7 @@ class Program:
 
     def pruned(self) -> Program:
         """The program without the inputs that it does not read, and the steps that lead nowhere or to an input."""
-        needed = {self.inputs[0], *self.outputs, *(x for total in self.totals for x in (total.left, *total.right))}
+        needed = {self.inputs[0], *self.outputs, *(x for total in self.totals for x in total.values)}
         steps = []
         for step in reversed(self.steps):
             if wanted := needed.intersection(step.results).difference(self.inputs):
@@ -171,7 +175,7 @@ class Program:
             len({*self.inputs, *self.outputs}) == len(self.inputs + self.outputs), "an output must be a new tensor"
         )
         for total in self.totals:
-            factors = known((total.left, *total.right))
+            factors = known(total.values)
             _require(all(x.dim() == 2 and x.shape[0] == rows for x in factors), "a total needs [rows, width] values")
         return values
 
