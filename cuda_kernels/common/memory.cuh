@@ -234,9 +234,10 @@ struct Shared {
 
   __device__ static void write(unsigned* words, const Block<float>& block) {
     repeat<2>([&](int j) {
-      // Adding 0 makes a copy. Without one, a block that is a left factor too has its registers reordered for each use.
+      // Adding +0 makes a copy. Without one, a block that is also a left factor is reordered at each use.
+      constexpr float kZero = Use == Side::kLeft ? -0.0f : 0.0f;
       Square x;
-      repeat<2, 2>([&](int h, int i) { x.at[corner(h, i)] = block(h, 2 * j + i) + (Use == Side::kLeft ? -0.0f : 0.0f); });
+      repeat<2, 2>([&](int h, int i) { x.at[corner(h, i)] = block(h, 2 * j + i) + kZero; });
       reinterpret_cast<Square*>(words)[square(lane_row() / 2, lane_column() / 2 + j)] = x;
     });
   }

@@ -49,8 +49,8 @@ struct Block<Split> {
   template <class F>
   __device__ static Block from(F element) {
     constexpr float kLargestBfloat16 = 0x1.fep127f;
-    const auto high =
-        Block<float>::from([&](int h, int i) { return round_to_tf32(clamp_magnitude(element(h, i), kLargestBfloat16)); });
+    const auto finite = [&](int h, int i) { return clamp_magnitude(element(h, i), kLargestBfloat16); };
+    const auto high = Block<float>::from([&](int h, int i) { return round_to_tf32(finite(h, i)); });
     return of(high, Block<__nv_bfloat16>::from([&](int h, int i) { return element(h, i) - high(h, i); }));
   }
 

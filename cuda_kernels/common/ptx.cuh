@@ -13,7 +13,9 @@ __device__ __forceinline__ unsigned char* shared_memory() {
   return bytes;
 }
 
-__device__ __forceinline__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // Like __syncthreads, but warps that run different code may meet at it.
 __device__ __forceinline__ void meet() { asm volatile("barrier.sync 0;" ::: "memory"); }

@@ -56,6 +56,13 @@ __device__ __forceinline__ float reciprocal(float x) {
   return isnan(refined) ? guess : refined;  // as for 0 and infinity
 }
 
+// The reciprocal is within one ulp. The quarters keep the instruction from flushing a subnormal result to zero.
+__device__ __forceinline__ float sigmoid(float x) {
+  float four_times;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(four_times) : "f"(fmaf(expf(-x), 0.25f, 0.25f)));
+  return 0.25f * four_times;
+}
+
 // As in PyTorch, and unlike fmaxf and fminf, these give NaN if either operand is.
 __device__ __forceinline__ float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -52,7 +52,7 @@ FUNCTIONS: dict[str, Function] = {
     "abs": Function(1, torch.abs, "fabsf({0})"),
     "sign": Function(1, torch.sign, "float({0} > 0.0f) - float({0} < 0.0f)"),
     "reciprocal": Function(1, torch.reciprocal, "reciprocal({0})"),
-    "sigmoid": Function(1, torch.sigmoid, "reciprocal(1.0f + expf(-{0}))"),
+    "sigmoid": Function(1, torch.sigmoid, "sigmoid({0})"),
     "floor": Function(1, torch.floor, "floorf({0})"),
     "ceil": Function(1, torch.ceil, "ceilf({0})"),
     "round": Function(1, torch.round, "rintf({0})"),

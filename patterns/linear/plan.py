@@ -67,13 +67,12 @@ def _fitting(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainK
 
 def _summing_on_chip(gpu: Gpu, program: Program, chain: Chain, ordered: bool) -> list[Launch]:
     """Launches in which no gradient of a layer reaches global memory, or none if the totals are too large for that."""
-    sizes = program.precision, chain.rows, max(step.width for step in chain.steps)
     results = [result for _, result in chain.totals]
     added = blocks_in(chain.rows) * sum(result.numel() for result in results) // BLOCK**2
     atomic = not ordered and added <= MAX_ATOMIC_BLOCKS and all(result.dtype == torch.float32 for result in results)
     if atomic and (kernel := _fitting(gpu, chain, layout.atomic_layouts())):
         return [*_zeroing(gpu, program, chain.totals), kernel.launch()]
-    if kernel := _fitting(gpu, chain, layout.accumulating_layouts(gpu, *sizes)):
+    if kernel := _fitting(gpu, chain, layout.accumulating_layouts(gpu, program.precision, chain.rows, chain.steps)):
         return [kernel.launch(), *_adding_up(gpu, program, zip(kernel.partials, results, strict=True))]
     return []
 
@@ -166,8 +165,7 @@ class _Schedule:
         return found + jobs.launches()
 
     def _chain(self, chain: Chain) -> list[Launch]:
-        width = max(step.width for step in chain.steps)
-        layouts = layout.plain_layouts(self._gpu, chain.precision, self._slab_rows, width)
+        layouts = layout.plain_layouts(self._gpu, chain.precision, self._slab_rows, chain.steps)
         if kernel := _fitting(self._gpu, chain, layouts):
             return [kernel.launch()]
         raise _TooLarge

@@ -1,5 +1,7 @@
 """The choices that are made from a network's sizes when it is compiled. They add no guards."""
 
+from typing import NamedTuple
+
 import torch
 
 from fusion_backend.pattern import Network
@@ -30,6 +32,18 @@ def recomputes(network: Network) -> bool:
     in_float32 = all(network.values[layer.tensors["w"]].dtype == torch.float32 for layer in network.layers)
     atomic = in_float32 and blocks_in(example(network.rows)) * weights <= MAX_ATOMIC_BLOCKS
     return weights <= _MAX_REGISTER_BLOCKS or (atomic and sum(map(min, shapes)) <= _MAX_KEPT_COLUMNS)
+
+
+class Work(NamedTuple):
+    precision: str
+    casts: bool
+    training: bool
+    activated: bool
+    shapes: tuple[tuple[int, ...], ...]
+
+
+def wins(work: Work, rows: int) -> bool:
+    return True
 
 
 def slower(network: Network) -> str | None:
