@@ -9,7 +9,7 @@ from .task import Runner, Task
 
 # A result may be this many times as far from the truth as eager is, or within the floor of its precision.
 _FACTOR = 4
-_FLOOR = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}
+_FLOOR = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 3e-3, "bf16": 2e-2}
 # Compiled graphs draw other random numbers than eager, so eager's distance is its worst over several draws.
 _DRAWS = 6
 # In a large batch, rounding decides the side of a kink such as ReLU's for a few values, and those few are most of a
