@@ -62,7 +62,7 @@ def test_widths_that_fill_no_block(rows, setting, recompute):
 
 
 @two_precisions
-@pytest.mark.parametrize("rows", [20, SOME, MANY])
+@pytest.mark.parametrize("rows", [3, 20, SOME, MANY])
 def test_eight_layers_of_256_with_a_skip(rows, setting):
     check(make(rows, setting).nerf(), recompute=False)
 

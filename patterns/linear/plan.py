@@ -14,6 +14,7 @@ from .program import MAX_WIDTH, Program, Step, Total
 from .source import BLOCK, blocks_in, ceil_div, scratch
 
 MAX_ATOMIC_BLOCKS = 8192  # of 16 x 16 sums, over all tiles
+_WEIGHTS_PER_LAUNCH = 24_000  # that one multiprocessor reads in the time that a small launch takes
 _SLAB_ROWS = 1 << 15
 _MAX_SLABS = 8
 _ROWS_PER_SUM = 2048  # that one thread block adds up for a bias
@@ -51,6 +52,10 @@ def _chained(gpu: Gpu, program: Program, values: Mapping[int, Tensor], rows: int
     # In a chain, warps that split the columns each read all of the first layer's input.
     splits_columns = not program.totals and all(step.width > 4 * BLOCK for step in program.steps)
     if len(weights) <= 1 and (few_rows or splits_columns):
+        return []
+
+    sizes = [step.width * sum(values[term.value].shape[1] for term in step.terms) for step in program.steps]
+    if rows <= BLOCK and sum(sizes) > _WEIGHTS_PER_LAUNCH * len(sizes):
         return []
 
     def suits(step: Step) -> bool:
