@@ -12,7 +12,7 @@ from .compiler.pipeline import transform
 from .compiler.program import user_frame
 from .options import Options
 from .report import GraphBreak, Report
-from .torch_private import graph_break_reasons, tree_map_only
+from .torch_private import copy_size_marks, graph_break_reasons, tree_map_only
 
 
 def explain(
@@ -53,7 +53,9 @@ def explain(
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_() if tensor.is_leaf and tensor.requires_grad else tensor.clone()
+    copy = tensor.detach().clone().requires_grad_() if tensor.is_leaf and tensor.requires_grad else tensor.clone()
+    copy_size_marks(tensor, copy)
+    return copy
 
 
 @contextlib.contextmanager

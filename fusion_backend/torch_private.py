@@ -141,3 +141,8 @@ def copy_dynamo_source(source: fx.Node, destination: fx.Node) -> None:
     """AOTAutograd tells parameters from other inputs by this attribute, which `node_copy` drops."""
     if hasattr(source, "_dynamo_source"):
         destination._dynamo_source = source._dynamo_source  # type: ignore[attr-defined]
+
+
+def copy_size_marks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Those that `mark_dynamic` and its kin leave on a tensor."""
+    vars(target).update((name, x) for name, x in vars(source).items() if name.startswith("_dynamo_"))
