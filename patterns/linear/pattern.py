@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusion_backend.pattern import Form, Layer, Network, NetworkPattern, formula
 
-from . import policy
+from . import auto, policy
 from .ops import linear
 from .program import DTYPES, FACTOR_DTYPES, MAX_LAYERS, MAX_WIDTH, Program, Step, Term
 
@@ -57,4 +57,4 @@ def rewrite(network: Network, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     return linear([inputs[x] for x in program.inputs], str(program), policy.recomputes(network))
 
 
-PATTERN = NetworkPattern("linear", layer, check, rewrite, policy.slower)
+PATTERN = NetworkPattern("linear", layer, check, rewrite, auto.slower)

@@ -14,7 +14,7 @@ from .program import MAX_WIDTH, Program, Step, Total
 from .source import BLOCK, blocks_in, ceil_div, scratch
 
 MAX_ATOMIC_BLOCKS = 8192  # of 16 x 16 sums, over all tiles
-_WEIGHTS_PER_LAUNCH = 24_000  # that one multiprocessor reads in the time that a small launch takes
+WEIGHTS_PER_LAUNCH = 24_000  # that one multiprocessor reads in the time that a small launch takes
 _SLAB_ROWS = 1 << 15
 _MAX_SLABS = 8
 _ROWS_PER_SUM = 2048  # that one thread block adds up for a bias
@@ -55,7 +55,7 @@ def _chained(gpu: Gpu, program: Program, values: Mapping[int, Tensor], rows: int
         return []
 
     sizes = [step.width * sum(values[term.value].shape[1] for term in step.terms) for step in program.steps]
-    if rows <= BLOCK and sum(sizes) > _WEIGHTS_PER_LAUNCH * len(sizes):
+    if rows <= BLOCK and sum(sizes) > WEIGHTS_PER_LAUNCH * len(sizes):
         return []
 
     def suits(step: Step) -> bool:

@@ -1,43 +1,34 @@
-"""The choices that are made from a network's sizes when it is compiled. They add no guards.
-
-The limits in `obstacle` come from benchmarks/linear_sweep.py.
-"""
-
-from typing import NamedTuple
+"""The choices that are made from a network's sizes when it is compiled. They add no guards."""
 
 import torch
 
 from fusion_backend.pattern import Network
 
 from .plan import MAX_ATOMIC_BLOCKS
-from .program import FACTOR_DTYPES, MAX_WIDTH
+from .program import MAX_WIDTH
 from .source import blocks_in
 
 _MAX_REGISTER_BLOCKS = 96  # of weight gradients, which a thread block sums in its registers
 _MAX_ATOMIC_WEIGHT_BLOCKS = 256  # of weight gradients, which each thread block adds to global memory
 _MAX_KEPT_COLUMNS = 1024  # of activations, which wait in shared memory for their gradients
 
-_Shapes = tuple[tuple[int, ...], ...]
-
-
-class Work(NamedTuple):
-    precision: str
-    casts_weights: bool  # as under autocast, where Inductor needs a launch for each
-    training: bool
-    shapes: _Shapes  # each layer's outputs and inputs
+Shapes = tuple[tuple[int, ...], ...]  # each layer's outputs and inputs
 
 
 def example(size: int | torch.SymInt) -> int:
     return int(size.node.hint) if isinstance(size, torch.SymInt) else size
 
 
-def weight_shapes(network: Network) -> _Shapes:
-    """Each layer's outputs and inputs."""
+def weight_shapes(network: Network) -> Shapes:
     return tuple(tuple(map(example, network.values[layer.tensors["w"]].shape)) for layer in network.layers)
 
 
-def _weight_blocks(shapes: _Shapes) -> int:
+def _weight_blocks(shapes: Shapes) -> int:
     return sum(blocks_in(outputs) * blocks_in(inputs) for outputs, inputs in shapes)
+
+
+def gradients_fit_registers(shapes: Shapes) -> bool:
+    return _weight_blocks(shapes) <= _MAX_REGISTER_BLOCKS
 
 
 def recomputes(network: Network) -> bool:
@@ -48,16 +39,4 @@ def recomputes(network: Network) -> bool:
         return False
     in_float32 = all(network.values[layer.tensors["w"]].dtype == torch.float32 for layer in network.layers)
     few = weights <= _MAX_ATOMIC_WEIGHT_BLOCKS and blocks_in(example(network.rows)) * weights <= MAX_ATOMIC_BLOCKS
-    return weights <= _MAX_REGISTER_BLOCKS or (in_float32 and few and sum(map(min, shapes)) <= _MAX_KEPT_COLUMNS)
-
-
-def obstacle(work: Work, rows: int) -> str | None:
-    return None
-
-
-def slower(network: Network) -> str | None:
-    precision = network.layers[0].precision
-    casts = all(network.values[layer.tensors["w"]].dtype != FACTOR_DTYPES[precision] for layer in network.layers)
-    training = any(network.values[x].requires_grad for x in network.outputs)
-    work = Work(precision, casts, training, weight_shapes(network))
-    return obstacle(work, example(network.rows))
+    return gradients_fit_registers(shapes) or (in_float32 and few and sum(map(min, shapes)) <= _MAX_KEPT_COLUMNS)

@@ -1,0 +1,85 @@
+"""Which networks `fuse="auto"` leaves to Inductor. The limits come from benchmarks/linear_sweep.py on an H100.
+
+A layer must win even without its activation, since Inductor may fold that into the kernel that follows.
+"""
+
+from typing import NamedTuple
+
+from fusion_backend.pattern import Network
+
+from .plan import WEIGHTS_PER_LAUNCH
+from .policy import Shapes, example, gradients_fit_registers, weight_shapes
+from .program import FACTOR_DTYPES
+from .source import BLOCK, blocks_in
+
+_VECTOR_ROWS = 8  # with fewer, cuBLAS's float32 products are bound by memory alone
+_MANY_ROWS = 1 << 20
+_NARROW = 64
+_BLOCKS_TO_FILL_GPU = 256
+
+_VECTOR = f"with fewer than {_VECTOR_ROWS} rows, cuBLAS is as fast"
+_LARGE = "at this size and precision, cuBLAS is as fast"
+
+
+class Work(NamedTuple):
+    precision: str
+    casts_weights: bool  # as under autocast, which costs Inductor a pass over them
+    training: bool
+    shapes: Shapes
+
+    @property
+    def is_float32(self) -> bool:
+        return self.precision == "float32"
+
+
+def slower(network: Network) -> str | None:
+    precision, rows = network.layers[0].precision, network.rows
+    casts = all(network.values[layer.tensors["w"]].dtype != FACTOR_DTYPES[precision] for layer in network.layers)
+    training = any(network.values[x].requires_grad for x in network.outputs)
+    work = Work(precision, casts, training, weight_shapes(network))
+    if (reason := obstacle(work, example(rows))) or isinstance(rows, int):
+        return reason
+    # The graph will serve any number of rows.
+    loses = (n for n in (_VECTOR_ROWS, _MANY_ROWS) if obstacle(work, n))
+    return next((f"the number of rows may change, and with {n} cuBLAS is as fast" for n in loses), None)
+
+
+def obstacle(work: Work, rows: int) -> str | None:
+    longest = 2048 if work.is_float32 or work.casts_weights else 1024
+    for outputs, inputs in work.shapes:
+        if inputs > longest and blocks_in(rows) * blocks_in(outputs) < _BLOCKS_TO_FILL_GPU:
+            return f"cuBLAS spreads a few sums of {inputs} terms over more of the GPU"
+    return _layer_obstacle(work, rows) if len(work.shapes) == 1 else _chain_obstacle(work, rows)
+
+
+def _layer_obstacle(work: Work, rows: int) -> str | None:
+    ((outputs, inputs),) = work.shapes
+    weights = outputs * inputs
+    if work.precision in ("float32", "tf32") and rows < _VECTOR_ROWS and inputs > 256:
+        return _VECTOR
+    if work.is_float32:  # where cuBLAS uses no tensor cores
+        wins = inputs >= 512 or outputs <= _NARROW or rows * outputs <= 1 << 19
+    elif weights <= _NARROW**2:
+        wins = rows <= 1 << 14
+    elif work.casts_weights:
+        wins = rows <= 32 or rows * weights <= 1 << 26
+    elif work.precision == "tf32":
+        wins = weights <= 1 << 20 and rows * weights <= 1 << 25
+    else:
+        wins = weights <= 1 << 16 and rows * weights <= 1 << 24
+    return None if wins else _LARGE
+
+
+def _chain_obstacle(work: Work, rows: int) -> str | None:
+    first, *hidden, last = work.shapes[0][1], *(outputs for outputs, _ in work.shapes)
+    if work.is_float32:
+        mean = sum(outputs * inputs for outputs, inputs in work.shapes) / len(work.shapes)
+        # Smaller layers share one short launch, and larger ones each get the whole GPU.
+        return _VECTOR if rows < _VECTOR_ROWS and WEIGHTS_PER_LAUNCH / 2 < mean <= WEIGHTS_PER_LAUNCH else None
+    # Either cuBLAS's tiles are half empty, or most of what Inductor writes and reads stays on the chip.
+    if max(first, *hidden, last) <= _NARROW or sum(hidden) >= first + last:
+        wins = not work.training or gradients_fit_registers(work.shapes) or rows <= 2048
+    else:
+        streams_slowly = work.precision != "tf32" and not work.casts_weights and max(*hidden, last) > 128
+        wins = rows <= (BLOCK if streams_slowly else 256)
+    return None if wins else _LARGE
