@@ -100,7 +100,8 @@ def _roomy_then_tight(*layouts: Layout) -> Iterator[Layout]:
 def _instructions(layout: Layout, precision: str, step: Step) -> int:
     """An estimate of the step's code."""
     element = sum(3 if function in _CHEAP_FUNCTIONS else 24 for function, _ in step.expression.statements) / 2
-    depth = sum(blocks_in(step.width if term.transposed else term.stop - term.start) for term in step.terms)  # or near
+    # A transposed term does not say how deep it is, so its weight is taken to be square.
+    depth = sum(blocks_in(step.width if term.transposed else term.stop - term.start) for term in step.terms)
     block = depth * _PRODUCT_INSTRUCTIONS[precision] + 8 * element + len(step.results) * _CAST_INSTRUCTIONS[precision]
     return int(layout.row_blocks * ceil_div(blocks_in(step.width), layout.warp_columns) * block)
 

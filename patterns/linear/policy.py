@@ -1,5 +1,7 @@
 """The choices that are made from a network's sizes when it is compiled. They add no guards."""
 
+from typing import Any
+
 import torch
 
 from fusion_backend.pattern import Network
@@ -16,7 +18,8 @@ Shapes = tuple[tuple[int, ...], ...]  # each layer's outputs and inputs
 
 
 def example(size: int | torch.SymInt) -> int:
-    return int(size.node.hint) if isinstance(size, torch.SymInt) else size
+    hint: Any = size.node.hint if isinstance(size, torch.SymInt) else size  # never None: such sizes are not matched
+    return int(hint)
 
 
 def weight_shapes(network: Network) -> Shapes:
