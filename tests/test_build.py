@@ -27,6 +27,7 @@ FLOWS = [
 ]
 NETWORKS = {  # with whether the backward pass recomputes
     "few rows": (Net(100, "float32", device="meta").mlp(20, 32, 3), True),
+    "many rows in float32": (Net(1 << 20, "float32", device="meta").mlp(20, 32, 3), True),
     "many rows": (Net(1 << 20, "bfloat16", device="meta").mlp(32, 64, 16), True),
     "streamed": (Net(1 << 16, "float16", torch.float16, "meta").mlp(63, 256, 256, 256, 4), False),
     "wide": (Net(8, "tf32", device="meta").mlp(2048, 1000), False),

@@ -78,6 +78,16 @@ def test_one_layer(sizes, setting):
     check(net, recompute=False)
 
 
+@pytest.mark.parametrize(("rows", "function"), [(40, "tanh"), (40, "sin"), (MANY, "sin")])
+def test_float32_is_as_exact_as_eager_with_few_rows_or_a_sine(rows, function):
+    net = make(rows)
+    net.layer([net.input(rows, 64)], 64, f"(y) t0 = mul(y, 30.0); t1 = {function}(t0); return t1", [])
+    x, w = net.tensors.values()
+    with torch.no_grad():
+        (true,), eager = net.exact(), getattr(torch, function)(30 * (x @ w.T))
+        assert (net.fused()[0] - true).norm() <= 2 * (eager - true).norm()
+
+
 @pytest.mark.parametrize("rows", [9, MANY])
 def test_a_wide_input_to_a_narrow_chain(rows):
     check(make(rows).mlp(784, 48, 20, 10), recompute=False)

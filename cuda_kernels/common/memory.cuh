@@ -171,7 +171,9 @@ struct Shared {
   template <Side side = Side::kLeft>
   __device__ Block<T> load(int m, int n) const {
     const unsigned* const words = Transposed ? start(n, m) : start(m, n);
-    if constexpr (kSame<T, Split>) {
+    if constexpr (kSame<T, Split<float>>) {
+      return Block<T>::of(read_floats(words), read_floats(words + kBlock * kBlock));
+    } else if constexpr (kIsSplit<T>) {
       return Block<T>::of(read_floats(words), read_halves<__nv_bfloat16, side>(words + kBlock * kBlock));
     } else if constexpr (kSame<T, Tf32>) {
       return {read_floats(words)};
@@ -187,7 +189,7 @@ struct Shared {
     static_assert(!Transposed);
     const Block<T> block = convert<T>(given);
     unsigned* const words = start(m, n);
-    if constexpr (kSame<T, Split>) {
+    if constexpr (kIsSplit<T>) {
       write(words, block.high);
       write(words + kBlock * kBlock, block.low);
     } else if constexpr (kSame<T, Tf32>) {

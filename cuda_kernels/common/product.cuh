@@ -1,6 +1,6 @@
 // Products of blocks on the tensor cores: c(m, n) += a(m, k) b(n, k), summed in float.
 //
-// A precision is the type that the factors are cast to: __half, __nv_bfloat16, Tf32, or Split for all of float32.
+// A precision is the type that the factors are cast to: __half, __nv_bfloat16, Tf32, or a Split for all of float32.
 // Casting costs about as much as multiplying, so cast a factor once and use it several times.
 #pragma once
 
@@ -11,9 +11,15 @@ struct Tf32 {
   char bytes[4];
 };
 
+template <class Low>
 struct Split {
-  char bytes[6];
+  char bytes[sizeof(float) + sizeof(Low)];
 };
+
+template <class>
+constexpr bool kIsSplit = false;
+template <class Low>
+constexpr bool kIsSplit<Split<Low>> = true;
 
 // Which factor a block is loaded for. That changes only the order of its registers, and so spares some moves.
 enum class Side { kLeft, kRight };
@@ -35,15 +41,17 @@ struct Block<Tf32> {
 };
 
 // x = high + low, and a b = high(a) high(b) + low(a) high(b) + high(a) low(b). The last two terms are 2^-11 of the
-// first, so bfloat16 is enough for them, and they cost as much together as one more product in TF32. The relative
-// error is below 1e-6. Only `low` can be infinite or NaN, which keeps an infinity from turning into NaN.
-template <>
-struct Block<Split> {
+// first, and are multiplied in `Low`. With float, the product is about as exact as float32. With bfloat16, it takes two
+// thirds of the time, and its relative error is below 1e-6.
+//
+// Only `low` can be infinite or NaN, which keeps an infinity from turning into NaN.
+template <class Low>
+struct Block<Split<Low>> {
   Block<float> high;
-  Block<__nv_bfloat16> low, short_high;
+  Block<Low> low, short_high;
 
-  __device__ static Block of(const Block<float>& high, const Block<__nv_bfloat16>& low) {
-    return {high, low, convert<__nv_bfloat16>(high)};
+  __device__ static Block of(const Block<float>& high, const Block<Low>& low) {
+    return {high, low, convert<Low>(high)};
   }
 
   template <class F>
@@ -51,7 +59,7 @@ struct Block<Split> {
     constexpr float kLargestBfloat16 = 0x1.fep127f;
     const auto finite = [&](int h, int i) { return clamp_magnitude(element(h, i), kLargestBfloat16); };
     const auto high = Block<float>::from([&](int h, int i) { return round_to_tf32(finite(h, i)); });
-    return of(high, Block<__nv_bfloat16>::from([&](int h, int i) { return element(h, i) - high(h, i); }));
+    return of(high, Block<Low>::from([&](int h, int i) { return element(h, i) - high(h, i); }));
   }
 
   __device__ float operator()(int h, int i) const { return high(h, i) + low(h, i); }
@@ -80,14 +88,16 @@ __device__ __forceinline__ void multiply_add(Block<float>& c, const Block<Tf32>&
   multiply_add(c, a.scaled, b.scaled);
 }
 
-__device__ __forceinline__ void multiply_add(Block<float>& c, const Block<Split>& a, const Block<Split>& b) {
+template <class Low>
+__device__ __forceinline__ void multiply_add(Block<float>& c, const Block<Split<Low>>& a, const Block<Split<Low>>& b) {
   multiply_add(c, a.low, b.short_high);
   multiply_add(c, a.short_high, b.low);
   multiply_add(c, a.high, b.high);
 }
 
-// The tensor cores round their sums toward zero, which adds up. So with Split, they sum at most this many products.
-constexpr int kShortSum = 4;
+// The tensor cores round their sums toward zero, which adds up. So they sum only a few blocks of Split products.
+template <class Precision, int Blocks>
+constexpr bool kIsShortSum = kSame<Precision, Split<__nv_bfloat16>> && Blocks <= 4;
 
 // c += a b over one block of k, where a(m) and b(n) give the blocks. Those of the shorter side stay in registers.
 // Unless the sum is `Short`, each Split product starts from nothing and is then added to c.
@@ -97,7 +107,7 @@ __device__ __forceinline__ void multiply_add(Tile<float, M, N>& c, A a, B b) {
   const auto right = [&](int n) { return convert<Precision>(b(n)); };
   Tile<float, M, N> sums = c;  // a local copy compiles faster
   const auto add = [&](int m, int n, const Block<Precision>& x, const Block<Precision>& y) {
-    if constexpr (kSame<Precision, Split> && !Short) {
+    if constexpr (kIsSplit<Precision> && !Short) {
       Block<float> product = {};
       multiply_add(product, x, y);
       sums.at[m][n] += product;

@@ -60,7 +60,7 @@ struct Chain {
   // The start of a sum. Split products are added outside the tensor cores, and the compiler drops an addition of -0.
   template <int Width>
   __device__ static Part<float, Width> zero() {
-    const auto block = Block<float>::from([](int, int) { return kSame<Precision, Split> ? -0.0f : 0.0f; });
+    const auto block = Block<float>::from([](int, int) { return kIsSplit<Precision> ? -0.0f : 0.0f; });
     return make<Width>([&](int, int) { return block; });
   }
 
@@ -74,7 +74,7 @@ struct Chain {
           [&](int j) { return weight.template request<Side::kRight>(column<Width>(j), k); });
     };
     constexpr bool kUnrolled = kIsTile<Value> || blocks_in(Depth) <= 4;
-    constexpr bool kShort = kSame<Precision, Split> && blocks_in(Depth) <= kShortSum;
+    constexpr bool kShort = kIsShortSum<Precision, blocks_in(Depth)>;
     Part<float, Width> product = {};
     pipeline<Ahead, kUnrolled>(blocks_in(Depth), factors,
                                [&](int, const auto& x) { x.template add_to<Precision, kShort>(kShort ? product : y); });
@@ -171,7 +171,7 @@ struct Chain {
 
     template <class F>
     __device__ static void each_row_block(int copy, F f) {
-#pragma unroll(SummingWarps && kSame<Precision, Split> ? 2 : 4)  // or the code outgrows the instruction cache
+#pragma unroll(SummingWarps && kIsSplit<Precision> ? 2 : 4)  // or the code outgrows the instruction cache
       for (int round = 0; round < ceil_div(kTileBlocks, kCopies); ++round) {
         const int k = round * kCopies + copy;
         if (kTileBlocks % kCopies == 0 || k < kTileBlocks) f(k);
@@ -180,7 +180,7 @@ struct Chain {
 
     template <class L, class R>
     __device__ void add_patch(int patch, int copy, const L& left, const R& right) {
-      constexpr bool kShort = kSame<Precision, Split> && ceil_div(kTileBlocks, kCopies) <= kShortSum;
+      constexpr bool kShort = kIsShortSum<Precision, ceil_div(kTileBlocks, kCopies)>;
       Tile<float, M, N> product = {};
       each_row_block(copy, [&](int k) {
         const auto a = [&](int m) { return left.transposed().load(within<Left, M>(patch / kAcross * M + m), k); };

@@ -8,9 +8,10 @@ from torch import Tensor
 from fusion_backend.pattern import CUDA_TYPES, Gpu, Kernel, Launch
 
 from .layout import Layout, patch_shape
-from .program import FACTOR_DTYPES, Step, Term, Total
+from .precision import BLOCK_BYTES, Precision
+from .program import Step, Term, Total
 from .slots import Slots, shared_matrix
-from .source import BLOCK_BYTES, PRECISION_TYPES, WARP, Source, blocks_in, ceil_div, indented, scratch
+from .source import WARP, Source, blocks_in, ceil_div, indented, scratch
 
 _REGISTER_LIFE = 2  # a value that is read more steps later than this waits in shared memory
 _RESERVED_BYTES = 1024  # of shared memory, which CUDA takes for each thread block
@@ -23,7 +24,7 @@ class Chain:
     `values` has a tensor for each value. The kernel reads those that its steps do not compute, and writes `stored`.
     """
 
-    precision: str
+    precision: Precision
     rows: int
     steps: Sequence[Step]
     values: Mapping[int, Tensor]
@@ -76,7 +77,7 @@ class ChainKernel:
         for head, body in methods.items():
             program += [f"__device__ __forceinline__ void {head} {{", *indented(body), "}"]
         lines = [
-            f"using Layout = Chain<{PRECISION_TYPES[self._chain.precision]}, {shape}>;",
+            f"using Layout = Chain<{self._chain.precision.type}, {shape}>;",
             f"constexpr int kBlocksPerSm = {layout.blocks_per_sm};",
             *("struct Program {", *indented(program), "};"),
         ]
@@ -112,14 +113,14 @@ class ChainKernel:
         return {x for x, when in self._slot_reads if when > time}
 
     def _factor_type(self, split: bool) -> str:
-        kind = PRECISION_TYPES[self._chain.precision]
-        return "float" if kind == "Split" and not split else kind
+        precision = self._chain.precision
+        return "float" if precision.is_split and not split else precision.type
 
     def _slot_type(self, value: int) -> str:
         """A value waits as a factor, so that only one warp casts it, unless another reader needs what that loses."""
         chain = self._chain
         operands = [step for i, step in enumerate(chain.steps) if (value, 2 * i) in self._slot_reads]
-        if FACTOR_DTYPES[chain.precision].itemsize == 2:
+        if chain.precision.block_bytes < BLOCK_BYTES["float"]:
             whole = any(value in step.operands for step in operands)
             whole |= any(total.left == value and not total.right for total, _ in chain.totals)
         else:  # the last few bits only
@@ -188,7 +189,7 @@ class ChainKernel:
     def _write_to_slot(self, x: int) -> None:
         kind, width = self._slot_type(x), self._width(x)
         self._body.append(f"const auto s{x} = c.cast<{kind}, {width}>(v{x});")
-        if kind == PRECISION_TYPES[self._chain.precision]:
+        if kind == self._chain.precision.type:
             self._cast.add(x)
         left = all(total.left != x for total, _ in self._chain.totals)  # a total reads its factors transposed
         slot = self._slots.write(x, kind, width, left)

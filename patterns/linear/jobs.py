@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fusion_backend.pattern import Gpu, Kernel, Launch
 
+from .precision import BLOCK_BYTES, Precision
 from .program import Step
-from .source import BLOCK, BLOCK_BYTES, PRECISION_TYPES, WARP, Source, blocks_in, ceil_div, indented
+from .source import BLOCK, WARP, Source, blocks_in, ceil_div, indented
 
 _WARPS = 8
 _FLOAT_BLOCK_BYTES = BLOCK_BYTES["float"]
@@ -20,11 +21,7 @@ _ROW_BLOCKS_AHEAD = 8
 
 _MAX_SHARED_BYTES = 96 << 10  # which every GPU has
 
-# A rough model in cycles, fitted on an H100, which only ranks tilings. A warp multiplies two blocks, fetches and casts
-# one, or reads one that is cast already.
-_PRODUCT_CYCLES = {"float32": 44, "tf32": 32, "float16": 20, "bfloat16": 20}
-_CAST_CYCLES = {"float32": 70, "tf32": 40, "float16": 44, "bfloat16": 44}
-_READ_CYCLES = {"float32": 48, "tf32": 12, "float16": 10, "bfloat16": 10}
+# A rough model in cycles, fitted on an H100, which only ranks tilings.
 _L2_CYCLES_PER_BYTE = 1 / 60  # of one multiprocessor
 _LATENCY_CYCLES = 750
 _BARRIER_CYCLES = 220
@@ -55,17 +52,17 @@ class Tiling(NamedTuple):
         """Of both factors, that a thread block reads for each block along the sum."""
         return self.down * self.warp_rows + self.across * self.warp_columns
 
-    def shared_bytes(self, precision: str) -> int:
+    def shared_bytes(self, precision: Precision) -> int:
         if self.shares > 1:
             return _WARPS * self.down * self.across * _FLOAT_BLOCK_BYTES
-        return 2 * self.batch * self.factor_blocks * BLOCK_BYTES[PRECISION_TYPES[precision]]
+        return 2 * self.batch * self.factor_blocks * precision.block_bytes
 
 
-def _tilings(precision: str, depth: int, itemsize: int) -> Iterator[Tiling]:
+def _tilings(precision: Precision, depth: int, itemsize: int) -> Iterator[Tiling]:
     """Those whose sums and requests fit in registers, with no split among thread blocks."""
     for m, n, warp_rows, warp_columns in product((1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8)):
         tiling = Tiling(m, n, warp_rows, warp_columns, 1, 1)
-        if warp_rows * warp_columns > _WARPS or (m * n > 8 and (precision == "float32" or tiling.shares > 1)):
+        if warp_rows * warp_columns > _WARPS or (m * n > 8 and (precision.is_split or tiling.shares > 1)):
             continue
         spare = 128 if m * n <= 2 else 96 if m * n <= 4 else 64
         if tiling.shares > 1:
@@ -81,7 +78,7 @@ def _tilings(precision: str, depth: int, itemsize: int) -> Iterator[Tiling]:
 
 @functools.lru_cache(maxsize=1024)
 def choose_tiling(
-    precision: str,
+    precision: Precision,
     rows: int,
     columns: tuple[int, ...],
     depth: int,
@@ -97,11 +94,11 @@ def choose_tiling(
     def cycles(tiling: Tiling) -> float:
         m, n, _, _, batch, splits = tiling
         steps = ceil_div(blocks_in(depth), splits * tiling.shares)
-        work: float = m * n * _PRODUCT_CYCLES[precision]
+        work: float = m * n * precision.product_cycles
         if tiling.shares > 1:
-            work += (m + n) * _CAST_CYCLES[precision]
+            work += (m + n) * precision.cast_cycles
         else:
-            work += (m + n) * _READ_CYCLES[precision] + tiling.factor_blocks / _WARPS * _CAST_CYCLES[precision]
+            work += (m + n) * precision.read_cycles + tiling.factor_blocks / _WARPS * precision.cast_cycles
             work += _BARRIER_CYCLES / batch
         moved = tiling.shares * tiling.factor_blocks * BLOCK * BLOCK * itemsize
         step = math.hypot(2 * work, moved * _L2_CYCLES_PER_BYTE, _LATENCY_CYCLES / batch)  # two warps share a scheduler
@@ -126,7 +123,7 @@ class _Job:
 class Jobs:
     """Jobs that do not depend on one another, for one launch."""
 
-    def __init__(self, gpu: Gpu, precision: str) -> None:
+    def __init__(self, gpu: Gpu, precision: Precision) -> None:
         self._gpu, self._precision, self._source = gpu, precision, Source()
         self._jobs: list[_Job] = []
 
@@ -175,7 +172,7 @@ class Jobs:
         epilogue: Sequence[str],
     ) -> None:
         down, across = tiling.grid(rows, columns)
-        kind = f"ProductJob<{', '.join(map(str, [PRECISION_TYPES[self._precision], *tiling[:-1]]))}>"
+        kind = f"ProductJob<{', '.join(map(str, [self._precision.type, *tiling[:-1]]))}>"
         lines = [
             f"{kind} job(block, {across}, {self._source.number(tiling.splits) if tiling.splits > 1 else 1});",
             *(f"job.multiply_add({a}, {b});" for a, b in factors),

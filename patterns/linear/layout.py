@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fusion_backend.pattern import Gpu
 
+from .precision import Precision
 from .program import Step
 from .source import BLOCK, blocks_in, ceil_div
 
@@ -14,8 +15,6 @@ _WARPS = 8
 
 # A tile's code is unrolled. Beyond this many instructions, warps wait for them to come from L2.
 _CACHED_INSTRUCTIONS = 6000
-_PRODUCT_INSTRUCTIONS = {"float32": 18, "tf32": 7, "float16": 4, "bfloat16": 4}  # for each pair of blocks
-_CAST_INSTRUCTIONS = {"float32": 50, "tf32": 14, "float16": 14, "bfloat16": 14}  # for each block
 _CHEAP_FUNCTIONS = {
     *("add", "sub", "mul", "neg", "abs", "where", "eq", "ne", "lt", "le", "gt", "ge", "detach", "real"),
     *("maximum", "minimum", "clamp", "clamp_min", "clamp_max", "relu", "leaky_relu", "threshold", "hardtanh"),
@@ -97,16 +96,16 @@ def _roomy_then_tight(*layouts: Layout) -> Iterator[Layout]:
         yield replace(layout, tight=tight, split_weights=weights, split_values=values)
 
 
-def _instructions(layout: Layout, precision: str, step: Step) -> int:
+def _instructions(layout: Layout, precision: Precision, step: Step) -> int:
     """An estimate of the step's code."""
     element = sum(3 if function in _CHEAP_FUNCTIONS else 24 for function, _ in step.expression.statements) / 2
     # A transposed term does not say how deep it is, so its weight is taken to be square.
     depth = sum(blocks_in(step.width if term.transposed else term.stop - term.start) for term in step.terms)
-    block = depth * _PRODUCT_INSTRUCTIONS[precision] + 8 * element + len(step.results) * _CAST_INSTRUCTIONS[precision]
+    block = depth * precision.product_instructions + 8 * element + len(step.results) * precision.cast_instructions
     return int(layout.row_blocks * ceil_div(blocks_in(step.width), layout.warp_columns) * block)
 
 
-def _resident(precision: str, steps: Sequence[Step], shapes: Iterable[tuple[int, int, int, int]]) -> list[Layout]:
+def _resident(precision: Precision, steps: Sequence[Step], shapes: Iterable[tuple[int, int, int, int]]) -> list[Layout]:
     """In the order of the shapes, except that those with too much code come last."""
     layouts = (Layout(*shape, resident=True, persistent=True) for shape in dict.fromkeys(shapes))
     return sorted(layouts, key=lambda x: max(_CACHED_INSTRUCTIONS, sum(_instructions(x, precision, s) for s in steps)))
@@ -117,23 +116,23 @@ def has_few_rows(gpu: Gpu, rows: int) -> bool:
     return blocks_in(rows) <= 2 * gpu.multiprocessors
 
 
-def _streamed(gpu: Gpu, precision: str, rows: int, width: int) -> list[Layout]:
+def _streamed(gpu: Gpu, precision: Precision, rows: int, width: int) -> list[Layout]:
     """The warps split the columns, so that a tile reads each weight once. Taller tiles read them less often."""
     if has_few_rows(gpu, rows):
         tall = (2, 1) if blocks_in(rows) > gpu.multiprocessors else (1,)
         return [Layout(1, min(_WARPS, blocks_in(width)), row_blocks) for row_blocks in tall]
     columns = ceil_div(blocks_in(width), 2)
-    tallest = 8 if precision != "float32" and columns > _WARPS // 2 else 4
+    tallest = 8 if not precision.is_split and columns > _WARPS // 2 else 4
     heights = (n for n in (8, 4, 2, 1) if n <= tallest and 4 * blocks_in(rows) >= 3 * n * gpu.multiprocessors)
     return [Layout(1, columns, row_blocks, blocks_per_sm=_WARPS // columns) for row_blocks in heights]
 
 
-def plain_layouts(gpu: Gpu, precision: str, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:
+def plain_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:
     """For a chain without totals, the fastest first."""
     width = max(step.width for step in steps)
     if not has_few_rows(gpu, rows):
         columns = _power_of_two(ceil_div(blocks_in(width), 4))
-        most = {"float32": 8, "tf32": 12}.get(precision, 16)
+        most = 8 if precision.is_split else 12 if precision.type == "Tf32" else 16
         warp_rows = max(1, min(most // columns, ceil_div(blocks_in(rows), 2 * gpu.multiprocessors)))
         shapes = [(n, columns, 2, 0) for n in (warp_rows, min(warp_rows, _WARPS // columns))]
         if columns == 1:
@@ -146,11 +145,11 @@ def atomic_layouts() -> Iterator[Layout]:
     yield from _roomy_then_tight(Layout(1, _WARPS, 1, atomic=True))
 
 
-def accumulating_layouts(gpu: Gpu, precision: str, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:
+def accumulating_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:
     """For a chain that keeps its totals in registers, the fastest first."""
     width = max(step.width for step in steps)
     shapes = [(8, 1, 2, 0)] if width <= 2 * BLOCK else []
-    shapes += [(4, 1, 1, 4)] if precision == "float32" else [(4, 1, 2, 4), (8, 1, 1, 0), (4, 2, 2, 0)]
+    shapes += [(4, 1, 1, 4)] if precision.is_split else [(4, 1, 2, 4), (8, 1, 1, 0), (4, 2, 2, 0)]
     shapes += [(4, 2, 1, 0), (2, 4, 2, 0), (2, 4, 1, 0), (1, 8, 2, 0), (1, 8, 1, 0)]
     for layout in _resident(precision, steps, shapes):
         fills_gpu = layout.tile_rows == BLOCK or rows >= layout.tile_rows * gpu.multiprocessors // 2

@@ -10,6 +10,7 @@ from fusion_backend.pattern import Gpu, Launch
 from . import layout
 from .chain import Chain, ChainKernel
 from .jobs import Jobs, choose_tiling
+from .precision import Precision, choose_precision
 from .program import MAX_WIDTH, Program, Step, Total
 from .source import BLOCK, blocks_in, ceil_div, scratch
 
@@ -32,17 +33,18 @@ def launches(
     rows, count = len(inputs[0]), len(program.outputs)
     values = program.stand_ins(inputs) | dict(zip(program.outputs, results, strict=False))
     totals = list(zip(program.totals, results[count:], strict=True))
+    precision = choose_precision(program, values, layout.has_few_rows(gpu, rows))
     if rows == 0:
-        return _zeroing(gpu, program, totals)
+        return _zeroing(gpu, precision, totals)
     chained = _chained(gpu, program, values, rows)
     if totals and chained and len(chained) == len(program.steps):
-        chain = Chain(program.precision, rows, chained, values, program.outputs, totals)
-        if found := _summing_on_chip(gpu, program, chain, ordered):
+        chain = Chain(precision, rows, chained, values, program.outputs, totals)
+        if found := _summing_on_chip(gpu, chain, ordered):
             return found
     try:
-        return _Schedule(gpu, program, values, totals, chained).launches()
+        return _Schedule(gpu, program, precision, values, totals, chained).launches()
     except _TooLarge:
-        return _Schedule(gpu, program, values, totals, []).launches()
+        return _Schedule(gpu, program, precision, values, totals, []).launches()
 
 
 def _chained(gpu: Gpu, program: Program, values: Mapping[int, Tensor], rows: int) -> list[Step]:
@@ -70,28 +72,28 @@ def _fitting(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainK
     return next((kernel for kernel in kernels if kernel.fits), None)
 
 
-def _summing_on_chip(gpu: Gpu, program: Program, chain: Chain, ordered: bool) -> list[Launch]:
+def _summing_on_chip(gpu: Gpu, chain: Chain, ordered: bool) -> list[Launch]:
     """Launches in which no gradient of a layer reaches global memory, or none if the totals are too large for that."""
     results = [result for _, result in chain.totals]
     added = blocks_in(chain.rows) * sum(result.numel() for result in results) // BLOCK**2
     atomic = not ordered and added <= MAX_ATOMIC_BLOCKS and all(result.dtype == torch.float32 for result in results)
     if atomic and (kernel := _fitting(gpu, chain, layout.atomic_layouts())):
-        return [*_zeroing(gpu, program, chain.totals), kernel.launch()]
-    if kernel := _fitting(gpu, chain, layout.accumulating_layouts(gpu, program.precision, chain.rows, chain.steps)):
-        return [kernel.launch(), *_adding_up(gpu, program, zip(kernel.partials, results, strict=True))]
+        return [*_zeroing(gpu, chain.precision, chain.totals), kernel.launch()]
+    if kernel := _fitting(gpu, chain, layout.accumulating_layouts(gpu, chain.precision, chain.rows, chain.steps)):
+        return [kernel.launch(), *_adding_up(gpu, chain.precision, zip(kernel.partials, results, strict=True))]
     return []
 
 
-def _adding_up(gpu: Gpu, program: Program, stacks: Iterable[tuple[Tensor, Tensor]]) -> list[Launch]:
+def _adding_up(gpu: Gpu, precision: Precision, stacks: Iterable[tuple[Tensor, Tensor]]) -> list[Launch]:
     """Sums each stack of partial results, whose rows are laid out like the result."""
-    jobs = Jobs(gpu, program.precision)
+    jobs = Jobs(gpu, precision)
     for stack, result in stacks:
         jobs.sum_rows(stack, _flat(result))
     return jobs.launches()
 
 
-def _zeroing(gpu: Gpu, program: Program, totals: _Totals) -> list[Launch]:
-    return _adding_up(gpu, program, ((_flat(result)[:0], result) for _, result in totals))
+def _zeroing(gpu: Gpu, precision: Precision, totals: _Totals) -> list[Launch]:
+    return _adding_up(gpu, precision, ((_flat(result)[:0], result) for _, result in totals))
 
 
 def _flat(result: Tensor) -> Tensor:
@@ -105,11 +107,17 @@ class _Schedule:
     """
 
     def __init__(
-        self, gpu: Gpu, program: Program, values: Mapping[int, Tensor], totals: _Totals, chained: Sequence[Step]
+        self,
+        gpu: Gpu,
+        program: Program,
+        precision: Precision,
+        values: Mapping[int, Tensor],
+        totals: _Totals,
+        chained: Sequence[Step],
     ) -> None:
         self._gpu, self._program, self._values, self._totals = gpu, program, values, totals
         self._rows = len(values[program.inputs[0]])
-        self._chained = chained
+        self._precision, self._chained = precision, chained
 
         self._waves: dict[int, int] = {}  # in which each value is computed
         on_chip: set[int] = set()
@@ -142,7 +150,7 @@ class _Schedule:
             for wave in range(max(self._waves.values(), default=0) + 2):
                 found += self._wave(wave, slab, slice(start, start + rows))
         stacks = ((stack, self._totals[i][1]) for i, stack in self._stacks.items())
-        return found + _adding_up(self._gpu, self._program, stacks)
+        return found + _adding_up(self._gpu, self._precision, stacks)
 
     def _wave(self, wave: int, slab: int, span: slice) -> list[Launch]:
         gpu, program, rows = self._gpu, self._program, span.stop - span.start
@@ -152,7 +160,7 @@ class _Schedule:
 
         found = []
         if chained := [step for step in steps if step in self._chained]:
-            found += self._chain(Chain(program.precision, rows, chained, values, self._stored))
+            found += self._chain(Chain(self._precision, rows, chained, values, self._stored))
         wide = [step for step in steps if step not in chained]
         # Totals wait for the last wave in which there is anything to do, and so share one launch.
         last = max((self._waves.get(x, -1) + 1 for t, _ in self._totals for x in t.values), default=0)
@@ -162,7 +170,7 @@ class _Schedule:
         def share(part: int) -> int:
             return max(1, gpu.multiprocessors * part // work) if part else gpu.multiprocessors
 
-        jobs = Jobs(gpu, program.precision)
+        jobs = Jobs(gpu, self._precision)
         for i, (total, _) in totals:
             self._add_total(jobs, i, slab, values, share(_work(total, values)))
         for step in wide:
@@ -182,7 +190,7 @@ class _Schedule:
         if pieces:
             itemsize = max(x.itemsize for x in (left, *pieces))
             sizes = len(result), tuple(x.shape[1] for x in pieces), self._slab_rows, itemsize
-            tiling = choose_tiling(self._program.precision, *sizes, multiprocessors, True)
+            tiling = choose_tiling(self._precision, *sizes, multiprocessors, True)
             splits = tiling.splits
         target = _flat(result)
         if (copies := splits * ceil_div(self._rows, self._slab_rows)) > 1:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 
 from .layout import Layout
-from .source import BLOCK, BLOCK_BYTES, blocks_in
+from .precision import BLOCK_BYTES
+from .source import BLOCK, blocks_in
 
 
 def shared_matrix(kind: str, offset: int, width: int, left: bool) -> str:

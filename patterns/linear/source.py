@@ -9,8 +9,6 @@ from fusion_backend.pattern import CUDA_TYPES, Argument, Expression, device_func
 
 BLOCK = 16
 WARP = 32
-PRECISION_TYPES = {"float32": "Split", "tf32": "Tf32", "float16": "__half", "bfloat16": "__nv_bfloat16"}
-BLOCK_BYTES = {"Split": 1536, "Tf32": 1024, "float": 1024, "__half": 512, "__nv_bfloat16": 512}  # in shared memory
 
 
 def ceil_div(a: int, b: int) -> int:
