@@ -17,8 +17,8 @@ CUDA_TYPES = {torch.float32: "float", torch.float16: "__half", torch.bfloat16: "
 class Kernel:
     """An `extern "C"` kernel in a CUDA file.
 
-    A relative `source` is one of the files that we ship. Any source may include our headers, such
-    as "common/row.cuh", and "config.h", whose text is `config`.
+    A relative `source` is one of the files that we ship. Any source may include our common headers,
+    such as "common/row.cuh", and "config.h", whose text is `config`.
     """
 
     source: str | Path
@@ -27,9 +27,9 @@ class Kernel:
 
 
 @functools.cache
-def _headers() -> dict[str, str]:
-    folder = source_folder()
-    return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in sorted(folder.rglob("*.cuh"))}
+def _headers(name: str) -> dict[str, str]:
+    """Those in one of our folders."""
+    return {f"{name}/{path.name}": path.read_text("utf-8") for path in sorted((source_folder() / name).glob("*.cuh"))}
 
 
 def compile_kernel(kernel: Kernel, architecture: int) -> bytes:
@@ -38,7 +38,7 @@ def compile_kernel(kernel: Kernel, architecture: int) -> bytes:
 
     path = source_folder() / kernel.source
     source = path.read_text("utf-8")
-    headers = {**_headers(), "config.h": kernel.config}
+    headers = {**_headers("common"), **_headers(path.parent.name), "config.h": kernel.config}
     flags = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--device-as-default-execution-space"]
 
     def check(status: Any, *results: Any) -> Any:
