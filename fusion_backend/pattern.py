@@ -3,6 +3,8 @@
 from .compiler.formula import Form, Output, constant, either, formula, free, optional
 from .compiler.match import Match, Pattern
 from .compiler.network import Layer, Network, NetworkPattern, Value
+from .compiler.sequence import Call, CallSequence, SequencePattern
+from .compiler.sizes import size_hint
 from .expression.cuda import device_function
 from .expression.program import Expression
 from .expression.tracing import vjp
@@ -13,6 +15,8 @@ from .runtime.plan import Argument, Gpu, Launch
 __all__ = [
     "CUDA_TYPES",
     "Argument",
+    "Call",
+    "CallSequence",
     "Expression",
     "Form",
     "Gpu",
@@ -24,6 +28,7 @@ __all__ = [
     "NetworkPattern",
     "Output",
     "Pattern",
+    "SequencePattern",
     "Value",
     "composite_op",
     "constant",
@@ -33,5 +38,6 @@ __all__ = [
     "free",
     "kernel_op",
     "optional",
+    "size_hint",
     "vjp",
 ]

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch.compiler.config
 
-from .compiler.match import Pattern
-from .compiler.network import NetworkPattern
+from .compiler.choose import AnyPattern
 from .runtime.cache import digest
 from .runtime.toolchain import source_folder
 
@@ -19,7 +18,7 @@ _BUILT_IN_FAMILIES = ("linear", "vae", "conv_norm", "attention", "planar_flow")
 
 
 @functools.cache
-def patterns() -> tuple[Pattern | NetworkPattern, ...]:
+def patterns() -> tuple[AnyPattern, ...]:
     entries = sorted(metadata.entry_points(group="fusion_backend.patterns"), key=lambda entry: entry.name)
     return tuple(entry.load() for entry in entries)
 

@@ -6,6 +6,7 @@ import sys
 from itertools import chain
 
 import pytest
+import stages
 import torch
 from flows import make_flow
 from fusion_patterns.planar_flow import plan
@@ -31,6 +32,11 @@ NETWORKS = {  # with whether the backward pass recomputes
     "many rows": (Net(1 << 20, "bfloat16", device="meta").mlp(32, 64, 16), True),
     "streamed": (Net(1 << 16, "float16", torch.float16, "meta").mlp(63, 256, 256, 256, 4), False),
     "wide": (Net(8, "tf32", device="meta").mlp(2048, 1000), False),
+}
+IMAGES = {  # with whether the output is channels-last
+    "in shared memory": (stages.Chain(stages.CHAINS["upsampling"], (128, 64, 64, 64), device="meta"), False),
+    "in two passes": (stages.Chain(stages.CHAINS["diffusion"], (2, 64, 99, 99), torch.bfloat16, "meta"), True),
+    "ragged": (stages.Chain(stages.CHAINS["average"], (2, 3, 301, 299), torch.float16, "meta"), False),
 }
 
 
@@ -66,9 +72,18 @@ def test_linear_kernels_compile_and_fit_the_device(gpu, network):
         check_compiles(gpu, launch)
 
 
+@needs_cuda_build
+@pytest.mark.parametrize("images", IMAGES)
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+def test_conv_norm_kernels_compile_and_fit_the_device(gpu, images):
+    for launch in stages.planned_launches(gpu, *IMAGES[images]):
+        check_compiles(gpu, launch)
+
+
 def test_no_kernel_file_is_left_out_above():
     used = {launch.kernel.source for options in FLOWS for launch in chain(*launches_of(GPUS[0], options))}
     used |= {launch.kernel.source for network in NETWORKS.values() for launch in planned_launches(GPUS[0], *network)}
+    used |= {launch.kernel.source for each in IMAGES.values() for launch in stages.planned_launches(GPUS[0], *each)}
     assert used == {path.relative_to(source_folder()).as_posix() for path in source_folder().rglob("*.cu")}
 
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
+from typing import Any
 
 import networkx as nx
 from torch import fx
@@ -18,9 +19,13 @@ from .network import NetworkPattern
 from .network_matcher import NetworkMatcher
 from .network_site import NetworkSite
 from .program import Program
+from .sequence import SequencePattern
+from .sequence_matcher import SequenceMatcher
+from .sequence_site import SequenceSite
 from .terms import Term, Terms
 
-AnySite = Site | NetworkSite
+AnyPattern = Pattern | NetworkPattern | SequencePattern
+AnySite = Site | NetworkSite | SequenceSite
 Veto = Callable[[AnySite], str]
 
 
@@ -32,25 +37,35 @@ class Choice:
 
 
 def choose(
-    patterns: Sequence[Pattern | NetworkPattern], program: Program, schedule: Schedule, options: Options, veto: Veto
+    patterns: Sequence[AnyPattern], program: Program, schedule: Schedule, options: Options, veto: Veto
 ) -> Choice:
-    """Networks get what the other patterns leave, since layers are parts of those. Sites to rewrite are scheduled."""
+    """Networks get what formulas leave, since layers are parts of those, and sequences come last.
+
+    The sites to rewrite are scheduled.
+    """
     terms = lift(program, schedule)
     choice = _choose_largest([pattern for pattern in patterns if isinstance(pattern, Pattern)], terms, schedule, veto)
+
+    def take(family: str, matcher: NetworkMatcher | SequenceMatcher) -> None:
+        for site in matcher.sites():
+            choice.sites[site] = veto(site)
+            if not choice.sites[site]:
+                schedule.insert(site, site.after, site.before)
+        choice.misses |= {(family, node): miss for node, miss in matcher.misses.items()}
+
     for pattern in patterns:
         if isinstance(pattern, NetworkPattern):
             wanted = not options.excludes(pattern.family)
             rivals = [site for site in choice.sites if not (wanted and options.excludes(site.pattern.family))]
-            matcher = NetworkMatcher(pattern, program, terms, schedule, _left_over(terms, rivals))
-            for site in matcher.sites():
-                choice.sites[site] = veto(site)
-                if not choice.sites[site]:
-                    schedule.insert(site, site.after, site.before)
-            choice.misses |= {(pattern.family, node): miss for node, miss in matcher.misses.items()}
+            take(pattern.family, NetworkMatcher(pattern, program, terms, schedule, _left_over(terms, rivals)))
+    for pattern in patterns:
+        if isinstance(pattern, SequencePattern):
+            taken = {term for site, reason in choice.sites.items() if not reason for term in site.claims}
+            take(pattern.family, SequenceMatcher(pattern, program, terms, schedule, taken))
     return choice
 
 
-def _left_over(terms: Terms, sites: Sequence[AnySite]) -> set[Term]:
+def _left_over(terms: Terms, sites: Sequence[Any]) -> set[Term]:
     """The terms that the graph still computes once the sites are replaced."""
     claimed, read = {term for site in sites for term in site.claims}, {term for site in sites for term in site.reads}
     left: set[Term] = set()

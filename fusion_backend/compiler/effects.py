@@ -30,10 +30,12 @@ def written_arguments(node: fx.Node) -> list[Any]:
     op = _aten_op(node)
     if op is None:
         return []
+    arguments = list(zip(schema(op).arguments, all_arguments(op, node.args, node.kwargs), strict=True))
+    evaluates = any(declared.name == "training" and value is False for declared, value in arguments)
     return [
         value
-        for declared, value in zip(schema(op).arguments, all_arguments(op, node.args, node.kwargs), strict=True)
-        if value is not None and (declared.is_write or declared.name in _RUNNING_STATISTICS)
+        for declared, value in arguments
+        if value is not None and (declared.is_write or (declared.name in _RUNNING_STATISTICS and not evaluates))
     ]
 
 
@@ -106,6 +108,9 @@ class Schedule:
         writes = self.writes[storage]
         return writes[:version][-1:], writes[version:][:1]
 
+    def writes_after(self, storage: Hashable, node: fx.Node) -> list[fx.Node]:
+        return [write for write in self.writes[storage] if self.position[write] > self.position[node]]
+
     def earlier(self, node: fx.Node) -> set[Any]:
         """All that runs before the node in every order."""
         return set(nx.ancestors(self._dag, node))
@@ -115,9 +120,10 @@ class Schedule:
         waiting = {node for layer in nx.bfs_layers(self._dag, list(set(before))) for node in layer}
         return next((node for node in after if node in waiting), None)
 
-    def insert(self, unit: Hashable, after: Sequence[fx.Node], before: Sequence[fx.Node]) -> None:
+    def insert(self, unit: Hashable, after: Sequence[Any], before: Sequence[fx.Node]) -> None:
+        """`after` may have other units too."""
         self._dag.add_edges_from([*((node, unit) for node in after), *((unit, node) for node in before)])
-        first, last = min(self.position[node] for node in before), max(self.position[node] for node in after)
+        first, last = min(self.position[node] for node in before), max(self.position.get(node, 0) for node in after)
         for position in range(first + 1, last + 1):
             self._overtaken[position] = min(first, self._overtaken.get(position, first))
 
@@ -131,6 +137,10 @@ class Schedule:
     def awaited(self, item: Any, floor: int) -> list[Any]:
         """The nodes and units that must run right before this one, apart from the nodes before position `floor`."""
         return [other for other in self._dag.predecessors(item) if self.position.get(other, floor) >= floor]
+
+    def feeds_unit(self, node: fx.Node) -> bool:
+        """Whether an inserted unit waits for the node itself, and so may read it."""
+        return any(item not in self.position for item in self._dag.successors(node))
 
     def order(self) -> list[Any]:
         """The nodes and the inserted units, as close to their first order as can be."""

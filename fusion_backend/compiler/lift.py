@@ -40,6 +40,7 @@ class _Lifter:
         facts, call = self._program.tensor(node), self._as_call(node)
         result = translate(self.terms, call) if call else None
         if facts and call and result:
+            self.terms.computed[node] = result
             self._hold(node, facts, result, [value.indexed.term for value in call.values()])
         elif node in self._live and not self._is_split(node):
             for used in node.all_input_nodes:
@@ -94,6 +95,7 @@ class _Lifter:
                 "leaf", (), [facts.shape[dim] for dim in dims], facts.dtype, (node, self._time(facts))
             )
             leaf.node = node
+            self.terms.leaves.setdefault(node, Indexed(leaf, dims))
             self._hold(node, facts, Indexed(leaf, dims), [leaf])
         return Value(self._values[node][1], facts)
 

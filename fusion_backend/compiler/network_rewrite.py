@@ -31,7 +31,9 @@ class NetworkReplacement:
             return site.pattern.rewrite(site.network, inputs)
 
         shapes = [axis.size for read in site.inputs for axes in read.groups for axis in axes]
-        results = writer.splice(replacement, [writer.source(read.holder) for read in site.inputs], site.node, shapes)
+        results = writer.splice(
+            replacement, [writer.source(read.holder.node) for read in site.inputs], site.node, shapes
+        )
         self._results = dict(zip(site.outputs, results, strict=True))
 
     def deliver(self, node: fx.Node) -> None:
@@ -57,7 +59,7 @@ class NetworkReplacement:
             # The model's tensor was no view, and autograd is stricter with views.
             return [tensor if tensor is result else untracked_view(tensor)]
 
-        self._writer.replace(holder, *self._writer.splice(finish, [self._results[term]], node, term.sizes))
+        self._writer.replace(node, *self._writer.splice(finish, [self._results[term]], node, term.sizes))
 
 
 def _arrange(tensor: Tensor, read: Read) -> Tensor:

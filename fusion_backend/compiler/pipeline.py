@@ -12,7 +12,7 @@ from ..report import Fusion, Miss
 from ..runtime.support import why_no_kernels
 from ..torch_private import is_functorch_wrapper, is_tensor_subclass, tree_leaves, uses_forward_ad
 from . import sizes
-from .choose import AnySite, choose
+from .choose import AnyPattern, AnySite, choose
 from .distribute import distribute
 from .effects import Schedule
 from .expand import expand
@@ -20,7 +20,6 @@ from .functionalise import functionalise
 from .lift import lift
 from .match import Pattern
 from .matcher import interrupted
-from .network import NetworkPattern
 from .network_site import NetworkSite
 from .program import describe, source_of
 from .rewrite import rewrite
@@ -70,7 +69,7 @@ def _unsearched(module: fx.GraphModule) -> list[str]:
 def transform(
     module: fx.GraphModule,
     inputs: Sequence[Any],
-    patterns: Sequence[Pattern | NetworkPattern],
+    patterns: Sequence[AnyPattern],
     options: Options,
     explaining: bool = False,
 ) -> Outcome:

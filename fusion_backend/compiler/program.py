@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from . import sizes
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
 _TORCH = Path(torch.__file__).parent
+
+CONVOLUTIONS = ("conv2d", "conv_transpose2d", "convolution")  # which read their input in either layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,11 @@ class TensorFacts:
     def stand_in(self) -> Tensor:
         """A tensor of this kind, to trace with."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    @property
+    def is_contiguous(self) -> bool:
+        expected = (math.prod(self.shape[dim:][1:]) for dim in sizes.real_dims(self.shape))
+        return sizes.all_equal([self.strides[dim] for dim in sizes.real_dims(self.shape)], list(expected))
 
     def laid_out_like(self, other: TensorFacts) -> bool:
         return (
@@ -74,6 +82,12 @@ class Program:
         """The memory behind a node, or behind the nodes in a nested argument."""
         values = [self.facts[node] for node in tree_leaves(nodes) if isinstance(node, fx.Node)]
         return {facts.storage for facts in tree_leaves(values) if isinstance(facts, TensorFacts)}
+
+
+def aten_name(node: fx.Node) -> str:
+    """The name of the ATen op that the node calls, or ""."""
+    target = node.target
+    return target.overloadpacket.__name__ if isinstance(target, OpOverload) and target.namespace == "aten" else ""
 
 
 def source_of(node: fx.Node) -> str:

@@ -1,26 +1,29 @@
 """Writes the graph out again, with each chosen site's replacement in the place of the nodes that it replaces."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import fx
 
 from .. import torch_private as private
+from .choose import AnySite
 from .effects import Schedule
 from .match import Site
 from .network_rewrite import NetworkReplacement
 from .network_site import NetworkSite
 from .program import Program
+from .sequence_rewrite import SequenceReplacement
+from .sequence_site import SequenceSite
 from .site_rewrite import Replacement
 from .writer import Writer
 
+_REPLACEMENTS: dict[type, Any] = {Site: Replacement, NetworkSite: NetworkReplacement, SequenceSite: SequenceReplacement}
 
-def rewrite(program: Program, schedule: Schedule, sites: Sequence[Site | NetworkSite]) -> fx.Graph:
+
+def rewrite(program: Program, schedule: Schedule, sites: Sequence[AnySite]) -> fx.Graph:
     """The sites are in the schedule already. It says when each runs, and which nodes have to wait for it."""
     writer = Writer(program, schedule)
-    replacements = {
-        site: Replacement(site, writer) if isinstance(site, Site) else NetworkReplacement(site, writer)
-        for site in sites
-    }
+    replacements = {site: _REPLACEMENTS[type(site)](site, writer) for site in sites}
     replaced = {node: replacement for replacement in replacements.values() for node in replacement.nodes}
     with private.faking(program.mode):
         for item in schedule.order():

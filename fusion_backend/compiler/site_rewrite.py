@@ -54,7 +54,7 @@ class Replacement:
                 for name, each in outputs.items()
             ]
 
-        results = writer.splice(replacement, [writer.source(feed.holder) for feed in feeds], site.node)
+        results = writer.splice(replacement, [writer.source(feed.holder.node) for feed in feeds], site.node)
         self._results = dict(zip(outputs, results, strict=True))
 
     def deliver(self, node: fx.Node) -> None:
@@ -63,7 +63,7 @@ class Replacement:
         result = self._results[delivery.name]
         total, wanted = delivery.total, layout.labels_of(holder, delivery.value.axes)
         others = total.others if total else ()
-        sources = [result, *(writer.source(x.term.holders[0]) for _, x in others if x.term.op != "const")]
+        sources = [result, *(writer.source(x.term.holders[0].node) for _, x in others if x.term.op != "const")]
         # The model's tensors do not share memory, and it may go on to write to them.
         shared = delivery.step is not None or len(delivery.value.term.producers) > 1
         tracked = node not in writer.old.without_grad and any(
@@ -84,7 +84,7 @@ class Replacement:
                 tensor = tensor.detach()
             return [layout.conform(tensor, holder.facts)]
 
-        writer.replace(holder, *writer.splice(finish, sources, node))
+        writer.replace(node, *writer.splice(finish, sources, node))
 
     def _protect(self, feed: Feed, tensor: Tensor, differentiable: set[Term]) -> Tensor:
         """Keeps autograd's view of a tensor, although the replacement may save and differentiate all it reads."""

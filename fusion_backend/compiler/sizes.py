@@ -39,6 +39,13 @@ def example(size: Size) -> int | None:
     return None if hint is None else int(hint)
 
 
+def size_hint(size: Size) -> int:
+    """A matched tensor's size on the call being compiled. Unlike `int(size)`, this adds no guard."""
+    hint = example(size)
+    assert hint is not None  # sizes that depend on data are never matched
+    return hint
+
+
 def real_dims(shape: Sequence[Size]) -> tuple[int, ...]:
     """The dims whose size is not 1, counted from the end, so that broadcasting keeps their numbers."""
     return tuple(dim for dim in range(-len(shape), 0) if not equal(shape[dim], 1))

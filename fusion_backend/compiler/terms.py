@@ -86,9 +86,15 @@ class Terms:
 
     def __init__(self) -> None:
         self.all: list[Term] = []
+        # The value of each node that is understood, and of each other one as it was first read. The labels are dims.
+        self.computed: dict[fx.Node, Indexed] = {}
+        self.leaves: dict[fx.Node, Indexed] = {}
         self.node: fx.Node
         self.region = 0
         self._known: dict[Hashable, Term] = {}
+
+    def value(self, node: fx.Node) -> Indexed | None:
+        return self.computed.get(node) or self.leaves.get(node)
 
     def make(
         self,

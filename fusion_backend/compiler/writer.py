@@ -11,7 +11,7 @@ from .. import torch_private as private
 from . import sizes
 from .effects import Schedule, live_nodes
 from .expand import inherit_meta
-from .program import Program, TensorFacts
+from .program import CONVOLUTIONS, Program, TensorFacts, aten_name
 from .terms import Holder
 
 # A node of the new graph, and the tensor that it gives.
@@ -23,15 +23,28 @@ class Writer:
         self.old, self._schedule = program, schedule
         self._new = Program(fx.Graph(), program.mode)
         self._copies: dict[fx.Node, Any] = {}
+        self._unconformed: dict[fx.Node, Written] = {}  # a node's values, in another layout
         self._returned = Counter(s for x in program.graph.output_node().all_input_nodes for s in program.storages(x))
         placeholders = program.graph.find_nodes(op="placeholder")
         self.symbols = [node for node in placeholders if isinstance(program.facts[node], torch.SymInt)]
 
-    def copy(self, node: fx.Node) -> None:
+    def copy(self, node: fx.Node, idle: bool = False) -> None:
+        """With `idle`, a replacement has the node's effects, and the copy goes unless something needs its value."""
         copy = self._copies[node] = self._new.graph.node_copy(node, self._copies.__getitem__)
         private.copy_dynamo_source(node, copy)
-        if node in self.old.pure:
+        if idle or node in self.old.pure:
             self._new.pure.add(copy)
+        if aten_name(node) in CONVOLUTIONS and node.args[0] in self._unconformed:
+            self._spare_layout_copy(node, copy)
+
+    def _spare_layout_copy(self, node: fx.Node, copy: fx.Node) -> None:
+        """Moves the copy to the model's layout behind a convolution, where Inductor folds it into what follows."""
+        copy.update_arg(0, self._unconformed[node.all_input_nodes[0]][0])
+        layout: dict[str, Any] = {
+            "memory_format": torch.contiguous_format if self.old.facts[node].is_contiguous else torch.channels_last
+        }
+        self._copies[node] = self._new.graph.call_function(torch.ops.aten.contiguous.default, (copy,), layout)
+        inherit_meta(node, self._copies[node])
 
     def declare(self, node: fx.Node) -> None:
         """Makes the node an input of the new graph."""
@@ -41,11 +54,17 @@ class Writer:
         """Writes a number wherever the node is used."""
         self._copies[node] = value
 
-    def replace(self, holder: Holder, written: Written) -> None:
-        self._copies[holder.node] = written[0]
+    def replace(self, node: fx.Node, written: Written, unconformed: Written | None = None) -> None:
+        self._copies[node] = written[0]
+        differs = unconformed and unconformed[0] is not written[0] and unconformed[1].dtype == written[1].dtype
+        if unconformed and differs and not self._schedule.writes_after(self.old.facts[node].storage, node):
+            self._unconformed[node] = unconformed
 
-    def source(self, holder: Holder) -> Written:
-        return self._copies[holder.node], holder.facts
+    def source(self, node: fx.Node) -> Written:
+        return self._copies[node], self.old.facts[node]
+
+    def in_any_layout(self, node: fx.Node) -> Written:
+        return self._unconformed.get(node) or self.source(node)
 
     def is_written_later(self, holder: Holder) -> bool:
         return len(self._schedule.writes[holder.facts.storage]) > holder.version

@@ -79,6 +79,11 @@ class Expression:
         builder = Builder()
         return builder.finish(self.inputs, [builder.inline(self)[index]])
 
+    def then(self, other: Expression) -> Expression:
+        """`other` applied to this one's outputs."""
+        builder = Builder()
+        return builder.finish(self.inputs, builder.inline(other, builder.inline(self)))
+
     def reads(self, name: str) -> bool:
         return name in self.outputs or any(name in args for _, args in self.statements)
 
@@ -116,8 +121,9 @@ class Builder:
     def call(self, name: str, *operands: Operand) -> Operand:
         return self._statements.setdefault((name, operands), len(self._statements))
 
-    def inline(self, expression: Expression) -> list[Operand]:
-        renamed: dict[Operand, Operand] = {}
+    def inline(self, expression: Expression, inputs: Sequence[Operand] = ()) -> list[Operand]:
+        """Its inputs keep their names, unless others are given."""
+        renamed: dict[Operand, Operand] = dict(zip(expression.inputs, inputs or expression.inputs, strict=True))
         for i, (name, args) in enumerate(expression.statements):
             renamed[i] = self.call(name, *(renamed.get(x, x) for x in args))
         return [renamed.get(x, x) for x in expression.outputs]

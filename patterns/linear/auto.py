@@ -5,10 +5,10 @@ A layer must win even without its activation, since Inductor may fold that into 
 
 from typing import NamedTuple
 
-from fusion_backend.pattern import Network
+from fusion_backend.pattern import Network, size_hint
 
 from .plan import WEIGHTS_PER_LAUNCH
-from .policy import Shapes, example, gradients_fit_registers, weight_shapes
+from .policy import Shapes, gradients_fit_registers, weight_shapes
 from .program import FACTOR_DTYPES
 from .source import BLOCK, blocks_in
 
@@ -37,7 +37,7 @@ def slower(network: Network) -> str | None:
     casts = all(network.values[layer.tensors["w"]].dtype != FACTOR_DTYPES[precision] for layer in network.layers)
     training = any(network.values[x].requires_grad for x in network.outputs)
     work = Work(precision, casts, training, weight_shapes(network))
-    if (reason := obstacle(work, example(rows))) or isinstance(rows, int):
+    if (reason := obstacle(work, size_hint(rows))) or isinstance(rows, int):
         return reason
     # The graph will serve any number of rows.
     loses = (n for n in (_VECTOR_ROWS, _MANY_ROWS) if obstacle(work, n))

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 
 from torch import Tensor
 
-from fusion_backend.pattern import Form, Layer, Network, NetworkPattern, formula
+from fusion_backend.pattern import Form, Layer, Network, NetworkPattern, formula, size_hint
 
 from . import auto, policy
 from .ops import linear
@@ -26,9 +26,7 @@ def check(network: Network) -> str | None:
         name = min(map(str, dtypes), default=first.precision)
         return f"it computes in {name}, and the kernels take float32, float16 and bfloat16"
     shapes = policy.weight_shapes(network)
-    if any(
-        policy.example(network.values[x].shape[1]) == 0 for each in network.layers for x in each.stream + each.results
-    ):
+    if any(size_hint(network.values[x].shape[1]) == 0 for each in network.layers for x in each.stream + each.results):
         return "a layer has no inputs or no outputs"
     if other := {each.precision for each in later} - {first.precision}:
         return f"one layer multiplies in {first.precision} and another in {min(other)}"

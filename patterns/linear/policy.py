@@ -1,10 +1,8 @@
 """The choices that are made from a network's sizes when it is compiled. They add no guards."""
 
-from typing import Any
-
 import torch
 
-from fusion_backend.pattern import Network
+from fusion_backend.pattern import Network, size_hint
 
 from .plan import MAX_ATOMIC_BLOCKS
 from .program import MAX_WIDTH
@@ -17,13 +15,8 @@ _MAX_KEPT_COLUMNS = 1024  # of activations, which wait in shared memory for thei
 Shapes = tuple[tuple[int, ...], ...]  # each layer's outputs and inputs
 
 
-def example(size: int | torch.SymInt) -> int:
-    hint: Any = size.node.hint if isinstance(size, torch.SymInt) else size  # never None: such sizes are not matched
-    return int(hint)
-
-
 def weight_shapes(network: Network) -> Shapes:
-    return tuple(tuple(map(example, network.values[layer.tensors["w"]].shape)) for layer in network.layers)
+    return tuple(tuple(map(size_hint, network.values[layer.tensors["w"]].shape)) for layer in network.layers)
 
 
 def _weight_blocks(shapes: Shapes) -> int:
@@ -41,5 +34,5 @@ def recomputes(network: Network) -> bool:
     if len(shapes) == 1 or max(inputs for _, inputs in shapes) > 2 * MAX_WIDTH:
         return False
     in_float32 = all(network.values[layer.tensors["w"]].dtype == torch.float32 for layer in network.layers)
-    few = weights <= _MAX_ATOMIC_WEIGHT_BLOCKS and blocks_in(example(network.rows)) * weights <= MAX_ATOMIC_BLOCKS
+    few = weights <= _MAX_ATOMIC_WEIGHT_BLOCKS and blocks_in(size_hint(network.rows)) * weights <= MAX_ATOMIC_BLOCKS
     return gradients_fit_registers(shapes) or (in_float32 and few and sum(map(min, shapes)) <= _MAX_KEPT_COLUMNS)

@@ -1,0 +1,154 @@
+// How the kernels walk over a batch of channels-last images.
+//
+// A cell is the window of pixels that is pooled into one, or a single pixel if there is no pool. The cells are cut into
+// segments that share their statistics: the whole batch, or one for each sample. The channels are cut into slabs.
+//
+// A thread block has one slab of one segment, and shares the segment's tiles with others. Each row of `kLanes` threads
+// has `kAhead` cells of a tile, and each thread `kPack` neighbouring channels of those.
+#pragma once
+
+#include "common/block.cuh"
+#include "conv_norm/norm.cuh"
+
+#include "config.h"
+
+constexpr int kWindow = kWindowHeight * kWindowWidth;
+constexpr int kSlab = kLanes * kPack, kRows = kThreads / kLanes, kTile = kRows * kAhead;
+
+struct Cell {
+  unsigned sample, row, column;
+  unsigned pixel, pooled_pixel;  // its first one among the input's, and its own among the output's
+  int height, width;             // of its part that is inside the image
+  bool valid;                    // whether there is anything to do
+  bool pooled;                   // false too where the pool drops the image's edge
+
+  __device__ bool has(int k) const { return !kRagged || (k / kWindowWidth < height && k % kWindowWidth < width); }
+  __device__ int count() const { return kRagged ? height * width : kWindow; }
+};
+
+struct Images {
+  i64 channels, height, width, pooled_height, pooled_width;
+  Divisor down, across;  // the cells of one image that are visited
+
+  __device__ Cell locate(unsigned index, bool valid) const {
+    Cell cell;
+    cell.column = across.remainder(index);
+    cell.row = down.remainder(across.quotient(index));
+    cell.sample = down.quotient(across.quotient(index));
+    const unsigned top = cell.row * kWindowHeight, left = cell.column * kWindowWidth;
+    cell.pixel = kWindow == 1 ? index : (cell.sample * int(height) + top) * int(width) + left;
+    cell.pooled_pixel = kRagged ? (cell.sample * int(pooled_height) + cell.row) * int(pooled_width) + cell.column : index;
+    cell.height = min(kWindowHeight, int(height) - int(top));
+    cell.width = min(kWindowWidth, int(width) - int(left));
+    cell.valid = valid;
+    cell.pooled = valid && (!kRagged || (cell.row < unsigned(pooled_height) && cell.column < unsigned(pooled_width)));
+    return cell;
+  }
+};
+
+template <int Bytes>
+struct Word;
+template <>
+struct Word<2> { using Type = unsigned short; };
+template <>
+struct Word<4> { using Type = unsigned; };
+template <>
+struct Word<8> { using Type = uint2; };
+template <>
+struct Word<16> { using Type = uint4; };
+
+// A thread's channels of one pixel.
+template <class T>
+struct Pixel {
+  Packet<T, kPack> packet;
+
+  __device__ float operator[](int j) const { return float(packet.at[j]); }
+};
+
+template <class T>
+using Window = Array<Pixel<T>, kWindow>;
+
+struct Grid {
+  Images images;
+  i64 segment_cells;
+  i64 slab_channels;  // up to kSlab
+  Divisor slabs;
+  Divisor parts;  // the thread blocks that share a slab of a segment
+};
+
+// Some neighbouring cells of a segment.
+struct Span {
+  unsigned first, count;
+};
+
+// One thread's place in the grid.
+struct Worker {
+  const Images& images;
+  unsigned segment, part, parts, segment_cells;
+  int first_channel, channels;  // of the slab
+
+  __device__ explicit Worker(const Grid& grid, unsigned block = blockIdx.x)
+      : images(grid.images),
+        segment(grid.parts.quotient(grid.slabs.quotient(block))),
+        part(grid.parts.remainder(grid.slabs.quotient(block))),
+        parts(grid.parts.value),
+        segment_cells(grid.segment_cells),
+        first_channel(grid.slabs.remainder(block) * int(grid.slab_channels)),
+        channels(min(int(grid.slab_channels), int(images.channels) - first_channel)) {}
+
+  __device__ static int row() { return threadIdx.x / kLanes; }
+  __device__ static int slot() { return threadIdx.x % kLanes * kPack; }  // its first channel within the slab
+  __device__ static int place(int i) { return i * kRows + row(); }       // its i-th cell within a tile
+
+  // Kernels that follow one another go in opposite directions, and so begin with what is still in the L2 cache.
+  template <bool Reversed = false, class F>
+  __device__ void each_tile(F f) const {
+    const unsigned tiles = (segment_cells + kTile - 1) / kTile;
+#pragma unroll 1
+    for (unsigned i = part; i < tiles; i += parts) {
+      const unsigned start = (Reversed ? tiles - 1 - i : i) * kTile;
+      f(Span{segment * segment_cells + start, min(kTile, segment_cells - start)});
+    }
+  }
+
+  __device__ Array<Cell, kAhead> cells(Span tile) const {
+    return array<kAhead>([&](int i) {
+      return images.locate(tile.first + place(i), place(i) < tile.count && slot() < channels);
+    });
+  }
+
+  // Gives the batch's first values if the pixel is not wanted. A branch around the load would be merged with the one
+  // around its use, and leave one load in flight at a time.
+  template <class T>
+  __device__ Pixel<T> load(const T* data, unsigned pixel, bool wanted) const {
+    using Bits = typename Word<sizeof(Pixel<T>)>::Type;
+    const Bits* const address = reinterpret_cast<const Bits*>(data + (wanted ? offset(pixel) : 0));
+    const Bits word = kStreams ? __ldcs(address) : __ldg(address);
+    Pixel<T> x;
+    memcpy(&x, &word, sizeof(x));
+    return x;
+  }
+
+  template <class T>
+  __device__ Array<Window<T>, kAhead> load(const T* data, const Array<Cell, kAhead>& cells) const {
+    return array<kAhead>([&](int i) {
+      return array<kWindow>([&](int k) { return load(data, pixel(cells[i], k), cells[i].valid && cells[i].has(k)); });
+    });
+  }
+
+  template <class T>
+  __device__ void store(T* data, unsigned pixel, const Floats<kPack>& values) const {
+    Packet<T, kPack> packet;
+    repeat<kPack>([&](int j) { packet.at[j] = T(values[j]); });
+    *reinterpret_cast<Packet<T, kPack>*>(data + offset(pixel)) = packet;
+  }
+
+  __device__ unsigned pixel(const Cell& cell, int k) const {
+    return cell.pixel + k / kWindowWidth * int(images.width) + k % kWindowWidth;
+  }
+
+ private:
+  __device__ i64 offset(unsigned pixel) const {
+    return i64(pixel) * unsigned(images.channels) + unsigned(first_channel + slot());
+  }
+};

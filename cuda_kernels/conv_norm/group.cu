@@ -1,0 +1,72 @@
+// Applies a stage whose statistics are known, then a group norm and the activation `last`, in one pass.
+//
+// A thread block has whole groups of one sample. The stage's results wait in shared memory, a channel to each row of
+// `pitch` floats, until the group norm's statistics are known. With `kTurns` the output is contiguous, and those rows
+// are a stretch of it.
+#include "conv_norm/stage.cuh"
+#include "conv_norm/sums.cuh"
+
+// Writes the statistics to `group_norm`, and the stage's results to `kept` unless that is null.
+// `per_element` is the reciprocal of a group's number of elements.
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    conv_norm_group(const Grid grid, const Input* x, const Norm norm, const Norm group_norm, const Divisor pixels,
+                    const i64 pitch, const double per_element, Middle* kept, Output* output) {
+  __shared__ double sums[2][kSlab];
+  __shared__ Affine slab[kSlab];
+  float* const results = reinterpret_cast<float*>(shared_memory());
+  const auto result = [&](int slot, int pixel) -> float& { return results[slot * int(pitch) + pixel]; };
+
+  const Worker worker(grid);
+  const int channel = worker.first_channel + min(int(threadIdx.x), worker.channels - 1);
+  const Affine parameters = threadIdx.x < kSlab ? group_norm.parameters(channel) : Affine{};
+  const auto affines = load_affines(worker, norm);
+  const unsigned first_pixel = worker.segment * worker.segment_cells;
+  Moments moments;
+  worker.each_tile([&](Span tile) {
+    const auto cells = worker.cells(tile);
+    const auto windows = worker.load(x, cells);
+    repeat<kAhead>([&](int i) {
+      if (!cells[i].valid) return;
+      Floats<kPack> values;
+      repeat<kPack>([&](int j) {
+        values[j] = Middle(Channel(cells[i], affines[j], windows[i], j).result());
+        result(worker.slot() + j, tile.first - first_pixel + worker.place(i)) = values[j];
+      });
+      moments.add(values);
+      if (kept) worker.store(kept, cells[i].pooled_pixel, values);
+    });
+  });
+  sum_over_rows<2>(worker, moments, [&](int k, int slot, double sum) { sums[k][slot] = sum; });
+  __syncthreads();
+
+  if (const int slot = threadIdx.x; slot < worker.channels) {
+    const int size = group_norm.group_size.value, start = slot - group_norm.group_size.remainder(slot);
+    Pair total = {};
+#pragma unroll 4
+    for (int i = start; i < start + size; ++i) repeat<2>([&](int k) { total[k] += sums[k][i]; });
+    const Statistics statistics(total[0], total[1], per_element);
+    slab[slot] = group_norm.normalising(parameters, statistics.mean, statistics.variance);
+    if (slot == start) {
+      group_norm.mean.set(group_norm.group(worker.segment, channel), statistics.mean);
+      group_norm.variance.set(group_norm.group(worker.segment, channel), statistics.variance);
+    }
+  }
+  __syncthreads();
+
+  if constexpr (kTurns) {
+    output += (worker.segment * grid.images.channels + worker.first_channel) * worker.segment_cells;
+#pragma unroll 4
+    for (unsigned i = threadIdx.x; i < worker.channels * worker.segment_cells; i += kThreads) {
+      const int slot = pixels.quotient(i);
+      output[i] = Output(last()({slab[slot](result(slot, pixels.remainder(i)))})[0]);
+    }
+  } else if (worker.slot() < worker.channels) {
+    const auto own = array<kPack>([&](int j) { return slab[worker.slot() + j]; });
+#pragma unroll 2
+    for (int pixel = worker.row(); pixel < worker.segment_cells; pixel += kRows) {
+      Floats<kPack> values;
+      repeat<kPack>([&](int j) { values[j] = last()({own[j](result(worker.slot() + j, pixel))})[0]; });
+      worker.store(output, first_pixel + pixel, values);
+    }
+  }
+}

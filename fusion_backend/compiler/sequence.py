@@ -1,0 +1,50 @@
+"""A pattern of whole ATen calls, each on the result of the one before, and what it is told about one such sequence."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+POINTWISE = "pointwise"
+
+
+@dataclass(frozen=True)
+class Call:
+    """One of the model's calls. The tensor that the sequence hands on is its first argument, and is left out.
+
+    The name "pointwise" stands for any pointwise code, casts and copies included. It has no `op`, and its
+    arguments are `expression`, of `x` and then `a0`, `a1`, ..., and `operands`, which broadcast to it.
+    """
+
+    name: str  # the op's, such as "batch_norm"
+    op: Any
+    arguments: Mapping[str, Any]  # by the names and in the order of the op's schema, with the defaults
+    result: Tensor  # only its shape, strides, dtype, device and `requires_grad` may be read
+
+
+@dataclass(frozen=True)
+class CallSequence:
+    calls: Sequence[Call]
+    any_layout: bool  # whether the result's users can do without a copy, if its strides are not the model's
+    stored: bool  # whether Inductor has to write the result to memory too, and cannot fold it into its users
+
+
+@dataclass(frozen=True)
+class SequencePattern:
+    """A fusion of a call in `first` with at least one in `following`, in any order and with pointwise code between.
+
+    `check(sequence)` gives the reason why it cannot be fused, or None. It is then asked about a shorter one.
+
+    `slower(sequence)` gives the reason why Inductor would do as well, or None. Only `fuse="auto"` asks.
+
+    `rewrite(sequence, x)` is traced. It gets the first call's first argument, in any layout, and gives the last
+    call's result. It has to make the calls' writes too, such as those to running statistics.
+    """
+
+    family: str
+    first: Collection[str]
+    following: Collection[str]
+    check: Callable[[CallSequence], str | None]
+    rewrite: Callable[[CallSequence, Tensor], Tensor]
+    slower: Callable[[CallSequence], str | None] = lambda sequence: None

@@ -1,0 +1,147 @@
+"""Searches a graph for sequences. Each follows its first call's result for as long as nothing else needs that."""
+
+import operator
+from collections.abc import Iterator, Set
+
+from torch import fx
+
+from ..expression.functions import FUNCTIONS
+from ..expression.program import Builder, Operand
+from ..report import Miss
+from . import sizes
+from .effects import Schedule, live_nodes
+from .program import Program, aten_name, describe, source_of
+from .sequence import SequencePattern
+from .sequence_site import Link, SequenceSite
+from .terms import Indexed, Term, Terms
+from .unify import MAX_EXPRESSION
+
+
+class _NotPointwise(Exception):
+    pass
+
+
+class SequenceMatcher:
+    def __init__(
+        self, pattern: SequencePattern, program: Program, terms: Terms, schedule: Schedule, taken: Set[Term]
+    ) -> None:
+        self.misses: dict[fx.Node, Miss] = {}
+        self._pattern, self._program, self._terms, self._schedule = pattern, program, terms, schedule
+        self._taken, self._live = taken, live_nodes(program)
+
+    def sites(self) -> Iterator[SequenceSite]:
+        """If a site is to be rewritten, it has to enter the schedule before the next one is asked for."""
+        for node in self._program.graph.nodes:
+            if aten_name(node) in self._pattern.first and node in self._live and (site := self._match_at(node)):
+                yield site
+
+    def _match_at(self, first: fx.Node) -> SequenceSite | None:
+        links = [Link(first, first, (first,))]
+        while len(links) < MAX_EXPRESSION and (link := self._next(links[-1].result)):
+            links.append(link)
+        refusal = None
+        while any(link.expression is None for link in links[1:]):
+            site = SequenceSite(self._pattern, links, self._program, self._terms, self._schedule)
+            if not (problem := site.problem()):
+                if refusal:
+                    self._miss(
+                        refusal[0], f"{describe(refusal[0])} is not fused with the calls before it: {refusal[1]}"
+                    )
+                else:
+                    self._explain_end(links[-1].result)
+                return site
+            refusal = links.pop().node, problem
+        if refusal:
+            self._miss(*refusal)
+        else:
+            self._explain_end(links[-1].result)
+        return None
+
+    def _miss(self, node: fx.Node, reason: str) -> None:
+        self.misses[node] = Miss(self._pattern.family, source_of(node), reason)
+
+    def _users(self, node: fx.Node) -> list[fx.Node]:
+        return [user for user in node.users if user in self._live]
+
+    def _next(self, start: fx.Node) -> Link | None:
+        users = self._users(start)
+        if self._schedule.feeds_unit(start):
+            return None
+        if len(users) != 1 or aten_name(users[0]) not in self._pattern.following:
+            return self._pointwise(start)
+        node = result = users[0]
+        if self._program.tensor(node) is None:  # it has several results, and only the first may be used
+            result, *others = self._users(node) or [node]
+            if others or result.target is not operator.getitem or result.args[1] != 0:
+                return None
+        return Link(node, result, (node, result)) if node.args[:1] == (start,) and start not in node.args[1:] else None
+
+    def _pointwise(self, start: fx.Node) -> Link | None:
+        """The least pointwise code after `start` that leaves one tensor for the rest of the graph."""
+        inside, pending = list[fx.Node](), set(self._users(start))
+        while pending and len(inside) < MAX_EXPRESSION:
+            node = min(pending, key=self._schedule.position.__getitem__)
+            value = self._terms.computed.get(node)
+            if (
+                value is None
+                or value.term in self._taken
+                or self._schedule.region[node] != self._schedule.region[start]
+            ):
+                return None
+            pending.remove(node)
+            inside.append(node)
+            if not pending and (link := self._expressed(start, inside)):
+                return link
+            if self._schedule.feeds_unit(node):
+                return None
+            pending.update(self._users(node))
+        return None
+
+    def _expressed(self, start: fx.Node, inside: list[fx.Node]) -> Link | None:
+        node, terms = inside[-1], self._terms
+        given, result = self._program.facts[start], self._program.facts[node]
+        if not (result.dtype.is_floating_point and sizes.all_equal(given.shape, result.shape)):
+            return None
+        stream = terms.value(start)
+        if stream is None:
+            return None
+        outside = (x for each in inside for x in each.all_input_nodes if x is not start and x not in inside)
+        available = {terms.value(x): x for x in outside}
+        builder, written, operands = Builder(), dict[Indexed, Operand]({stream: "x"}), list[fx.Node]()
+
+        def write(x: Indexed) -> Operand:
+            if x.term.op == "const":
+                return str(x.term.detail)
+            if x not in written:
+                if x in available:
+                    written[x] = f"a{len(operands)}"
+                    operands.append(available[x])
+                elif x.term.op in FUNCTIONS and x.term is not stream.term:
+                    written[x] = builder.call(x.term.op, *map(write, x.operands()))
+                else:
+                    raise _NotPointwise
+            return written[x]
+
+        try:
+            output = write(terms.computed[node])
+        except _NotPointwise:
+            return None
+        expression = builder.finish(["x", *(f"a{i}" for i in range(len(operands)))], [output])
+        return Link(node, node, tuple(inside), expression, tuple(operands)) if expression.reads("x") else None
+
+    def _explain_end(self, last: fx.Node) -> None:
+        """Says why a call that the pattern takes is left out, if one comes soon after."""
+        users = self._users(last)
+        near = [(user, each) for user in users for each in (user, *self._users(user))]
+        way, call = next((pair for pair in near if aten_name(pair[1]) in self._pattern.following), (None, None))
+        if way is None or call is None or aten_name(way) in self._pattern.first:
+            return
+        if others := [user for user in users if user is not way]:
+            cause = f"the result of {describe(last)} is also needed by {describe(others[0])}"
+        elif way is call:
+            cause = "more than its first result is used"
+        elif barriers := self._schedule.barriers[self._schedule.region[last] : self._schedule.region[way]]:
+            cause = f"{describe(barriers[0])} may change tensors or modes"
+        else:
+            cause = f"{describe(way)} comes between, and there is no CUDA code for it"
+        self._miss(call, f"{describe(call)} is not fused with the calls before it: {cause}")

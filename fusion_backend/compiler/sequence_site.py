@@ -1,0 +1,141 @@
+"""One sequence in a graph, as the compiler sees it: what it reads, what it replaces, and when it has to run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .. import torch_private as private
+from ..expression.functions import all_arguments
+from ..expression.program import Expression
+from . import sizes
+from .effects import Schedule, is_barrier, written_arguments
+from .program import CONVOLUTIONS, Program, aten_name, describe, source_of
+from .sequence import POINTWISE, Call, CallSequence, SequencePattern
+from .terms import Terms
+
+# Inductor hands these to a library, which reads its operands from memory.
+_PRODUCTS = ("addmm", "bmm", "einsum", "linear", "matmul", "mm", "scaled_dot_product_attention")
+
+
+@dataclass(frozen=True)
+class Link:
+    """A call, or some pointwise code that ends at `node`."""
+
+    node: fx.Node
+    result: fx.Node
+    members: tuple[fx.Node, ...]
+    expression: Expression | None = None
+    operands: tuple[fx.Node, ...] = ()
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        """Apart from the first argument."""
+        if self.expression:
+            return list(self.operands)
+        return [x for x in private.tree_leaves((self.node.args[1:], self.node.kwargs)) if isinstance(x, fx.Node)]
+
+
+class SequenceSite:
+    def __init__(
+        self, pattern: SequencePattern, links: Sequence[Link], program: Program, terms: Terms, schedule: Schedule
+    ) -> None:
+        self.pattern, self.links, self._program, self._schedule = pattern, tuple(links), program, schedule
+        self.node, self.result = links[0].node, links[-1].result
+        self.members = list(dict.fromkeys(node for link in links for node in link.members))
+        self.claims = frozenset(terms.computed[node].term for node in self.members if node in terms.computed)
+        self.stream: fx.Node = self.node.args[0]  # type: ignore[assignment]
+        self.inputs = list(dict.fromkeys(x for link in links for x in link.inputs if program.tensor(x)))
+        with private.faking(program.mode):
+            self._stand_ins = {x: program.facts[x].stand_in() for x in (*self.inputs, *(link.result for link in links))}
+            for node, tensor in self._stand_ins.items():
+                tensor.requires_grad_(program.facts[node].requires_grad)
+
+        # It runs in the place of all its members, so it waits for whatever else they wait for.
+        self.before = list(self.members)
+        self.after = [x for node in self.members for x in schedule.awaited(node, 0) if x not in self.members]
+
+    @property
+    def source(self) -> str:
+        return source_of(self.node)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self._program.facts[self.node].device)
+
+    @property
+    def summary(self) -> str:
+        names = [name for link in self.links for name in _names(link)]
+        return f"{' → '.join(names)}, {' x '.join(map(str, self._program.facts[self.node].shape))}"
+
+    def problem(self) -> str | None:
+        """Why the match cannot be replaced."""
+        if obstacle := self._schedule.obstacle(self.after, self.before):
+            if obstacle not in self._schedule.position:
+                return "it needs another match, which cannot run until a part of this one has"
+            if is_barrier(self._program, obstacle):
+                return f"{describe(obstacle)} may change tensors or modes"
+            return f"it needs {describe(obstacle)}, which cannot run until a part of the pattern has"
+        if any(self._program.facts[x].device != self.device for x in self.inputs):
+            return "its tensors are on different devices"
+        with private.faking(self._program.mode):
+            return self.pattern.check(self.sequence(self._stand_ins)) or self._conflict()
+
+    def _conflict(self) -> str | None:
+        """Autograd lets a norm update statistics that another call has saved. It does not let a replacement do so."""
+        program, schedule = self._program, self._schedule
+        written = [x for node in self.members for x in written_arguments(node)]
+        for x in self.inputs if program.facts[self.result].requires_grad else ():
+            if x in written:
+                others = (user for user in x.users if schedule.position[user] < schedule.position[self.result])
+                savers = [user for user in others if aten_name(user).endswith("_norm") and user not in self.members]
+                if unfused := [user for user in savers if not self._is_fused(user)]:
+                    return f"{describe(unfused[0])} has the same running statistics, and is not fused"
+            elif writes := schedule.writes_after(program.facts[x].storage, self.node):
+                return f"{describe(writes[0])} writes to a tensor that the backward pass would need"
+        return None
+
+    def _is_fused(self, node: fx.Node) -> bool:
+        return any(isinstance(item, SequenceSite) and node in item.members for item in self._schedule.awaited(node, 0))
+
+    def slower(self) -> str | None:
+        with private.faking(self._program.mode):
+            return self.pattern.slower(self.sequence(self._stand_ins))
+
+    def sequence(self, tensors: Mapping[fx.Node, Tensor]) -> CallSequence:
+        """With these tensors for the inputs."""
+        program, users = self._program, list(self._users(self.result))
+        any_layout = not any(is_barrier(program, user) or self._is_view(user) for user in self.result.users)
+        stored = any(is_barrier(program, user) or aten_name(user) in (*CONVOLUTIONS, *_PRODUCTS) for user in users)
+        return CallSequence([self._call(link, tensors) for link in self.links], any_layout, stored)
+
+    def _is_view(self, node: fx.Node) -> bool:
+        return not self._program.storages(node).isdisjoint(self._program.storages(self.result))
+
+    def _users(self, node: fx.Node) -> Iterator[fx.Node]:
+        for user in node.users:
+            yield from self._users(user) if self._is_view(user) else [user]
+
+    def _call(self, link: Link, tensors: Mapping[fx.Node, Tensor]) -> Call:
+        result, op = self._stand_ins[link.result], link.node.target
+        if link.expression:
+            operands = [tensors[x] for x in link.operands]
+            return Call(POINTWISE, None, {"expression": link.expression, "operands": operands}, result)
+
+        def value(node: fx.Node) -> Any:
+            known = tensors[node] if node in tensors else self._program.facts[node]
+            return sizes.simplified(known) if isinstance(known, torch.SymInt) else known
+
+        assert isinstance(op, private.OpOverload)
+        names = [declared.name for declared in private.schema(op).arguments[1:]]
+        values = fx.map_arg(all_arguments(op, link.node.args, link.node.kwargs)[1:], value)
+        return Call(aten_name(link.node), op, dict(zip(names, values, strict=True)), result)
+
+
+def _names(link: Link) -> list[str]:
+    if link.expression is None:
+        return [aten_name(link.node)]
+    functions = [function for function, _ in link.expression.statements]
+    return functions if len(functions) <= 1 else [POINTWISE]

@@ -1,0 +1,1 @@
+"""Norms, activations and pools after a convolution."""

@@ -1,0 +1,5 @@
+from fusion_backend.pattern import CallSequence
+
+
+def slower(sequence: CallSequence) -> str | None:
+    return None

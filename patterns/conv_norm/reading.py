@@ -1,0 +1,136 @@
+"""Reads a model's calls as a convolution and a list of stages."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusion_backend.pattern import CUDA_TYPES, Call, Expression
+
+from .stage import IDENTITY, MAX_WINDOW, Norm, Stage
+
+CONVOLUTIONS = ("conv2d", "conv_transpose2d", "convolution", "conv1d", "conv3d", "conv_transpose1d", "conv_transpose3d")
+NORMS = ("batch_norm", "group_norm", "instance_norm")
+POOLS = ("max_pool2d", "max_pool2d_with_indices", "avg_pool2d")
+
+_ADDITIONS = [Expression.parse(f"(x, a0) t0 = add({operands}); return t0") for operands in ("x, a0", "a0, x")]
+
+
+class Refusal(Exception):
+    """Its message is for the report."""
+
+
+class Update(NamedTuple):
+    """A batch norm's running statistics, which may be absent."""
+
+    mean: Tensor | None
+    variance: Tensor | None
+    momentum: float
+
+
+@dataclass
+class Chain:
+    convolution: Call
+    bias: Tensor | None
+    stages: list[Stage] = field(default_factory=list)
+    norms: list[Norm] = field(default_factory=list)  # without the bias
+    updates: list[Update] = field(default_factory=list)  # for each stage that has batch statistics
+
+    def _begin(self, stage: Stage, norm: Norm) -> None:
+        self.stages.append(stage)
+        self.norms.append(norm)
+
+    def add_norm(self, call: Call) -> None:
+        given, dtype = call.arguments, call.result.dtype
+        eps, norm = _number(given, "eps"), Norm(weight=given["weight"], shift=given["bias"])
+        running = given.get("running_mean"), given.get("running_var")
+        if call.name != "batch_norm":
+            if any(x is not None for x in running):
+                raise Refusal("the kernels keep no running statistics for an instance norm")
+            groups = _number(given, "num_groups") if call.name == "group_norm" else call.result.shape[1]
+            if not isinstance(groups, int):
+                raise Refusal("its number of channels changes from call to call")
+            self._begin(Stage(dtype, "group", groups, eps), norm)
+        elif given["training"]:
+            self._begin(Stage(dtype, "batch", eps=eps), norm)
+            self.updates.append(Update(*running, _number(given, "momentum")))
+        else:
+            self._begin(Stage(dtype, eps=eps), norm._replace(mean=running[0], variance=running[1]))
+
+    def add_pool(self, call: Call) -> None:
+        given = call.arguments
+        window = _pair(given, "kernel_size")
+        if given["stride"] and _pair(given, "stride") != window:
+            raise Refusal("the pool's stride differs from its window")
+        if any(_pair(given, "padding")) or ("dilation" in given and _pair(given, "dilation") != (1, 1)):
+            raise Refusal("the pool has padding or dilation")
+        if given.get("divisor_override") is not None:
+            raise Refusal("the pool has a divisor of its own")
+        if math.prod(window) > MAX_WINDOW:
+            raise Refusal(f"the pool's window has more than {MAX_WINDOW} pixels")
+        if not self.stages or self.stages[-1].pools:
+            self._begin(Stage(call.result.dtype), Norm())
+        pool: Any = "mean" if call.name == "avg_pool2d" else "max"
+        changes = {"dtype": call.result.dtype, "pool": pool, "window": window, "ceil_mode": given["ceil_mode"]}
+        self.stages[-1] = replace(self.stages[-1], **changes)
+
+    def add_pointwise(self, call: Call) -> None:
+        expression, operands = call.arguments["expression"], call.arguments["operands"]
+        if expression in _ADDITIONS and self.bias is None and not self.stages and _is_per_channel(operands[0], call):
+            self.bias, expression = operands[0].flatten(), IDENTITY
+        elif operands:
+            raise Refusal("it reads another tensor, and an activation may have only numbers")
+        if not expression.differentiates("x"):
+            raise Refusal("it passes no gradient")
+        if not self.stages:
+            if expression == IDENTITY:
+                return
+            self._begin(Stage(call.result.dtype), Norm())
+        last = replace(self.stages[-1], dtype=call.result.dtype)
+        if last.pools:
+            self.stages[-1] = replace(last, after=last.after.then(expression))
+        else:
+            self.stages[-1] = replace(last, before=last.before.then(expression))
+
+
+def read(calls: Sequence[Call]) -> Chain:
+    convolution = calls[0]
+    if convolution.result.dim() != 4 or convolution.arguments["weight"].dim() != 4:
+        raise Refusal("the kernels take only batches of 2-D images")
+    chain = Chain(convolution, convolution.arguments["bias"])
+    for call in calls[1:]:
+        add = chain.add_norm if call.name in NORMS else chain.add_pool if call.name in POOLS else chain.add_pointwise
+        add(call)
+    tensors = [chain.bias, *(call.result for call in calls), *(x for norm in chain.norms for x in norm)]
+    if dtypes := {str(x.dtype) for x in tensors if x is not None and x.dtype not in CUDA_TYPES}:
+        raise Refusal(f"it computes in {min(dtypes)}, and the kernels take float32, float16 and bfloat16")
+    if any(x is not None and x.dim() != 1 for norm in chain.norms for x in norm):
+        raise Refusal("a norm's parameters are not vectors")
+    return chain
+
+
+def _is_per_channel(x: Tensor, call: Call) -> bool:
+    channels = call.result.shape[1]
+    return all(isinstance(n, int) for n in (*x.shape, channels)) and x.shape[-3:] == (channels, 1, 1) == (
+        x.numel(),
+        1,
+        1,
+    )
+
+
+def _constant(value: Any, name: str) -> Any:
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        raise Refusal(f"its {name} changes from call to call")
+    return value
+
+
+def _number(arguments: Mapping[str, Any], name: str) -> Any:
+    return _constant(arguments[name], name)
+
+
+def _pair(arguments: Mapping[str, Any], name: str) -> tuple[int, int]:
+    values = arguments[name] if isinstance(arguments[name], list | tuple) else [arguments[name]]
+    return _constant(values[0], name), _constant(values[-1], name)
