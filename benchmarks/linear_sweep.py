@@ -81,8 +81,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="JSON with the figures; only the points that it lacks are measured")
     parser.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES)
+    parser.add_argument("--fused-only", action="store_true", help="skip the points that are left to Inductor")
     arguments = parser.parse_args()
     file, points = arguments.file, [point for point in POINTS if point.run in arguments.passes]
+    points = [point for point in points if point.is_fused or not arguments.fused_only]
     known = json.loads(file.read_text()) if file.exists() else {}
     for _, missing in groupby([point for point in points if str(point) not in known], lambda point: point.run):
         known |= {str(point): x for point, x in sweep(list(missing), len(os.sched_getaffinity(0))).items()}

@@ -42,11 +42,12 @@ class Chain:
 
         self.x = torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
         self.x.requires_grad_()
-        self.stages, self.norms = [], []
+        self.stages, self.norms, self.running = [], [], []
         for kind, options in stages:
             groups = kind if isinstance(kind, int) else 0
             source = "group" if groups else "batch" if kind == "batch" else "given"
-            self.stages.append(Stage(dtype, source, groups, 1e-3, **options))
+            self.stages.append(Stage(dtype, source, groups, 1e-3, 0.25 if kind == "batch" else None, **options))
+            self.running += [vector(False), vector(False)] if kind == "batch" else []
             statistics = (vector(False), vector(False).abs() + 0.5) if kind == "running" else (None, None)
             parameters = (None, None) if kind == "none" else (vector(), vector())
             self.norms.append(Norm(None if self.norms else vector(), *statistics, *parameters))
@@ -60,7 +61,12 @@ class Chain:
         return [x for x in (self.x, *self.tensors) if x is not None and x.requires_grad]
 
     def fused(self, channels_last=True):
-        return torch.ops.fusion.conv_norm(self.x, self.tensors, to_text(self.stages), channels_last)
+        """The result, and the running statistics after the call."""
+        running = [x.clone() for x in self.running]
+        return [
+            torch.ops.fusion.conv_norm(self.x, self.tensors, running, to_text(self.stages), channels_last),
+            *running,
+        ]
 
     def exact(self):
         x, statistics = self.x.double(), []
@@ -77,7 +83,7 @@ class Chain:
             (x,) = each.after(pool(*each.before(x), each.window, ceil_mode=each.ceil_mode))
             if each is not self.stages[-1]:
                 x = x + (x.to(each.dtype) - x).detach()
-        return [x, *statistics]
+        return [x, *(0.75 * old.double() + 0.25 * new for old, new in zip(self.running, statistics))]
 
 
 def planned_launches(gpu, its_chain, channels_last=True):

@@ -178,14 +178,14 @@ def test_more_than_2_to_the_31_elements():
 
 def test_the_ops_follow_the_rules_for_custom_ops():
     chain, fusion = make("upsampling", (2, 4, 4, 6)), torch.ops.fusion
-    torch.library.opcheck(fusion.conv_norm, (chain.x, chain.tensors, to_text(chain.stages), False))
+    torch.library.opcheck(fusion.conv_norm, (chain.x, chain.tensors, chain.running, to_text(chain.stages), False))
     x, norm, first = (
         chain.x.detach(),
         [t if t is None else t.detach() for t in chain.norms[0]],
         to_text(chain.stages[:1]),
     )
-    torch.library.opcheck(fusion.conv_norm_statistics, (x, *norm, first))
-    norm[1:3] = fusion.conv_norm_statistics(x, *norm, first)[:2]
+    torch.library.opcheck(fusion.conv_norm_statistics, (x, *norm, first, *chain.running))
+    norm[1:3] = fusion.conv_norm_statistics(x, *norm, first, *chain.running)[:2]
     torch.library.opcheck(fusion.conv_norm_forward, (x, *norm, first, True))
     torch.library.opcheck(fusion.conv_norm_group, (x, *norm, to_text(chain.stages), None, None, False, True))
     grad = torch.randn(2, 4, 2, 3, device=DEVICE)

@@ -101,6 +101,8 @@ LAYERS = {
         "gn": nn.GroupNorm(2, 8, affine=False),
     },
     "depthwise, reflected": {"conv": nn.Conv2d(4, 8, 3, padding=2, dilation=2, groups=4, padding_mode="reflect")},
+    "transposed with stride 1": {"conv": nn.ConvTranspose2d(4, 8, (3, 4), padding=(1, 1))},
+    "transposed and cropped": {"conv": nn.ConvTranspose2d(4, 8, 2, padding=2)},
     "synchronised": {"bn": nn.SyncBatchNorm(8)},
     "frozen": {"conv": nn.Conv2d(4, 8, 3).requires_grad_(False), "bn": nn.BatchNorm2d(8).requires_grad_(False).eval()},
 }
@@ -176,7 +178,6 @@ ENDS = {  # with the summary's start, if a part still fuses, and the reason
     "written in between": (written_in_between, "conv2d → batch_norm,", "is also needed by"),
     "grad mode": (grad_mode_in_between, None, "may change tensors or modes"),
     "statistics read": (statistics_read_in_between, "conv2d → batch_norm,", "cannot run until"),
-    "statistics shared": (lambda m, x: (m.bn(x.repeat(1, 2, 1, 1)), m.bn(m.conv(x))), None, "same running statistics"),
     "written later": (bias_written_later, None, "that the backward pass would need"),
     "overlapping": (lambda m, x: F.max_pool2d(m.bn(m.conv(x)), 3, 2), "conv2d → batch_norm,", "stride differs"),
     "padded": (lambda m, x: F.avg_pool2d(m.conv(x), 2, padding=1), None, "padding"),
@@ -213,7 +214,7 @@ def test_a_convolution_with_only_an_activation_is_no_near_miss():
 
 
 def norm_used_three_times(m, x):
-    return whole(m, x), whole(m, 2 * x), m.bn(x.repeat(1, 2, 1, 1)), m.bn.running_mean.clone()
+    return m.bn(x.repeat(1, 2, 1, 1)), whole(m, x), whole(m, 2 * x), m.bn.running_mean.clone()
 
 
 def result_written_and_viewed(m, x):

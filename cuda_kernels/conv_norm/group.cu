@@ -53,7 +53,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
   __syncthreads();
 
-  if constexpr (kTurns) {
+  if constexpr (kTurns && kByRows) {
+    constexpr int kAcross = kThreads / kSlab < kWarpSize ? kWarpSize : kThreads / kSlab;
+    const int count = worker.segment_cells;
+#pragma unroll 1
+    for (int slot = threadIdx.x / kAcross; slot < worker.channels; slot += kThreads / kAcross) {
+      Output* const row = output + (worker.segment * grid.images.channels + worker.first_channel + slot) * count;
+      const Affine own = slab[slot];
+#pragma unroll 4
+      for (int pixel = threadIdx.x % kAcross; pixel < count; pixel += kAcross) {
+        row[pixel] = Output(last()({own(result(slot, pixel))})[0]);
+      }
+    }
+  } else if constexpr (kTurns) {
     output += (worker.segment * grid.images.channels + worker.first_channel) * worker.segment_cells;
 #pragma unroll 4
     for (unsigned i = threadIdx.x; i < worker.channels * worker.segment_cells; i += kThreads) {

@@ -3,6 +3,8 @@
 
 #include "common/block.cuh"
 
+constexpr int kFinishingWarps = 8;
+
 // The sum over the lanes that are a multiple of `From` apart.
 template <int From = 1>
 __device__ __forceinline__ double warp_sum(double x) {
@@ -10,6 +12,29 @@ __device__ __forceinline__ double warp_sum(double x) {
   for (int offset = From; offset < kWarpSize; offset *= 2) x += __shfl_xor_sync(kAllLanes, x, offset);
   return x;
 }
+
+// The threads that finish one sum: a warp, or for a long sum all the warps of a thread block.
+struct Team {
+  i64 index;
+  unsigned size, member;
+
+  __device__ Team(unsigned block, bool whole_block)
+      : index(whole_block ? block : i64(block) * kFinishingWarps + threadIdx.x / kWarpSize),
+        size(whole_block ? kFinishingWarps * kWarpSize : kWarpSize),
+        member(threadIdx.x & (size - 1)) {}
+
+  // Only the first member gets the result. A thread block may call it once.
+  template <int N>
+  __device__ Array<double, N> sum(const Array<double, N>& x) const {
+    __shared__ Array<double, N> of_warps[kFinishingWarps];
+    auto sums = array<N>([&](int k) { return warp_sum(x[k]); });
+    if (size == kWarpSize) return sums;
+    if (lane() == 0) of_warps[threadIdx.x / kWarpSize] = sums;
+    __syncthreads();
+    if (member == 0) repeat<kFinishingWarps - 1, N>([&](int warp, int k) { sums[k] += of_warps[warp + 1][k]; });
+    return sums;
+  }
+};
 
 // [segments][channels][parts][Count]
 template <int Count>
@@ -21,22 +46,19 @@ struct Partials {
     return data + ((segment * channels + channel) * parts + part) * Count;
   }
 
-  // A warp's sums of term(i, partial) over the parts of `count` channels, `stride` apart, which i counts.
+  // The sums of term(i, partial) over the parts of `count` channels, `stride` apart, which i counts.
   // Here the channels of one segment follow those of the one before.
   template <class F>
-  __device__ auto sum(i64 channel, unsigned count, i64 stride, F term) const {
+  __device__ auto sum(const Team& team, i64 channel, unsigned count, i64 stride, F term) const {
     decltype(term(0, data)) sums = {};
-    constexpr int kSums = sizeof(sums) / sizeof(double);
-#pragma unroll 4
-    for (unsigned n = lane(); n < count * unsigned(parts); n += kWarpSize) {
+#pragma unroll 2
+    for (unsigned n = team.member; n < count * unsigned(parts); n += team.size) {
       const unsigned i = n / unsigned(parts);
       const auto terms = term(i, at(0, channel + i * stride, n - i * unsigned(parts)));
-      repeat<kSums>([&](int k) { sums[k] += terms[k]; });
+      repeat<sizeof(sums) / sizeof(double)>([&](int k) { sums[k] += terms[k]; });
     }
-    return array<kSums>([&](int k) { return warp_sum(sums[k]); });
+    return team.sum(sums);
   }
 };
 
 using Pair = Array<double, 2>;
-
-__device__ __forceinline__ i64 warp_in_grid() { return (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWarpSize; }

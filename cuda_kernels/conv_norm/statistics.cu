@@ -1,24 +1,30 @@
-// Makes a mean and a variance of the partial moments, with one warp for each group of each segment.
+// Makes a mean and a variance of the partial moments, with one team for each group of each segment.
 #include "conv_norm/norm.cuh"
 #include "conv_norm/partials.cuh"
 
-// `pixels` are those of one segment.
-extern "C" __global__ void conv_norm_statistics(const Partials<2> partials, const Norm norm, const i64 pixels,
-                                                float* unbiased_variance) {
-  const i64 group = warp_in_grid(), size = norm.group_size.value;
+// `pixels` are those of one segment. The running statistics may be absent.
+extern "C" __global__ void __launch_bounds__(kFinishingWarps* kWarpSize)
+    conv_norm_statistics(const Partials<2> partials, const Norm norm, const i64 long_sums, const i64 pixels,
+                         const Values running_mean, const Values running_variance, const double momentum) {
+  const Team team(blockIdx.x, long_sums);
+  const i64 group = team.index, size = norm.group_size.value;
   if (group * size >= partials.segments * partials.channels) return;
   const i64 first_channel = group * size % partials.channels;
+  const float old_mean = running_mean.get(group, 0.0f), old_variance = running_variance.get(group, 0.0f);
 
   // The moments are those of x without the bias. Each part has its share of the terms that the bias adds.
-  const double share = double(pixels) / partials.parts;
-  const Pair sums = partials.sum(group * size, size, 1, [&](int i, const double* moments) {
+  const double share = double(pixels) / partials.parts, count = pixels * size;
+  const Pair sums = partials.sum(team, group * size, size, 1, [&](int i, const double* moments) {
     const double bias = norm.bias.get(first_channel + i, 0.0f);
     return Pair{moments[0] + share * bias, moments[1] + bias * (2.0 * moments[0] + share * bias)};
   });
-  if (lane() > 0) return;
-  const double count = pixels * size;
+  if (team.member > 0) return;
   const Statistics statistics(sums[0], sums[1], 1.0 / count);
   norm.mean.set(group, statistics.mean);
   norm.variance.set(group, statistics.variance);
-  if (unbiased_variance) unbiased_variance[group] = statistics.variance * (count / (count - 1.0));
+  if (running_mean.data) {
+    const double unbiased = statistics.variance * (count / (count - 1.0));
+    running_mean.set(group, (1.0 - momentum) * old_mean + momentum * statistics.mean);
+    running_variance.set(group, (1.0 - momentum) * old_variance + momentum * unbiased);
+  }
 }

@@ -1,26 +1,30 @@
-// Finishes the sums of a backward pass. The first warps each have a channel, and write its parameters' gradients.
-// Unless `totals` is null, there is one more warp for each group of each segment.
+// Finishes the sums of a backward pass. The first thread blocks each have a channel, and write its parameters'
+// gradients. Unless `totals` is null, the others have one team for each group of each segment.
 #include "conv_norm/norm.cuh"
 #include "conv_norm/partials.cuh"
 
-extern "C" __global__ void conv_norm_totals(const Partials<3> partials, const Norm norm, const Values grad_bias,
-                                            const Values grad_weight, const Values grad_shift, float2* totals) {
-  const i64 channel = warp_in_grid(), group = channel - partials.channels, size = norm.group_size.value;
-  if (group < 0) {
-    const auto sums = partials.sum(channel, partials.segments, partials.channels, [](int, const double* sum) {
+extern "C" __global__ void __launch_bounds__(kFinishingWarps* kWarpSize)
+    conv_norm_totals(const Partials<3> partials, const Norm norm, const i64 long_sums, const Values grad_bias,
+                     const Values grad_weight, const Values grad_shift, float2* totals) {
+  if (const unsigned channel = blockIdx.x; channel < partials.channels) {
+    const Team team(channel, true);
+    const auto sums = partials.sum(team, channel, partials.segments, partials.channels, [](int, const double* sum) {
       return array<3>([&](int k) { return sum[k]; });
     });
-    if (lane() > 0) return;
+    if (team.member > 0) return;
     grad_shift.set(channel, sums[0]);
     grad_weight.set(channel, sums[1]);
     // A pass that sums the totals has no dx. Under a batch norm, that sums to zero wherever the others are finite.
     grad_bias.set(channel, totals ? 0.0 * (sums[0] + sums[1]) : sums[2]);
-  } else if (totals && group * size < partials.segments * partials.channels) {
-    const i64 first_channel = group * size % partials.channels;
-    const Pair sums = partials.sum(group * size, size, 1, [&](int i, const double* sum) {
-      const double weight = norm.weight.get(first_channel + i, 1.0f);
-      return Pair{weight * sum[0], weight * sum[1]};
-    });
-    if (lane() == 0) totals[group] = make_float2(sums[0], sums[1]);
+    return;
   }
+  const Team team(blockIdx.x - partials.channels, long_sums);
+  const i64 group = team.index, size = norm.group_size.value;
+  if (group * size >= partials.segments * partials.channels) return;
+  const i64 first_channel = group * size % partials.channels;
+  const Pair sums = partials.sum(team, group * size, size, 1, [&](int i, const double* sum) {
+    const double weight = norm.weight.get(first_channel + i, 1.0f);
+    return Pair{weight * sum[0], weight * sum[1]};
+  });
+  if (team.member == 0) totals[group] = make_float2(sums[0], sums[1]);
 }

@@ -84,21 +84,12 @@ class SequenceSite:
             return self.pattern.check(self.sequence(self._stand_ins)) or self._conflict()
 
     def _conflict(self) -> str | None:
-        """Autograd lets a norm update statistics that another call has saved. It does not let a replacement do so."""
-        program, schedule = self._program, self._schedule
+        """A replacement may save for its backward pass what the model's calls do not."""
         written = [x for node in self.members for x in written_arguments(node)]
-        for x in self.inputs if program.facts[self.result].requires_grad else ():
-            if x in written:
-                others = (user for user in x.users if schedule.position[user] < schedule.position[self.result])
-                savers = [user for user in others if aten_name(user).endswith("_norm") and user not in self.members]
-                if unfused := [user for user in savers if not self._is_fused(user)]:
-                    return f"{describe(unfused[0])} has the same running statistics, and is not fused"
-            elif writes := schedule.writes_after(program.facts[x].storage, self.node):
+        for x in self.inputs if self._program.facts[self.result].requires_grad else ():
+            if x not in written and (writes := self._schedule.writes_after(self._program.facts[x].storage, self.node)):
                 return f"{describe(writes[0])} writes to a tensor that the backward pass would need"
         return None
-
-    def _is_fused(self, node: fx.Node) -> bool:
-        return any(isinstance(item, SequenceSite) and node in item.members for item in self._schedule.awaited(node, 0))
 
     def slower(self) -> str | None:
         with private.faking(self._program.mode):

@@ -31,21 +31,26 @@ def _fits_group_op(stage: Stage) -> bool:
 
 
 def _forward(
-    x: Tensor, tensors: Sequence[Tensor | None], stages: Sequence[Stage], channels_last: bool, keep: bool
-) -> tuple[list[Tensor], list[_Saved]]:
+    stages: Sequence[Stage],
+    channels_last: bool,
+    running: Sequence[Tensor],
+    x: Tensor,
+    tensors: Sequence[Tensor | None],
+    keep: bool,
+) -> tuple[Tensor, list[_Saved]]:
     """What is saved is whole only with `keep`."""
     norms = [Norm(*tensors[i : i + _NORM_SIZE]) for i in range(0, len(tensors), _NORM_SIZE)]
-    pending, saved, statistics = list(zip(stages, norms, strict=True)), list[_Saved](), list[Tensor]()
+    pending, saved, buffers = list(zip(stages, norms, strict=True)), list[_Saved](), iter(running)
     while pending:
         if alone := _fits_group_op(pending[0][0]):
             stage, norm, source = Stage(torch.float32), Norm(pending[0][1].bias), x
         else:
-            (stage, norm), extremes = pending.pop(0), []
+            (stage, norm), extremes = pending.pop(0), None
             if stage.norm != "given":
-                mean, variance, unbiased, *extremes = statistics_op(x, *norm, to_text([stage]))
-                norm = norm._replace(mean=mean, variance=variance)
-                statistics += [mean, unbiased] if stage.norm == "batch" else []
-            saved.append(_Saved(x, next(iter(extremes), None), norm))
+                updated = (None, None) if stage.momentum is None else (next(buffers), next(buffers))
+                mean, variance, picked = statistics_op(x, *norm, to_text([stage]), *updated)
+                norm, extremes = norm._replace(mean=mean, variance=variance), picked if stage.is_monotone else None
+            saved.append(_Saved(x, extremes, norm))
             stage, source = saved[-1].pooled(stage)
 
         if pending and _fits_group_op(pending[0][0]):
@@ -56,7 +61,7 @@ def _forward(
             x = y
         else:
             (x,) = forward_op(source, *norm, to_text([stage]), channels_last or bool(pending))
-    return [x, *statistics], saved
+    return x, saved
 
 
 def _backward(stage: Stage, saved: _Saved, grad: Tensor, wanted: Norm) -> tuple[Tensor, Norm]:
@@ -76,37 +81,40 @@ def _backward(stage: Stage, saved: _Saved, grad: Tensor, wanted: Norm) -> tuple[
 class _ConvNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, stages: Sequence[Stage], channels_last: bool, x: Tensor, *tensors: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        outputs, saved = _forward(x, tensors, stages, channels_last, keep=True)
+        ctx: Any,
+        stages: Sequence[Stage],
+        channels_last: bool,
+        running: Sequence[Tensor],
+        x: Tensor,
+        *tensors: Tensor | None,
+    ) -> Tensor:
+        y, saved = _forward(stages, channels_last, running, x, tensors, keep=True)
         ctx.stages = stages
         ctx.save_for_backward(*(tensor for each in saved for tensor in (each.x, each.extremes, *each.norm)))
-        ctx.mark_non_differentiable(*outputs[1:])
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor | None, *_: None) -> Sequence[Tensor | None]:
-        if grad is None:
-            return (None,) * len(ctx.needs_input_grad)
-        tensors, wanted, grads = ctx.saved_tensors, ctx.needs_input_grad[3:], list[Tensor | None]()
+    def backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
+        tensors, wanted, grads = ctx.saved_tensors, ctx.needs_input_grad[4:], list[Tensor | None]()
         for i, stage in reversed(list(enumerate(ctx.stages))):
             x, extremes, *norm = tensors[i * (_NORM_SIZE + 2) :][: _NORM_SIZE + 2]
             its_wanted = Norm(*wanted[i * _NORM_SIZE :][:_NORM_SIZE])
             grad, its_grads = _backward(stage, _Saved(x, extremes, Norm(*norm)), grad, its_wanted)
             grads[:0] = its_grads
-        return None, None, grad, *grads
+        return None, None, None, grad, *grads
 
 
-def _conv_norm(x: Tensor, tensors: Sequence[Tensor | None], text: str, channels_last: bool) -> list[Tensor]:
+def _conv_norm(
+    x: Tensor, tensors: Sequence[Tensor | None], running: Sequence[Tensor], text: str, channels_last: bool
+) -> Tensor:
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, *tensors)):
-        return list(_ConvNorm.apply(from_text(text), channels_last, x, *tensors))
-    return _forward(x, tensors, from_text(text), channels_last, keep=False)[0]
+        return _ConvNorm.apply(from_text(text), channels_last, running, x, *tensors)
+    return _forward(from_text(text), channels_last, running, x, tensors, keep=False)[0]
 
 
-# `tensors` are those of each stage's `Norm`; only the first may have a bias. The result is followed by the mean and the
-# unbiased variance of each batch norm that computes them.
+# `tensors` are those of each stage's `Norm`; only the first may have a bias. `running` has a mean and a variance for
+# each stage with a momentum.
 conv_norm = composite_op(
-    "conv_norm(Tensor x, Tensor?[] tensors, str stages, bool channels_last) -> Tensor[]", _conv_norm
+    "conv_norm(Tensor x, Tensor?[] tensors, Tensor(a!)[] running, str stages, bool channels_last) -> Tensor", _conv_norm
 )

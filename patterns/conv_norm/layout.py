@@ -17,8 +17,8 @@ _SLAB_BYTES = 128
 _TURNED_LANES = 8  # so that a tile has at least 32 cells
 _BYTES_AHEAD = 64  # that a thread has on their way from memory
 _MAX_AHEAD = 4
-_WAVES = 4  # of thread blocks, in a kernel that leaves no partial sums
 _SECTOR_BYTES = 32
+_GT, _GT2 = 256, 512
 _GROUP_BYTES = 48 << 10  # of shared memory, which leave room for three more thread blocks
 _MAX_GROUP_BYTES = 72 << 10
 _SMALL_BYTES = 1 << 20  # that take less time than another launch, even on a few multiprocessors
@@ -72,7 +72,7 @@ def _ahead(stage: Stage, x: Tensor, pack: int) -> int:
 
 
 def streaming(
-    gpu: Gpu, stage: Stage, x: Tensor, pack: int, *, covers: bool, sums: bool, turns: bool, blocks_per_sm: int
+    gpu: Gpu, stage: Stage, x: Tensor, pack: int, *, covers: bool, turns: bool = False, backward: bool = False
 ) -> Layout:
     """For one pass over x. If it `covers` the images, it also visits the edges that the pool drops."""
     samples, channels, *size = x.shape
@@ -84,7 +84,8 @@ def streaming(
     lanes = max(_SLAB_BYTES // (pack * x.itemsize), _THREADS // _power_of_two(cells))
     lanes = min(lanes, _power_of_two(packs), _TURNED_LANES if turns else WARP)
     slabs = ceil_div(packs, lanes)
-    wanted = gpu.multiprocessors * blocks_per_sm * (1 if sums else _WAVES)
+    blocks_per_sm = _SM_THREADS // _THREADS - backward  # a backward pass needs more registers
+    wanted = gpu.multiprocessors * blocks_per_sm
     tiles = ceil_div(cells, _THREADS // lanes * ahead)
     parts = ceil_div(tiles, ceil_div(tiles, max(1, wanted // (segments * slabs))))
     slab = ceil_div(packs, slabs) * pack
@@ -101,7 +102,7 @@ def grouped(gpu: Gpu, stage: Stage, x: Tensor, pack: int, groups: int) -> Layout
         lanes, slabs = _power_of_two(slab // pack), ceil_div(channels, slab)
         if best and lanes * pack > slab:
             continue
-        threads = _THREADS if 4 * slab * cells <= _GROUP_BYTES else 2 * _THREADS
+        threads = _GT if 4 * slab * cells <= _GROUP_BYTES else _GT2
         shape = down, across, samples, cells, slab, slabs, 1
         layout = Layout(pack, lanes, _ahead(stage, x, pack), threads, _SM_THREADS // threads, *shape)
         if best and (layout.group_bytes > _GROUP_BYTES or layout.blocks < 2 * gpu.multiprocessors):

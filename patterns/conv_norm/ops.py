@@ -22,24 +22,28 @@ PLANS: dict[str, Callable[..., Any]] = {}
 def _define(
     name: str,
     more: str,
-    empty: Callable[..., list[Tensor]],
+    empty: Callable[..., _Outputs],
     compute: Callable[..., _Outputs],
     launches: Callable[..., Any],
+    returns: str = "Tensor[]",
 ) -> Any:
     """The three functions take the stages, x and the norm, and then the op's further arguments."""
 
     def unpack(x: Tensor, *arguments: Any) -> tuple[Any, ...]:
         return *from_text(arguments[5]), x, Norm(*arguments[:5]), *arguments[6:]
 
-    def fake(*arguments: Any) -> list[Tensor]:
+    def fake(*arguments: Any) -> _Outputs:
         _check(from_text(arguments[6])[0], arguments[0], Norm(*arguments[1:6]))
         return empty(*unpack(*arguments))
 
-    def filled(*arguments: Any) -> list[Tensor]:
-        return [x.copy_(y) for x, y in zip(fake(*arguments), compute(*unpack(*arguments)), strict=False)]
+    def filled(*arguments: Any) -> _Outputs:
+        outputs = fake(*arguments)
+        for output, values in zip(outputs, compute(*unpack(*arguments)), strict=False):
+            output.copy_(values)
+        return outputs
 
     PLANS[name] = lambda gpu, outputs, *arguments: launches(gpu, outputs, *unpack(*arguments))
-    return kernel_op(f"conv_norm_{name}({_COMMON}{more}) -> Tensor[]", fake=fake, reference=filled, plan=PLANS[name])
+    return kernel_op(f"conv_norm_{name}({_COMMON}{more}) -> {returns}", fake=fake, reference=filled, plan=PLANS[name])
 
 
 def _require(condition: bool, problem: str) -> None:
@@ -67,8 +71,8 @@ def _images(x: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: 
     return torch.empty(shape, dtype=dtype, device=x.device, memory_format=memory_format)
 
 
-def _statistics(stage: Stage, x: Tensor, count: int) -> list[Tensor]:
-    return [x.new_empty(stage.statistics_shape(x), dtype=torch.float32) for _ in range(count)]
+def _statistics(stage: Stage, x: Tensor) -> list[Tensor]:
+    return [x.new_empty(stage.statistics_shape(x), dtype=torch.float32) for _ in range(2)]
 
 
 def _parameter_grads(x: Tensor, norm: Norm) -> list[Tensor]:
@@ -77,12 +81,21 @@ def _parameter_grads(x: Tensor, norm: Norm) -> list[Tensor]:
     ]
 
 
-def _empty_statistics(stage: Stage, x: Tensor, norm: Norm) -> list[Tensor]:
-    return _statistics(stage, x, 3) + ([_images(x, stage.pooled_shape(x), x.dtype)] if stage.is_monotone else [])
+def _empty_statistics(stage: Stage, x: Tensor, norm: Norm, *running: Tensor | None) -> _Outputs:
+    _require(all((each is None) == (stage.momentum is None) for each in running), "running statistics need a momentum")
+    _check_each(running, stage.statistics_shape(x), "a running statistic")
+    return *_statistics(stage, x), _images(x, stage.pooled_shape(x), x.dtype) if stage.is_monotone else x.new_empty(0)
 
 
-# Gives the mean, the variance and the unbiased variance; and each window's extreme, if the stage is monotone.
-statistics_op = _define("statistics", "", _empty_statistics, reference.statistics, plan.statistics)
+# Gives the mean, the variance, and each window's extreme if the stage is monotone.
+statistics_op = _define(
+    "statistics",
+    ", Tensor(a!)? running_mean, Tensor(b!)? running_variance",
+    _empty_statistics,
+    reference.statistics,
+    plan.statistics,
+    "(Tensor, Tensor, Tensor)",  # AOTAutograd takes no list from an op that writes
+)
 
 forward_op = _define(
     "forward",
@@ -107,7 +120,7 @@ def _empty_group(
     _check(following, x, Norm(weight=weight, shift=shift))
     shape = stage.pooled_shape(x)
     kept = [_images(x, shape, stage.dtype)] if keep else []
-    return [_images(x, shape, following.dtype, channels_last), *_statistics(following, x, 2), *kept]
+    return [_images(x, shape, following.dtype, channels_last), *_statistics(following, x), *kept]
 
 
 # Two stages, of which the second is a group norm. Gives its result, its mean and variance, and with `keep` its input.

@@ -1,7 +1,7 @@
 """Lists the launches of each op. The structs that the arguments fill are in cuda_kernels/conv_norm."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -13,38 +13,44 @@ from .layout import WARP, Layout, ceil_div
 from .stage import MAX_PIXELS, Norm, Stage
 
 _VALUE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-_FINISHING_WARPS = 4
-_FORWARD_BLOCKS_PER_SM = 4
-_BACKWARD_BLOCKS_PER_SM = 3
-_STREAMS = True
+_FINISHING_WARPS = 8
+_SHORT_SUM = 2 * WARP  # partial sums, which one warp finishes
+_STREAMS = False
+_BY_ROWS = True
 
 
-def statistics(gpu: Gpu, outputs: Sequence[Tensor], stage: Stage, x: Tensor, norm: Norm) -> list[Launch]:
-    mean, variance, unbiased, extremes = (*outputs, None, None)[:4]
-    stage = stage if stage.is_monotone else stage.unpooled()
-    pack = layout.choose_pack(stage, [x])
-    its = layout.streaming(
-        gpu, stage, x, pack, covers=True, sums=True, turns=False, blocks_per_sm=_FORWARD_BLOCKS_PER_SM
+def statistics(
+    gpu: Gpu, outputs: Sequence[Tensor], stage: Stage, x: Tensor, norm: Norm, *running: Tensor | None
+) -> list[Launch]:
+    mean, variance, *extremes = outputs
+    # Of the activation, only the fact that it is monotone counts here.
+    plain = Stage(
+        x.dtype,
+        stage.norm,
+        stage.groups,
+        window=stage.window if stage.is_monotone else (1, 1),
+        ceil_mode=stage.ceil_mode,
     )
-    partials = _partials(its, x, 2)
-    signs = _norm(stage, x, Norm(weight=norm.weight))
-    # Of the activations, only the fact that the first is monotone counts here.
-    plain = Stage(x.dtype, window=stage.window, ceil_mode=stage.ceil_mode)
-    results = _norm(stage, x, Norm(norm.bias, mean, variance))
-    pixels = stage.count(x) // stage.group_size(x)
-    return [
-        _launch("moments", its, plain, x, [*signs, extremes, *partials], {"kStreams": stage.pools}),
-        _finishing("statistics", math.prod(stage.statistics_shape(x)), [*partials, *results, pixels, unbiased]),
+    its = layout.streaming(gpu, plain, x, layout.choose_pack(plain, [x]), covers=True)
+    partials, signs = _partials(its, x, 2), _norm(stage, x, Norm(weight=norm.weight))
+    moments = _launch("moments", its, plain, x, [*signs, next(iter(extremes), None), *partials], {"kStreams": _STREAMS})
+
+    blocks, long_sums = _teams(its, stage, x)
+    arguments = [
+        *partials,
+        *_norm(stage, x, Norm(norm.bias, mean, variance)),
+        long_sums,
+        stage.count(x) // stage.group_size(x),
     ]
+    arguments += [*_values(running or (None, None)), float(stage.momentum or 0)]
+    return [moments, _finishing("statistics", blocks, arguments)]
 
 
 def forward(gpu: Gpu, output: Tensor, stage: Stage, x: Tensor, norm: Norm) -> list[Launch]:
     pack, turns = layout.choose_pack(stage, [x]), not _is_channels_last(output)
-    its = layout.streaming(
-        gpu, stage, x, pack, covers=False, sums=False, turns=turns, blocks_per_sm=_FORWARD_BLOCKS_PER_SM
-    )
+    its = layout.streaming(gpu, stage, x, pack, covers=False, turns=turns)
     arguments = [*_norm(stage, x, norm), output, *output.stride()]
-    return [_launch("forward", its, stage, x, arguments, {"kTurns": turns, "kStreams": True})]
+    return [_launch("forward", its, stage, x, arguments, {"kTurns": turns, "kStreams": False})]
 
 
 def group(
@@ -57,7 +63,7 @@ def group(
         arguments = [*norms, *_divisor(its.segment_cells), its.pitch, 1 / following.count(output), kept, output]
         extra = f"using Middle = {CUDA_TYPES[stage.dtype]};\n"
         extra += device_function("last", following.before.then(following.after))
-        flags = {"kTurns": not _is_channels_last(output), "kStreams": True}
+        flags = {"kTurns": not _is_channels_last(output), "kStreams": kept is None, "kByRows": _BY_ROWS}
         return [_launch("group", its, stage, x, arguments, flags, following.dtype, extra, its.group_bytes)]
 
     if kept is None and stage.is_idle and stage.dtype == torch.float32 and all(each is None for each in norm[1:]):
@@ -85,17 +91,15 @@ def backward(
     result, *grads = outputs
     turns, sums = not _is_channels_last(grad), bool(grads)
     pack = layout.choose_pack(stage, [x] if turns else [x, grad])
-    its = layout.streaming(
-        gpu, stage, x, pack, covers=True, sums=sums, turns=turns, blocks_per_sm=_BACKWARD_BLOCKS_PER_SM
-    )
+    its = layout.streaming(gpu, stage, x, pack, covers=True, turns=turns, backward=True)
     partials, its_norm = _partials(its, x, 3) if sums else [None] * 4, _norm(stage, x, norm)
     arguments = [*its_norm, grad, *grad.stride(), totals, 1 / stage.count(x), result if writes else None, *partials]
-    flags = {"kTurns": turns, "kStreams": writes, "kWrites": writes, "kSums": sums, "kCorrects": totals is not None}
+    flags = {"kTurns": turns, "kStreams": False, "kWrites": writes, "kSums": sums, "kCorrects": totals is not None}
     launches = [_launch("backward", its, stage, x, arguments, flags, grad.dtype)]
     if sums:
-        warps = x.shape[1] + (0 if writes else result.numel() // 2)
-        targets = [word for each in grads for word in _values(each)]
-        launches.append(_finishing("totals", warps, [*partials, *its_norm, *targets, None if writes else result]))
+        blocks, long_sums = (0, False) if writes else _teams(its, stage, x)
+        arguments = [*partials, *its_norm, long_sums, *_values(grads), None if writes else result]
+        launches.append(_finishing("totals", x.shape[1] + blocks, arguments))
     return launches
 
 
@@ -108,13 +112,13 @@ def _divisor(value: int) -> tuple[int, int, int]:
     return value, ceil_div(1 << shift, value), shift
 
 
-def _values(x: Tensor | None) -> tuple[Argument, ...]:
-    return (None, 0, 0) if x is None else (x, x.view(-1).stride(0), _VALUE_TYPES.index(x.dtype))
+def _values(tensors: Iterable[Tensor | None]) -> Iterator[Argument]:
+    for x in tensors:
+        yield from (None, 0, 0) if x is None else (x, x.view(-1).stride(0), _VALUE_TYPES.index(x.dtype))
 
 
 def _norm(stage: Stage, x: Tensor, norm: Norm) -> list[Argument]:
-    values = (word for each in norm for word in _values(each))
-    return [*values, *_divisor(stage.group_size(x)), stage.groups, float(stage.eps)]
+    return [*_values(norm), *_divisor(stage.group_size(x)), stage.groups, float(stage.eps)]
 
 
 def _partials(its: Layout, x: Tensor, count: int) -> Sequence[Argument]:
@@ -122,9 +126,15 @@ def _partials(its: Layout, x: Tensor, count: int) -> Sequence[Argument]:
     return [torch.empty(*shape, count, dtype=torch.float64, device="meta"), *shape]
 
 
-def _finishing(name: str, warps: int, arguments: Sequence[Argument]) -> Launch:
+def _teams(its: Layout, stage: Stage, x: Tensor) -> tuple[int, bool]:
+    """The thread blocks that finish the sums of all groups, and whether each takes only one."""
+    groups, long_sums = math.prod(stage.statistics_shape(x)), stage.group_size(x) * its.parts > _SHORT_SUM
+    return groups if long_sums else ceil_div(groups, _FINISHING_WARPS), long_sums
+
+
+def _finishing(name: str, blocks: int, arguments: Sequence[Argument]) -> Launch:
     kernel = Kernel(f"conv_norm/{name}.cu", f"conv_norm_{name}")
-    return Launch(kernel, (ceil_div(warps, _FINISHING_WARPS),), _FINISHING_WARPS * WARP, arguments)
+    return Launch(kernel, (blocks,), _FINISHING_WARPS * WARP, arguments)
 
 
 def _launch(
@@ -142,7 +152,6 @@ def _launch(
     samples, channels, height, width = x.shape
     if not _is_channels_last(x) or samples * height * width >= MAX_PIXELS:
         raise ValueError("fusion::conv_norm takes channels-last images with fewer than 2^31 pixels in all")
-    flags["kStreams"] &= _STREAMS
     flags |= {
         "kRagged": its.down * stage.window[0] > height or its.across * stage.window[1] > width,
         "kMonotone": stage.is_monotone,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from fusion_backend.pattern import CUDA_TYPES, Call, Expression
 
 from .stage import IDENTITY, MAX_WINDOW, Norm, Stage
 
-CONVOLUTIONS = ("conv2d", "conv_transpose2d", "convolution", "conv1d", "conv3d", "conv_transpose1d", "conv_transpose3d")
 NORMS = ("batch_norm", "group_norm", "instance_norm")
 POOLS = ("max_pool2d", "max_pool2d_with_indices", "avg_pool2d")
 
@@ -23,21 +22,13 @@ class Refusal(Exception):
     """Its message is for the report."""
 
 
-class Update(NamedTuple):
-    """A batch norm's running statistics, which may be absent."""
-
-    mean: Tensor | None
-    variance: Tensor | None
-    momentum: float
-
-
 @dataclass
 class Chain:
     convolution: Call
     bias: Tensor | None
     stages: list[Stage] = field(default_factory=list)
     norms: list[Norm] = field(default_factory=list)  # without the bias
-    updates: list[Update] = field(default_factory=list)  # for each stage that has batch statistics
+    running: list[Tensor] = field(default_factory=list)  # the statistics that are updated
 
     def _begin(self, stage: Stage, norm: Norm) -> None:
         self.stages.append(stage)
@@ -55,8 +46,11 @@ class Chain:
                 raise Refusal("its number of channels changes from call to call")
             self._begin(Stage(dtype, "group", groups, eps), norm)
         elif given["training"]:
-            self._begin(Stage(dtype, "batch", eps=eps), norm)
-            self.updates.append(Update(*running, _number(given, "momentum")))
+            tracked = [x for x in running if x is not None]
+            if len(tracked) == 1:
+                raise Refusal("it keeps only one of the two running statistics")
+            self._begin(Stage(dtype, "batch", eps=eps, momentum=_number(given, "momentum") if tracked else None), norm)
+            self.running += tracked
         else:
             self._begin(Stage(dtype, eps=eps), norm._replace(mean=running[0], variance=running[1]))
 
@@ -104,10 +98,11 @@ def read(calls: Sequence[Call]) -> Chain:
     for call in calls[1:]:
         add = chain.add_norm if call.name in NORMS else chain.add_pool if call.name in POOLS else chain.add_pointwise
         add(call)
-    tensors = [chain.bias, *(call.result for call in calls), *(x for norm in chain.norms for x in norm)]
+    parameters = [x for x in (*chain.running, *(x for norm in chain.norms for x in norm)) if x is not None]
+    tensors = [chain.bias, *parameters, *(call.result for call in calls)]
     if dtypes := {str(x.dtype) for x in tensors if x is not None and x.dtype not in CUDA_TYPES}:
         raise Refusal(f"it computes in {min(dtypes)}, and the kernels take float32, float16 and bfloat16")
-    if any(x is not None and x.dim() != 1 for norm in chain.norms for x in norm):
+    if any(x.dim() != 1 for x in parameters):
         raise Refusal("a norm's parameters are not vectors")
     return chain
 

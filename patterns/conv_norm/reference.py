@@ -41,11 +41,14 @@ def _group_sums(stage: Stage, x: Tensor) -> Tensor:
     return x.unflatten(1, (stage.groups, -1)).sum((2, 3, 4)) if stage.norm == "group" else x.sum((0, *_PIXELS))
 
 
-def statistics(stage: Stage, x: Tensor, norm: Norm) -> list[Tensor]:
+def statistics(stage: Stage, x: Tensor, norm: Norm, *running: Tensor | None) -> list[Tensor]:
     biased, count = x.double() + _spread(norm.bias, x, 0), stage.count(x)
     mean = _group_sums(stage, biased) / count
     squares = _group_sums(stage, (biased - _spread(mean, x, 0)).square())
-    results = [mean, squares / count, squares / (count - 1)]
+    results = [mean, squares / count]
+    for old, new in zip(running, (mean, squares / (count - 1)), strict=False):
+        if old is not None and stage.momentum is not None:
+            old.copy_((1 - stage.momentum) * old.double() + stage.momentum * new)
     if stage.is_monotone:
         sign = _spread(norm.weight, x, 1).sign()
         keys, choices = x * sign, _choices(stage, x * sign)
@@ -61,7 +64,7 @@ def forward(stage: Stage, x: Tensor, norm: Norm) -> Tensor:
 
 def group(stage: Stage, following: Stage, x: Tensor, norm: Norm, group_norm: Norm) -> list[Tensor]:
     middle = forward(stage, x, norm)
-    mean, variance = (each.float() for each in statistics(following, middle, Norm())[:2])
+    mean, variance = (each.float() for each in statistics(following, middle, Norm()))
     return [forward(following, middle, group_norm._replace(mean=mean, variance=variance)), mean, variance, middle]
 
 

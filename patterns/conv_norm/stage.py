@@ -40,6 +40,7 @@ class Stage:
     norm: Literal["given", "batch", "group"] = "given"  # where the statistics come from, if there are any
     groups: int = 0
     eps: float = 0.0
+    momentum: float | None = None  # if it updates running statistics
     before: Expression = IDENTITY
     pool: Literal["max", "mean"] = "max"
     window: tuple[int, int] = (1, 1)  # and the pool's stride
@@ -87,8 +88,8 @@ def to_text(stages: Sequence[Stage]) -> str:
 def from_text(text: str) -> tuple[Stage, ...]:
     parse = Expression.parse
     return tuple(
-        Stage(DTYPES[dtype], norm, groups, eps, parse(before), pool, tuple(window), ceil_mode, parse(after))
-        for dtype, norm, groups, eps, before, pool, window, ceil_mode, after in json.loads(text)
+        Stage(DTYPES[dtype], norm, groups, eps, momentum, parse(before), pool, tuple(window), ceil_mode, parse(after))
+        for dtype, norm, groups, eps, momentum, before, pool, window, ceil_mode, after in json.loads(text)
     )
 
 
