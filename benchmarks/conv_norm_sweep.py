@@ -10,12 +10,15 @@ import os
 from dataclasses import dataclass
 from itertools import groupby, product
 from pathlib import Path
+from unittest import mock
 
 import torch
 from sweep import Figures, sweep
 from torch import Tensor, nn
 
+from fusion_backend import explain
 from fusion_backend.bench.task import Task
+from fusion_backend.compiler import pipeline
 
 SLOWEST_RATIO = 0.97
 CHAINS = {
@@ -24,6 +27,7 @@ CHAINS = {
     "conv, GN, SiLU": lambda n: [nn.GroupNorm(32, n), nn.SiLU()],
     "convT, BN, tanh, max, GN": lambda n: [nn.BatchNorm2d(n), nn.Tanh(), nn.MaxPool2d(2), nn.GroupNorm(8, n)],
     "conv, BN, SiLU, mean": lambda n: [nn.BatchNorm2d(n), nn.SiLU(), nn.AvgPool2d(2)],
+    "conv, GN, SiLU, max": lambda n: [nn.GroupNorm(32, n), nn.SiLU(), nn.MaxPool2d(2)],
     "conv, ReLU, max": lambda n: [nn.ReLU(), nn.MaxPool2d(2)],
 }
 
@@ -33,15 +37,24 @@ class Case:
     """`shape` is that of the convolution's output."""
 
     shape: tuple[int, int, int]  # samples, channels, side
-    inner: bool  # channels-last and before another convolution, so that Inductor has no layout to change either
+    followed: bool = True  # by another convolution
+    channels_last: bool = True
+    inputs: int = 64
+    groups: int = 1
 
 
 CASES = {
-    "alone": Case((64, 128, 56), False),
-    "large": Case((32, 128, 64), True),
-    "medium": Case((32, 256, 16), True),
-    "small": Case((8, 64, 8), True),
+    "large": Case((32, 128, 64)),
+    "medium": Case((16, 256, 16)),
+    "small": Case((8, 64, 8)),
+    "alone": Case((64, 128, 56), followed=False, channels_last=False),
 }
+# These show the cost of the layout, which is the same for every chain.
+LAYOUT_CASES = {
+    "RGB": Case((32, 64, 64), channels_last=False, inputs=3),
+    "depthwise": Case((32, 256, 32), channels_last=False, inputs=256, groups=256),
+}
+ALL_CASES = CASES | LAYOUT_CASES
 
 
 @dataclass(frozen=True)
@@ -55,25 +68,30 @@ class Point(Task):
 
     def build(self, device: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
         torch.manual_seed(0)
-        case, transposed = CASES[self.case], self.workload.startswith("convT")
+        case, transposed = ALL_CASES[self.case], self.workload.startswith("convT")
         samples, channels, side = case.shape
-        first = nn.ConvTranspose2d(64, channels, 4, 2, 1) if transposed else nn.Conv2d(64, channels, 3, padding=1)
-        model = nn.Sequential(first, *CHAINS[self.workload](channels), *[nn.Conv2d(channels, 128, 1)] * case.inner)
-        x = torch.randn(samples, 64, side >> transposed, side >> transposed, device=device)
-        layout = torch.channels_last if case.inner else torch.contiguous_format
+        kind, sizes = (nn.ConvTranspose2d, (4, 2, 1)) if transposed else (nn.Conv2d, (3, 1, 1))
+        first = kind(case.inputs, channels, *sizes, groups=case.groups)
+        model = nn.Sequential(first, *CHAINS[self.workload](channels), *[nn.Conv2d(channels, 128, 1)] * case.followed)
+        x = torch.randn(samples, case.inputs, side >> transposed, side >> transposed, device=device)
+        layout = torch.channels_last if case.channels_last else torch.contiguous_format
         model.to(device, memory_format=layout).train(self.run != "eval")
         return model, (x.to(memory_format=layout),)
 
 
 POINTS = [
     Point(chain, run, precision, case)
-    for chain, run, precision, case in product(CHAINS, ("eval", "infer", "train"), ("fp32", "bf16"), CASES)
-    if run != "infer" or "BN" in chain
+    for chain, run, precision, case in product(CHAINS, ("eval", "infer", "train"), ("fp32", "bf16"), ALL_CASES)
+    if (run != "infer" or "BN" in chain) and (case in CASES or (run != "infer" and chain in list(CHAINS)[:3]))
 ]
 
 
 def is_fused(point: Point) -> bool:
-    return True
+    """Asks the backend, and needs no GPU for it."""
+    model, inputs = point.build("meta")
+    with point.settings(), mock.patch.object(pipeline, "why_no_kernels", return_value=""):
+        (match,) = (x for x in explain(model, *inputs).matches if x.family == "conv_norm")
+    return match.applied
 
 
 def main() -> None:
@@ -87,10 +105,10 @@ def main() -> None:
     ratios = {point: Figures(*known[str(point)]).ratio for point in POINTS if str(point) in known}
     fused = [point for point in ratios if is_fused(point)]
 
-    print(f"| Chain | Pass | Precision | {' | '.join(CASES)} |\n{'| --- ' * (len(CASES) + 3)}|")
+    print(f"| Chain | Pass | Precision | {' | '.join(ALL_CASES)} |\n{'| --- ' * (len(ALL_CASES) + 3)}|")
     for line, points in groupby(ratios, lambda point: (point.workload, point.run, point.precision)):
         cells = {p.case: f"{ratios[p]:.2f}" if p in fused else f"({ratios[p]:.2f})" for p in points}
-        print(f"| {' | '.join([*line, *(cells.get(case, '') for case in CASES)])} |")
+        print(f"| {' | '.join([*line, *(cells.get(case, '') for case in ALL_CASES)])} |")
     raise SystemExit(len(ratios) < len(POINTS) or min(ratios[point] for point in fused) < SLOWEST_RATIO)
 
 

@@ -16,11 +16,6 @@ from fusion_backend.bench import measure
 from fusion_backend.bench.race import checked_runners, progress
 from fusion_backend.bench.task import Runner, Task
 
-_CONTENDERS: dict[str, dict[str, Any]] = {
-    "inductor": {"backend": "inductor", "dynamic": False},
-    "fusion": {"backend": "fusion", "dynamic": False, "options": {"fuse": "always"}},
-}
-
 
 class Figures(NamedTuple):
     inductor_us: float
@@ -33,9 +28,13 @@ class Figures(NamedTuple):
         return self.inductor_us / self.fused_us
 
 
-def _prepare(task: Task) -> list[Runner]:
+def _prepare(task: Task, fuse: str) -> list[Runner]:
+    contenders: dict[str, dict[str, Any]] = {
+        "inductor": {"backend": "inductor", "dynamic": False},
+        "fusion": {"backend": "fusion", "dynamic": False, "options": {"fuse": fuse}},
+    }
     try:
-        return list(checked_runners(task, _CONTENDERS).values())
+        return list(checked_runners(task, contenders).values())
     except Exception:  # the other tasks' figures are still wanted
         progress(f"{task} failed: {traceback.format_exc()}")
         return []
@@ -53,10 +52,12 @@ def _measure(task: Task, runners: Sequence[Runner]) -> Figures:
     return figures
 
 
-def _work(tasks: Sequence[Task], compiled: threading.Barrier, turn: AbstractContextManager[Any]) -> dict[Task, Figures]:
-    torch.compiler.config.recompile_limit = len(_CONTENDERS) * len(tasks)
+def _work(
+    tasks: Sequence[Task], fuse: str, compiled: threading.Barrier, turn: AbstractContextManager[Any]
+) -> dict[Task, Figures]:
+    torch.compiler.config.recompile_limit = 2 * len(tasks)
     try:
-        prepared = {task: _prepare(task) for task in tasks}
+        prepared = {task: _prepare(task, fuse) for task in tasks}
         measure.gpu_time(torch.cuda.synchronize)  # the profiler takes seconds to start
     finally:
         compiled.wait()
@@ -66,13 +67,13 @@ def _work(tasks: Sequence[Task], compiled: threading.Barrier, turn: AbstractCont
     return figures
 
 
-def sweep(tasks: Sequence[Task], jobs: int) -> dict[Task, Figures]:
+def sweep(tasks: Sequence[Task], jobs: int, fuse: str = "always") -> dict[Task, Figures]:
     """The figures in the order of the tasks, without those that raised or gave a wrong result."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     context, jobs = multiprocessing.get_context("spawn"), min(jobs, len(tasks))
     mixed = random.Random(0).sample(tasks, len(tasks))  # so that the processes finish together
     with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
         compiled, turn = manager.Barrier(jobs), manager.Lock()
-        shares = [pool.submit(_work, mixed[i::jobs], compiled, turn) for i in range(jobs)]
+        shares = [pool.submit(_work, mixed[i::jobs], fuse, compiled, turn) for i in range(jobs)]
         found = {task: figures for share in shares for task, figures in share.result().items()}
     return {task: found[task] for task in tasks if task in found}

@@ -1,8 +1,11 @@
 """More ways to write the chain, what ends it, and how it sits in a larger graph."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
+from fusion_patterns.conv_norm import pattern
 from support import ALWAYS, DEVICE, check_agrees, compiled, forward_ops, ops_run, report_on
 from torch import nn
 
@@ -51,7 +54,7 @@ def check_fuses_whole(model, inputs, matches=1, **keywords):
 
 def functional(m, x):
     x = torch.convolution(x, m.conv.weight, m.conv.bias, [1], [1], [1], False, [0], 1)
-    x = F.batch_norm(x, m.bn.running_mean, m.bn.running_var, None, m.bn.bias, training=True, momentum=0.3)
+    x = F.batch_norm(x, m.bn.running_mean, m.bn.running_var, m.bn.weight, None, training=True, momentum=0.3)
     return F.group_norm(torch.max_pool2d(F.tanh(x), [2]), 4, m.gn.weight)
 
 
@@ -258,6 +261,21 @@ def test_blocks_hand_on_their_images_without_a_copy():
         return names.count("aten::clone")
 
     assert copies(3) == copies(1)
+
+
+@pytest.mark.parametrize("follower", [nn.Identity(), nn.BatchNorm2d(6)], ids=["plain", "fused"])
+def test_under_autocast_the_next_convolution_gets_its_dtype(follower):
+    def body(m, x):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return m.follower(m.next(F.silu(m.gn(m.conv(x)).float())))
+
+    model = Block(body, next=nn.Conv2d(8, 6, 1), follower=follower).to(DEVICE)
+    with mock.patch.object(pattern, "to_text", wraps=pattern.to_text) as spy:
+        forward_ops(model, images())
+    assert spy.call_args_list[0].args[0][-1].dtype == torch.bfloat16
+    with torch.autocast(DEVICE, torch.bfloat16):
+        x = images()[0].to(DEVICE)
+        torch.testing.assert_close(compiled(model)(x), model(x), atol=0.1, rtol=0.05)
 
 
 def test_the_backward_pass_can_run_twice():

@@ -123,6 +123,7 @@ struct Worker {
   __device__ Pixel<T> load(const T* data, unsigned pixel, bool wanted) const {
     using Bits = typename Word<sizeof(Pixel<T>)>::Type;
     const Bits* const address = reinterpret_cast<const Bits*>(data + (wanted ? offset(pixel) : 0));
+    // With `kStreams`, the L2 cache drops what is read before what is written, which the next kernel wants.
     const Bits word = kStreams ? __ldcs(address) : __ldg(address);
     Pixel<T> x;
     memcpy(&x, &word, sizeof(x));

@@ -1,15 +1,15 @@
 // Applies a stage whose statistics are known, then a group norm and the activation `last`, in one pass.
 //
 // A thread block has whole groups of one sample. The stage's results wait in shared memory, a channel to each row of
-// `pitch` floats, until the group norm's statistics are known. With `kTurns` the output is contiguous, and those rows
-// are a stretch of it.
+// `pitch` floats, until the group norm's statistics are known. With `kTurns` the output is contiguous, and so has
+// those rows too.
 #include "conv_norm/stage.cuh"
 #include "conv_norm/sums.cuh"
 
 // Writes the statistics to `group_norm`, and the stage's results to `kept` unless that is null.
 // `per_element` is the reciprocal of a group's number of elements.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    conv_norm_group(const Grid grid, const Input* x, const Norm norm, const Norm group_norm, const Divisor pixels,
+    conv_norm_group(const Grid grid, const Input* x, const Norm norm, const Norm group_norm,
                     const i64 pitch, const double per_element, Middle* kept, Output* output) {
   __shared__ double sums[2][kSlab];
   __shared__ Affine slab[kSlab];
@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
   __syncthreads();
 
-  if constexpr (kTurns && kByRows) {
+  if constexpr (kTurns) {
     constexpr int kAcross = kThreads / kSlab < kWarpSize ? kWarpSize : kThreads / kSlab;
     const int count = worker.segment_cells;
 #pragma unroll 1
@@ -64,13 +64,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       for (int pixel = threadIdx.x % kAcross; pixel < count; pixel += kAcross) {
         row[pixel] = Output(last()({own(result(slot, pixel))})[0]);
       }
-    }
-  } else if constexpr (kTurns) {
-    output += (worker.segment * grid.images.channels + worker.first_channel) * worker.segment_cells;
-#pragma unroll 4
-    for (unsigned i = threadIdx.x; i < worker.channels * worker.segment_cells; i += kThreads) {
-      const int slot = pixels.quotient(i);
-      output[i] = Output(last()({slab[slot](result(slot, pixels.remainder(i)))})[0]);
     }
   } else if (worker.slot() < worker.channels) {
     const auto own = array<kPack>([&](int j) { return slab[worker.slot() + j]; });

@@ -83,4 +83,9 @@ def hardware_limit(task: Task, eager: Runner) -> float:
     moved *= 2 if task.run == "train" else 1
     # TF32 runs at half of bfloat16's rate, and full precision takes three TF32 products.
     rate = tensor_core_rate() / {"bf16": 1, "tf32": 2, "fp32": 6}[task.precision]
-    return 1e6 * max(moved / copy_bandwidth(), counter.get_total_flops() / rate)
+    # By default, cuDNN convolves in TF32 at any matmul precision.
+    seconds = sum(
+        flops / (max(rate, tensor_core_rate() / 2) if "convolution" in str(op) else rate)
+        for op, flops in counter.get_flop_counts().get("Global", {}).items()
+    )
+    return 1e6 * max(moved / copy_bandwidth(), seconds)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 POINTWISE = "pointwise"
@@ -27,6 +28,7 @@ class Call:
 class CallSequence:
     calls: Sequence[Call]
     any_layout: bool  # whether the result's users can do without a copy, if its strides are not the model's
+    read_as: torch.dtype  # what they all cast it to, as under autocast, or else its own. It may be given in that.
     stored: bool  # whether Inductor has to write the result to memory too, and cannot fold it into its users
 
 

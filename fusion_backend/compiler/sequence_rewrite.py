@@ -18,7 +18,8 @@ class SequenceReplacement:
         site, writer = self._site, self._writer
 
         def replacement(stream: Tensor, *tensors: Tensor) -> list[Tensor]:
-            return [site.pattern.rewrite(site.sequence(dict(zip(site.inputs, tensors, strict=True))), stream)]
+            result = site.pattern.rewrite(site.sequence(dict(zip(site.inputs, tensors, strict=True))), stream)
+            return [result if result.dtype == site.read_as else result.to(site.read_as)]
 
         arguments = [writer.old.facts[x] for link in site.links for x in link.inputs]
         sources = [writer.in_any_layout(site.stream), *map(writer.source, site.inputs)]

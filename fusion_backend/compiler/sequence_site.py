@@ -70,6 +70,15 @@ class SequenceSite:
         names = [name for link in self.links for name in _names(link)]
         return f"{' → '.join(names)}, {' x '.join(map(str, self._program.facts[self.node].shape))}"
 
+    @property
+    def read_as(self) -> torch.dtype:
+        program, own = self._program, self._program.facts[self.result].dtype
+        dtypes = {
+            program.facts[user].dtype if aten_name(user) in CONVOLUTIONS and self.result not in user.args[1:] else own
+            for user in self.result.users
+        }
+        return dtypes.pop() if len(dtypes) == 1 else own
+
     def problem(self) -> str | None:
         """Why the match cannot be replaced."""
         if obstacle := self._schedule.obstacle(self.after, self.before):
@@ -100,10 +109,11 @@ class SequenceSite:
         program, users = self._program, list(self._users(self.result))
         any_layout = not any(is_barrier(program, user) or self._is_view(user) for user in self.result.users)
         stored = any(is_barrier(program, user) or aten_name(user) in (*CONVOLUTIONS, *_PRODUCTS) for user in users)
-        return CallSequence([self._call(link, tensors) for link in self.links], any_layout, stored)
+        return CallSequence([self._call(link, tensors) for link in self.links], any_layout, self.read_as, stored)
 
     def _is_view(self, node: fx.Node) -> bool:
-        return not self._program.storages(node).isdisjoint(self._program.storages(self.result))
+        program = self._program
+        return not is_barrier(program, node) and not program.storages(node).isdisjoint(program.storages(self.result))
 
     def _users(self, node: fx.Node) -> Iterator[fx.Node]:
         for user in node.users:

@@ -23,7 +23,8 @@ class Writer:
         self.old, self._schedule = program, schedule
         self._new = Program(fx.Graph(), program.mode)
         self._copies: dict[fx.Node, Any] = {}
-        self._unconformed: dict[fx.Node, Written] = {}  # a node's values, in another layout
+        # Some nodes' values once more, in another layout or in the dtype that their users cast them to.
+        self._unconformed: dict[fx.Node, Written] = {}
         self._returned = Counter(s for x in program.graph.output_node().all_input_nodes for s in program.storages(x))
         placeholders = program.graph.find_nodes(op="placeholder")
         self.symbols = [node for node in placeholders if isinstance(program.facts[node], torch.SymInt)]
@@ -56,7 +57,7 @@ class Writer:
 
     def replace(self, node: fx.Node, written: Written, unconformed: Written | None = None) -> None:
         self._copies[node] = written[0]
-        differs = unconformed and unconformed[0] is not written[0] and unconformed[1].dtype == written[1].dtype
+        differs = unconformed and unconformed[0] is not written[0]
         if unconformed and differs and not self._schedule.writes_after(self.old.facts[node].storage, node):
             self._unconformed[node] = unconformed
 

@@ -18,7 +18,6 @@ _TURNED_LANES = 8  # so that a tile has at least 32 cells
 _BYTES_AHEAD = 64  # that a thread has on their way from memory
 _MAX_AHEAD = 4
 _SECTOR_BYTES = 32
-_GT, _GT2 = 256, 512
 _GROUP_BYTES = 48 << 10  # of shared memory, which leave room for three more thread blocks
 _MAX_GROUP_BYTES = 72 << 10
 _SMALL_BYTES = 1 << 20  # that take less time than another launch, even on a few multiprocessors
@@ -102,7 +101,7 @@ def grouped(gpu: Gpu, stage: Stage, x: Tensor, pack: int, groups: int) -> Layout
         lanes, slabs = _power_of_two(slab // pack), ceil_div(channels, slab)
         if best and lanes * pack > slab:
             continue
-        threads = _GT if 4 * slab * cells <= _GROUP_BYTES else _GT2
+        threads = _THREADS if 4 * slab * cells <= _GROUP_BYTES else 2 * _THREADS
         shape = down, across, samples, cells, slab, slabs, 1
         layout = Layout(pack, lanes, _ahead(stage, x, pack), threads, _SM_THREADS // threads, *shape)
         if best and (layout.group_bytes > _GROUP_BYTES or layout.blocks < 2 * gpu.multiprocessors):

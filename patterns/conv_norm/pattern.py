@@ -1,6 +1,7 @@
 """A convolution, and the norms, activations and pools that follow it. The convolution itself stays PyTorch's."""
 
 import math
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -29,7 +30,8 @@ def rewrite(sequence: CallSequence, x: Tensor) -> Tensor:
     chain = read(sequence.calls)
     tensors = [chain.bias, *[tensor for norm in chain.norms for tensor in norm][1:]]
     channels_last = sequence.any_layout or size_hint(sequence.calls[-1].result.stride(1)) == 1
-    return conv_norm(convolve(chain.convolution, x), tensors, chain.running, to_text(chain.stages), channels_last)
+    stages = [*chain.stages[:-1], replace(chain.stages[-1], dtype=sequence.read_as)]
+    return conv_norm(convolve(chain.convolution, x), tensors, chain.running, to_text(stages), channels_last)
 
 
 PATTERN = SequencePattern("conv_norm", CONVOLUTIONS, (*NORMS, *POOLS), check, rewrite, auto.slower)

@@ -1,7 +1,7 @@
 """Lists the launches of each op. The structs that the arguments fill are in cuda_kernels/conv_norm."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,8 +15,6 @@ from .stage import MAX_PIXELS, Norm, Stage
 _VALUE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _FINISHING_WARPS = 8
 _SHORT_SUM = 2 * WARP  # partial sums, which one warp finishes
-_STREAMS = False
-_BY_ROWS = True
 
 
 def statistics(
@@ -33,7 +31,9 @@ def statistics(
     )
     its = layout.streaming(gpu, plain, x, layout.choose_pack(plain, [x]), covers=True)
     partials, signs = _partials(its, x, 2), _norm(stage, x, Norm(weight=norm.weight))
-    moments = _launch("moments", its, plain, x, [*signs, next(iter(extremes), None), *partials], {"kStreams": _STREAMS})
+    moments = _launch(
+        "moments", its, plain, x, [*signs, next(iter(extremes), None), *partials], {"kStreams": plain.pools}
+    )
 
     blocks, long_sums = _teams(its, stage, x)
     arguments = [
@@ -50,7 +50,7 @@ def forward(gpu: Gpu, output: Tensor, stage: Stage, x: Tensor, norm: Norm) -> li
     pack, turns = layout.choose_pack(stage, [x]), not _is_channels_last(output)
     its = layout.streaming(gpu, stage, x, pack, covers=False, turns=turns)
     arguments = [*_norm(stage, x, norm), output, *output.stride()]
-    return [_launch("forward", its, stage, x, arguments, {"kTurns": turns, "kStreams": False})]
+    return [_launch("forward", its, stage, x, arguments, {"kTurns": turns})]
 
 
 def group(
@@ -60,10 +60,10 @@ def group(
     group_norm = group_norm._replace(mean=mean, variance=variance)
     if its := layout.grouped(gpu, stage, x, layout.choose_pack(stage, [x]), following.groups):
         norms = *_norm(stage, x, norm), *_norm(following, x, group_norm)
-        arguments = [*norms, *_divisor(its.segment_cells), its.pitch, 1 / following.count(output), kept, output]
+        arguments = [*norms, its.pitch, 1 / following.count(output), kept, output]
         extra = f"using Middle = {CUDA_TYPES[stage.dtype]};\n"
         extra += device_function("last", following.before.then(following.after))
-        flags = {"kTurns": not _is_channels_last(output), "kStreams": kept is None, "kByRows": _BY_ROWS}
+        flags = {"kTurns": not _is_channels_last(output), "kStreams": kept is None}
         return [_launch("group", its, stage, x, arguments, flags, following.dtype, extra, its.group_bytes)]
 
     if kept is None and stage.is_idle and stage.dtype == torch.float32 and all(each is None for each in norm[1:]):
@@ -94,7 +94,7 @@ def backward(
     its = layout.streaming(gpu, stage, x, pack, covers=True, turns=turns, backward=True)
     partials, its_norm = _partials(its, x, 3) if sums else [None] * 4, _norm(stage, x, norm)
     arguments = [*its_norm, grad, *grad.stride(), totals, 1 / stage.count(x), result if writes else None, *partials]
-    flags = {"kTurns": turns, "kStreams": False, "kWrites": writes, "kSums": sums, "kCorrects": totals is not None}
+    flags = {"kTurns": turns, "kWrites": writes, "kSums": sums, "kCorrects": totals is not None}
     launches = [_launch("backward", its, stage, x, arguments, flags, grad.dtype)]
     if sums:
         blocks, long_sums = (0, False) if writes else _teams(its, stage, x)
@@ -143,7 +143,7 @@ def _launch(
     stage: Stage,
     x: Tensor,
     arguments: Sequence[Argument],
-    flags: dict[str, bool],
+    flags: Mapping[str, bool],
     output_dtype: torch.dtype | None = None,
     extra: str = "",
     shared_bytes: int = 0,
@@ -152,7 +152,9 @@ def _launch(
     samples, channels, height, width = x.shape
     if not _is_channels_last(x) or samples * height * width >= MAX_PIXELS:
         raise ValueError("fusion::conv_norm takes channels-last images with fewer than 2^31 pixels in all")
-    flags |= {
+    flags = {
+        "kStreams": False,
+        **flags,
         "kRagged": its.down * stage.window[0] > height or its.across * stage.window[1] > width,
         "kMonotone": stage.is_monotone,
         "kAverages": stage.pools and stage.pool == "mean",
