@@ -10,7 +10,7 @@
 
 // `totals` has the two sums for each group, and `per_element` is the reciprocal of its number of elements.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    conv_norm_backward(const Grid grid, const Input* x, const Norm norm, const Strided<Output> grad,
+    conv_norm_backward(const Grid grid, const Input* x, const StageNorm norm, const Strided<Output> grad,
                        const float2* totals, const double per_element, Input* grad_x, const Partials<3> partials) {
   const Worker worker(grid, kWrites ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
   const auto own_totals = array<kPack>([&](int j) {

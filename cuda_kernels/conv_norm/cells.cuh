@@ -37,7 +37,8 @@ struct Images {
     cell.sample = down.quotient(across.quotient(index));
     const unsigned top = cell.row * kWindowHeight, left = cell.column * kWindowWidth;
     cell.pixel = kWindow == 1 ? index : (cell.sample * int(height) + top) * int(width) + left;
-    cell.pooled_pixel = kRagged ? (cell.sample * int(pooled_height) + cell.row) * int(pooled_width) + cell.column : index;
+    cell.pooled_pixel =
+        kRagged ? (cell.sample * int(pooled_height) + cell.row) * int(pooled_width) + cell.column : index;
     cell.height = min(kWindowHeight, int(height) - int(top));
     cell.width = min(kWindowWidth, int(width) - int(left));
     cell.valid = valid;

@@ -3,7 +3,7 @@
 #include "conv_norm/strided.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    conv_norm_forward(const Grid grid, const Input* x, const Norm norm, const Strided<Output> output) {
+    conv_norm_forward(const Grid grid, const Input* x, const StageNorm norm, const Strided<Output> output) {
   const Worker worker(grid);
   const auto affines = load_affines(worker, norm);
   worker.each_tile([&](Span tile) {

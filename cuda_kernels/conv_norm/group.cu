@@ -9,7 +9,7 @@
 // Writes the statistics to `group_norm`, and the stage's results to `kept` unless that is null.
 // `per_element` is the reciprocal of a group's number of elements.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    conv_norm_group(const Grid grid, const Input* x, const Norm norm, const Norm group_norm,
+    conv_norm_group(const Grid grid, const Input* x, const StageNorm norm, const GroupNorm group_norm,
                     const i64 pitch, const double per_element, Middle* kept, Output* output) {
   __shared__ double sums[2][kSlab];
   __shared__ Affine slab[kSlab];

@@ -5,7 +5,8 @@
 #include "conv_norm/sums.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    conv_norm_moments(const Grid grid, const Input* x, const Norm norm, Input* extremes, const Partials<2> partials) {
+    conv_norm_moments(const Grid grid, const Input* x, const StageNorm norm, Input* extremes,
+                      const Partials<2> partials) {
   const Worker worker(grid, gridDim.x - 1 - blockIdx.x);
   Array<Affine, kPack> affines;
   if constexpr (kMonotone) affines = load_affines(worker, norm);

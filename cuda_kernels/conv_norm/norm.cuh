@@ -1,7 +1,7 @@
 // The parameters and statistics of a norm, as a kernel's arguments.
 #pragma once
 
-#include "common/types.cuh"
+#include "common/ptx.cuh"
 
 // A number that indices below 2^31 are divided by.
 struct Divisor {
@@ -11,33 +11,19 @@ struct Divisor {
   __device__ unsigned remainder(unsigned x) const { return x - quotient(x) * unsigned(value); }
 };
 
-// A value for each channel or group, which may be absent. A thread block reads it once, so its type is not compiled in.
+// A value for each channel or group. With T as void, there is none.
+template <class T>
 struct Values {
-  enum Type : i64 { kFloat, kHalf, kBfloat16 };
-
-  void* data;
+  T* data;
   i64 stride;
-  Type type;
 
-  // Reads halves and has no branches, so that several values can be on their way at once.
   __device__ float get(i64 i, float otherwise) const {
-    const int more = type == kFloat;
-    const unsigned short* const halves = static_cast<const unsigned short*>(data) + (i * stride << more);
-    const unsigned short low = data ? halves[0] : 0, high = data ? halves[more] : 0;
-    const float wide = __uint_as_float(high << 16 | low * more), narrow = __half2float(__ushort_as_half(low));
-    return !data ? otherwise : type == kHalf ? narrow : wide;
+    if constexpr (!kSame<T, void>) otherwise = float(data[i * stride]);
+    return otherwise;
   }
 
   __device__ void set(i64 i, float x) const {
-    if (type == kFloat) at<float>(i) = x;
-    if (type == kHalf) at<__half>(i) = x;
-    if (type == kBfloat16) at<__nv_bfloat16>(i) = x;
-  }
-
- private:
-  template <class T>
-  __device__ T& at(i64 i) const {
-    return static_cast<T*>(data)[i * stride];
+    if constexpr (!kSame<T, void>) data[i * stride] = T(x);
   }
 };
 
@@ -48,8 +34,13 @@ struct alignas(16) Affine {
 };
 
 // (x + bias - mean) / sqrt(variance + eps) * weight + shift. A batch norm has a group for each channel.
+template <class Bias, class Mean, class Variance, class Weight, class Shift>
 struct Norm {
-  Values bias, mean, variance, weight, shift;
+  Values<Bias> bias;
+  Values<Mean> mean;
+  Values<Variance> variance;
+  Values<Weight> weight;
+  Values<Shift> shift;
   Divisor group_size;
   i64 segment_groups;  // 0 if all segments have the same statistics
   double eps;
@@ -64,7 +55,7 @@ struct Norm {
   }
 
   __device__ Affine normalising(const Affine& parameters, float its_mean, float its_variance) const {
-    const float rstd = variance.data ? rsqrtf(its_variance + float(eps)) : 1.0f;
+    const float rstd = kSame<Variance, void> ? 1.0f : rsqrtf(its_variance + float(eps));
     return {its_mean + parameters.mean, rstd, rstd * parameters.scale, parameters.shift};
   }
 };

@@ -7,12 +7,13 @@
 #include "conv_norm/cells.cuh"
 
 // Those of the thread's channels. All threads must call it, and only once.
-__device__ __forceinline__ Array<Affine, kPack> load_affines(const Worker& worker, const Norm& norm) {
+__device__ __forceinline__ Array<Affine, kPack> load_affines(const Worker& worker, const StageNorm& norm) {
   __shared__ Affine slab[kSlab];
   if (threadIdx.x < kSlab) {
     const int channel = worker.first_channel + min(int(threadIdx.x), worker.channels - 1);
     const i64 group = norm.group(worker.segment, channel);
-    slab[threadIdx.x] = norm.normalising(norm.parameters(channel), norm.mean.get(group, 0.0f), norm.variance.get(group, 0.0f));
+    const float mean = norm.mean.get(group, 0.0f), variance = norm.variance.get(group, 0.0f);
+    slab[threadIdx.x] = norm.normalising(norm.parameters(channel), mean, variance);
   }
   __syncthreads();
   return array<kPack>([&](int j) { return slab[worker.slot() + j]; });

@@ -2,10 +2,13 @@
 #include "conv_norm/norm.cuh"
 #include "conv_norm/partials.cuh"
 
+#include "config.h"
+
 // `pixels` are those of one segment. The running statistics may be absent.
 extern "C" __global__ void __launch_bounds__(kFinishingWarps* kWarpSize)
-    conv_norm_statistics(const Partials<2> partials, const Norm norm, const i64 long_sums, const i64 pixels,
-                         const Values running_mean, const Values running_variance, const double momentum) {
+    conv_norm_statistics(const Partials<2> partials, const StageNorm norm, const i64 long_sums, const i64 pixels,
+                         const Values<RunningMean> running_mean, const Values<RunningVariance> running_variance,
+                         const double momentum) {
   const Team team(blockIdx.x, long_sums);
   const i64 group = team.index, size = norm.group_size.value;
   if (group * size >= partials.segments * partials.channels) return;
@@ -22,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(kFinishingWarps* kWarpSize)
   const Statistics statistics(sums[0], sums[1], 1.0 / count);
   norm.mean.set(group, statistics.mean);
   norm.variance.set(group, statistics.variance);
-  if (running_mean.data) {
+  if constexpr (!kSame<RunningMean, void>) {
     const double unbiased = statistics.variance * (count / (count - 1.0));
     running_mean.set(group, (1.0 - momentum) * old_mean + momentum * statistics.mean);
     running_variance.set(group, (1.0 - momentum) * old_variance + momentum * unbiased);

@@ -14,7 +14,9 @@ struct Strided {
   // All threads must call these two.
   __device__ TileValues load(const Worker& worker, Span tile) const {
     T found[kCells][kChannels];
-    each_element(worker, tile, [&](int i, int j, T* address, bool inside) { found[i][j] = __ldg(inside ? address : data); });
+    each_element(worker, tile, [&](int i, int j, T* address, bool inside) {
+      found[i][j] = __ldg(inside ? address : data);
+    });
     __syncthreads();
     repeat<kCells, kChannels>([&](int i, int j) { turned(slot(j), place(i)) = float(found[i][j]); });
     __syncthreads();

@@ -3,9 +3,12 @@
 #include "conv_norm/norm.cuh"
 #include "conv_norm/partials.cuh"
 
+#include "config.h"
+
 extern "C" __global__ void __launch_bounds__(kFinishingWarps* kWarpSize)
-    conv_norm_totals(const Partials<3> partials, const Norm norm, const i64 long_sums, const Values grad_bias,
-                     const Values grad_weight, const Values grad_shift, float2* totals) {
+    conv_norm_totals(const Partials<3> partials, const StageNorm norm, const i64 long_sums,
+                     const Values<GradBias> grad_bias, const Values<GradWeight> grad_weight,
+                     const Values<GradShift> grad_shift, float2* totals) {
   if (const unsigned channel = blockIdx.x; channel < partials.channels) {
     const Team team(channel, true);
     const auto sums = partials.sum(team, channel, partials.segments, partials.channels, [](int, const double* sum) {
