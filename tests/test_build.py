@@ -36,8 +36,10 @@ NETWORKS = {  # with whether the backward pass recomputes
 IMAGES = {  # with whether the output is channels-last
     "in shared memory": (stages.Chain(stages.CHAINS["upsampling"], (128, 64, 64, 64), device="meta"), False),
     "in two passes": (stages.Chain(stages.CHAINS["diffusion"], (2, 64, 99, 99), torch.bfloat16, "meta"), True),
+    "in wide groups": (stages.Chain([stages.stage(1)], (128, 128, 11, 12), device="meta"), True),
     "ragged": (stages.Chain(stages.CHAINS["average"], (2, 3, 301, 299), torch.float16, "meta"), False),
 }
+IMAGES["ragged"][0].x = IMAGES["ragged"][0].x.detach().contiguous().requires_grad_()
 
 
 def check_compiles(gpu, launch):
@@ -78,6 +80,13 @@ def test_linear_kernels_compile_and_fit_the_device(gpu, network):
 def test_conv_norm_kernels_compile_and_fit_the_device(gpu, images):
     for launch in stages.planned_launches(gpu, *IMAGES[images]):
         check_compiles(gpu, launch)
+
+
+def test_a_group_that_fits_only_without_the_static_shared_memory_takes_two_passes():
+    def first_kernel(gpu):
+        return stages.planned_launches(gpu, *IMAGES["in wide groups"])[0].kernel.name
+
+    assert [first_kernel(gpu) for gpu in GPUS] == ["conv_norm_group", "conv_norm_group", "conv_norm_moments"]
 
 
 def test_no_kernel_file_is_left_out_above():

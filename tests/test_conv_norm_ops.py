@@ -81,7 +81,7 @@ def test_extreme_shapes(shape, channels_last):
     check(make([stage("batch", TANH, window=(2, 1)), stage(1)], shape), channels_last, tolerance=1e-4)
 
 
-GRADIENTS = {
+LAYOUTS = {
     "expanded": lambda x: x[:1, :1, :1].expand(x.shape),
     "transposed": lambda x: x.mT.contiguous().mT,
     "a slice of the channels": lambda x: torch.cat([x, x], 1)[:, 1 : 1 + x.shape[1]],
@@ -89,9 +89,16 @@ GRADIENTS = {
 }
 
 
-@pytest.mark.parametrize("layout", GRADIENTS)
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_strided_gradients(layout):
-    check(make("vgg", (3, 8, 7, 10)), True, GRADIENTS[layout])
+    check(make("vgg", (3, 8, 7, 10)), True, LAYOUTS[layout])
+
+
+@pytest.mark.parametrize("layout", ["transposed", "a slice of the channels", "misaligned"])
+def test_strided_images(layout):
+    chain = make("upsampling", (3, 40, 7, 10))
+    chain.x = LAYOUTS[layout](chain.x.detach()).requires_grad_()
+    check(chain)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -86,6 +86,8 @@ BODIES = {
     "a falling activation": lambda m, x: F.max_pool2d(-1.5 * m.bn(m.conv(x)).tanh(), 2),
     "a mask": lambda m, x: F.max_pool2d(torch.where((y := m.bn(m.conv(x))) > 0, y, torch.zeros_like(y)), 2),
     "copies": lambda m, x: m.gn(F.max_pool2d(m.bn(m.conv(x).clone()).contiguous().tanh().to(x.dtype), 2)),
+    "adaptive": lambda m, x: F.adaptive_avg_pool2d(F.adaptive_max_pool2d(m.bn(m.conv(x)), (4, 5)), (4, 1)),
+    "native": lambda m, x: torch.native_batch_norm(m.conv(x), m.bn.weight, m.bn.bias, None, None, True, 0.1, 1e-5)[0],
     "functional": functional,
     "unused indices": with_unused_indices,
     "its own bias": with_its_own_bias,
@@ -183,6 +185,7 @@ ENDS = {  # with the summary's start, if a part still fuses, and the reason
     "statistics read": (statistics_read_in_between, "conv2d → batch_norm,", "cannot run until"),
     "written later": (bias_written_later, None, "that the backward pass would need"),
     "overlapping": (lambda m, x: F.max_pool2d(m.bn(m.conv(x)), 3, 2), "conv2d → batch_norm,", "stride differs"),
+    "uneven": (lambda m, x: F.adaptive_avg_pool2d(m.conv(x), 3), None, "windows overlap"),
     "padded": (lambda m, x: F.avg_pool2d(m.conv(x), 2, padding=1), None, "padding"),
     "divisor": (lambda m, x: F.avg_pool2d(m.conv(x), 2, divisor_override=3), None, "divisor"),
     "large window": (lambda m, x: F.max_pool2d(m.conv(x), 5), None, "more than 16 pixels"),
@@ -276,6 +279,16 @@ def test_under_autocast_the_next_convolution_gets_its_dtype(follower):
     with torch.autocast(DEVICE, torch.bfloat16):
         x = images()[0].to(DEVICE)
         torch.testing.assert_close(compiled(model)(x), model(x), atol=0.1, rtol=0.05)
+
+
+def test_hooks_may_change_the_layout_of_saved_tensors():
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        check_agrees(Block(whole), images())
+
+
+def test_without_cudnn():
+    with torch.backends.cudnn.flags(enabled=False):
+        check_fuses_whole(Block(whole), images())
 
 
 def test_the_backward_pass_can_run_twice():

@@ -52,6 +52,11 @@ class Layout:
     def group_bytes(self) -> int:
         return 4 * self.slab_channels * self.pitch
 
+    @property
+    def static_group_bytes(self) -> int:
+        """For each channel, two `Affine`s, and two sums in double for each warp and for the thread block."""
+        return self.lanes * self.pack * 16 * (3 + self.threads // WARP)
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -109,6 +114,6 @@ def grouped(gpu: Gpu, stage: Stage, x: Tensor, pack: int, groups: int) -> Layout
         best = layout
         if slab * x.itemsize >= _SLAB_BYTES and threads // lanes <= cells:
             break
-    if best is None or best.group_bytes > _MAX_GROUP_BYTES:
+    if best is None or best.group_bytes > min(_MAX_GROUP_BYTES, gpu.shared_bytes - best.static_group_bytes):
         return None
     return best if x.nbytes <= _SMALL_BYTES or 2 * best.blocks >= gpu.multiprocessors else None

@@ -1,4 +1,4 @@
-"""The kernel ops. Each takes channels-last images, the tensors of a `Norm`, and one or two stages as text."""
+"""The kernel ops. Each takes images, the tensors of a `Norm`, and one or two stages as text."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, kernel_op
+from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, kernel_op
 
 from . import plan, reference
 from .stage import MAX_WINDOW, Norm, Stage, from_text
@@ -42,8 +42,12 @@ def _define(
             output.copy_(values)
         return outputs
 
-    PLANS[name] = lambda gpu, outputs, *arguments: launches(gpu, outputs, *unpack(*arguments))
-    return kernel_op(f"conv_norm_{name}({_COMMON}{more}) -> {returns}", fake=fake, reference=filled, plan=PLANS[name])
+    def planned(gpu: Gpu, outputs: _Outputs, x: Tensor, *arguments: Any) -> list[Launch]:
+        x, copying = plan.channels_last(gpu, x)
+        return [*copying, *launches(gpu, outputs, *unpack(x, *arguments))]
+
+    PLANS[name] = planned
+    return kernel_op(f"conv_norm_{name}({_COMMON}{more}) -> {returns}", fake=fake, reference=filled, plan=planned)
 
 
 def _require(condition: bool, problem: str) -> None:

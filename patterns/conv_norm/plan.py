@@ -10,11 +10,22 @@ from fusion_backend.pattern import Gpu, Launch
 
 from . import layout
 from .layout import WARP, Layout, ceil_div
-from .source import Source, is_channels_last
+from .source import Source
 from .stage import Norm, Stage
 
 _FINISHING_WARPS = 8
 _SHORT_SUM = 2 * WARP  # partial sums, which one warp finishes
+
+
+def channels_last(gpu: Gpu, x: Tensor) -> tuple[Tensor, list[Launch]]:
+    """x in the layout that all other kernels take, and the launch that copies it if there must be one."""
+    if _is_channels_last(x):
+        return x, []
+    copy, stage = torch.empty_like(x, memory_format=torch.channels_last), Stage(x.dtype)
+    its = layout.streaming(gpu, stage, copy, layout.choose_pack(stage, [copy]), covers=True, turns=True)
+    source = Source.over(its, stage, copy, Norm())
+    source.add(x, *x.stride())
+    return copy, [source.launch("copy", its.blocks, its.threads)]
 
 
 def statistics(
@@ -48,7 +59,7 @@ def statistics(
 
 
 def forward(gpu: Gpu, output: Tensor, stage: Stage, x: Tensor, norm: Norm) -> list[Launch]:
-    turns = not is_channels_last(output)
+    turns = not _is_channels_last(output)
     its = layout.streaming(gpu, stage, x, layout.choose_pack(stage, [x]), covers=False, turns=turns)
     source = Source.over(its, stage, x, norm)
     source.define(Output=output.dtype, kTurns=turns)
@@ -63,7 +74,7 @@ def group(
     group_norm = group_norm._replace(mean=mean, variance=variance)
     if its := layout.grouped(gpu, stage, x, layout.choose_pack(stage, [x]), following.groups):
         source = Source.over(its, stage, x, norm, streams=kept is None)
-        source.define(Middle=stage.dtype, Output=output.dtype, kTurns=not is_channels_last(output))
+        source.define(Middle=stage.dtype, Output=output.dtype, kTurns=not _is_channels_last(output))
         source.define(last=following.before.then(following.after))
         source.norm("GroupNorm", following, x, group_norm)
         source.add(its.pitch, 1 / following.count(output), kept, output)
@@ -91,7 +102,7 @@ def backward(
 ) -> list[Launch]:
     """The first output is x's gradient if it `writes`, and else the totals. The parameters' gradients may follow."""
     result, *grads = outputs
-    turns = not is_channels_last(grad)
+    turns = not _is_channels_last(grad)
     pack = layout.choose_pack(stage, [x] if turns else [x, grad])
     its = layout.streaming(gpu, stage, x, pack, covers=True, turns=turns, backward=True)
     partials = _partials(its, x, 3) if grads else (None, 0, 0, 0)
@@ -108,6 +119,10 @@ def backward(
         finish.add(None if writes else result)
         launches.append(finish.launch("totals", x.shape[1] + blocks, _FINISHING_WARPS * WARP))
     return launches
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    return x.is_contiguous(memory_format=torch.channels_last)
 
 
 def _partials(its: Layout, x: Tensor, count: int) -> tuple[Tensor, int, int, int]:

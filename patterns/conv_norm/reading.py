@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from fusion_backend.pattern import CUDA_TYPES, Call, Expression
 
 from .stage import IDENTITY, MAX_WINDOW, Norm, Stage
 
-NORMS = ("batch_norm", "group_norm", "instance_norm")
-POOLS = ("max_pool2d", "max_pool2d_with_indices", "avg_pool2d")
+NORMS = ("batch_norm", "native_batch_norm", "group_norm", "instance_norm")
+POOLS = ("max_pool2d", "max_pool2d_with_indices", "avg_pool2d", "adaptive_max_pool2d", "adaptive_avg_pool2d")
 
 _ADDITIONS = [Expression.parse(f"(x, a0) t0 = add({operands}); return t0") for operands in ("x, a0", "a0, x")]
 
@@ -38,7 +39,7 @@ class Chain:
         given, dtype = call.arguments, call.result.dtype
         eps, norm = _number(given, "eps"), Norm(weight=given["weight"], shift=given["bias"])
         running = given.get("running_mean"), given.get("running_var")
-        if call.name != "batch_norm":
+        if not call.name.endswith("batch_norm"):
             if any(x is not None for x in running):
                 raise Refusal("the kernels keep no running statistics for an instance norm")
             groups = _number(given, "num_groups") if call.name == "group_norm" else call.result.shape[1]
@@ -54,21 +55,21 @@ class Chain:
         else:
             self._begin(Stage(dtype, eps=eps), norm._replace(mean=running[0], variance=running[1]))
 
-    def add_pool(self, call: Call) -> None:
-        given = call.arguments
-        window = _pair(given, "kernel_size")
-        if given["stride"] and _pair(given, "stride") != window:
-            raise Refusal("the pool's stride differs from its window")
-        if any(_pair(given, "padding")) or ("dilation" in given and _pair(given, "dilation") != (1, 1)):
-            raise Refusal("the pool has padding or dilation")
-        if given.get("divisor_override") is not None:
-            raise Refusal("the pool has a divisor of its own")
+    def add_pool(self, call: Call, x: Tensor) -> None:
+        window = _adaptive_window(x, call.result) if call.name.startswith("adaptive") else _window(call.arguments)
+        if window == (1, 1) and self.stages:
+            return
         if math.prod(window) > MAX_WINDOW:
             raise Refusal(f"the pool's window has more than {MAX_WINDOW} pixels")
         if not self.stages or self.stages[-1].pools:
             self._begin(Stage(call.result.dtype), Norm())
-        pool: Any = "mean" if call.name == "avg_pool2d" else "max"
-        changes = {"dtype": call.result.dtype, "pool": pool, "window": window, "ceil_mode": given["ceil_mode"]}
+        pool: Any = "mean" if "avg" in call.name else "max"
+        changes = {
+            "dtype": call.result.dtype,
+            "pool": pool,
+            "window": window,
+            "ceil_mode": call.arguments.get("ceil_mode", False),
+        }
         self.stages[-1] = replace(self.stages[-1], **changes)
 
     def add_pointwise(self, call: Call) -> None:
@@ -95,9 +96,13 @@ def read(calls: Sequence[Call]) -> Chain:
     if convolution.result.dim() != 4 or convolution.arguments["weight"].dim() != 4:
         raise Refusal("the kernels take only batches of 2-D images")
     chain = Chain(convolution, convolution.arguments["bias"])
-    for call in calls[1:]:
-        add = chain.add_norm if call.name in NORMS else chain.add_pool if call.name in POOLS else chain.add_pointwise
-        add(call)
+    for previous, call in pairwise(calls):
+        if call.name in NORMS:
+            chain.add_norm(call)
+        elif call.name in POOLS:
+            chain.add_pool(call, previous.result)
+        else:
+            chain.add_pointwise(call)
     parameters = [x for x in (*chain.running, *(x for norm in chain.norms for x in norm)) if x is not None]
     tensors = [chain.bias, *parameters, *(call.result for call in calls)]
     if dtypes := {str(x.dtype) for x in tensors if x is not None and x.dtype not in CUDA_TYPES}:
@@ -105,6 +110,24 @@ def read(calls: Sequence[Call]) -> Chain:
     if any(x.dim() != 1 for x in parameters):
         raise Refusal("a norm's parameters are not vectors")
     return chain
+
+
+def _window(given: Mapping[str, Any]) -> tuple[int, int]:
+    window = _pair(given, "kernel_size")
+    if given["stride"] and _pair(given, "stride") != window:
+        raise Refusal("the pool's stride differs from its window")
+    if any(_pair(given, "padding")) or ("dilation" in given and _pair(given, "dilation") != (1, 1)):
+        raise Refusal("the pool has padding or dilation")
+    if given.get("divisor_override") is not None:
+        raise Refusal("the pool has a divisor of its own")
+    return window
+
+
+def _adaptive_window(x: Tensor, result: Tensor) -> tuple[int, int]:
+    height, width, down, across = (_constant(n, "window") for n in (*x.shape[2:], *result.shape[2:]))
+    if not (down and across) or height % down or width % across:
+        raise Refusal("the pool's windows overlap")
+    return height // down, width // across
 
 
 def _is_per_channel(x: Tensor, call: Call) -> bool:

@@ -11,10 +11,6 @@ from .layout import Layout, ceil_div
 from .stage import MAX_PIXELS, Norm, Stage
 
 
-def is_channels_last(x: Tensor) -> bool:
-    return x.is_contiguous(memory_format=torch.channels_last)
-
-
 class Source:
     def __init__(self, *arguments: Argument) -> None:
         self._arguments, self._lines = list(arguments), list[str]()
@@ -23,8 +19,8 @@ class Source:
     def over(its: Layout, stage: Stage, x: Tensor, norm: Norm, streams: bool = False) -> Source:
         """For a kernel that passes over x. Its first arguments are the `Grid`, x and the `StageNorm`."""
         samples, channels, height, width = x.shape
-        if not is_channels_last(x) or samples * height * width >= MAX_PIXELS:
-            raise ValueError("fusion::conv_norm takes channels-last images with fewer than 2^31 pixels in all")
+        if samples * height * width >= MAX_PIXELS:
+            raise ValueError("fusion::conv_norm takes images with fewer than 2^31 pixels in all")
         source = Source(channels, height, width, *stage.pooled_shape(x)[2:], *_divisor(its.down), *_divisor(its.across))
         source.add(its.segment_cells, its.slab_channels, *_divisor(its.slabs), *_divisor(its.parts), x)
         source.norm("StageNorm", stage, x, norm)
