@@ -1,7 +1,8 @@
 """Races convolutions with norms, activations and pools against Inductor, and prints a Markdown table.
 
 Every point is fused for the race. Those that `fuse="auto"` leaves to Inductor are printed in brackets, and the exit
-status is 1 if any other is more than 3% slower. To try a changed rule, pass the file that an earlier run wrote.
+status is 1 if any other is more than 3% slower, or if a point fails. To try a changed rule, pass the file that an
+earlier run wrote.
 """
 
 import argparse

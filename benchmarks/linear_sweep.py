@@ -1,7 +1,8 @@
 """Races linear layers and chains against Inductor over rows, widths and precisions, and prints Markdown tables.
 
 Every point is fused for the race. Those that `fuse="auto"` leaves to Inductor are printed in brackets, and the exit
-status is 1 if any other is more than 3% slower. To try a changed rule, pass the file that an earlier run wrote.
+status is 1 if any other is more than 3% slower, or if a point fails. To try a changed rule, pass the file that an
+earlier run wrote.
 """
 
 import argparse

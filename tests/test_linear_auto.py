@@ -31,6 +31,8 @@ def mlp(*widths):
         ((32, 64, 64, 16), 1, torch.float32, ""),
         ((32, 64, 64, 16), 20_000, torch.bfloat16, ""),
         ((256, 256, 256), 512, torch.float32, ""),
+        ((512, 256, 128, 1), 8, torch.float32, "at this size and precision"),
+        ((63, 256, 256, 256, 4), 32, torch.bfloat16, "at this size and precision"),
         ((256, 256, 256), 512, torch.bfloat16, "at this size and precision"),
     ],
     ids=str,

@@ -40,7 +40,7 @@ def slower(network: Network) -> str | None:
     if (reason := obstacle(work, size_hint(rows))) or isinstance(rows, int):
         return reason
     # The graph will serve any number of rows.
-    loses = (n for n in (_VECTOR_ROWS, _MANY_ROWS) if obstacle(work, n))
+    loses = (n for n in (_VECTOR_ROWS, 2 * BLOCK, _MANY_ROWS) if obstacle(work, n))
     return next((f"the number of rows may change, and with {n} cuBLAS is as fast" for n in loses), None)
 
 
@@ -72,10 +72,19 @@ def _layer_obstacle(work: Work, rows: int) -> str | None:
 
 def _chain_obstacle(work: Work, rows: int) -> str | None:
     first, *hidden, last = work.shapes[0][1], *(outputs for outputs, _ in work.shapes)
+    weights = sum(outputs * inputs for outputs, inputs in work.shapes)
+    # Smaller layers share one short launch, and larger ones each get the whole GPU.
+    middling = WEIGHTS_PER_LAUNCH / 3 < weights / len(work.shapes) <= WEIGHTS_PER_LAUNCH
+    if middling and rows < _VECTOR_ROWS and (work.is_float32 or (work.training and work.precision == "tf32")):
+        return _VECTOR
+    if work.training and len(hidden) > 1 and weights > 1 << 17:
+        deep = weights > 1 << 18
+        # A few tiles of rows keep only a few multiprocessors busy, and each of those reads all the weights.
+        few_tiles = rows < 256 and (last == 1 or (rows > BLOCK and (deep or not work.is_float32)))
+        if few_tiles or (deep and rows > 1 << 16):
+            return _LARGE
     if work.is_float32:
-        mean = sum(outputs * inputs for outputs, inputs in work.shapes) / len(work.shapes)
-        # Smaller layers share one short launch, and larger ones each get the whole GPU.
-        return _VECTOR if rows < _VECTOR_ROWS and WEIGHTS_PER_LAUNCH / 2 < mean <= WEIGHTS_PER_LAUNCH else None
+        return None
     # Either cuBLAS's tiles are half empty, or most of what Inductor writes and reads stays on the chip.
     if max(first, *hidden, last) <= _NARROW or sum(hidden) >= first + last:
         wins = not work.training or gradients_fit_registers(work.shapes) or rows <= 2048
