@@ -255,6 +255,16 @@ def test_in_a_larger_graph(body, remainder):
     check_agrees(model, images(), options=ALWAYS | {"remainder": remainder})
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_the_next_convolution_keeps_its_strides_with_dynamic_sizes(layout):
+    def body(m, x):
+        return m.next(F.max_pool2d(m.bn(m.conv(x)), 2))
+
+    model, x = Block(body, next=nn.Conv2d(8, 6, 3)).to(DEVICE, memory_format=layout), images()[0].to(DEVICE)
+    assert "fusion::conv_norm_forward" in forward_ops(model, (x,), dynamic=True)
+    assert compiled(model, dynamic=True)(x).stride() == model(x).stride()
+
+
 def test_blocks_hand_on_their_images_without_a_copy():
     def copies(blocks):
         layers = [layer for _ in range(blocks) for layer in (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())]

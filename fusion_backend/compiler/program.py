@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -43,11 +42,6 @@ class TensorFacts:
     def stand_in(self) -> Tensor:
         """A tensor of this kind, to trace with."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-
-    @property
-    def is_contiguous(self) -> bool:
-        expected = (math.prod(self.shape[dim:][1:]) for dim in sizes.real_dims(self.shape))
-        return sizes.all_equal([self.strides[dim] for dim in sizes.real_dims(self.shape)], list(expected))
 
     def laid_out_like(self, other: TensorFacts) -> bool:
         return (

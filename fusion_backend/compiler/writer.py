@@ -41,9 +41,8 @@ class Writer:
     def _spare_layout_copy(self, node: fx.Node, copy: fx.Node) -> None:
         """Moves the copy to the model's layout behind a convolution, where Inductor folds it into what follows."""
         copy.update_arg(0, self._unconformed[node.all_input_nodes[0]][0])
-        layout: dict[str, Any] = {
-            "memory_format": torch.contiguous_format if self.old.facts[node].is_contiguous else torch.channels_last
-        }
+        channels_last = sizes.equal(self.old.facts[node].strides[1], 1)
+        layout: dict[str, Any] = {"memory_format": torch.channels_last if channels_last else torch.contiguous_format}
         self._copies[node] = self._new.graph.call_function(torch.ops.aten.contiguous.default, (copy,), layout)
         inherit_meta(node, self._copies[node])
 
