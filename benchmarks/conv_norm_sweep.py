@@ -6,22 +6,19 @@ earlier run wrote.
 """
 
 import argparse
-import json
-import os
 from dataclasses import dataclass
 from itertools import groupby, product
 from pathlib import Path
 from unittest import mock
 
 import torch
-from sweep import Figures, sweep
+from sweep import SLOWEST_RATIO, resumed_sweep
 from torch import Tensor, nn
 
 from fusion_backend import explain
 from fusion_backend.bench.task import Task
 from fusion_backend.compiler import pipeline
 
-SLOWEST_RATIO = 0.97
 CHAINS = {
     "conv, BN, ReLU, max": lambda n: [nn.BatchNorm2d(n), nn.ReLU(), nn.MaxPool2d(2)],
     "convT, BN, ReLU": lambda n: [nn.BatchNorm2d(n), nn.ReLU()],
@@ -98,12 +95,7 @@ def is_fused(point: Point) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="JSON with the figures; only the points that it lacks are measured")
-    file = parser.parse_args().file
-    known = json.loads(file.read_text()) if file.exists() else {}
-    if missing := [point for point in POINTS if str(point) not in known]:
-        known |= {str(point): x for point, x in sweep(missing, len(os.sched_getaffinity(0))).items()}
-        file.write_text(json.dumps(known))
-    ratios = {point: Figures(*known[str(point)]).ratio for point in POINTS if str(point) in known}
+    ratios = {point: x.ratio for point, x in resumed_sweep(POINTS, parser.parse_args().file).items()}
     fused = [point for point in ratios if is_fused(point)]
 
     print(f"| Chain | Pass | Precision | {' | '.join(ALL_CASES)} |\n{'| --- ' * (len(ALL_CASES) + 3)}|")

@@ -6,15 +6,13 @@ earlier run wrote.
 """
 
 import argparse
-import json
-import os
 from dataclasses import dataclass
 from itertools import groupby, pairwise, product
 from pathlib import Path
 
 import torch
 from fusion_patterns.linear import auto
-from sweep import Figures, sweep
+from sweep import SLOWEST_RATIO, Figures, resumed_sweep
 from torch import Tensor, nn
 
 from fusion_backend.bench.task import PASSES, Task
@@ -30,7 +28,6 @@ CHAINS = (
 )
 PRECISIONS = {"fp32": "float32", "tf32": "tf32", "bf16": "bfloat16", "fp16": "float16"}  # bf16 is autocast
 MAX_ELEMENTS = 1 << 25  # of an activation
-SLOWEST_RATIO = 0.97
 
 
 @dataclass(frozen=True)
@@ -86,11 +83,9 @@ def main() -> None:
     arguments = parser.parse_args()
     file, points = arguments.file, [point for point in POINTS if point.run in arguments.passes]
     points = [point for point in points if point.is_fused or not arguments.fused_only]
-    known = json.loads(file.read_text()) if file.exists() else {}
-    for _, missing in groupby([point for point in points if str(point) not in known], lambda point: point.run):
-        known |= {str(point): x for point, x in sweep(list(missing), len(os.sched_getaffinity(0))).items()}
-        file.write_text(json.dumps(known))
-    figures = {point: Figures(*known[str(point)]) for point in points if str(point) in known}
+    figures = {}
+    for _, of_one_pass in groupby(points, lambda point: point.run):
+        figures |= resumed_sweep(list(of_one_pass), file)
     print_tables(figures)
     fused = [x.ratio for point, x in figures.items() if point.is_fused]
     print(f"\n{len(fused)} of {len(points)} points are fused, and the lowest ratio among them is {min(fused):.2f}.")

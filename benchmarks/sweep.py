@@ -1,5 +1,6 @@
 """Races many tasks against Inductor's default mode. Processes compile side by side, and then take turns on the GPU."""
 
+import json
 import multiprocessing
 import os
 import random
@@ -8,6 +9,7 @@ import traceback
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +17,8 @@ import torch
 from fusion_backend.bench import measure
 from fusion_backend.bench.race import checked_runners, progress
 from fusion_backend.bench.task import Runner, Task
+
+SLOWEST_RATIO = 0.97  # of a point that fuse="auto" takes
 
 
 class Figures(NamedTuple):
@@ -77,3 +81,12 @@ def sweep(tasks: Sequence[Task], jobs: int, fuse: str = "always") -> dict[Task, 
         shares = [pool.submit(_work, mixed[i::jobs], fuse, compiled, turn) for i in range(jobs)]
         found = {task: figures for share in shares for task, figures in share.result().items()}
     return {task: found[task] for task in tasks if task in found}
+
+
+def resumed_sweep(tasks: Sequence[Task], file: Path) -> dict[Task, Figures]:
+    """Like `sweep`, but measures only the tasks that the JSON file lacks, and adds them to it."""
+    known = json.loads(file.read_text()) if file.exists() else {}
+    if missing := [task for task in tasks if str(task) not in known]:
+        known |= {str(task): x for task, x in sweep(missing, len(os.sched_getaffinity(0))).items()}
+        file.write_text(json.dumps(known))
+    return {task: Figures(*known[str(task)]) for task in tasks if str(task) in known}

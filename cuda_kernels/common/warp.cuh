@@ -7,8 +7,8 @@ constexpr unsigned kAllLanes = 0xffffffff;
 
 // The sum over each group of `Lanes` neighbouring lanes, given to all of them.
 // With `From` above one, only lanes that are a multiple of `From` apart are added.
-template <int Lanes, int From = 1>
-__device__ __forceinline__ float group_sum(float x) {
+template <int Lanes, int From = 1, class T>
+__device__ __forceinline__ T group_sum(T x) {
 #pragma unroll
   for (int offset = From; offset < Lanes; offset *= 2) x += __shfl_xor_sync(kAllLanes, x, offset);
   return x;

@@ -5,14 +5,6 @@
 
 constexpr int kFinishingWarps = 8;
 
-// The sum over the lanes that are a multiple of `From` apart.
-template <int From = 1>
-__device__ __forceinline__ double warp_sum(double x) {
-#pragma unroll
-  for (int offset = From; offset < kWarpSize; offset *= 2) x += __shfl_xor_sync(kAllLanes, x, offset);
-  return x;
-}
-
 // The threads that finish one sum: a warp, or for a long sum all the warps of a thread block.
 struct Team {
   i64 index;
@@ -27,7 +19,7 @@ struct Team {
   template <int N>
   __device__ Array<double, N> sum(const Array<double, N>& x) const {
     __shared__ Array<double, N> of_warps[kFinishingWarps];
-    auto sums = array<N>([&](int k) { return warp_sum(x[k]); });
+    auto sums = array<N>([&](int k) { return group_sum<kWarpSize>(x[k]); });
     if (size == kWarpSize) return sums;
     if (lane() == 0) of_warps[threadIdx.x / kWarpSize] = sums;
     __syncthreads();

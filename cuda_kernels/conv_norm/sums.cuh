@@ -10,7 +10,7 @@ __device__ __forceinline__ void sum_over_rows(const Worker& worker, Value value,
   constexpr int kWarps = kThreads / kWarpSize;
   __shared__ double sums[kWarps][Count][kSlab];
   repeat<Count, kPack>([&](int k, int j) {
-    const double sum = warp_sum<kLanes>(value(k, j));
+    const double sum = group_sum<kWarpSize, kLanes>(double(value(k, j)));
     if (lane() < kLanes) sums[threadIdx.x / kWarpSize][k][worker.slot() + j] = sum;
   });
   __syncthreads();

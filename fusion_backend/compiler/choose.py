@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any
 
 import networkx as nx
 from torch import fx
@@ -56,7 +55,8 @@ def choose(
     for pattern in patterns:
         if isinstance(pattern, NetworkPattern):
             wanted = not options.excludes(pattern.family)
-            rivals = [site for site in choice.sites if not (wanted and options.excludes(site.pattern.family))]
+            earlier = [site for site in choice.sites if not isinstance(site, SequenceSite)]
+            rivals = [site for site in earlier if not (wanted and options.excludes(site.pattern.family))]
             take(pattern.family, NetworkMatcher(pattern, program, terms, schedule, _left_over(terms, rivals)))
     for pattern in patterns:
         if isinstance(pattern, SequencePattern):
@@ -65,7 +65,7 @@ def choose(
     return choice
 
 
-def _left_over(terms: Terms, sites: Sequence[Any]) -> set[Term]:
+def _left_over(terms: Terms, sites: Sequence[Site | NetworkSite]) -> set[Term]:
     """The terms that the graph still computes once the sites are replaced."""
     claimed, read = {term for site in sites for term in site.claims}, {term for site in sites for term in site.reads}
     left: set[Term] = set()

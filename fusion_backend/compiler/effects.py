@@ -15,19 +15,15 @@ import torch
 from torch import fx
 
 from ..expression.functions import all_arguments
-from ..torch_private import OpOverload, schema
-from .program import Program
+from ..torch_private import schema
+from .program import Program, aten_op
 
 # These norms update their running statistics, although their schemas do not say so.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
-def _aten_op(node: fx.Node) -> OpOverload | None:
-    return node.target if isinstance(node.target, OpOverload) and node.target.namespace == "aten" else None
-
-
 def written_arguments(node: fx.Node) -> list[Any]:
-    op = _aten_op(node)
+    op = aten_op(node.target)
     if op is None:
         return []
     arguments = list(zip(schema(op).arguments, all_arguments(op, node.args, node.kwargs), strict=True))
@@ -41,19 +37,19 @@ def written_arguments(node: fx.Node) -> list[Any]:
 
 def _is_sequenced(node: fx.Node) -> bool:
     """Random draws, and calls made for their effect alone such as assertions, keep their order."""
-    op = _aten_op(node)
+    op = aten_op(node.target)
     return op is not None and (torch.Tag.nondeterministic_seeded in op.tags or not schema(op).returns)
 
 
 def has_effect(node: fx.Node) -> bool:
-    return _aten_op(node) is None or _is_sequenced(node) or bool(written_arguments(node))
+    return aten_op(node.target) is None or _is_sequenced(node) or bool(written_arguments(node))
 
 
 def is_barrier(program: Program, node: fx.Node) -> bool:
     """Whether the node may do anything: a hook, a switch of grad mode or autocast, a higher-order or custom op."""
     if node.op in ("placeholder", "get_attr") or node in program.pure:
         return False
-    op = _aten_op(node)
+    op = aten_op(node.target)
     return op is None or torch.Tag.inplace_view in op.tags
 
 

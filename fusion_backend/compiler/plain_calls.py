@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..expression.functions import all_arguments
-from ..torch_private import OpOverload
 from . import sizes
+from .program import aten_name
 
 aten = torch.ops.aten
 
@@ -51,5 +51,4 @@ def is_masked_fill(target: Any, values: Sequence[Any]) -> bool:
 
 def _name(target: Any) -> str:
     """The name of an ATen op, which its in-place form shares."""
-    known = isinstance(target, OpOverload) and target.namespace == "aten"
-    return target.overloadpacket.__name__.removesuffix("_") if known else ""
+    return aten_name(target).removesuffix("_")

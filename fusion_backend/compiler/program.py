@@ -78,10 +78,14 @@ class Program:
         return {facts.storage for facts in tree_leaves(values) if isinstance(facts, TensorFacts)}
 
 
-def aten_name(node: fx.Node) -> str:
-    """The name of the ATen op that the node calls, or ""."""
-    target = node.target
-    return target.overloadpacket.__name__ if isinstance(target, OpOverload) and target.namespace == "aten" else ""
+def aten_op(target: Any) -> OpOverload | None:
+    return target if isinstance(target, OpOverload) and target.namespace == "aten" else None
+
+
+def aten_name(target: Any) -> str:
+    """The name of a node's target, or "" if that is no ATen op."""
+    op = aten_op(target)
+    return op.overloadpacket.__name__ if op else ""
 
 
 def source_of(node: fx.Node) -> str:

@@ -32,7 +32,7 @@ class SequenceMatcher:
     def sites(self) -> Iterator[SequenceSite]:
         """If a site is to be rewritten, it has to enter the schedule before the next one is asked for."""
         for node in self._program.graph.nodes:
-            if aten_name(node) in self._pattern.first and node in self._live and (site := self._match_at(node)):
+            if aten_name(node.target) in self._pattern.first and node in self._live and (site := self._match_at(node)):
                 yield site
 
     def _match_at(self, first: fx.Node) -> SequenceSite | None:
@@ -67,7 +67,7 @@ class SequenceMatcher:
         users = self._users(start)
         if self._schedule.feeds_unit(start):
             return None
-        if len(users) != 1 or aten_name(users[0]) not in self._pattern.following:
+        if len(users) != 1 or aten_name(users[0].target) not in self._pattern.following:
             return self._pointwise(start)
         node = result = users[0]
         if self._program.tensor(node) is None:  # it has several results, and only the first may be used
@@ -133,8 +133,8 @@ class SequenceMatcher:
         """Says why a call that the pattern takes is left out, if one comes soon after."""
         users = self._users(last)
         near = [(user, each) for user in users for each in (user, *self._users(user))]
-        way, call = next((pair for pair in near if aten_name(pair[1]) in self._pattern.following), (None, None))
-        if way is None or call is None or aten_name(way) in self._pattern.first:
+        way, call = next((pair for pair in near if aten_name(pair[1].target) in self._pattern.following), (None, None))
+        if way is None or call is None or aten_name(way.target) in self._pattern.first:
             return
         if others := [user for user in users if user is not way]:
             cause = f"the result of {describe(last)} is also needed by {describe(others[0])}"

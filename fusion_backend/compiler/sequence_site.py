@@ -74,7 +74,9 @@ class SequenceSite:
     def read_as(self) -> torch.dtype:
         program, own = self._program, self._program.facts[self.result].dtype
         dtypes = {
-            program.facts[user].dtype if aten_name(user) in CONVOLUTIONS and self.result not in user.args[1:] else own
+            program.facts[user].dtype
+            if aten_name(user.target) in CONVOLUTIONS and self.result not in user.args[1:]
+            else own
             for user in self.result.users
         }
         return dtypes.pop() if len(dtypes) == 1 else own
@@ -108,7 +110,9 @@ class SequenceSite:
         """With these tensors for the inputs."""
         program, users = self._program, list(self._users(self.result))
         any_layout = not any(is_barrier(program, user) or self._is_view(user) for user in self.result.users)
-        stored = any(is_barrier(program, user) or aten_name(user) in (*CONVOLUTIONS, *_PRODUCTS) for user in users)
+        stored = any(
+            is_barrier(program, user) or aten_name(user.target) in (*CONVOLUTIONS, *_PRODUCTS) for user in users
+        )
         return CallSequence([self._call(link, tensors) for link in self.links], any_layout, self.read_as, stored)
 
     def _is_view(self, node: fx.Node) -> bool:
@@ -132,11 +136,11 @@ class SequenceSite:
         assert isinstance(op, private.OpOverload)
         names = [declared.name for declared in private.schema(op).arguments[1:]]
         values = fx.map_arg(all_arguments(op, link.node.args, link.node.kwargs)[1:], value)
-        return Call(aten_name(link.node), op, dict(zip(names, values, strict=True)), result)
+        return Call(aten_name(link.node.target), op, dict(zip(names, values, strict=True)), result)
 
 
 def _names(link: Link) -> list[str]:
     if link.expression is None:
-        return [aten_name(link.node)]
+        return [aten_name(link.node.target)]
     functions = [function for function, _ in link.expression.statements]
     return functions if len(functions) <= 1 else [POINTWISE]

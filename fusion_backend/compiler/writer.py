@@ -35,7 +35,7 @@ class Writer:
         private.copy_dynamo_source(node, copy)
         if idle or node in self.old.pure:
             self._new.pure.add(copy)
-        if aten_name(node) in CONVOLUTIONS and node.args[0] in self._unconformed:
+        if aten_name(node.target) in CONVOLUTIONS and node.args[0] in self._unconformed:
             self._spare_layout_copy(node, copy)
 
     def _spare_layout_copy(self, node: fx.Node, copy: fx.Node) -> None:

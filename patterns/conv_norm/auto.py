@@ -7,6 +7,7 @@ import torch
 
 from fusion_backend.pattern import Call, CallSequence, size_hint
 
+from .convolution import is_transposed
 from .reading import read
 
 _FEW_ELEMENTS = 1 << 20  # of the convolution's result
@@ -18,7 +19,7 @@ def slower(sequence: CallSequence) -> str | None:
     convolution, result = sequence.calls[0], sequence.calls[-1].result
     first, *later = read(sequence.calls).stages
     elements = math.prod(map(size_hint, convolution.result.shape))
-    if later and not (first.pools and [(x.norm, x.pools) for x in later] == [("group", False)]):
+    if later and not (first.pools and len(later) == 1 and later[0].is_unpooled_group):
         return "in this order, the kernels make more passes over the images than Inductor"
     if not first.pools and first.norm != "group" and not (first.norm == "batch" and result.requires_grad):
         return "without a pool, Inductor is as fast, except when it trains a batch norm"
@@ -38,7 +39,7 @@ def _layout_obstacle(convolution: Call, saves_passes: bool) -> str | None:
     if not cudnn.enabled or (convolution.result.dtype == torch.float32 and cudnn.conv.fp32_precision != "tf32"):
         return "channels-last convolutions are slower without cuDNN's tensor-core kernels"
     groups, (first, second) = size_hint(given["groups"]), map(size_hint, given["weight"].shape[:2])
-    inputs = first if convolution.name == "conv_transpose2d" or given.get("transposed") else second * groups
+    inputs = first if is_transposed(convolution) else second * groups
     if groups not in (1, inputs):
         return "a grouped convolution may be slower channels-last, and the model does not run it so"
     if inputs < _FEW_CHANNELS and not saves_passes:

@@ -26,10 +26,6 @@ class _Saved(NamedTuple):
         return (stage, self.x) if self.extremes is None else (stage.unpooled(), self.extremes)
 
 
-def _fits_group_op(stage: Stage) -> bool:
-    return stage.norm == "group" and not stage.pools
-
-
 def _forward(
     stages: Sequence[Stage],
     channels_last: bool,
@@ -42,7 +38,7 @@ def _forward(
     norms = [Norm(*tensors[i : i + _NORM_SIZE]) for i in range(0, len(tensors), _NORM_SIZE)]
     pending, saved, buffers = list(zip(stages, norms, strict=True)), list[_Saved](), iter(running)
     while pending:
-        if alone := _fits_group_op(pending[0][0]):
+        if alone := pending[0][0].is_unpooled_group:
             stage, norm, source = Stage(torch.float32), Norm(pending[0][1].bias), x
         else:
             (stage, norm), extremes = pending.pop(0), None
@@ -53,7 +49,7 @@ def _forward(
             saved.append(_Saved(x, extremes, norm))
             stage, source = saved[-1].pooled(stage)
 
-        if pending and _fits_group_op(pending[0][0]):
+        if pending and pending[0][0].is_unpooled_group:
             following, its_norm = pending.pop(0)
             options = channels_last or bool(pending), keep and not alone
             y, mean, variance, *kept = group_op(source, *norm, to_text([stage, following]), *its_norm[3:], *options)

@@ -15,6 +15,10 @@ CONVOLUTIONS = ("conv2d", "conv_transpose2d", "convolution", "conv1d", "conv3d",
 _MAX_GROWTH = 1.25  # of the pixels; a plain convolution multiplies the padding too
 
 
+def is_transposed(call: Call) -> bool:
+    return call.name == "conv_transpose2d" or bool(call.arguments.get("transposed"))
+
+
 def convolve(call: Call, x: Tensor) -> Tensor:
     """The result is channels-last. Tensor cores want that layout, and cuDNN would otherwise copy to it and back."""
 
@@ -30,7 +34,7 @@ def convolve(call: Call, x: Tensor) -> Tensor:
 def _plain_padding(call: Call, x: Tensor) -> Sequence[int]:
     """With stride 1, a transposed convolution is a plain one with this padding, for which cuDNN has faster kernels."""
     given = call.arguments
-    if call.name != "conv_transpose2d" and not given.get("transposed"):
+    if not is_transposed(call):
         return ()
     ones, zeros = [given["groups"], *given["stride"], *given["dilation"]], given["output_padding"]
     window, padding = given["weight"].shape[2:], (given["padding"][0], given["padding"][-1])

@@ -120,7 +120,7 @@ def _empty_group(
     channels_last: bool,
     keep: bool,
 ) -> list[Tensor]:
-    _require(following.norm == "group" and not following.pools, "the second stage must be a group norm with no pool")
+    _require(following.is_unpooled_group, "the second stage must be a group norm with no pool")
     _check(following, x, Norm(weight=weight, shift=shift))
     shape = stage.pooled_shape(x)
     kept = [_images(x, shape, stage.dtype)] if keep else []

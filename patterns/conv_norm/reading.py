@@ -132,11 +132,8 @@ def _adaptive_window(x: Tensor, result: Tensor) -> tuple[int, int]:
 
 def _is_per_channel(x: Tensor, call: Call) -> bool:
     channels = call.result.shape[1]
-    return all(isinstance(n, int) for n in (*x.shape, channels)) and x.shape[-3:] == (channels, 1, 1) == (
-        x.numel(),
-        1,
-        1,
-    )
+    static = all(isinstance(n, int) for n in (*x.shape, channels))
+    return static and x.shape in ((channels, 1, 1), (1, channels, 1, 1))
 
 
 def _constant(value: Any, name: str) -> Any:

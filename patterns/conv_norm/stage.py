@@ -52,6 +52,11 @@ class Stage:
         return self.window != (1, 1)
 
     @property
+    def is_unpooled_group(self) -> bool:
+        """Whether the group kernel can run it together with the stage before."""
+        return self.norm == "group" and not self.pools
+
+    @property
     def is_idle(self) -> bool:
         """Whether it does nothing after its norm."""
         return not self.pools and self.before == self.after == IDENTITY
