@@ -87,7 +87,7 @@ class Chain:
 
 
 def planned_launches(gpu, its_chain, channels_last=True):
-    """The launches of a training step on that GPU. The chain's tensors are on the meta device."""
+    """The launches of one call on that GPU, with any backward pass. The chain's tensors are on the meta device."""
     found = []
 
     def planning(name):
@@ -101,5 +101,6 @@ def planned_launches(gpu, its_chain, channels_last=True):
     names = ("statistics_op", "forward_op", "group_op", "totals_op", "backward_op")
     with mock.patch.multiple(chain, **{name: planning(name) for name in names}):
         y = its_chain.fused(channels_last)[0]
-        y.backward(torch.empty_like(y))
+        if y.requires_grad:
+            y.backward(torch.empty_like(y))
     return found

@@ -56,6 +56,11 @@ def launches_of(gpu, options):
         return plan.forward(gpu, outputs, flow, True), plan.backward(gpu, grads, flow, *outputs, True)
 
 
+@torch.no_grad()
+def conv_norm_inference(gpu):
+    return stages.planned_launches(gpu, *IMAGES["in shared memory"])
+
+
 @needs_cuda_build
 @pytest.mark.parametrize("options", FLOWS, ids=str)
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
@@ -78,8 +83,14 @@ def test_linear_kernels_compile_and_fit_the_device(gpu, network):
 @pytest.mark.parametrize("images", IMAGES)
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 def test_conv_norm_kernels_compile_and_fit_the_device(gpu, images):
-    for launch in stages.planned_launches(gpu, *IMAGES[images]):
+    for launch in stages.planned_launches(gpu, *IMAGES[images]) + conv_norm_inference(gpu):
         check_compiles(gpu, launch)
+
+
+def test_inference_holds_no_sum_for_each_thread_block_beside_the_extremes():
+    clear, moments, *_ = conv_norm_inference(GPUS[1])
+    sums = [x for x in moments.arguments if isinstance(x, torch.Tensor) and x.dtype == torch.float64]
+    assert clear.kernel.name == "conv_norm_clear" and [x.shape for x in sums] == [(1, 64, 1, 2)]
 
 
 def test_a_group_that_fits_only_without_the_static_shared_memory_takes_two_passes():
@@ -93,6 +104,7 @@ def test_no_kernel_file_is_left_out_above():
     used = {launch.kernel.source for options in FLOWS for launch in chain(*launches_of(GPUS[0], options))}
     used |= {launch.kernel.source for network in NETWORKS.values() for launch in planned_launches(GPUS[0], *network)}
     used |= {launch.kernel.source for each in IMAGES.values() for launch in stages.planned_launches(GPUS[0], *each)}
+    used |= {launch.kernel.source for launch in conv_norm_inference(GPUS[0])}
     assert used == {path.relative_to(source_folder()).as_posix() for path in source_folder().rglob("*.cu")}
 
 

@@ -169,6 +169,22 @@ def test_every_bit_repeats():
 
 
 @pytest.mark.gpu
+def test_deterministic_mode_repeats_every_bit_of_inference():
+    chain = make("upsampling", (70, 72, 34, 38))
+    trained = chain.fused()
+    torch.use_deterministic_algorithms(True)
+    try:
+        with torch.no_grad(), torch.profiler.profile() as profile:
+            inferred = chain.fused()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(map(torch.equal, trained, inferred))
+    assert {"conv_norm_moments", "conv_norm_clear"} & {event.name for event in profile.events()} == {
+        "conv_norm_moments"
+    }
+
+
+@pytest.mark.gpu
 def test_more_than_2_to_the_31_elements():
     if torch.cuda.mem_get_info()[0] < 24 << 30:
         pytest.skip("needs 24 GiB of free memory")

@@ -28,6 +28,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     });
   });
   sum_over_rows<2>(worker, moments, [&](int k, int slot, double sum) {
-    partials.at(worker.segment, worker.first_channel + slot, worker.part)[k] = sum;
+    double* const partial = partials.at(worker.segment, worker.first_channel + slot, kAtomic ? 0 : worker.part) + k;
+    if constexpr (kAtomic) {
+      atomicAdd(partial, sum);
+    } else {
+      *partial = sum;
+    }
   });
 }

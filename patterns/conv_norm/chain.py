@@ -1,6 +1,7 @@
 """`fusion::conv_norm`: takes a convolution's result through the stages, forward and backward, with the kernel ops."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +45,8 @@ def _forward(
             (stage, norm), extremes = pending.pop(0), None
             if stage.norm != "given":
                 updated = (None, None) if stage.momentum is None else (next(buffers), next(buffers))
-                mean, variance, picked = statistics_op(x, *norm, to_text([stage]), *updated)
+                text = to_text([replace(stage, ordered=keep or torch.are_deterministic_algorithms_enabled())])
+                mean, variance, picked = statistics_op(x, *norm, text, *updated)
                 norm, extremes = norm._replace(mean=mean, variance=variance), picked if stage.is_monotone else None
             saved.append(_Saved(x, extremes, norm))
             stage, source = saved[-1].pooled(stage)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -42,17 +43,23 @@ def statistics(
     window = stage.window if stage.is_monotone else (1, 1)
     plain = Stage(x.dtype, stage.norm, stage.groups, window=window, ceil_mode=stage.ceil_mode)
     its = layout.streaming(gpu, plain, x, layout.choose_pack(plain, [x]), covers=True)
-    partials = _partials(its, x, 2)
+    # Beside x and the extremes, a sum for each thread block would raise the peak of memory.
+    atomic = not stage.ordered and stage.norm == "batch" and plain.pools and its.parts > 1
+    parts = replace(its, parts=1) if atomic else its
+    partials = _partials(parts, x, 2)
+    clear = [Source(partials[0], partials[0].numel()).launch("clear", 1, _FINISHING_WARPS * WARP)] if atomic else []
     moments = Source.over(its, plain, x, Norm(weight=norm.weight), streams=plain.pools)
+    moments.define(kAtomic=atomic)
     moments.add(next(iter(extremes), None), *partials)
 
-    blocks, long_sums = _teams(its, stage, x)
+    blocks, long_sums = _teams(parts, stage, x)
     finish = Source(*partials)
     finish.norm("StageNorm", stage, x, Norm(norm.bias, mean, variance))
     finish.add(long_sums, stage.count(x) // stage.group_size(x))
     finish.values(RunningMean=running_mean, RunningVariance=running_variance)
     finish.add(float(stage.momentum or 0))
     return [
+        *clear,
         moments.launch("moments", its.blocks, its.threads),
         finish.launch("statistics", blocks, _FINISHING_WARPS * WARP),
     ]

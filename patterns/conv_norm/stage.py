@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +46,7 @@ class Stage:
     window: tuple[int, int] = (1, 1)  # and the pool's stride
     ceil_mode: bool = False
     after: Expression = IDENTITY
+    ordered: bool = True  # whether the moments must be summed in a fixed order
 
     @property
     def pools(self) -> bool:
@@ -86,15 +87,16 @@ class Stage:
 
 
 def to_text(stages: Sequence[Stage]) -> str:
-    return json.dumps([list(vars(stage).values()) for stage in stages], default=str)
+    return json.dumps([vars(stage) for stage in stages], default=str)
 
 
 @functools.lru_cache(maxsize=1024)
 def from_text(text: str) -> tuple[Stage, ...]:
-    parse = Expression.parse
+    parsers: dict[str, Callable[[Any], Any]] = {"dtype": DTYPES.__getitem__, "window": tuple}
+    parsers["before"] = parsers["after"] = Expression.parse
     return tuple(
-        Stage(DTYPES[dtype], norm, groups, eps, momentum, parse(before), pool, tuple(window), ceil_mode, parse(after))
-        for dtype, norm, groups, eps, momentum, before, pool, window, ceil_mode, after in json.loads(text)
+        Stage(**{name: parsers[name](x) if name in parsers else x for name, x in fields.items()})
+        for fields in json.loads(text)
     )
 
 
