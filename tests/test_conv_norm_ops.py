@@ -6,11 +6,11 @@ import random
 import pytest
 import torch
 from fusion_patterns.conv_norm.stage import Stage, to_text
-from stages import CHAINS, RELU, SILU, TANH, Chain, stage
+from stages import CHAINS, RELU, SILU, TANH, Chain, planned_launches, stage
 from support import DEVICE
 
 from fusion_backend import registry
-from fusion_backend.pattern import Expression
+from fusion_backend.pattern import Expression, Gpu
 
 registry.patterns()
 
@@ -174,14 +174,13 @@ def test_deterministic_mode_repeats_every_bit_of_inference():
     trained = chain.fused()
     torch.use_deterministic_algorithms(True)
     try:
-        with torch.no_grad(), torch.profiler.profile() as profile:
+        with torch.no_grad():
             inferred = chain.fused()
+            planned = planned_launches(Gpu.of(0), Chain(chain.stages, chain.x.shape, device="meta"))
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(map(torch.equal, trained, inferred))
-    assert {"conv_norm_moments", "conv_norm_clear"} & {event.name for event in profile.events()} == {
-        "conv_norm_moments"
-    }
+    assert planned[0].kernel.name == "conv_norm_moments"
 
 
 @pytest.mark.gpu
