@@ -1,10 +1,14 @@
 """All that a pattern is written with. docs/patterns.md explains it, and the built-in families use nothing else."""
 
+from .compiler.axes import Axis, atoms, extent
+from .compiler.element import Element
 from .compiler.formula import Form, Output, constant, either, formula, free, optional
 from .compiler.match import Match, Pattern
 from .compiler.network import Layer, Network, NetworkPattern, Value
+from .compiler.reader import ReaderPattern, Reading, Root
 from .compiler.sequence import Call, CallSequence, SequencePattern
 from .compiler.sizes import size_hint
+from .compiler.view import View
 from .expression.cuda import device_function
 from .expression.program import Expression
 from .expression.tracing import vjp
@@ -15,8 +19,10 @@ from .runtime.plan import Argument, Gpu, Launch
 __all__ = [
     "CUDA_TYPES",
     "Argument",
+    "Axis",
     "Call",
     "CallSequence",
+    "Element",
     "Expression",
     "Form",
     "Gpu",
@@ -28,12 +34,18 @@ __all__ = [
     "NetworkPattern",
     "Output",
     "Pattern",
+    "ReaderPattern",
+    "Reading",
+    "Root",
     "SequencePattern",
     "Value",
+    "View",
+    "atoms",
     "composite_op",
     "constant",
     "device_function",
     "either",
+    "extent",
     "formula",
     "free",
     "kernel_op",

@@ -10,6 +10,7 @@ from typing import Any
 import torch.compiler.config
 
 from .compiler.choose import AnyPattern
+from .compiler.reader import ReaderPattern
 from .runtime.cache import digest
 from .runtime.toolchain import source_folder
 
@@ -32,7 +33,8 @@ def fingerprint() -> str:
     """Changes with the code behind the ops, such as a backward formula, which PyTorch's caches do not see."""
     files = {*Path(__file__).parent.rglob("*.py"), *source_folder().rglob("*.cu*")}
     for pattern in patterns():
-        files.update(Path(inspect.getfile(pattern.rewrite)).parent.glob("*.py"))
+        code = pattern.read if isinstance(pattern, ReaderPattern) else pattern.rewrite
+        files.update(Path(inspect.getfile(code)).parent.glob("*.py"))
     return digest(path.read_bytes().hex() for path in sorted(files))
 
 

@@ -82,6 +82,11 @@ def reads_data_attribute(node: fx.Node) -> bool:
     return node.target is torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 
 
+def is_encoder_fast_path(target: Any) -> bool:
+    """Whether this is the one call that `nn.TransformerEncoderLayer` makes in eval mode without gradients."""
+    return target is torch._transformer_encoder_layer_fwd
+
+
 def is_numpy_arithmetic(target: Any) -> bool:
     """Whether this is how Dynamo calls a NumPy ufunc, scalar type, operator or `item`."""
     if isinstance(target, numpy_to_tensor_wrapper):

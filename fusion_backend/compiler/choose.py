@@ -18,13 +18,16 @@ from .network import NetworkPattern
 from .network_matcher import NetworkMatcher
 from .network_site import NetworkSite
 from .program import Program
+from .reader import ReaderPattern
+from .reader_matcher import ReaderMatcher
+from .reader_site import ReaderSite
 from .sequence import SequencePattern
 from .sequence_matcher import SequenceMatcher
 from .sequence_site import SequenceSite
 from .terms import Term, Terms
 
-AnyPattern = Pattern | NetworkPattern | SequencePattern
-AnySite = Site | NetworkSite | SequenceSite
+AnyPattern = Pattern | NetworkPattern | ReaderPattern | SequencePattern
+AnySite = Site | NetworkSite | ReaderSite | SequenceSite
 Veto = Callable[[AnySite], str]
 
 
@@ -38,12 +41,19 @@ class Choice:
 def choose(
     patterns: Sequence[AnyPattern], program: Program, schedule: Schedule, options: Options, veto: Veto
 ) -> Choice:
-    """Networks get what formulas leave, since layers are parts of those, and sequences come last.
+    """Readers come first, then formulas, then networks, whose layers are parts of those. Sequences come last.
 
     The sites to rewrite are scheduled.
     """
     terms = lift(program, schedule)
-    choice = _choose_largest([pattern for pattern in patterns if isinstance(pattern, Pattern)], terms, schedule, veto)
+    readers = ReaderMatcher(program, schedule, veto)
+    for pattern in patterns:
+        if isinstance(pattern, ReaderPattern):
+            readers.search(pattern, terms)
+    formulas = [pattern for pattern in patterns if isinstance(pattern, Pattern)]
+    read = frozenset(term for site in readers.taken if not readers.sites[site] for term in site.claims)
+    choice = _choose_largest(formulas, terms, schedule, veto, read)
+    choice.misses |= readers.misses
 
     def take(family: str, matcher: NetworkMatcher | SequenceMatcher) -> None:
         for site in matcher.sites():
@@ -52,10 +62,11 @@ def choose(
                 schedule.insert(site, site.after, site.before)
         choice.misses |= {(family, node): miss for node, miss in matcher.misses.items()}
 
+    choice.sites |= readers.sites.items()
     for pattern in patterns:
         if isinstance(pattern, NetworkPattern):
             wanted = not options.excludes(pattern.family)
-            earlier = [site for site in choice.sites if not isinstance(site, SequenceSite)]
+            earlier = [*readers.taken, *(site for site in choice.sites if isinstance(site, Site | NetworkSite))]
             rivals = [site for site in earlier if not (wanted and options.excludes(site.pattern.family))]
             take(pattern.family, NetworkMatcher(pattern, program, terms, schedule, _left_over(terms, rivals)))
     for pattern in patterns:
@@ -65,7 +76,7 @@ def choose(
     return choice
 
 
-def _left_over(terms: Terms, sites: Sequence[Site | NetworkSite]) -> set[Term]:
+def _left_over(terms: Terms, sites: Sequence[Site | NetworkSite | ReaderSite]) -> set[Term]:
     """The terms that the graph still computes once the sites are replaced."""
     claimed, read = {term for site in sites for term in site.claims}, {term for site in sites for term in site.reads}
     left: set[Term] = set()
@@ -75,10 +86,11 @@ def _left_over(terms: Terms, sites: Sequence[Site | NetworkSite]) -> set[Term]:
     return left
 
 
-def _choose_largest(patterns: Sequence[Pattern], terms: Terms, schedule: Schedule, veto: Veto) -> Choice:
+def _choose_largest(
+    patterns: Sequence[Pattern], terms: Terms, schedule: Schedule, veto: Veto, claimed: frozenset[Term]
+) -> Choice:
     """Keeps the largest matches, then matches again on what is left."""
-    choice, claimed = Choice(), frozenset[Term]()
-    pending = list(patterns)
+    choice, pending = Choice(), list(patterns)
     while pending:
         vetoes: dict[Site, str] = {}
         for pattern in pending:

@@ -12,11 +12,11 @@ from torch import fx
 
 from ..expression.program import constant
 from . import sizes
+from .axes import Axes, Axis, extent
 from .effects import Schedule, Slot
 from .formula import Formula
-from .products import Axes, Fit, role_names
+from .products import Fit, role_names
 from .terms import Holder, Indexed, Term
-from .unify import Axis
 from .vocabulary import ROUNDINGS
 
 
@@ -84,10 +84,6 @@ class Member(NamedTuple):
 
     def axes(self, labels: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         return tuple(labels[i] for i in self.rows), tuple(labels[i] for i in self.columns)
-
-
-def extent(axes: Axes) -> sizes.Size:
-    return math.prod(axis.size for axis in axes)
 
 
 class _Unreadable(Exception):

@@ -38,6 +38,8 @@ def written_arguments(node: fx.Node) -> list[Any]:
 def _is_sequenced(node: fx.Node) -> bool:
     """Random draws, and calls made for their effect alone such as assertions, keep their order."""
     op = aten_op(node.target)
+    if op is torch.ops.aten.scaled_dot_product_attention.default:
+        return bool(all_arguments(op, node.args, node.kwargs)[4] != 0)  # its dropout
     return op is not None and (torch.Tag.nondeterministic_seeded in op.tags or not schema(op).returns)
 
 

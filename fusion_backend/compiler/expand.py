@@ -6,6 +6,7 @@ drop hooks and flatten autocast; here they stay as Dynamo wrote them.
 
 import operator
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ..expression.functions import FUNCTIONS
 from ..torch_private import OpOverload, OpOverloadPacket, tree_leaves, tree_map, tree_map_only
 from . import sizes
 from .effects import has_effect
+from .fast_paths import written_out
 from .plain_calls import as_leaky_relu, is_idle_dropout, is_masked_fill
 from .program import Program, TensorFacts
 
@@ -230,14 +232,21 @@ class _Expander(fx.Interpreter):
             if is_masked_fill(node.target, positional):
                 positional[0].masked_fill_(*positional[1:])
                 return None
-            result = getattr(self, node.op)(node.target, positional, keywords)
+            result = getattr(self, node.op)(written_out(node.target) or node.target, positional, keywords)
             return tuple(result) if isinstance(result, tuple | list) else result
 
-        if key not in self._traces:
-            self._traces[key] = private.trace(
-                run, tree_map_only(Tensor, lambda x: TensorFacts.of(x).stand_in(), values)
-            )
-        return self._traces[key]
+        def traced(tracked: tuple[bool, ...] = ()) -> fx.Graph:
+            if (key, tracked) not in self._traces:
+                stand_ins = tree_map_only(Tensor, lambda x: TensorFacts.of(x).stand_in(), values)
+                for x in compress(stand_ins, tracked):
+                    x.requires_grad_()
+                self._traces[key, tracked] = private.trace(run, stand_ins)
+            return self._traces[key, tracked]
+
+        # Which kernel attention takes, and so the strides that later views rely on, depends on what needs a gradient.
+        if traced().find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+            return traced(tuple(isinstance(x, Tensor) and x.requires_grad for x in values))
+        return traced()
 
     def _replay(self, source: fx.Node, trace: fx.Graph, inputs: Sequence[fx.Node]) -> Any:
         copies = dict(zip(trace.find_nodes(op="placeholder"), inputs, strict=True))

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from . import sizes
+from .axes import Axis
 from .program import TensorFacts
 from .terms import Holder
-from .unify import Axis
 
 # An axis for each dim of a tensor, or None where it has size 1.
 Labels = Sequence[Axis | None]

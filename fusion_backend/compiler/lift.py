@@ -9,9 +9,9 @@ from torch import fx
 
 from ..expression.functions import all_arguments
 from ..torch_private import OpOverload, reads_data_attribute
-from . import sizes
+from . import row_ops, sizes  # noqa: F401  (row_ops registers its rules)
 from .effects import Schedule, has_effect, live_nodes
-from .program import Program, TensorFacts
+from .program import Program, TensorFacts, aten_name
 from .terms import Holder, Indexed, Term, Terms
 from .vocabulary import Call, Value, translate
 
@@ -52,9 +52,9 @@ class _Lifter:
                     term.differentiated |= not _gives_indices(node, facts)
 
     def _is_split(self, node: fx.Node) -> bool:
-        """Such a node gives several views. Each is lifted at its getitem."""
+        """Such a node gives several tensors of its first argument. Each is lifted at its getitem."""
         names = ("chunk", "split", "split_with_sizes", "unbind")
-        return isinstance(node.target, OpOverload) and node.target.overloadpacket.__name__ in names
+        return aten_name(node.target) in names or node.target is torch.ops.aten.max.dim
 
     def _as_call(self, node: fx.Node) -> Call | None:
         facts, called, piece = self._program.tensor(node), node, None

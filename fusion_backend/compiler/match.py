@@ -12,13 +12,13 @@ from torch import Tensor, fx
 
 from ..expression.program import Expression
 from . import sizes
+from .axes import Axis
 from .effects import Schedule
 from .formula import Formula
 from .program import describe, source_of
 from .steps import Step
 from .terms import Holder, Indexed, Term
 from .totals import Total, find_total
-from .unify import Axis
 
 
 @dataclass(frozen=True)

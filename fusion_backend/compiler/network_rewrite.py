@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor, fx
 
-from ..torch_private import untracked_view
 from . import layout, sizes
+from .axes import Axis
 from .draft import Read
 from .network_site import NetworkSite
 from .terms import Term
-from .unify import Axis
 from .writer import Writer, Written
 
 
@@ -49,15 +48,7 @@ class NetworkReplacement:
             tensor = layout.align(tensor, labels, layout.labels_of(holder, axes))
             if self._site.tracked and not holder.facts.requires_grad:
                 tensor = tensor.detach()
-            tensor = layout.conform(tensor, holder.facts)
-            # The model's tensors share no memory with each other, or with what the replacement saves.
-            if len(term.producers) > 1 or self._writer.is_written_later(holder):
-                return [tensor.clone()]
-            # AOTAutograd rebuilds outputs that share memory by replaying views, and would replay ours too.
-            if self._writer.is_returned_twice(holder):
-                return [tensor.clone()]
-            # The model's tensor was no view, and autograd is stricter with views.
-            return [tensor if tensor is result else untracked_view(tensor)]
+            return [self._writer.standalone(layout.conform(tensor, holder.facts), result, holder, term.producers)]
 
         self._writer.replace(node, *self._writer.splice(finish, [self._results[term]], node, term.sizes))
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from . import sizes
+from .axes import Axes, Axis
 from .formula import Formula
 from .steps import between
 from .terms import Indexed, Term, Terms
-from .unify import Axis, Binding, Unifier
-
-Axes = tuple[Axis, ...]
+from .unify import Binding, Unifier
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,15 @@ class Fit:
         return min((term.dtype for term in self.inner), key=lambda dtype: dtype.itemsize)
 
     def precision(self, device: torch.device) -> str:
-        matmul = self.output.term.matrix_product and self.dtype == torch.float32 and device.type == "cuda"
-        if matmul and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            return "tf32"
-        return str(self.dtype).removeprefix("torch.")
+        return precision_of(self.output.term, self.dtype, device)
+
+
+def precision_of(product: Term, dtype: torch.dtype, device: torch.device) -> str:
+    """How the model multiplies, if it does so in `dtype`."""
+    matmul = product.matrix_product and dtype == torch.float32 and device.type == "cuda"
+    if matmul and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "tf32"
+    return str(dtype).removeprefix("torch.")
 
 
 def role_names(formula: Formula) -> tuple[str, str, str]:

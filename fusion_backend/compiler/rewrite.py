@@ -12,12 +12,19 @@ from .match import Site
 from .network_rewrite import NetworkReplacement
 from .network_site import NetworkSite
 from .program import Program
+from .reader_rewrite import ReaderReplacement
+from .reader_site import ReaderSite
 from .sequence_rewrite import SequenceReplacement
 from .sequence_site import SequenceSite
 from .site_rewrite import Replacement
 from .writer import Writer
 
-_REPLACEMENTS: dict[type, Any] = {Site: Replacement, NetworkSite: NetworkReplacement, SequenceSite: SequenceReplacement}
+_REPLACEMENTS: dict[type, Any] = {
+    Site: Replacement,
+    ReaderSite: ReaderReplacement,
+    NetworkSite: NetworkReplacement,
+    SequenceSite: SequenceReplacement,
+}
 
 
 def rewrite(program: Program, schedule: Schedule, sites: Sequence[AnySite]) -> fx.Graph:

@@ -6,11 +6,12 @@ from typing import Any
 from torch import Tensor, fx
 
 from . import layout
+from .axes import Axis
 from .formula import Capture, Form, Free
 from .match import Feed, Site
 from .sizes import Size
 from .terms import Term
-from .unify import Axis, Binding
+from .unify import Binding
 from .writer import Writer, Written
 
 

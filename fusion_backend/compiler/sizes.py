@@ -49,3 +49,16 @@ def size_hint(size: Size) -> int:
 def real_dims(shape: Sequence[Size]) -> tuple[int, ...]:
     """The dims whose size is not 1, counted from the end, so that broadcasting keeps their numbers."""
     return tuple(dim for dim in range(-len(shape), 0) if not equal(shape[dim], 1))
+
+
+def at_most(a: Size, b: Size) -> bool:
+    """Whether a <= b on every call."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a <= b
+    return bool(sympy.expand(symbolic(b) - symbolic(a)).is_nonnegative)
+
+
+def quotient(a: Size, b: Size) -> Size | None:
+    """a / b, if that is a whole number on every call."""
+    whole = simplified(a // b)
+    return whole if equal(whole * b, a) else None

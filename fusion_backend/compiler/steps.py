@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 
+from .axes import Axis
 from .formula import Capture, Constant, Either, Form, Formula, Free
 from .program import describe
 from .terms import Indexed, Term, Terms
-from .unify import MAX_EXPRESSION, Axis, Binding, Unifier, arrangements
+from .unify import MAX_EXPRESSION, Binding, Unifier, arrangements
 
 # Fits of the first output that are tried at one place, before giving up on it.
 _MAX_FITS = 8

@@ -4,7 +4,8 @@ A term is a function of some axes. It has no axes of size 1 and none that it is 
 and their order carries no meaning. So transposes, unsqueezes and expands leave no trace, and `z @ w`,
 `F.linear(z, w[None])` and `(w * z).sum(-1)` are all the sum of a product. Equal terms are one object.
 
-Ops: "leaf" (anything unknown), "const", "sum", "stack", "cat", "slice", "reshape", and the pointwise ones.
+Ops: "leaf" (anything unknown), "const", "sum", "stack", "cat", "slice", "reshape", "broadcast_reshape", the pointwise
+ones, and those of row_ops.py.
 """
 
 from __future__ import annotations
@@ -125,15 +126,27 @@ class Terms:
         term = self.make(op, [x.relabelled(position) for x in operands], list(axes.values()), dtype, detail)
         return Indexed(term, tuple(axes))
 
-    def sum(self, operand: Indexed, over: Sequence[Any], dtype: torch.dtype) -> Indexed:
-        """Sums over those of the operand's axes that are in `over`."""
+    def sum(self, operand: Indexed, over: Sequence[Any], dtype: torch.dtype, op: str = "sum") -> Indexed:
+        """Sums, or reduces with another op, over those of the operand's axes that are in `over`."""
         axes = _axes_of([operand])
         kept, summed = [axis for axis in axes if axis not in over], [axis for axis in axes if axis in over]
         if not summed:
             return operand
         inner = operand.relabelled({axis: i for i, axis in enumerate(kept + summed)})
-        term = self.make("sum", [inner], [axes[a] for a in kept], dtype, summed=[axes[a] for a in summed])
+        term = self.make(op, [inner], [axes[a] for a in kept], dtype, summed=[axes[a] for a in summed])
         return Indexed(term, tuple(kept))
+
+    def along(
+        self, op: str, operands: Sequence[Indexed], over: Sequence[Any], dtype: torch.dtype, detail: Hashable
+    ) -> Indexed:
+        """An op that mixes values along some axes, which come first. The term's detail starts with their number."""
+        own = _axes_of(operands)
+        axes = {axis: own[axis] for axis in over} | own
+        position = {label: i for i, label in enumerate(axes)}
+        term = self.make(
+            op, [x.relabelled(position) for x in operands], list(axes.values()), dtype, (len(over), detail)
+        )
+        return Indexed(term, tuple(axes))
 
     def stack(self, operands: Sequence[Indexed], axis: Any, dtype: torch.dtype) -> Indexed:
         axes = {axis: len(operands), **_axes_of(operands)}

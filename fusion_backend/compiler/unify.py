@@ -10,17 +10,13 @@ from typing import Any
 from ..expression.functions import COMMUTATIVE, FUNCTIONS
 from ..expression.program import Builder, Expression, Operand
 from . import sizes
+from .axes import Axis
 from .formula import Apply, Capture, Constant, Either, Form, Free, Literal, Sum
 from .program import describe
 from .terms import Indexed, Term, Terms
 
 # Bounds the search for a free expression, and the code that is printed for it.
 MAX_EXPRESSION = 128
-
-
-@dataclass(frozen=True, eq=False)
-class Axis:
-    size: sizes.Size
 
 
 @dataclass(frozen=True)

@@ -67,17 +67,17 @@ _RULES: dict[str, _Rule] = {}
 
 def translate(terms: Terms, call: Call) -> Indexed | None:
     """The term for the call's result, or None if there is no way to say it."""
-    rule = _RULES.get(call.name, _pointwise)
+    its_rule = _RULES.get(call.name, pointwise)
     dtypes = [value.facts.dtype for value in call.values() if value.indexed.term.op != "const"]
-    if rule is _fill or all(dtype in _DTYPES for dtype in (call.result.dtype, *dtypes)):
-        return rule(terms, call)
+    if its_rule is _fill or all(dtype in _DTYPES for dtype in (call.result.dtype, *dtypes)):
+        return its_rule(terms, call)
     return None
 
 
-def _rule(names: str) -> Callable[[_Rule], _Rule]:
-    def register(rule: _Rule) -> _Rule:
-        _RULES.update(dict.fromkeys(names.split(), rule))
-        return rule
+def rule(names: str) -> Callable[[_Rule], _Rule]:
+    def register(function: _Rule) -> _Rule:
+        _RULES.update(dict.fromkeys(names.split(), function))
+        return function
 
     return register
 
@@ -95,7 +95,7 @@ def _is_constant(x: Indexed, value: float) -> bool:
     return x.term.op == "const" and float(x.term.detail) == value
 
 
-def _apply(terms: Terms, dtype: torch.dtype, name: str, *operands: Any) -> Indexed:
+def apply_function(terms: Terms, dtype: torch.dtype, name: str, *operands: Any) -> Indexed:
     given = [x.indexed if isinstance(x, Value) else terms.const(x) if _is_number(x) else x for x in operands]
     for side, neutral in ((0, {"add": 0, "mul": 1}), (1, {"add": 0, "sub": 0, "mul": 1, "div": 1})):
         if name in neutral and _is_constant(given[side], neutral[name]) and given[1 - side].term.dtype != torch.bool:
@@ -106,25 +106,25 @@ def _apply(terms: Terms, dtype: torch.dtype, name: str, *operands: Any) -> Index
 # ---- Pointwise ops and constants
 
 
-def _pointwise(terms: Terms, call: Call) -> Indexed | None:
+def pointwise(terms: Terms, call: Call) -> Indexed | None:
     if any(isinstance(x, torch.SymInt | complex) for x in call.arguments):
         return None
     dtype = call.result.dtype
     arguments = [_as_number(x) for x in call.arguments]
-    spelled = spell(call.name, arguments, dtype == torch.bool, functools.partial(_apply, terms, dtype))
+    spelled = spell(call.name, arguments, dtype == torch.bool, functools.partial(apply_function, terms, dtype))
     if spelled is None and torch.Tag.pointwise in call.op.tags:
         return terms.pointwise("unknown", [value.indexed for value in call.values()], dtype, terms.node)
     return spelled
 
 
-@_rule("prelu")
+@rule("prelu")
 def _prelu(terms: Terms, call: Call) -> Indexed | None:
     """The slopes run along the second dim."""
     x, slopes = call.arguments
-    return _apply(terms, call.result.dtype, "prelu", x, slopes.indexed.relabelled({-1: 1 - x.rank}))
+    return apply_function(terms, call.result.dtype, "prelu", x, slopes.indexed.relabelled({-1: 1 - x.rank}))
 
 
-@_rule("zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor")
+@rule("zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor")
 def _fill(terms: Terms, call: Call) -> Indexed | None:
     value = 0 if "zeros" in call.name else 1 if "ones" in call.name else call.get("fill_value", call.get("s"))
     dtype = call.result.dtype
@@ -136,10 +136,10 @@ def _fill(terms: Terms, call: Call) -> Indexed | None:
     if torch.finfo(dtype).max < abs(value) < math.inf:
         return None
     rounding = ROUNDINGS.get(dtype) if value not in (0, 1) else None
-    return _apply(terms, dtype, rounding, value) if rounding else terms.const(value)
+    return apply_function(terms, dtype, rounding, value) if rounding else terms.const(value)
 
 
-@_rule("to _to_copy type_as")
+@rule("to _to_copy type_as")
 def _cast(terms: Terms, call: Call) -> Indexed | None:
     x, target = call.arguments[0], call.result.dtype
     if x.indexed.term.op == "const" and target in (x.facts.dtype, torch.float32):
@@ -147,28 +147,28 @@ def _cast(terms: Terms, call: Call) -> Indexed | None:
     if x.facts.device != call.result.device:
         return None
     if x.facts.dtype == torch.bool:
-        return x.indexed if target == torch.bool else _apply(terms, target, "real", x)
+        return x.indexed if target == torch.bool else apply_function(terms, target, "real", x)
     if target == x.facts.dtype or (target == torch.float32 and x.facts.dtype in ROUNDINGS):
         return x.indexed
-    return _apply(terms, target, ROUNDINGS[target], x) if target in ROUNDINGS else None
+    return apply_function(terms, target, ROUNDINGS[target], x) if target in ROUNDINGS else None
 
 
 # ---- Views
 
 
-@_rule("alias broadcast_to clone contiguous expand expand_as positive")
+@rule("alias broadcast_to clone contiguous expand expand_as positive")
 def _same(terms: Terms, call: Call) -> Indexed | None:
     return call.arguments[0].indexed
 
 
-@_rule("repeat tile")
+@rule("repeat tile")
 def _repeat(terms: Terms, call: Call) -> Indexed | None:
     x = call.arguments[0]
     broadcast = all(sizes.equal(x.facts.shape[dim], call.result.shape[dim]) for dim in x.indexed.axes)
     return x.indexed if broadcast else None
 
 
-@_rule("permute numpy_T t mT transpose swapaxes swapdims movedim moveaxis")
+@rule("permute numpy_T t mT transpose swapaxes swapdims movedim moveaxis")
 def _permute(terms: Terms, call: Call) -> Indexed | None:
     x, *arguments = call.arguments
     order = list(range(-x.rank, 0))
@@ -186,26 +186,31 @@ def _permute(terms: Terms, call: Call) -> Indexed | None:
     return x.indexed.relabelled({dim: i - x.rank for i, dim in enumerate(order)})
 
 
-@_rule("view view_as _unsafe_view reshape reshape_as flatten unflatten ravel squeeze unsqueeze")
+@rule("view view_as _unsafe_view reshape reshape_as flatten unflatten ravel squeeze unsqueeze")
 def _reshape(terms: Terms, call: Call) -> Indexed | None:
-    x, shape = call.arguments[0], call.result.shape
-    if x.facts.dtype != call.result.dtype:
-        return None
-    old, new = sizes.real_dims(x.facts.shape), sizes.real_dims(shape)
-    target = [shape[dim] for dim in new]
-    if sizes.all_equal([x.facts.shape[dim] for dim in old], target):
-        return x.indexed.relabelled(dict(zip(old, new, strict=True)))
-    if len(x.indexed.axes) != len(old):
-        return None if x.indexed.axes else x.indexed
-    base = x.indexed.relabelled({dim: i for i, dim in enumerate(old)})
+    x = call.arguments[0]
+    return reshaped(terms, x.indexed, x.facts.shape, call.result.shape) if x.facts.dtype == call.result.dtype else None
+
+
+def reshaped(terms: Terms, x: Indexed, given: Sequence[sizes.Size], shape: Sequence[sizes.Size]) -> Indexed:
+    """A "broadcast_reshape" has an operand that lacks some axes. The sizes of all of them stand as its summed ones."""
+    old, new = sizes.real_dims(given), sizes.real_dims(shape)
+    source, target = [given[dim] for dim in old], [shape[dim] for dim in new]
+    if sizes.all_equal(source, target) or not x.axes:
+        return x.relabelled(dict(zip(old, new, strict=False)))
+    base = x.relabelled({dim: i for i, dim in enumerate(old)})
+    detail = tuple(map(sizes.symbolic, target))
+    if len(x.axes) != len(old):
+        both = detail, tuple(map(sizes.symbolic, source))
+        return Indexed(terms.make("broadcast_reshape", [base], target, base.term.dtype, both, source), new)
     if base.term.op == "reshape" and base.axes == tuple(range(len(old))):
         base = base.term.operands[0]
         if sizes.all_equal([size for _, size in sorted(zip(base.axes, base.term.sizes, strict=True))], target):
             return base.relabelled(new)
-    return Indexed(terms.make("reshape", [base], target, base.term.dtype, tuple(map(sizes.symbolic, target))), new)
+    return Indexed(terms.make("reshape", [base], target, base.term.dtype, detail), new)
 
 
-@_rule("select slice narrow chunk split split_with_sizes unbind")
+@rule("select slice narrow chunk split split_with_sizes unbind")
 def _slice(terms: Terms, call: Call) -> Indexed | None:
     """A "slice" has the detail (axis, start, step, length). It lacks that axis if the length is 1."""
     x = call.arguments[0]
@@ -228,7 +233,7 @@ def _slice(terms: Terms, call: Call) -> Indexed | None:
     return Indexed(piece, tuple(kept[axes[i]] for i in remaining))
 
 
-@_rule("stack cat concat concatenate hstack vstack row_stack dstack column_stack")
+@rule("stack cat concat concatenate hstack vstack row_stack dstack column_stack")
 def _join(terms: Terms, call: Call) -> Indexed | None:
     """Pieces of one dtype that all have length 1 make a "stack", and others a "cat"."""
     pieces, dtype, dims = call.arguments[0], call.result.dtype, list(range(-call.rank, 0))
@@ -258,7 +263,7 @@ def _join(terms: Terms, call: Call) -> Indexed | None:
 
 def _sum(terms: Terms, x: Indexed, over: Sequence[Hashable], dtype: torch.dtype) -> Indexed:
     if x.term.op == "stack" and x.axes[0] in over:
-        x = functools.reduce(functools.partial(_apply, terms, dtype, "add"), x.operands())
+        x = functools.reduce(functools.partial(apply_function, terms, dtype, "add"), x.operands())
     return terms.sum(x, over, dtype)
 
 
@@ -281,7 +286,7 @@ def _contract(
     return total.relabelled({label: i - len(result) for i, label in enumerate(result)})
 
 
-@_rule("sum mean norm linalg_norm linalg_vector_norm frobenius_norm")
+@rule("sum mean norm linalg_norm linalg_vector_norm frobenius_norm")
 def _reduce(terms: Terms, call: Call) -> Indexed | None:
     x, dims, dtype = call.arguments[0], call.get("dim"), call.result.dtype
     if x.facts.dtype.itemsize > dtype.itemsize or x.facts.dtype == torch.bool:
@@ -295,12 +300,12 @@ def _reduce(terms: Terms, call: Call) -> Indexed | None:
         squares = (
             _contract(terms, call, [(x, labels)] * 2, result) if order in (None, 2, "fro") and not spectral else None
         )
-        return squares and _apply(terms, dtype, "norm_root", squares)
+        return squares and apply_function(terms, dtype, "norm_root", squares)
     total = _contract(terms, call, [(x, labels)], result)
     if total is None or call.name == "sum":
         return total
     count = math.prod(x.facts.shape[dim] for dim in reduced)
-    return _apply(terms, dtype, "div", total, count) if isinstance(count, int) else None
+    return apply_function(terms, dtype, "div", total, count) if isinstance(count, int) else None
 
 
 def _batch(rank: int) -> list[Hashable]:
@@ -324,18 +329,22 @@ def _product(terms: Terms, call: Call, kind: str, a: Value, b: Value) -> Indexed
     return _contract(terms, call, [(a, left), (b, right)], result)
 
 
-@_rule("matmul linalg_matmul mm bmm mv dot vdot inner outer ger linear")
+@rule("matmul linalg_matmul mm bmm mv dot vdot inner outer ger linear")
 def _matmul(terms: Terms, call: Call) -> Indexed | None:
     if call.op.__name__.endswith(".dtype"):
         return None
     product, bias = _product(terms, call, call.name, *call.arguments[:2]), call.get("bias")
-    return product and (_apply(terms, call.result.dtype, "add", product, bias) if bias else product)
+    return product and (apply_function(terms, call.result.dtype, "add", product, bias) if bias else product)
 
 
-@_rule("addmm addmv baddbmm addr")
+@rule("addmm addmv baddbmm addr")
 def _addmm(terms: Terms, call: Call) -> Indexed | None:
     base, a, b = call.arguments[:3]
-    beta, alpha, apply = call.get("beta"), call.get("alpha"), functools.partial(_apply, terms, call.result.dtype)
+    beta, alpha, apply = (
+        call.get("beta"),
+        call.get("alpha"),
+        functools.partial(apply_function, terms, call.result.dtype),
+    )
     # With beta 0, the addend's NaNs are ignored, and yet it gets a gradient of zeros.
     if not (_is_number(alpha) and _is_number(beta) and alpha) or (beta == 0 and base.facts.requires_grad):
         return None
@@ -345,14 +354,14 @@ def _addmm(terms: Terms, call: Call) -> Indexed | None:
     return product and apply("add", apply("mul", base, beta), apply("mul", product, alpha))
 
 
-@_rule("linalg_vecdot")
+@rule("linalg_vecdot")
 def _vecdot(terms: Terms, call: Call) -> Indexed | None:
     a, b, dim = call.arguments
     labels = _batch(max(a.rank, b.rank))
     return _contract(terms, call, [(a, _batch(a.rank)), (b, _batch(b.rank))], [x for x in labels if x != labels[dim]])
 
 
-@_rule("tensordot")
+@rule("tensordot")
 def _tensordot(terms: Terms, call: Call) -> Indexed | None:
     a, b, dims_a, dims_b = call.arguments
     left: list[Hashable] = [("a", i) for i in range(a.rank)]
@@ -363,7 +372,7 @@ def _tensordot(terms: Terms, call: Call) -> Indexed | None:
     return _contract(terms, call, [(a, left), (b, right)], result)
 
 
-@_rule("einsum")
+@rule("einsum")
 def _einsum(terms: Terms, call: Call) -> Indexed | None:
     equation, operands = call.arguments[0].replace(" ", ""), call.arguments[1]
     inputs, arrow, output = equation.partition("->")

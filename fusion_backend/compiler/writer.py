@@ -69,9 +69,16 @@ class Writer:
     def is_written_later(self, holder: Holder) -> bool:
         return len(self._schedule.writes[holder.facts.storage]) > holder.version
 
-    def is_returned_twice(self, holder: Holder) -> bool:
-        """Whether several different outputs of the graph are in the tensor's memory."""
-        return self._returned[holder.facts.storage] > 1
+    def standalone(self, tensor: Tensor, result: Tensor, holder: Holder, replaced: Sequence[Holder]) -> Tensor:
+        """`tensor`, made from a replacement's `result`, fit to stand for one of the `replaced`. This is traced."""
+        # The model's tensors share no memory with each other, or with what the replacement saves.
+        if len(replaced) > 1 or self.is_written_later(holder):
+            return tensor.clone()
+        # AOTAutograd rebuilds outputs that share memory by replaying views, and would replay ours too.
+        if self._returned[holder.facts.storage] > 1:
+            return tensor.clone()
+        # The model's tensor was no view, and autograd is stricter with views.
+        return tensor if tensor is result else private.untracked_view(tensor)
 
     def splice(
         self,

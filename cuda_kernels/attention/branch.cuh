@@ -1,0 +1,147 @@
+// A sublayer's two products, in either pass: one expands the width to the middle's columns, and one contracts them.
+//
+// The units pass in chunks that fit in shared memory, and a cluster deals those to its thread blocks. A product's
+// columns are dealt to the warps. Each weight is used by one warp only, so it goes from L2 straight to registers.
+#pragma once
+
+#include "attention/rows.cuh"
+
+template <class S, bool Backward, bool Expands>
+struct Product {
+  static constexpr bool kInner = Expands != Backward;
+  using Slot = typename S::template Slot<kInner>;
+  static constexpr int kDepth = Expands ? kWidthBlocks : S::kChunk * Slot::kPerUnit;
+  static constexpr int kRound = ceil_div(kDepth, ceil_div(kDepth, kAhead));
+
+  __device__ static auto request(const S& layer, int chunk, int n, int k) {
+    const Slot slot(chunk, Expands ? n : k);
+    if constexpr (kInner) {
+      return layer.inner[slot.part].template request<!Expands, S::kRagged>(slot.row, slot.size, Expands ? k : n);
+    } else {
+      return layer.outer.template request<!Expands, S::kRagged>(slot.row, slot.size, Expands ? k : n);
+    }
+  }
+
+  const S& layer;
+  int chunk;
+  decltype(request(layer, 0, 0, 0)) pending[kRound];
+
+  __device__ Product(const S& layer) : layer(layer) {}
+
+  __device__ int columns() const { return Expands ? S::units(chunk) * Slot::kPerUnit : kWidthBlocks; }
+  __device__ int depth() const { return Expands ? kWidthBlocks : S::units(chunk) * Slot::kPerUnit; }
+
+  // Asks for the first weights, well before the other factor is ready.
+  __device__ void start(int next) {
+    chunk = next;
+    if (chunk >= S::kChunks || warp() >= columns()) return;
+    repeat<kRound>([&](int k) {
+      if (k < depth()) pending[k] = request(layer, chunk, warp(), k);
+    });
+  }
+
+  // For each of the warp's columns, `open(n)` issues the epilogue's loads, and gives the epilogue (m, block).
+  template <class Left, class Open>
+  __device__ void run(Left left, Open open) {
+#pragma unroll 1
+    for (int n = warp(); n < columns(); n += kWarps) {
+      const auto epilogue = open(n);
+      Tile<float, kRowBlocks, 1> sums = {};
+#pragma unroll 1
+      for (int first = 0; first < depth(); first += kRound) {
+        const bool ends = first + kRound >= depth();
+        const int next_column = ends ? n + kWarps : n, next = ends ? 0 : first + kRound;
+        const auto within = [&](int k) { return (kDepth % kRound == 0 && depth() == kDepth) || k < depth(); };
+        repeat<kRound>([&](int i) {
+          if (within(first + i)) {
+            multiply_add<Precision>(
+                sums, [&](int m) { return left.load(m, first + i); }, [&](int) { return pending[i].get(); });
+          }
+          if (next_column < columns() && within(next + i)) pending[i] = request(layer, chunk, next_column, next + i);
+        });
+      }
+      repeat<kRowBlocks>([&](int m) { epilogue(m, sums.at[m][0]); });
+    }
+  }
+};
+
+template <class S, bool Backward>
+struct Branch {
+  using Expand = Product<S, Backward, true>;
+  using Contract = Product<S, Backward, false>;
+  using Core = Attend<typename S::CorePrecision, kGroupBlocks, kGroupBlocks, S::kBlocks, S::kBlocks, S::kSoftmax>;
+
+  // A chunk of what the second product reads, and of what attention reads before that.
+  static constexpr int kPlainAt = kMiddleAt + kRowBlocks * Contract::kDepth * kBlock * kBlock * sizeof(Precision);
+  using Factors = Shared<Precision, kMiddleAt, Contract::kDepth>;
+  using Plain = Shared<typename S::CoreInput, kPlainAt, S::kChunk * Expand::Slot::kPerUnit>;
+
+  Expand expand;
+
+  __device__ Branch(const S& layer) : expand(layer) { expand.start(Team::rank()); }
+
+  // Takes the published rows to partial results, and arrives at the barrier after which those can be read.
+  //
+  // `open(chunk, n)` is the first product's. `attend(core, chunk, unit, group, inputs)` takes `Plain` to `Factors`.
+  template <class Open, class F>
+  __device__ void run(const Rows& rows, Open open, F attend) {
+    const S& layer = expand.layer;
+#pragma unroll 1
+    for (int chunk = Team::rank(); chunk < S::kChunks; chunk += kCluster) {
+      const bool later = S::kChunks > kCluster && chunk >= kCluster;
+      Contract contract(layer);
+      if (!S::kAttends || !Backward) contract.start(chunk);
+      if (later) __syncthreads();
+      expand.run(Input(), [&](int n) { return open(chunk, n); });
+      if constexpr (S::kAttends) {
+        __syncthreads();
+#pragma unroll 1
+        for (int task = warp(); task < S::units(chunk) * kGroups; task += kWarps) {
+          const int unit = task / kGroups, group = task % kGroups;
+          attend(Core{kTokens, kTokens, rows.sequences(group)}, chunk, unit, group, inputs(rows, chunk, unit, group));
+        }
+        if (Backward) contract.start(chunk);  // the derivative needs the registers
+      }
+      if (S::kChunks > kCluster) expand.start(chunk + kCluster);
+      __syncthreads();
+      contract.run(Factors(), [&](int n) {
+        return [=](int m, Block<float> sum) {
+          if (later) sum += Rows::partials(m).load(0, n);
+          Rows::partials(m).store(0, n, sum);
+        };
+      });
+      if (S::kChunks <= kCluster) break;
+    }
+    Team::arrive();
+  }
+
+ private:
+  __device__ auto inputs(const Rows& rows, int chunk, int unit, int group) const {
+    return [=, &layer = expand.layer](int m, int h, int query, int key, float product) {
+      const i64 sequence = rows.first_sequence(group) + (m * kBlock + lane_row() + h) / kTokens;
+      const Place<2> place = {{unsigned(min(sequence, rows.batch - 1)), unsigned(chunk * S::kChunk + unit)}};
+      return layer.operands.inputs(place, query, key, product);
+    };
+  }
+};
+
+// A layer is attention, and then a feed-forward block unless `kSublayers` is 1. Those that it lacks are never read.
+struct Layer {
+  Sublayer<Attention> attention;
+  Sublayer<FeedForward> feed_forward;
+
+  __device__ const auto& last() const {
+    if constexpr (kSublayers == 1) {
+      return attention;
+    } else {
+      return feed_forward;
+    }
+  }
+};
+
+struct Encoder {
+  Rows rows;
+  Source source;
+  Target target;
+  Layer layers[kLayers];
+};

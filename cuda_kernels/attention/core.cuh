@@ -1,0 +1,60 @@
+// What the two passes of the attention core share. A warp takes as many sequences as fill its blocks of rows.
+#pragma once
+
+#include "attention/attend.cuh"
+#include "attention/batched.cuh"
+
+#include "config.h"
+
+constexpr int kWarps = 4;
+
+using Core = Attend<Precision, kQueryBlocks, kKeyBlocks, blocks_in(kSize), blocks_in(kValueSize), kSoftmax>;
+
+struct Problem {
+  Batch<kDims> batch;
+  i64 queries, keys, per_warp;
+  Query q;
+  Key k;
+  Value v;
+  ScoreOperands operands;
+
+  __device__ i64 first() const { return (i64(blockIdx.x) * kWarps + threadIdx.x / kWarpSize) * per_warp; }
+  __device__ Core core() const { return {int(queries), int(keys), int(min(per_warp, batch.count - first()))}; }
+};
+
+// Where a lane's rows lie, among the queries or among the keys.
+template <int Blocks>
+struct Tokens {
+  Place<kDims> places[Blocks][2];
+  int tokens[Blocks][2], rows;
+
+  __device__ Tokens(const Problem& problem, int each, int count) : rows(each * count) {
+    repeat<Blocks, 2>([&](int m, int h) {
+      const unsigned row = m * kBlock + lane_row() + h, sequence = row / unsigned(each);
+      places[m][h] = problem.batch.place(problem.first() + min(int(sequence), count - 1));
+      tokens[m][h] = row - sequence * each;
+    });
+  }
+
+  template <int Columns, class T, int Pack>
+  __device__ auto of(const Batched<T, kDims, Pack>& x) const {
+    return array<Blocks>([&](int m) {
+      const i64 first = x.offset(places[m][0], tokens[m][0]), step = x.offset(places[m][1], tokens[m][1]) - first;
+      return lane_rows<Columns, Pack>(x.data + first, step, rows - m * kBlock, x.column_stride);
+    });
+  }
+
+  template <int Columns, class X>
+  __device__ auto source(const X& x) const {
+    return [blocks = of<Columns>(x)](int m, int d) { return blocks[m].load(0, d); };
+  }
+
+  template <int Columns, class X>
+  __device__ auto sink(const X& x) const {
+    return [blocks = of<Columns>(x)](int m, int d, const Block<float>& block) { blocks[m].store(0, d, block); };
+  }
+
+  __device__ auto inputs(const Problem& problem) const {
+    return [&](int m, int h, int query, int key, float x) { return problem.operands.inputs(places[m][h], query, key, x); };
+  }
+};

@@ -1,0 +1,98 @@
+// Takes the gradient of a tile of sequences back through a stack of encoder layers.
+//
+// For the parameters' gradients, it writes the factors and terms that are then summed over the rows.
+#include "attention/branch.cuh"
+
+template <class S>
+struct Norm {
+  Row::Part gain;
+  Rows::Parts x;
+
+  __device__ Norm(const Rows& rows, const S& layer, NormAt at) : gain(Row::parameter(layer.gain, 1.0f)) {
+    if (S::kNorm == at) x = rows.load(layer.norm_input);
+  }
+
+  __device__ Rows::Parts operator()(const Rows& rows, const S& layer, const Rows::Parts& grad) const {
+    Rows::Parts terms, result;
+    Rows::each([&](int i) {
+      const Row::Standardised norm(x[i], S::kEps);
+      terms[i] = norm.grad_gain(grad[i]);
+      result[i] = norm.grad_input(grad[i], gain);
+    });
+    rows.store(layer.gain_terms, terms);
+    rows.store(layer.shift_terms, grad);
+    return result;
+  }
+};
+
+// Adds the gradient that came through the branch, once its partial results are there.
+template <class S>
+__device__ __forceinline__ void finish(const Rows& rows, const S& layer, Rows::Parts& grad) {
+  const Norm norm(rows, layer, NormAt::kBefore);
+  Team::wait();
+  Rows::Parts branch;
+  Rows::each([&](int i) { branch[i] = Rows::total<S::kChunks>(i); });
+  if constexpr (S::kNorm == NormAt::kBefore) branch = norm(rows, layer, branch);
+  Rows::each([&](int i) { grad[i] = Row::add(grad[i], branch[i]); });
+}
+
+// `before()` completes the gradient. It runs while this sublayer's first weights are on their way.
+template <class S, class Before>
+__device__ __forceinline__ void begin(const Rows& rows, const S& layer, Rows::Parts& grad, Before before) {
+  using Own = Branch<S, true>;
+  using Slot = typename S::template Slot<true>;
+  Own branch(layer);
+  const Norm norm(rows, layer, NormAt::kAfter);
+  before();
+  if constexpr (S::kNorm == NormAt::kAfter) grad = norm(rows, layer, grad);
+  Rows::publish(grad);
+  rows.store(layer.grad_output, grad);
+
+  const auto pass_on = [&](int chunk, int m, int n, const Block<float>& y) {
+    const Slot slot(chunk, n);
+    typename Own::Factors().store(m, n, slot.cropped(y));
+    rows.block<S>(layer.grad_expanded, m, slot).store(0, 0, y);
+  };
+  const auto open = [&](int chunk, int n) {
+    const typename S::template Slot<false> slot(chunk, n);
+    if constexpr (S::kAttends) {
+      return [=](int m, const Block<float>& y) { typename Own::Plain().store(m, n, slot.cropped(y)); };
+    } else {
+      const auto saved = array<kRowBlocks>([&](int m) { return rows.block<S>(layer.expanded, m, slot).request(0, 0); });
+      return [&, chunk, n, slot, saved](int m, const Block<float>& y) {
+        const auto results = pointwise(S::derivative(), saved[m].get(), y);
+        pass_on(chunk, m, n, results[0]);
+        rows.block<S>(layer.mixed, m, slot).store(0, 0, results[1]);
+      };
+    }
+  };
+  branch.run(rows, open, [&](const auto& core, int chunk, int unit, int group, auto inputs) {
+    const int top = group * kGroupBlocks;
+    const auto first = [&](int p) { return (unit * S::kParts + p) * S::kBlocks; };
+    const auto part = [&](int p) {
+      return [&, p](int m, int d) { return rows.block<S>(layer.expanded, top + m, Slot(chunk, first(p) + d)).load(0, 0); };
+    };
+    const auto sink = [&](int p) {
+      return [&, p](int m, int d, const Block<float>& y) { pass_on(chunk, top + m, first(p) + d, y); };
+    };
+    const auto grad_mixed = [&](int m, int d) { return typename Own::Plain().load(top + m, unit * S::kBlocks + d); };
+    core.backward(part(0), part(1), part(2), grad_mixed, {}, S::function(), S::derivative(), inputs, [](auto...) {},
+                  sink(0), sink(1), sink(2));
+  });
+}
+
+extern "C" __global__ void CLUSTER __launch_bounds__(kWarps* kWarpSize, 1)
+    attention_encoder_backward(const __grid_constant__ Encoder encoder) {
+  const Rows rows = encoder.rows;
+  Team::arrive();  // no thread block may be written to before it runs
+  Rows::Parts grad = rows.load(encoder.source);
+#pragma unroll 1
+  for (int i = kLayers - 1; i >= 0; --i) {
+    const Layer& layer = encoder.layers[i];
+    begin(rows, layer.last(), grad,
+          [&] { i < kLayers - 1 ? finish(rows, encoder.layers[i + 1].attention, grad) : Team::wait(); });
+    if constexpr (kSublayers == 2) begin(rows, layer.attention, grad, [&] { finish(rows, layer.feed_forward, grad); });
+  }
+  finish(rows, encoder.layers[0].attention, grad);
+  rows.store(encoder.target, grad);
+}

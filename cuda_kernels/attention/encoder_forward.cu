@@ -1,0 +1,80 @@
+// Takes a tile of sequences through a stack of encoder layers. With `kSaves`, it writes what the backward pass reads.
+#include "attention/branch.cuh"
+
+template <class S>
+struct Norm {
+  Row::Part gain, shift;
+
+  __device__ Norm(const S& layer) : gain(Row::parameter(layer.gain, 1.0f)), shift(Row::parameter(layer.shift, 0.0f)) {}
+
+  __device__ Rows::Parts operator()(const Rows& rows, const S& layer, const Rows::Parts& x) const {
+    if constexpr (kSaves) rows.store(layer.norm_input, x);
+    Rows::Parts y;
+    Rows::each([&](int i) { y[i] = Row::Standardised(x[i], S::kEps).output(gain, shift); });
+    return y;
+  }
+};
+
+// Adds the branch to the stream, once its partial results are there.
+template <class S>
+__device__ __forceinline__ void finish(const Rows& rows, const S& layer, Rows::Parts& x) {
+  const Row::Part bias = Row::parameter(layer.outer_bias, 0.0f);
+  const Norm norm(layer);
+  Team::wait();
+  Rows::each([&](int i) { x[i] = Row::add(x[i], Row::add(Rows::total<S::kChunks>(i), bias)); });
+  if constexpr (S::kNorm == NormAt::kAfter) x = norm(rows, layer, x);
+}
+
+// `before()` completes x. It runs while this sublayer's first weights are on their way.
+template <class S, class Before>
+__device__ __forceinline__ void begin(const Rows& rows, const S& layer, Rows::Parts& x, Before before) {
+  using Own = Branch<S, false>;
+  Own branch(layer);
+  const Norm norm(layer);
+  before();
+  const Rows::Parts input = S::kNorm == NormAt::kBefore ? norm(rows, layer, x) : x;
+  Rows::publish(input);
+  if constexpr (kSaves) rows.store(layer.input, input);
+
+  const auto open = [&](int chunk, int n) {
+    const typename S::template Slot<true> slot(chunk, n);
+    auto* const biases = layer.inner_bias[slot.part];
+    const auto bias = block_at<0, 1, S::kBiasPack, false, true>(biases + slot.row, kBlock, biases ? slot.size : 0);
+    return [&, slot, n, request = bias.request(0, 0)](int m, Block<float> y) {
+      y += convert<float>(request.get());
+      if constexpr (kSaves) rows.block<S>(layer.expanded, m, slot).store(0, 0, y);
+      if constexpr (S::kAttends) {
+        typename Own::Plain().store(m, n, slot.cropped(y));
+      } else {
+        typename Own::Factors().store(m, n, slot.cropped(pointwise(S::function(), y)[0]));
+      }
+    };
+  };
+  branch.run(rows, open, [&](const auto& core, int chunk, int unit, int group, auto inputs) {
+    const auto part = [&](int p) {
+      return [=](int m, int d) {
+        return typename Own::Plain().load(group * kGroupBlocks + m, (unit * S::kParts + p) * S::kBlocks + d);
+      };
+    };
+    core.forward(part(0), part(1), part(2), S::function(), inputs, [&](int m, int d, const Block<float>& y) {
+      const typename S::template Slot<false> slot(chunk, unit * S::kBlocks + d);
+      typename Own::Factors().store(group * kGroupBlocks + m, unit * S::kBlocks + d, slot.cropped(y));
+      if constexpr (kSaves) rows.block<S>(layer.mixed, group * kGroupBlocks + m, slot).store(0, 0, y);
+    });
+  });
+}
+
+extern "C" __global__ void CLUSTER __launch_bounds__(kWarps* kWarpSize, 1)
+    attention_encoder_forward(const __grid_constant__ Encoder encoder) {
+  const Rows rows = encoder.rows;
+  Team::arrive();  // no thread block may be written to before it runs
+  Rows::Parts x = rows.load(encoder.source);
+#pragma unroll 1
+  for (int i = 0; i < kLayers; ++i) {
+    const Layer& layer = encoder.layers[i];
+    begin(rows, layer.attention, x, [&] { i ? finish(rows, encoder.layers[i - 1].last(), x) : Team::wait(); });
+    if constexpr (kSublayers == 2) begin(rows, layer.feed_forward, x, [&] { finish(rows, layer.attention, x); });
+  }
+  finish(rows, encoder.layers[kLayers - 1].last(), x);
+  rows.store(encoder.target, x);
+}

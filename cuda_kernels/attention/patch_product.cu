@@ -1,0 +1,48 @@
+// c = a b^T for each image, with a warp for each block of c. This is a patch convolution, or else its transpose.
+//
+// The bias counts as one more pixel of each patch, whose value is the image's `scale`. So the convolution adds
+// scale * bias to the rows of c. Its transpose, with `kDots`, gives each image one more result: a's columns times the
+// bias, plus the image's `scale`. Each of those takes a thread block of its own, and they come first.
+#include "attention/patches.cuh"
+
+#include "config.h"
+
+constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
+
+__device__ __forceinline__ void dot(i64 image, const A& a, const Optional<Bias>& bias, float addend, float* dots) {
+  __shared__ float sums[kWarps];
+  float sum = 0.0f;
+#pragma unroll 16
+  for (int i = threadIdx.x; i < A::kRows * A::kColumns; i += kThreads) {
+    sum = fmaf(float(a(image, i % A::kRows, i / A::kRows)), bias.get(i / A::kRows, 0.0f), sum);
+  }
+  sum = group_sum<kWarpSize>(sum);
+  if (lane() == 0) sums[threadIdx.x / kWarpSize] = sum;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  repeat<kWarps>([&](int warp) { addend += sums[warp]; });
+  dots[image] = addend;
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    attention_patch_product(const i64 images, const A a, const B b, const C c, const Optional<Bias> bias,
+                            const Optional<Scale> scale, float* dots) {
+  if (kDots && blockIdx.x < images) return dot(blockIdx.x, a, bias, scale.get(blockIdx.x, 0.0f), dots);
+
+  constexpr int kDown = blocks_in(C::kRows), kAcross = blocks_in(C::kColumns);
+  const i64 index = (blockIdx.x - kDots * images) * kWarps + threadIdx.x / kWarpSize, image = index / (kDown * kAcross);
+  if (image >= images) return;
+  const int m = index / kAcross % kDown, n = index % kAcross;
+
+  Tile<float, 1, 1> sum = {};
+  if (!kDots && bias.data) {
+    const float factor = scale.get(image, 1.0f);
+    sum.at[0][0] = Block<float>::from(
+        [&](int h, int) { return factor * bias[min(m * kBlock + lane_row() + h, C::kRows - 1)]; });
+  }
+#pragma unroll 4
+  for (int k = 0; k < blocks_in(A::kColumns); ++k) {
+    multiply_add<Precision>(sum, [&](int) { return a.load(image, m, k); }, [&](int) { return b.load(image, n, k); });
+  }
+  c.store(image, m, n, sum.at[0][0]);
+}

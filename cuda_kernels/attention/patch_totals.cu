@@ -1,0 +1,48 @@
+// The gradients of a patch convolution's weight and bias: c = the sum over the images of a b^T.
+//
+// A thread block takes a block of c, and its warps split the images. One more column of thread blocks takes the bias,
+// for which b is the image's `scale`.
+#include "attention/patches.cuh"
+#include "common/memory.cuh"
+
+#include "config.h"
+
+constexpr int kWarps = 16;
+
+extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
+    attention_patch_totals(const i64 images, const A a, const B b, const C c, const Optional<Scale> scale,
+                           Bias* grad_bias) {
+  constexpr int kDepth = blocks_in(A::kColumns);
+  const int m = blockIdx.x, n = blockIdx.y, warp = threadIdx.x / kWarpSize;
+  const bool of_bias = n == blocks_in(C::kColumns);
+
+  Tile<float, 1, 1> sum = {};
+  if (of_bias) {
+#pragma unroll 4
+    for (i64 i = warp; i < images * kDepth; i += kWarps) {
+      const Block<float> x = a.load(i / kDepth, m, i % kDepth);
+      const float factor = scale.get(i / kDepth, 1.0f);
+      sum.at[0][0] += Block<float>::from([&](int h, int j) { return factor * x(h, j); });
+    }
+  } else {
+#pragma unroll 4
+    for (i64 i = warp; i < images * kDepth; i += kWarps) {
+      multiply_add<Precision>(
+          sum, [&](int) { return a.load(i / kDepth, m, i % kDepth); },
+          [&](int) { return b.load(i / kDepth, n, i % kDepth); });
+    }
+  }
+
+  const Shared<float, 0, 1> shares;
+  shares.store(warp, 0, sum.at[0][0]);
+  __syncthreads();
+  if (warp > 0) return;
+  Block<float> total = {};
+  repeat<kWarps>([&](int share) { total += shares.load(share, 0); });
+  if (!of_bias) return c.store(0, m, n, total);
+  total = row_sums(total);
+  repeat<2>([&](int h) {
+    const int row = m * kBlock + lane_row() + h;
+    if (lane_column() == 0 && row < C::kRows) grad_bias[row] = Bias(total(h, 0));
+  });
+}

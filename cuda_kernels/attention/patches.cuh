@@ -1,0 +1,56 @@
+// Images as matrices of [patch, pixel], read and written where they lie.
+#pragma once
+
+#include "common/product.cuh"
+
+// An index made of several dims, given as a size and a stride for each, the outermost first.
+template <i64... None>
+struct Digits {
+  static constexpr int kSize = 1;
+  __device__ static i64 offset(unsigned) { return 0; }
+};
+
+template <i64 Size, i64 Stride, i64... Inner>
+struct Digits<Size, Stride, Inner...> {
+  using Rest = Digits<Inner...>;
+  static constexpr int kSize = Size * Rest::kSize;
+  __device__ static i64 offset(unsigned i) { return i / Rest::kSize * Stride + Rest::offset(i % Rest::kSize); }
+};
+
+// A matrix for each image. Outside it, loads give zeros and stores do nothing.
+template <class T, class Rows, class Columns>
+struct Matrices {
+  static constexpr int kRows = Rows::kSize, kColumns = Columns::kSize;
+
+  T* data;
+  i64 stride;
+
+  __device__ T& operator()(i64 image, int row, int column) const {
+    return data[image * stride + Rows::offset(row) + Columns::offset(column)];
+  }
+
+  __device__ Block<float> load(i64 image, int m, int n) const {
+    Block<float> block = {};
+    each(m, n, [&](int h, int i, int row, int column) { block.at[h][i] = float((*this)(image, row, column)); });
+    return block;
+  }
+
+  __device__ void store(i64 image, int m, int n, const Block<float>& block) const {
+    each(m, n, [&](int h, int i, int row, int column) { (*this)(image, row, column) = T(block(h, i)); });
+  }
+
+ private:
+  template <class F>
+  __device__ static void each(int m, int n, F f) {
+    repeat<2, 4>([&](int h, int i) {
+      const int row = m * kBlock + lane_row() + h, column = n * kBlock + lane_column() + i;
+      if ((kRows % kBlock == 0 || row < kRows) && (kColumns % kBlock == 0 || column < kColumns)) f(h, i, row, column);
+    });
+  }
+};
+
+// A vector that may be absent.
+template <class T>
+struct Optional : Vector<T> {
+  __device__ float get(i64 i, float absent) const { return this->data ? (*this)[i] : absent; }
+};

@@ -1,0 +1,137 @@
+// A tile of whole sequences on its way through an encoder, and how the thread blocks of a cluster share its rows.
+//
+// Each row of the residual stream stays in the registers of one warp, which also runs the norms on it. It publishes
+// the row to all thread blocks for the inner layer, and adds up their partial results of the outer layer.
+#pragma once
+
+#include "attention/layer_norm.cuh"
+#include "attention/sublayer.cuh"
+
+#include "config.h"
+
+constexpr int kWidthBlocks = blocks_in(kWidth);
+
+// Attention takes a group of rows at a time. Its last rows are padding, unless the sequences fill it.
+constexpr int kGroupBlocks = blocks_in(kTokens), kGroups = kRowBlocks / kGroupBlocks;
+constexpr int kPerGroup = kGroupBlocks * kBlock / kTokens;
+
+using Team = Cluster<kCluster>;
+using Row = NormRow<kWidth, kWarpSize, kPack, kAllPack>;
+
+// Shared memory starts with the published rows. A lone thread block writes its partial results over them.
+constexpr int kPitch = kWidthBlocks * kBlock + 8;  // which spreads a block's rows over the banks
+constexpr int kTileFloats = kRowBlocks * kBlock * kPitch, kPartialsAt = kCluster > 1 ? kTileFloats : 0;
+constexpr int kInputAt = (kPartialsAt + kTileFloats) * sizeof(float);
+constexpr int kMiddleAt = kInputAt + kRowBlocks * kWidthBlocks * kBlock * kBlock * sizeof(Precision);
+using Input = Shared<Precision, kInputAt, kWidthBlocks>;
+
+__device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize % kWarps; }
+
+struct Rows {
+  static constexpr int kPerBlock = kRowBlocks * kBlock / kCluster, kPerWarp = ceil_div(kPerBlock, kWarps);
+  using Parts = Array<Row::Part, kPerWarp>;
+
+  i64 batch;
+
+  __device__ i64 first_sequence(int group) const { return (i64(blockIdx.x / kCluster) * kGroups + group) * kPerGroup; }
+  __device__ int sequences(int group) const { return max(0ll, min(i64(kPerGroup), batch - first_sequence(group))); }
+
+  // A slot of row block m, in a matrix that has a row for each token.
+  template <class S, class Slot, class T>
+  __device__ auto block(T* matrix, int m, const Slot& slot) const {
+    const int group = m / kGroupBlocks, skipped = m % kGroupBlocks * kBlock;
+    T* const first = matrix + (first_sequence(group) * kTokens + skipped) * Slot::kWidth + slot.column;
+    return block_at<Slot::kWidth, 1, S::kSlotPack, true, S::kRagged>(first, sequences(group) * kTokens - skipped, slot.size);
+  }
+
+  // Calls f(i) for each of the warp's rows, padding included.
+  template <class F>
+  __device__ static void each(F f) {
+    repeat<kPerWarp>([&](int i) {
+      if (kPerBlock % kWarps == 0 || i * kWarps + warp() < kPerBlock) f(i);
+    });
+  }
+
+  template <class From>
+  __device__ Parts load(const From& pieces) const {
+    Parts x = {};
+    each_token([&](int i, i64 sequence, int token) {
+      pieces.with_row(sequence, token, [&](auto* row, i64 stride) { x[i] = Row::load(matrix_of(row, stride), 0); });
+    });
+    return x;
+  }
+
+  template <class T>
+  __device__ Parts load(T* matrix) const {
+    Parts x = {};
+    each_token([&](int i, i64 sequence, int token) { x[i] = Row::load(matrix + (sequence * kTokens + token) * kWidth); });
+    return x;
+  }
+
+  template <class To>
+  __device__ void store(const To& pieces, const Parts& x) const {
+    each_token([&](int i, i64 sequence, int token) {
+      pieces.with_row(sequence, token, [&](auto* row, i64) { Row::store(row, x[i]); });
+    });
+  }
+
+  template <class T>
+  __device__ void store(T* matrix, const Parts& x) const {
+    each_token([&](int i, i64 sequence, int token) { Row::store(matrix + (sequence * kTokens + token) * kWidth, x[i]); });
+  }
+
+  // Makes the rows the `Input` of every thread block.
+  __device__ static void publish(const Parts& x) {
+    each([&](int i) {
+      repeat<kCluster>([&](int rank) { Row::store(Team::at(rank, floats() + in_tile(i) * kPitch), x[i]); });
+    });
+    Team::arrive();
+    Team::wait();
+    const Global<float, kRowBlocks * kBlock, kWidth, kPitch, 1, kPack> tile = {floats()};
+#pragma unroll
+    for (int first = 0; first < kRowBlocks * kWidthBlocks; first += kWarps) {
+      const int m = (first + warp()) / kWidthBlocks, n = (first + warp()) % kWidthBlocks;
+      if (m < kRowBlocks) Input().store(m, n, tile.load(m, n));
+    }
+    __syncthreads();
+  }
+
+  // Where this thread block leaves its partial results for row block m: with the owners of the rows.
+  __device__ static auto partials(int m) {
+    const int pair = (m * kBlock + lane_row()) / 2;
+    float* const first = floats() + kPartialsAt + (Team::rank() * kPerBlock + pair / kCluster * 2) * kPitch;
+    return Global<float, kBlock, kWidthBlocks * kBlock, kPitch, 1, 4>{Team::at(pair % kCluster, first) - lane_row() * kPitch};
+  }
+
+  // The sum of those that the first `Count` thread blocks left for the warp's row i.
+  template <int Count>
+  __device__ static Row::Part total(int i) {
+    Row::Part sum = {};
+    repeat<(Count < kCluster ? Count : kCluster)>([&](int rank) {
+      sum = Row::add(sum, Row::load(floats() + kPartialsAt + (rank * kPerBlock + i * kWarps + warp()) * kPitch));
+    });
+    return sum;
+  }
+
+ private:
+  __device__ static float* floats() { return reinterpret_cast<float*>(shared_memory()); }
+
+  template <class T>
+  __device__ static Matrix<T> matrix_of(T* row, i64 stride) {
+    return {row, 0, stride};
+  }
+
+  // The rows are dealt to the thread blocks in pairs, since a lane has two rows of a block.
+  __device__ static int in_tile(int i) {
+    const int local = i * kWarps + warp();
+    return (local / 2 * kCluster + Team::rank()) * 2 + local % 2;
+  }
+
+  template <class F>
+  __device__ void each_token(F f) const {
+    each([&](int i) {
+      const int group = in_tile(i) / (kGroupBlocks * kBlock), within = in_tile(i) % (kGroupBlocks * kBlock);
+      if (within / kTokens < sequences(group)) f(i, first_sequence(group) + within / kTokens, within % kTokens);
+    });
+  }
+};

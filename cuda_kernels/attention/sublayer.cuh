@@ -1,0 +1,113 @@
+// The tensors of an encoder's sublayer, y = x + outer(middle(inner(x))), with a norm before the branch or after the sum.
+//
+// The middle is attention or an activation. Its columns form units that it takes one at a time: the heads, or else
+// blocks of 16. For each unit, the inner layer gives one part, or the three parts q, k and v. Each part is padded to
+// whole blocks, which are called slots.
+#pragma once
+
+#include "attention/attend.cuh"
+#include "attention/batched.cuh"
+
+enum class NormAt { kNowhere, kBefore, kAfter };
+
+// The block whose first element is at `first`. Only the sizes that may be below 16 are looked at.
+template <i64 RowStride, i64 ColumnStride, int Pack, bool FewerRows, bool FewerColumns, class T>
+__device__ __forceinline__ auto block_at(T* first, int rows, int columns) {
+  constexpr int kPack = ColumnStride == 1 || Pack < 2 ? Pack : 2;
+  using View =
+      Global<T, FewerRows ? kDynamic : kBlock, FewerColumns ? kDynamic : kBlock, RowStride, ColumnStride, kPack>;
+  return View{first, {rows}, {columns}, {}, {}};
+}
+
+// A weight as [middle columns, width], whichever way it is used. `Pack` neighbours along a stride of 1 move together.
+template <class T, int Width, i64 RowStride, i64 ColumnStride, int Pack>
+struct Weight {
+  T* data;
+
+  // Of `size` rows from `row` on, the block of columns `n`.
+  template <bool Transposed, bool Ragged>
+  __device__ auto request(int row, int size, int n) const {
+    constexpr bool kNarrow = Width % kBlock != 0;
+    T* const first = data + row * RowStride + n * kBlock * ColumnStride;
+    if constexpr (Transposed) {
+      return block_at<ColumnStride, RowStride, Pack, kNarrow, Ragged>(first, Width - n * kBlock, size).request(0, 0);
+    } else {
+      return block_at<RowStride, ColumnStride, Pack, Ragged, kNarrow>(first, size, Width - n * kBlock).request(0, 0);
+    }
+  }
+};
+
+// Some of the tokens, as [sequence, token, width].
+template <class T>
+struct Piece {
+  T* data;
+  i64 sequence_stride, token_stride, column_stride, start, length;
+
+  // Calls f(row, its column stride) if the piece has this token.
+  template <class F>
+  __device__ void with_row(unsigned sequence, int token, F f) const {
+    const unsigned index = token - start;
+    if (index < length) f(data + sequence * sequence_stride + index * token_stride, column_stride);
+  }
+};
+
+template <class First, class... Rest>
+struct Pieces {
+  First first;
+  Pieces<Rest...> rest;
+
+  template <class F>
+  __device__ void with_row(unsigned sequence, int token, F f) const {
+    first.with_row(sequence, token, f);
+    rest.with_row(sequence, token, f);
+  }
+};
+
+template <class Last>
+struct Pieces<Last> : Last {};
+
+// `Shape` is the sublayer's part of config.h. All that is saved, or left for the sums over the rows, is contiguous.
+template <class Shape>
+struct Sublayer : Shape {
+  using Factor = typename Shape::Factor;
+
+  typename Shape::Inner inner[Shape::kParts];
+  typename Shape::InnerBias* inner_bias[Shape::kParts];  // may be null
+  typename Shape::Outer outer;
+  const typename Shape::OuterBias* outer_bias;
+  const typename Shape::Gain* gain;
+  const typename Shape::Shift* shift;
+  typename Shape::ScoreOperands operands;
+
+  typename Shape::Stream* norm_input;
+  Factor *input, *expanded, *mixed;  // the inner layer's input and output, and the outer one's input
+  Factor *grad_output, *grad_expanded;
+  float *gain_terms, *shift_terms;
+
+  static constexpr int kBlocks = blocks_in(Shape::kSize);  // of one part of one unit
+  static constexpr int kChunks = ceil_div(Shape::kUnits, Shape::kChunk);
+  static constexpr bool kAttends = Shape::kParts > 1;
+  static constexpr bool kRagged = Shape::kSize % kBlock != 0 || Shape::kMixed % Shape::kSize != 0;
+
+  __device__ static int units(int chunk) {
+    return Shape::kUnits % Shape::kChunk ? min(Shape::kChunk, Shape::kUnits - chunk * Shape::kChunk) : Shape::kChunk;
+  }
+
+  // Slot `index` of a chunk, among the inner layer's outputs if it is `Expanded`, or else among the middle's.
+  template <bool Expanded>
+  struct Slot {
+    static constexpr int kParts = Expanded ? Shape::kParts : 1, kPerUnit = kParts * kBlocks;
+    static constexpr int kWidth = Expanded ? Shape::kExpanded : Shape::kMixed;
+
+    int part, row, column, size;  // the row of its part's weight, and the column of what is saved
+
+    __device__ Slot(int chunk, unsigned index) : part(index / kBlocks % kParts) {
+      const int unit = chunk * Shape::kChunk + index / kPerUnit, within = index % kBlocks * kBlock;
+      row = unit * (Expanded ? Shape::unit_stride(part) : Shape::kSize) + within;
+      column = row + (Expanded ? Shape::first_column(part) : 0);
+      size = min(Shape::kSize, Shape::kMixed - unit * Shape::kSize) - within;
+    }
+
+    __device__ Block<float> cropped(const Block<float>& x) const { return kRagged ? crop(x, kBlock, size) : x; }
+  };
+};

@@ -1,0 +1,43 @@
+"""Writes a reading's replacement, and makes of its outputs the tensors that the model had."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, fx
+
+from . import layout
+from .reader_site import ReaderSite, sources
+from .writer import Writer, Written
+
+
+class ReaderReplacement:
+    def __init__(self, site: ReaderSite, writer: Writer) -> None:
+        self._site, self._writer = site, writer
+        self._results: list[Written] = []
+        self._holders = {x.node: (i, x) for i, view in enumerate(site.outputs) for x in sources(view.term)}
+        self.nodes = list(self._holders)
+
+    def run(self) -> None:
+        site, writer = self._site, self._writer
+        holders = list(dict.fromkeys(view.holder for view in site.reading.inputs))
+
+        def replacement(*tensors: Tensor) -> Sequence[Tensor]:
+            given = {
+                holder: x.clone() if writer.is_written_later(holder) else x
+                for holder, x in zip(holders, tensors, strict=True)
+            }
+            return site.reading.rewrite(*(view.take(given[view.holder]) for view in site.reading.inputs))
+
+        lengths = [size for view in (*site.reading.inputs, *site.outputs) for size in view.lengths]
+        self._results = writer.splice(replacement, [writer.source(x.node) for x in holders], site.node, lengths)
+
+    def deliver(self, node: fx.Node) -> None:
+        i, holder = self._holders[node]
+        view = self._site.outputs[i]
+
+        def finish(result: Tensor) -> list[Tensor]:
+            tensor = view.restore(result, holder)
+            if not holder.facts.requires_grad and any(x.requires_grad for x in self._site.reading.inputs):
+                tensor = tensor.detach()
+            return [self._writer.standalone(layout.conform(tensor, holder.facts), result, holder, sources(view.term))]
+
+        self._writer.replace(node, *self._writer.splice(finish, [self._results[i]], node, view.lengths))

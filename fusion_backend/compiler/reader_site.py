@@ -1,0 +1,74 @@
+"""One reading of a graph, as the compiler sees it: what it reads, what it replaces, and when it has to run."""
+
+from collections.abc import Callable
+
+from torch import fx
+
+from . import sizes
+from .effects import Schedule
+from .element import VIEWS
+from .program import Program, aten_name, describe, source_of
+from .reader import ReaderPattern, Reading
+from .steps import between
+from .terms import Holder, Term
+from .view import View
+
+_CHEAP = (*VIEWS, "cat", "stack", "position", "length")
+
+
+class ReaderSite:
+    def __init__(self, pattern: ReaderPattern, reading: Reading, root: View, schedule: Schedule) -> None:
+        self.pattern, self.reading, self.outputs = pattern, reading, [root, *reading.others]
+        self.node, self.device = root.term.node, root.holder.facts.device
+        self.reads = {view.term for view in reading.inputs}
+        self.inner = between([view.term for view in self.outputs], self.reads)
+
+        # Views of the inputs and pointwise code on them may be shared with the rest of the graph.
+        heavy: set[Term] = set()
+        for term in sorted(self.inner, key=lambda term: term.serial):
+            if not (term.pointwise or term.op in _CHEAP) or any(x.term in heavy for x in term.operands):
+                heavy.add(term)
+        self.claims = frozenset(heavy.union(view.term for view in self.outputs))
+
+        self.after: list[fx.Node] = schedule.barriers[: root.term.region][-1:]
+        self.before = [holder.node for view in self.outputs for holder in sources(view.term)]
+        for view in reading.inputs:
+            earlier, later = schedule.writes_around(view.holder.facts.storage, view.holder.version)
+            self.after += [view.holder.node, *earlier]
+            self.before += later
+
+    @property
+    def source(self) -> str:
+        return source_of(self.node)
+
+    @property
+    def summary(self) -> str:
+        return self.reading.summary
+
+    def slower(self) -> str | None:
+        return self.reading.slower
+
+    def problem(self, program: Program, schedule: Schedule, use: Callable[[Term, set[Term]], str | None]) -> str | None:
+        """Why the match cannot be replaced. `use` describes something outside some terms that needs a term."""
+        tensors = [view.holder.facts for view in (*self.reading.inputs, *self.outputs)]
+        if any(facts.device != self.device for facts in tensors):
+            return "its tensors are on different devices"
+        if any(sizes.example(size) == 0 for facts in tensors for size in facts.shape):
+            return "one of its tensors is empty"
+        for term in sorted(self.claims - {view.term for view in self.outputs}, key=lambda term: -term.serial):
+            if user := use(term, self.inner):
+                return f"the result of {describe(term.node)} is also needed by {user}, and the kernel does not write it"
+        if self.outputs[0].term.op in VIEWS:
+            storage = self.outputs[0].holder.facts.storage
+            for node in program.graph.nodes:
+                if aten_name(node.target).startswith("as_strided") and storage in program.storages(node.args[:1]):
+                    return f"{describe(node)} may reach beyond the part of its result that is used"
+        if obstacle := schedule.obstacle(self.after, self.before):
+            return f"it needs {describe(obstacle)}, which cannot run until a part of the pattern has"
+        return None
+
+
+def sources(term: Term) -> list[Holder]:
+    """The holders that are made from no other holder. A view's own node is one, although it computes nothing."""
+    nodes = {holder.node for holder in term.holders}
+    return [x for x in term.holders if x.computes or (term.op in VIEWS and nodes.isdisjoint(x.node.all_input_nodes))]

@@ -1,0 +1,154 @@
+"""`fusion::attention`: softmax(score(q k^T)) v, and the two kernel ops under it.
+
+q, k and v are [*batch, tokens, size], and the operands [*batch, queries, keys]. All broadcast along the batch, and the
+operands along the tokens too. `order` lists the output's dims, outermost in memory first.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, composite_op, kernel_op, vjp
+
+from ..linear.program import DTYPES
+from ..linear.source import BLOCK, WARP, blocks_in, ceil_div
+from .scores import MAX_OPERANDS, MAX_SIZE, MAX_TOKENS, Scores
+from .source import Source, require, steps
+
+_WARPS = 4
+_COMMON = "Tensor q, Tensor k, Tensor v, Tensor[] operands, str scores, int[] order"
+
+
+def _pairs(q: Tensor, k: Tensor, v: Tensor, operands: Sequence[Tensor], text: str) -> tuple[int, ...]:
+    """[*batch, queries, keys]. Raises unless the kernels could index the tensors safely."""
+    require(q.dim() > 2 and all(x.dim() == q.dim() for x in (k, v, *operands)), "all tensors need the same batch dims")
+    require(all(x.dtype in CUDA_TYPES for x in (q, k, v)), "q, k and v must be float32, float16 or bfloat16")
+    require(all(x.dtype in (*CUDA_TYPES, torch.bool) for x in operands), "an operand is neither a float nor a bool")
+    require(len(operands) == len(Scores.parse(text).operands) <= MAX_OPERANDS, "the scores take other operands")
+    require(q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2], "the sizes of q, k and v do not fit")
+    require(all(0 < x.shape[-2] <= MAX_TOKENS for x in (q, k)), f"there must be 1 to {MAX_TOKENS} tokens")
+    require(all(0 < x.shape[-1] <= MAX_SIZE for x in (q, v)), f"a head's size must be 1 to {MAX_SIZE}")
+    shape = *torch.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v, *operands))), q.shape[-2], k.shape[-2]
+    require(all(torch.broadcast_shapes(x.shape, shape) == shape for x in operands), "an operand does not broadcast")
+    return shape
+
+
+def _empty_like(x: Tensor, pairs: Sequence[int], order: Sequence[int]) -> Tensor:
+    return torch.empty_permuted((*pairs[:-2], *x.shape[-2:]), list(order), dtype=x.dtype, device=x.device)
+
+
+def _source(q: Tensor, k: Tensor, v: Tensor, operands: Sequence[Tensor], text: str) -> tuple[Source, tuple[int]]:
+    """With the `Problem`, and the grid."""
+    scores, (*batch, queries, keys) = Scores.parse(text), _pairs(q, k, v, operands, text)
+    per_warp = max(1, BLOCK // max(queries, keys))
+    source = Source(Precision=scores.factor_type, kSoftmax=scores.softmax_constant, score=scores.function)
+    source.define(
+        kQueryBlocks=blocks_in(queries), kKeyBlocks=blocks_in(keys), kSize=q.shape[-1], kValueSize=v.shape[-1]
+    )
+    source.batch(batch)
+    source.add(queries, keys, per_warp)
+    source.batched(Query=q, Key=k, Value=v)
+    source.define(ScoreOperands=source.operands(operands, len(batch)))
+    return source, (ceil_div(math.prod(batch), per_warp * _WARPS),)
+
+
+def _empty_forward(
+    q: Tensor, k: Tensor, v: Tensor, operands: Sequence[Tensor], text: str, order: Sequence[int], dtypes: str
+) -> list[Tensor]:
+    pairs, (dtype, *weights) = _pairs(q, k, v, operands, text), (DTYPES[name] for name in dtypes.split())
+    output = torch.empty_permuted((*pairs[:-1], v.shape[-1]), list(order), dtype=dtype, device=q.device)
+    return [output, *(q.new_empty(pairs, dtype=each) for each in weights)]
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, operands: Sequence[Tensor], text: str, *options: Any) -> list[Tensor]:
+    outputs, results = _empty_forward(q, k, v, operands, text, *options), Scores.parse(text).forward(q, k, v, operands)
+    return [output.copy_(result) for output, result in zip(outputs, results, strict=False)]
+
+
+def plan_forward(gpu: Gpu, outputs: Sequence[Tensor], *arguments: Any) -> list[Launch]:
+    source, grid = _source(*arguments[:5])
+    source.batched(Output=outputs[0], Weights=outputs[-1])
+    source.define(kWeights=len(outputs) > 1)
+    return [source.launch("core_forward", grid, _WARPS * WARP)]
+
+
+def _empty_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    operands: Sequence[Tensor],
+    text: str,
+    order: Sequence[int],
+    grad: Tensor,
+    grad_weights: Tensor | None,
+    wanted: Sequence[int],
+) -> list[Tensor]:
+    pairs = _pairs(q, k, v, operands, text)
+    fits = grad.shape == (*pairs[:-1], v.shape[-1]) and (grad_weights is None or grad_weights.shape == pairs)
+    require(fits, "a gradient has the wrong shape")
+    return [
+        *(_empty_like(x, pairs, order) for x in (q, k, v)),
+        *(q.new_empty(pairs, dtype=torch.float32) for _ in wanted),
+    ]
+
+
+def _backward(q: Tensor, k: Tensor, v: Tensor, operands: Sequence[Tensor], text: str, *more: Any) -> list[Tensor]:
+    outputs, (_, grad, grad_weights, wanted) = _empty_backward(q, k, v, operands, text, *more), more
+    grads = Scores.parse(text).backward(q, k, v, operands, grad, grad_weights)
+    return list(map(Tensor.copy_, outputs, [*grads[:3], *(grads[3 + i] for i in wanted)]))
+
+
+def plan_backward(gpu: Gpu, outputs: Sequence[Tensor], *arguments: Any) -> list[Launch]:
+    (source, grid), (operands, text, _, grad, grad_weights, wanted) = _source(*arguments[:5]), arguments[3:]
+    source.batched(Output=grad, Weights=grad if grad_weights is None else grad_weights)
+    source.batched(GradQuery=outputs[0], GradKey=outputs[1], GradValue=outputs[2])
+    for i in range(len(operands) or 1):
+        x = outputs[3 + wanted.index(i)] if i in wanted else grad
+        source.add(x, *steps(x))
+    source.define(kWeights=grad_weights is not None, kOperandGrads=sum(1 << i for i in wanted))
+    source.define(score_vjp=vjp(Scores.parse(text).function))
+    return [source.launch("core_backward", grid, _WARPS * WARP)]
+
+
+# `dtypes` names that of the output, and that of the weights if they are wanted too.
+forward_op = kernel_op(
+    f"attention_forward({_COMMON}, str dtypes) -> Tensor[]", fake=_empty_forward, reference=_forward, plan=plan_forward
+)
+# Gives the gradients of q, k, v and the `wanted` operands, before any sum over what they broadcast along.
+backward_op = kernel_op(
+    f"attention_backward({_COMMON}, Tensor grad, Tensor? grad_weights, int[] wanted) -> Tensor[]",
+    fake=_empty_backward,
+    reference=_backward,
+    plan=plan_backward,
+)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, text: str, order: Sequence[int], dtypes: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.options = text, order
+        ctx.save_for_backward(*tensors)
+        return tuple(forward_op(*tensors[:3], tensors[3:], text, order, dtypes))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor, grad_weights: Tensor | None = None) -> Sequence[Tensor | None]:
+        tensors, needed = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        wanted = [i for i, needs in enumerate(needed[3:]) if needs]
+        results = backward_op(*tensors[:3], tensors[3:], *ctx.options, grad, grad_weights, wanted)
+        grads = dict(zip([0, 1, 2, *(3 + i for i in wanted)], results, strict=True))
+        return None, None, None, *(grads[i].sum_to_size(x.shape) if needed[i] else None for i, x in enumerate(tensors))
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, operands: Sequence[Tensor], text: str, order: Sequence[int], dtypes: str
+) -> list[Tensor]:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, *operands)):
+        return list(_Attention.apply(text, order, dtypes, q, k, v, *operands))
+    return list(forward_op(q, k, v, operands, text, order, dtypes))
+
+
+attention = composite_op(f"attention({_COMMON}, str dtypes) -> Tensor[]", _attention)

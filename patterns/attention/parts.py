@@ -1,0 +1,81 @@
+"""What all readers of this family use."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusion_backend.pattern import CUDA_TYPES, Axis, Element, View, atoms
+
+Axes = Sequence[Axis]
+
+
+class Refusal(Exception):
+    """The model has the form, and the kernels cannot take it. The message goes to the report."""
+
+
+class Affine(NamedTuple):
+    """A linear layer: the sum of `x * weight` over `summed`, plus the bias."""
+
+    x: Element
+    weight: Element
+    bias: Element | None
+    summed: Axes
+    columns: Axes
+    precision: str
+
+
+def same(a: Axes, b: Axes) -> bool:
+    return set(atoms(a)) == set(atoms(b))
+
+
+def within(a: Axes, b: Axes) -> bool:
+    return set(atoms(a)) <= set(atoms(b))
+
+
+def without(axes: Axes, *others: Axes) -> Axes:
+    return tuple(axis for axis in atoms(axes) if axis not in atoms(*others))
+
+
+def either_way(x: Element, function: str) -> list[tuple[Element, Element]]:
+    """The two operands in both orders, if x is that function of them."""
+    if x.function != function:
+        return []
+    a, b = x.operands
+    return [(a, b), (b, a)]
+
+
+def affines(y: Element, device: torch.device, bias: Element | None = None) -> Iterator[Affine]:
+    """The ways to read `y`, or `y + bias`, as a linear layer. Without a bias, either factor could be the weight."""
+    for inner, its_bias in [(y, bias), *(either_way(y, "add") if bias is None else [])]:
+        if product := inner.product(device):
+            for x, weight in (product[:2], product[1::-1]):
+                columns = without(weight.axes, product.summed)
+                layer = within(product.summed, weight.axes) and same(without(x.axes, columns), x.axes)
+                biased = its_bias is None or (its_bias.stored and same(its_bias.axes, columns))
+                if layer and biased and within(product.summed, x.axes) and weight.stored:
+                    yield Affine(x, weight, its_bias, product.summed, columns, product.precision)
+
+
+def is_readable(x: Element | None, *groups: Axes) -> bool:
+    """Whether the element is absent, or a tensor of the model with just these axes."""
+    return x is None or (x.stored and same(x.axes, atoms(*groups)))
+
+
+def check_dtypes(dtypes: Iterable[torch.dtype]) -> None:
+    if other := set(dtypes) - {*CUDA_TYPES, torch.bool}:
+        raise Refusal(f"it computes in {min(map(str, other))}, and the kernels take float32, float16 and bfloat16")
+
+
+def view_of(x: Element | None, *groups: Axes) -> View | None:
+    return None if x is None else x.view(*groups)
+
+
+def given(views: Iterable[View | None]) -> list[View]:
+    return [view for view in views if view]
+
+
+def in_places(views: Sequence[View | None], tensors: Iterable[Any]) -> list[Any]:
+    """The tensors for the `given` views, with None for the others."""
+    rest = iter(tensors)
+    return [None if view is None else next(rest) for view in views]

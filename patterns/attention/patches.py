@@ -1,0 +1,74 @@
+"""`fusion::attention_patches`: a patch convolution, and a projection of all that it gives for an image.
+
+Both are linear. So for many images, the convolution's transpose first folds the two weights into one, which then
+projects the images as they lie. The maps are never made, and most of the arithmetic goes too.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusion_backend.pattern import composite_op
+
+from ..linear import calls
+from ..linear.program import DTYPES, FACTOR_DTYPES
+from .patch_kernels import Tiling, convolution_op, totals_op, transpose_op
+from .source import dtype_name
+
+
+def _forward(text: str, dtype: str, folds: bool, images: Tensor, *parameters: Any) -> tuple[Tensor, Tensor]:
+    """The result, and the folded weight or else the maps."""
+    precision, (weight, bias, projection, shift) = Tiling.parse(text).precision, parameters
+    if folds:
+        folded, shift = transpose_op(projection, weight, bias, shift, text)
+        return calls.product(precision, DTYPES[dtype], images, folded, shift), folded
+    maps = convolution_op(images, weight, bias, None, text, dtype_name(FACTOR_DTYPES[precision]))
+    return calls.product(precision, DTYPES[dtype], maps, projection, shift), maps
+
+
+class _Patches(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, text: str, dtype: str, folds: bool, *tensors: Any) -> Tensor:
+        result, between = _forward(text, dtype, folds, *tensors)
+        ctx.text, ctx.folds = text, folds
+        ctx.save_for_backward(between, *tensors)
+        return result
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
+        """The compiler drops the calls whose results are not needed."""
+        between, images, weight, bias, projection, _ = ctx.saved_tensors
+        text, precision, dtype = ctx.text, Tiling.parse(ctx.text).precision, dtype_name(weight.dtype)
+        if ctx.folds:
+            grad_images = calls.product(precision, images.dtype, grad, between.T)
+            grad_folded, grad_shift = calls.sums(
+                precision, [calls.Sum(between, grad, images), calls.Sum(between, grad)]
+            )
+            grad_projection = convolution_op(grad_folded, weight, bias, grad_shift, text, dtype_name(projection.dtype))
+            of_convolution = totals_op(projection, grad_folded, grad_shift, text, dtype)
+        else:
+            # The maps' gradient is gone before the projection's, which is the largest tensor, is made.
+            grad_maps = calls.product(precision, between.dtype, grad, projection.T)
+            grad_images = transpose_op(grad_maps, weight, None, None, text)[0]
+            of_convolution = totals_op(grad_maps, images, None, text, dtype)
+            sums = [calls.Sum(projection, grad, between), calls.Sum(projection, grad)]
+            grad_projection, grad_shift = calls.sums(precision, sums)
+        grads = None, None, None, grad_images, *of_convolution, grad_projection, grad_shift
+        return tuple(x if needed else None for x, needed in zip(grads, ctx.needs_input_grad, strict=True))
+
+
+def _patches(*arguments: Any) -> Tensor:
+    tensors, options = arguments[:5], arguments[5:]
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+        return _Patches.apply(*options, *tensors)
+    return _forward(*options, *tensors)[0]
+
+
+patches = composite_op(
+    "attention_patches(Tensor images, Tensor weight, Tensor? bias, Tensor projection, Tensor? shift, str tiling, "
+    "str dtype, bool folds) -> Tensor",
+    _patches,
+)

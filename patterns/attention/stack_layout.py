@@ -1,0 +1,75 @@
+"""How an encoder kernel shares its work. cuda_kernels/attention/rows.cuh and branch.cuh explain the words."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusion_backend.pattern import Gpu
+
+from ..linear.precision import BLOCK_BYTES, FINE_FLOAT32, PRECISIONS, Precision
+from ..linear.source import BLOCK, blocks_in, ceil_div
+from .stack import PARTS, Stack, Sublayer
+
+WARPS = 8
+_MAX_CLUSTER = 8
+_MAX_ROW_BLOCKS = 4
+_STREAMING_COST = 2  # of a tile's weights, in row blocks of products
+
+
+class Layout(NamedTuple):
+    precision: Precision
+    row_blocks: int
+    cluster: int
+    tiles: int
+    chunks: tuple[int, ...]  # for each sublayer of a layer, the units in one
+    shared_bytes: int
+
+
+def units(kind: Sublayer, mixed: int) -> tuple[int, int]:
+    """Their number, and the size of each."""
+    return kind.heads[:2] if kind.heads else (blocks_in(mixed), BLOCK)
+
+
+def _unit_bytes(kind: Sublayer, precision: Precision, backward: bool) -> int:
+    """For each row block."""
+    if kind.heads is None:
+        return precision.block_bytes
+    plain = BLOCK_BYTES["float"] // (1 if kind.heads.scores.precision == "float32" else 2)
+    expanding, contracting = (1, PARTS) if backward else (PARTS, 1)
+    return blocks_in(kind.heads.size) * (expanding * plain + contracting * precision.block_bytes)
+
+
+def choose_layout(
+    gpu: Gpu, stack: Stack, batch: int, width: int, mixed: Sequence[int], backward: bool
+) -> Layout | None:
+    """None if even one sequence and one head at a time do not fit in shared memory."""
+    group_blocks, counts = blocks_in(stack.tokens), [units(*x)[0] for x in zip(stack.sublayers, mixed, strict=True)]
+    groups = ceil_div(batch, group_blocks * BLOCK // stack.tokens)
+
+    def fitted(row_blocks: int, cluster: int, precision: Precision) -> Layout | None:
+        floats = (1 + (cluster > 1)) * BLOCK * (blocks_in(width) * BLOCK + 8)
+        fixed = row_blocks * (4 * floats + blocks_in(width) * precision.block_bytes)
+        sizes, chunks = [row_blocks * _unit_bytes(kind, precision, backward) for kind in stack.sublayers], []
+        for kind, count, size in zip(stack.sublayers, counts, sizes, strict=True):
+            own, room = ceil_div(count, cluster), (gpu.shared_bytes - fixed) // size
+            if room < 1:
+                return None
+            chunk = ceil_div(own, ceil_div(own, room))
+            if chunk < own and not kind.heads and room >= WARPS:  # so that every warp has as many columns
+                chunk = min(ceil_div(chunk, WARPS), room // WARPS) * WARPS
+            chunks.append(chunk)
+        middle = max(chunk * size for chunk, size in zip(chunks, sizes, strict=True))
+        tiles = ceil_div(groups, row_blocks // group_blocks)
+        return Layout(precision, row_blocks, cluster, tiles, tuple(chunks), fixed + middle)
+
+    # A cluster stays within one of the GPU's processing clusters, which leaves some multiprocessors out.
+    spare = min(_MAX_CLUSTER, max(counts), gpu.multiprocessors * 7 // 8 // (groups or 1))
+    precision = PRECISIONS[stack.precision]
+    if gpu.architecture >= 90 and spare > 1:
+        # Products then take little of the time, so float32 can have the finer ones.
+        for choice in (FINE_FLOAT32, precision) if precision.is_split else (precision,):
+            if layout := fitted(group_blocks, 1 << spare.bit_length() - 1, choice):
+                return layout
+    layouts = filter(None, (fitted(n, 1, precision) for n in range(group_blocks, _MAX_ROW_BLOCKS + 1, group_blocks)))
+    return min(
+        layouts, key=lambda x: ceil_div(x.tiles, gpu.multiprocessors) * (_STREAMING_COST + x.row_blocks), default=None
+    )

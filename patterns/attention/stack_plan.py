@@ -1,0 +1,134 @@
+"""Writes the launch of an encoder kernel. cuda_kernels/attention/sublayer.cuh has the structs."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from fusion_backend.pattern import Gpu, Launch, vjp
+
+from ..linear.program import DTYPES
+from ..linear.source import WARP
+from .source import MAX_PLACES, Source, definitions, dtype_of, pack_of, require, steps, type_name
+from .stack import Factors, Heads, Place, Saved, Stack, Sublayer, Tensors
+from .stack_layout import WARPS, choose_layout, units
+
+Span = tuple[Tensor, int]  # some tokens, and the number of the first
+
+_NOTHING_SAVED, _NO_FACTORS = Saved(*[None] * 4), Factors(*[None] * 5)
+
+
+def launch(
+    gpu: Gpu,
+    stack: Stack,
+    ends: tuple[Sequence[Span], Sequence[Span]],
+    tensors: Sequence[Tensors],
+    saved: Sequence[Saved],
+    factors: Sequence[Factors] = (),
+) -> Launch:
+    """The `ends` are what the kernel reads and what it writes. With `factors`, it is the backward pass."""
+    (batch, _, width), count = ends[1][0][0].shape, len(stack.sublayers)
+    layout = choose_layout(gpu, stack, batch, width, [x.outer.shape[1] for x in tensors[:count]], bool(factors))
+    require(batch < MAX_PLACES, "the batch has 2^31 sequences or more")
+    require(layout is not None, "this encoder layer does not fit in the GPU's shared memory")
+    assert layout is not None
+
+    pack = math.gcd(4, width)
+    read = [*(x for x, _ in ends[0]), *(x for each in tensors for x in each[3:6] if x is not None)]
+    source = Source(Precision=layout.precision.type, kWidth=width, kTokens=stack.tokens, kPack=pack)
+    source.define(kAllPack=all(pack_of(x) == pack and x.stride(-1) == 1 for x in read), kSaves=bool(saved))
+    source.define(kRowBlocks=layout.row_blocks, kCluster=layout.cluster, kAhead=8 if layout.row_blocks <= 2 else 4)
+    source.define(kWarps=WARPS, kLayers=stack.layers, kSublayers=count)
+    source.write(f"#define CLUSTER {f'__cluster_dims__({layout.cluster}, 1, 1)' * (layout.cluster > 1)}")
+    source.add(batch)
+    for name, spans in zip(("Source", "Target"), ends, strict=True):
+        source.define(**{name: f"Pieces<{', '.join(f'Piece<{type_name(x.dtype)}>' for x, _ in spans)}>"})
+        for x, start in spans:
+            source.add(x, *steps(x), start, x.shape[1])
+
+    names, operands = ("Attention", "FeedForward"), [""] * count
+    for layer in range(stack.layers):
+        for j in (0, count - 1):
+            i = layer * count + j
+            kept, left = saved[i] if saved else _NOTHING_SAVED, factors[i] if factors else _NO_FACTORS
+            operands[j] = _add_sublayer(source, stack.sublayers[j], tensors[i], kept, left)
+    for j, kind in enumerate(stack.sublayers):
+        members = _shape(stack, kind, tensors[j::count], layout.chunks[j])
+        source.struct(names[j], [*members, *definitions(ScoreOperands=operands[j])])
+    if count == 1:
+        source.define(FeedForward=names[0])
+    name = "encoder_backward" if factors else "encoder_forward"
+    return source.launch(name, (layout.tiles * layout.cluster,), WARPS * WARP, layout.shared_bytes)
+
+
+def _places(kind: Sublayer, tensors: Tensors) -> Sequence[Place]:
+    return kind.heads.places if kind.heads else [Place(0, 0, units(kind, tensors.outer.shape[1])[1])]
+
+
+def _add_sublayer(source: Source, kind: Sublayer, tensors: Tensors, saved: Saved, factors: Factors) -> str:
+    """Gives the type of its operands."""
+    for matrices in (tensors.inner, tensors.inner_biases):
+        for place in _places(kind, tensors):
+            source.add(None if (x := matrices[place.weight]) is None else x[place.start :])
+    source.add(*tensors[2:6])
+    operands = source.operands(tensors.operands, 2)
+    source.add(
+        saved.norm_input, saved.input, saved.expanded, saved.mixed if kind.heads else factors.mixed, *factors[:4]
+    )
+    return operands
+
+
+def _weight_type(weights: Sequence[Tensor], unit_pack: int) -> str:
+    """For weights as [middle columns, width]. All slots start and end at multiples of `unit_pack`."""
+    (row_stride, column_stride), width = weights[0].stride(), weights[0].shape[1]
+    multiples = (width, row_stride) if column_stride == 1 else (unit_pack, column_stride) if row_stride == 1 else (1,)
+    pack = math.gcd(4, *multiples, *(x.storage_offset() for x in weights))
+    return f"Weight<{type_name(weights[0].dtype)}, {width}, {row_stride}, {column_stride}, {pack}>"
+
+
+def _by_part(name: str, values: Sequence[int]) -> str:
+    choices = "".join(f"part == {i} ? {value} : " for i, value in enumerate(values[:-1]))
+    return f"__device__ static int {name}(int part) {{ return {choices}{values[-1]}; }}"
+
+
+def _shape(stack: Stack, kind: Sublayer, layers: Sequence[Tensors], chunk: int) -> list[str]:
+    """The members of a sublayer's struct in config.h."""
+    first, mixed = layers[0], layers[0].outer.shape[1]
+    (count, size), places, starts = units(kind, mixed), _places(kind, first), [0, *accumulate(first.expanded)]
+    pack = math.gcd(4, mixed, size, *starts, *(n for place in places for n in place[1:]))
+    biases = [x for each in layers for x in each.inner_biases if x is not None]
+    scores = kind.middle.scores if isinstance(kind.middle, Heads) else None
+    function = kind.middle.scores.function if isinstance(kind.middle, Heads) else kind.middle
+    members = definitions(
+        True,
+        Factor=stack.factor_dtype,
+        Stream=DTYPES[stack.dtype],
+        Inner=_weight_type([x for each in layers for x in each.inner], pack),
+        Outer=_weight_type([each.outer.T for each in layers], pack),
+        InnerBias=biases[0].dtype if biases else torch.float32,
+        OuterBias=dtype_of(first.outer_bias),
+        Gain=dtype_of(first.gain),
+        Shift=dtype_of(first.shift),
+        CoreInput=DTYPES[scores.precision] if scores else torch.float32,
+        CorePrecision=scores.factor_type if scores else "Precision",
+        kSoftmax=scores.softmax_constant if scores else "Softmax::kPlain",
+        kNorm=f"NormAt::k{kind.norm.title()}",
+        kEps=float(kind.eps),
+        kParts=len(places),
+        kUnits=count,
+        kSize=size,
+        kChunk=chunk,
+        kExpanded=starts[-1],
+        kMixed=mixed,
+        kSlotPack=pack,
+        kBiasPack=math.gcd(pack, *(x.storage_offset() for x in biases)),
+        function=function,
+        derivative=vjp(function),
+    )
+    return [
+        *members,
+        _by_part("unit_stride", [place.stride for place in places]),
+        _by_part("first_column", [starts[place.weight] + place.start for place in places]),
+    ]

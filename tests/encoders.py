@@ -1,0 +1,186 @@
+"""Random inputs for the attention ops, what they should give, and the launches that a GPU would make for them."""
+
+import contextlib
+import math
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from fusion_patterns.attention import core, norm, patch_kernels, patches, stack_ops
+from fusion_patterns.attention.scores import Scores
+from fusion_patterns.attention.stack import Heads, Place, Stack, Sublayer, Tensors
+
+from fusion_backend.pattern import Expression
+
+SCORES = {
+    "scaled": "(product, query, key) t0 = mul(product, 0.3); return t0",
+    "causal": "(product, query, key) t0 = le(key, query); t1 = where(t0, product, -inf); return t1",
+    "masked": "(product, query, key, a0) t0 = mul(product, 0.3); t1 = where(a0, t0, -inf); return t1",
+    "biased": "(product, query, key, a0, a1) t0 = tanh(product); t1 = mul(t0, a0); t2 = add(t1, a1); return t2",
+}
+
+
+def name_of(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+def make_scores(name="scaled", softmax="plain", dtype=torch.float32):
+    return Scores(softmax, name_of(dtype), Expression.parse(SCORES[name]))
+
+
+def exact_attention(scores, q, k, v, operands):
+    """The output and the weights, in float64."""
+    query, key = (torch.arange(x.shape[-2], dtype=torch.float64, device=x.device) for x in (q, k))
+    (x,) = scores.function(q.double() @ k.double().mT, query[:, None], key, *(x.double() for x in operands))
+    weights = torch.ops.aten._safe_softmax(x, -1) if scores.softmax == "safe" else x.softmax(-1)
+    return weights @ v.double(), weights
+
+
+class Encoder:
+    """`packing` says how q, k and v share weights: "packed", "interleaved" or "separate"."""
+
+    def __init__(
+        self,
+        shape,
+        heads=4,
+        hidden=48,
+        layers=2,
+        *,
+        size=None,
+        norm="after",
+        activation="gelu",
+        packing="packed",
+        scores="scaled",
+        precision="float32",
+        dtype=torch.float32,
+        pieces=None,
+        picked=None,
+        biased=True,
+        layout=lambda x: x,
+        device="cpu",
+    ):
+        batch, tokens, width = shape
+        size = size or width // heads
+        mixed, half = heads * size, precision if "16" in precision else "float32"
+
+        def random(*sizes, scale=1.0, around=0.0):
+            return layout((around + scale * torch.randn(sizes, device=device)).to(dtype)).requires_grad_()
+
+        def tensors(expanded, middle, operands=()):
+            vectors = [random(width, scale=0.3, around=around) if biased else None for around in (0.0, 1.0, 0.0)]
+            return Tensors(
+                [random(rows, width, scale=width**-0.5) for rows in expanded],
+                [random(rows, scale=0.3) if biased and i != 1 else None for i, rows in enumerate(expanded)],
+                random(width, middle, scale=middle**-0.5),
+                *(vectors if norm != "nowhere" else [vectors[0], None, None]),
+                operands,
+            )
+
+        places, expanded = {
+            "packed": ([Place(0, i * mixed, size) for i in range(3)], [3 * mixed]),
+            "interleaved": ([Place(0, i * size, 3 * size) for i in range(3)], [3 * mixed]),
+            "separate": ([Place(i, 0, size) for i in range(3)], [mixed] * 3),
+        }[packing]
+        middles = [Heads(heads, size, make_scores(scores)._replace(precision=half), tuple(places))]
+        middles += [Expression.parse(f"(x) t0 = {activation}(x); return t0")] * bool(hidden)
+        self.pieces = [random(1 if i == 0 and pieces else batch, n, width) for i, n in enumerate(pieces or [tokens])]
+        lengths = tuple((x.shape[1], name_of(dtype)) for x in self.pieces)
+        sublayers = tuple(Sublayer(norm, 1e-3, middle) for middle in middles)
+        self.stack = Stack(precision, sublayers, layers, lengths, name_of(dtype), picked)
+        self.tensors = []
+        for _ in range(layers):
+            mask = (torch.rand(batch, heads, 1, tokens, device=device) < 0.7) | (
+                torch.arange(tokens, device=device) < 1
+            )
+            self.tensors += [tensors(expanded, mixed, [mask] * (scores == "masked"))]
+            self.tensors += [tensors([hidden], hidden)] if hidden else []
+
+    @property
+    def flat(self):
+        return [x for each in self.tensors for x in each.flat()]
+
+    @property
+    def leaves(self):
+        return [x for x in (*self.pieces, *self.flat) if x is not None and x.requires_grad]
+
+    def fused(self):
+        return [torch.ops.fusion.attention_encoder(self.pieces, self.flat, str(self.stack))]
+
+    def exact(self):
+        x = torch.cat([piece.double().expand(len(self.pieces[-1]), -1, -1) for piece in self.pieces], 1)
+        for kind, each in zip(self.stack.all_sublayers, self.tensors):
+            x = _exact_sublayer(kind, Tensors.of([t if t is None else t.double() for t in each.flat()]), x)
+        return [x if self.stack.picked is None else x[:, self.stack.picked, None]]
+
+
+def _exact_sublayer(kind, tensors, x):
+    def normed(x, where):
+        return F.layer_norm(x, x.shape[-1:], tensors.gain, tensors.shift, kind.eps) if kind.norm == where else x
+
+    expanded = [F.linear(normed(x, "before"), *pair) for pair in zip(tensors.inner, tensors.inner_biases)]
+    if heads := kind.heads:
+        rows = torch.arange(heads.number, device=x.device)[:, None], torch.arange(heads.size, device=x.device)
+        parts = [expanded[i][..., start + rows[0] * stride + rows[1]] for i, start, stride in heads.places]
+        mixed = exact_attention(heads.scores, *(part.transpose(1, 2) for part in parts), tensors.operands)[0]
+        mixed = mixed.transpose(1, 2).flatten(2)
+    else:
+        (mixed,) = kind.middle(expanded[0])
+    return normed(x + F.linear(mixed, tensors.outer, tensors.outer_bias), "after")
+
+
+class Patches:
+    def __init__(self, shape, window, channels, outputs, folds, dtype=torch.float32, biased=True, device="cpu"):
+        def random(*sizes):
+            return (torch.randn(sizes, device=device) / math.sqrt(sizes[-1])).to(dtype).requires_grad_()
+
+        batch, planes, height, width = shape
+        dims = (planes, False), (height // window, True), (window, False), (width // window, True), (window, False)
+        self.shape, self.window, self.folds = shape, window, folds
+        self.tiling = tiling = patch_kernels.Tiling(name_of(dtype), dims, channels, False)
+        self.tensors = [
+            random(batch, planes * height * width),
+            random(channels, tiling.pixels),
+            random(channels) if biased else None,
+            random(outputs, channels * tiling.patches),
+            random(outputs) if biased else None,
+        ]
+        self.leaves = [x for x in self.tensors if x is not None]
+
+    def fused(self):
+        return [torch.ops.fusion.attention_patches(*self.tensors, str(self.tiling), self.tiling.precision, self.folds)]
+
+    def exact(self):
+        x, weight, bias, projection, shift = (t if t is None else t.double() for t in self.tensors)
+        weight = weight.view(len(weight), -1, self.window, self.window)
+        return [F.linear(F.conv2d(x.view(self.shape), weight, bias, self.window).flatten(1), projection, shift)]
+
+
+_PLANS = {
+    **{
+        module: {"forward_op": module.plan_forward, "backward_op": module.plan_backward}
+        for module in (core, norm, stack_ops)
+    },
+    patches: {f"{name}_op": getattr(patch_kernels, f"plan_{name}") for name in ("convolution", "transpose", "totals")},
+}
+
+
+def planned_launches(gpu, call):
+    """The family's launches on that GPU for `call`, which gives tensors on the meta device, and for its backward."""
+    found = []
+
+    def planning(op, plan):
+        def run(*arguments):
+            outputs = op(*arguments)
+            found.extend(plan(gpu, outputs, *arguments))
+            return outputs
+
+        return run
+
+    with contextlib.ExitStack() as patched:
+        for module, plans in _PLANS.items():
+            ops = {name: planning(getattr(module, name), plan) for name, plan in plans.items()}
+            patched.enter_context(mock.patch.multiple(module, **ops))
+        outputs = call()
+        if outputs[0].requires_grad:
+            torch.autograd.backward(outputs, [torch.empty_like(x) for x in outputs])
+    return found
