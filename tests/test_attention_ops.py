@@ -222,7 +222,11 @@ def test_every_bit_of_an_encoder_repeats():
 @pytest.mark.parametrize("folds", [False, True], ids=["direct", "folded"])
 @pytest.mark.parametrize(
     ("shape", "window", "channels", "dtype", "biased"),
-    [((10, 3, 16, 16), 4, 64, torch.float32, True), ((3, 1, 9, 15), 3, 21, torch.bfloat16, False)],
+    [
+        ((10, 3, 16, 16), 4, 64, torch.float32, True),
+        ((3, 1, 9, 15), 3, 21, torch.bfloat16, False),
+        ((17, 1, 46, 46), 2, 5, torch.float32, True),
+    ],
 )
 def test_patches(folds, shape, window, channels, dtype, biased):
     case = Patches(shape, window, channels, 24, folds, dtype, biased, DEVICE)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from itertools import chain
 
+import encoders
 import pytest
 import stages
 import torch
@@ -40,6 +41,20 @@ IMAGES = {  # with whether the output is channels-last
     "ragged": (stages.Chain(stages.CHAINS["average"], (2, 3, 301, 299), torch.float16, "meta"), False),
 }
 IMAGES["ragged"][0].x = IMAGES["ragged"][0].x.detach().contiguous().requires_grad_()
+
+
+def attention_calls():
+    fusion, x = torch.ops.fusion, torch.empty(9, 2, 20, 24, dtype=torch.float16, device="meta", requires_grad=True)
+    scores = str(encoders.make_scores("masked", dtype=x.dtype))
+    return {
+        "core": lambda: fusion.attention(x, x, x, [x[..., :20] > 0], scores, [0, 1, 2, 3], "float16 float16"),
+        "norm": lambda: fusion.attention_norm(x, x, x[0, 0, 0], None, 0.1, "float32"),
+        "encoder": encoders.Encoder((10, 3, 30), 3, 50, precision="bfloat16", device="meta").fused,
+        "patches": encoders.Patches((99, 3, 8, 8), 4, 64, 24, True, device="meta").fused,
+    }
+
+
+ATTENTION = attention_calls()
 
 
 def check_compiles(gpu, launch):
@@ -87,6 +102,22 @@ def test_conv_norm_kernels_compile_and_fit_the_device(gpu, images):
         check_compiles(gpu, launch)
 
 
+@needs_cuda_build
+@pytest.mark.parametrize("name", ATTENTION)
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+def test_attention_kernels_compile_and_fit_the_device(gpu, name):
+    for launch in encoders.planned_launches(gpu, ATTENTION[name]):
+        check_compiles(gpu, launch)
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+def test_the_widest_stack_is_one_launch_that_fits(gpu):
+    encoder = encoders.Encoder((3, 16, 256), 2, 1024, 6, device="meta")
+    forward, backward = encoders.planned_launches(gpu, encoder.fused)
+    assert max(forward.shared_bytes, backward.shared_bytes) <= gpu.shared_bytes
+    assert ("__cluster_dims__" in forward.kernel.config) == (gpu.architecture >= 90)
+
+
 def test_inference_holds_no_sum_for_each_thread_block_beside_the_extremes():
     clear, moments, *_ = conv_norm_inference(GPUS[1])
     sums = [x for x in moments.arguments if isinstance(x, torch.Tensor) and x.dtype == torch.float64]
@@ -105,6 +136,7 @@ def test_no_kernel_file_is_left_out_above():
     used |= {launch.kernel.source for network in NETWORKS.values() for launch in planned_launches(GPUS[0], *network)}
     used |= {launch.kernel.source for each in IMAGES.values() for launch in stages.planned_launches(GPUS[0], *each)}
     used |= {launch.kernel.source for launch in conv_norm_inference(GPUS[0])}
+    used |= {x.kernel.source for call in ATTENTION.values() for x in encoders.planned_launches(GPUS[0], call)}
     assert used == {path.relative_to(source_folder()).as_posix() for path in source_folder().rglob("*.cu")}
 
 

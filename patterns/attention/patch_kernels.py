@@ -17,12 +17,13 @@ from torch import Tensor
 
 from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, kernel_op
 
-from ..linear.precision import FINE_FLOAT32, PRECISIONS
+from ..linear.precision import BLOCK_BYTES, FINE_FLOAT32, PRECISIONS
 from ..linear.program import DTYPES
 from ..linear.source import WARP, blocks_in, ceil_div
 from .source import Source, require, type_name
 
 _PRODUCT_WARPS, _TOTAL_WARPS = 8, 16
+_TOTAL_BLOCKS = 128
 
 
 class Tiling(NamedTuple):
@@ -153,30 +154,36 @@ def plan_transpose(gpu: Gpu, outputs: Sequence[Tensor], maps: Tensor, weight: Te
     return [source.launch("patch_product", (count + ceil_div(blocks, _PRODUCT_WARPS),), _PRODUCT_WARPS * WARP)]
 
 
-def _empty_totals(maps: Tensor, images: Tensor, scale: Any, text: str, dtype: str) -> tuple[Tensor, Tensor]:
+def _empty_totals(maps: Tensor, images: Tensor, scale: Any, text: str, shares: int) -> tuple[Tensor, Tensor]:
     tiling = Tiling.parse(text)
     tiling.check(images, maps, None, scale)
-    weight = maps.new_empty(tiling.channels, tiling.pixels, dtype=DTYPES[dtype])
-    return weight, weight.new_empty(tiling.channels)
+    require(shares > 0, "the parameters' gradients need a share")
+    weight = maps.new_empty(shares, tiling.channels, tiling.pixels, dtype=torch.float32)
+    return weight, weight.new_empty(shares, tiling.channels)
 
 
-def _totals(maps: Tensor, images: Tensor, scale: Any, text: str, dtype: str) -> tuple[Tensor, Tensor]:
-    tiling, (weight, bias) = Tiling.parse(text), _empty_totals(maps, images, scale, text, dtype)
-    weight.copy_(_times(tiling.maps(maps), _patches(tiling, images)).sum(0))
-    return weight, bias.copy_((tiling.maps(maps).float().sum(2) * (1 if scale is None else scale[:, None])).sum(0))
+def _totals(maps: Tensor, images: Tensor, scale: Any, text: str, shares: int) -> tuple[Tensor, Tensor]:
+    tiling, (weight, bias) = Tiling.parse(text), _empty_totals(maps, images, scale, text, shares)
+    weight.zero_()[0] = _times(tiling.maps(maps), _patches(tiling, images)).sum(0)
+    bias.zero_()[0] = (tiling.maps(maps).float().sum(2) * (1 if scale is None else scale[:, None])).sum(0)
+    return weight, bias
 
 
 def plan_totals(gpu: Gpu, outputs: Sequence[Tensor], maps: Tensor, images: Tensor, *more: Any) -> list[Launch]:
-    (scale, text, _), (weight, bias) = more, outputs
+    (scale, text, shares), (weight, bias) = more, outputs
     tiling = Tiling.parse(text)
-    source = _source(
-        tiling, len(maps), A=(tiling.maps(maps), 1, False), B=_image(tiling, images, True), C=(weight[None], 1, False)
-    )
+    factors = {"A": (tiling.maps(maps), 1, False), "B": _image(tiling, images, True)}
+    source = _source(tiling, len(maps), **factors, C=(weight, 1, False))
     _add_vectors(source, Scale=scale)
-    source.define(Bias=bias.dtype)
     source.add(bias)
-    grid = blocks_in(tiling.channels), blocks_in(tiling.pixels) + 1
-    return [source.launch("patch_totals", grid, _TOTAL_WARPS * WARP, _TOTAL_WARPS << 10)]
+    grid = blocks_in(tiling.channels), blocks_in(tiling.pixels) + 1, shares
+    return [source.launch("patch_totals", grid, _TOTAL_WARPS * WARP, _TOTAL_WARPS * BLOCK_BYTES["float"])]
+
+
+def shares_for(tiling: Tiling, images: int) -> int:
+    """As many as give each warp a few products, or about fill a GPU."""
+    blocks = blocks_in(tiling.channels) * (blocks_in(tiling.pixels) + 1)
+    return max(1, min(_TOTAL_BLOCKS // blocks, images * blocks_in(tiling.patches) // (4 * _TOTAL_WARPS)))
 
 
 convolution_op = kernel_op(
@@ -194,9 +201,9 @@ transpose_op = kernel_op(
     reference=_transpose,
     plan=plan_transpose,
 )
-# Gives the gradients of the weight and the bias, if the maps are that of the convolution's result.
+# Gives shares of the gradients of the weight and the bias, if the maps are that of the convolution's result.
 totals_op = kernel_op(
-    "attention_patches_totals(Tensor maps, Tensor images, Tensor? scale, str tiling, str dtype) -> (Tensor, Tensor)",
+    "attention_patches_totals(Tensor maps, Tensor images, Tensor? scale, str tiling, int shares) -> (Tensor, Tensor)",
     fake=_empty_totals,
     reference=_totals,
     plan=plan_totals,

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import composite_op
+from fusion_backend.pattern import composite_op, size_hint
 
 from ..linear import calls
 from ..linear.program import DTYPES, FACTOR_DTYPES
-from .patch_kernels import Tiling, convolution_op, totals_op, transpose_op
+from .patch_kernels import Tiling, convolution_op, shares_for, totals_op, transpose_op
 from .source import dtype_name
 
 
@@ -26,6 +26,13 @@ def _forward(text: str, dtype: str, folds: bool, images: Tensor, *parameters: An
         return calls.product(precision, DTYPES[dtype], images, folded, shift), folded
     maps = convolution_op(images, weight, bias, None, text, dtype_name(FACTOR_DTYPES[precision]))
     return calls.product(precision, DTYPES[dtype], maps, projection, shift), maps
+
+
+def _parameter_grads(maps: Tensor, images: Tensor, scale: Tensor | None, text: str) -> list[Tensor]:
+    count = shares_for(Tiling.parse(text), size_hint(maps.shape[0]))
+    shares = totals_op(maps, images, scale, text, count)
+    totals = calls.sums("float32", [calls.Sum(x, x.flatten(1)) for x in shares]) if count > 1 else shares
+    return [total.view(x.shape[1:]) for total, x in zip(totals, shares, strict=True)]
 
 
 class _Patches(torch.autograd.Function):
@@ -41,19 +48,19 @@ class _Patches(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
         """The compiler drops the calls whose results are not needed."""
         between, images, weight, bias, projection, _ = ctx.saved_tensors
-        text, precision, dtype = ctx.text, Tiling.parse(ctx.text).precision, dtype_name(weight.dtype)
+        text, precision = ctx.text, Tiling.parse(ctx.text).precision
         if ctx.folds:
             grad_images = calls.product(precision, images.dtype, grad, between.T)
             grad_folded, grad_shift = calls.sums(
                 precision, [calls.Sum(between, grad, images), calls.Sum(between, grad)]
             )
             grad_projection = convolution_op(grad_folded, weight, bias, grad_shift, text, dtype_name(projection.dtype))
-            of_convolution = totals_op(projection, grad_folded, grad_shift, text, dtype)
+            of_convolution = _parameter_grads(projection, grad_folded, grad_shift, text)
         else:
             # The maps' gradient is gone before the projection's, which is the largest tensor, is made.
             grad_maps = calls.product(precision, between.dtype, grad, projection.T)
             grad_images = transpose_op(grad_maps, weight, None, None, text)[0]
-            of_convolution = totals_op(grad_maps, images, None, text, dtype)
+            of_convolution = _parameter_grads(grad_maps, images, None, text)
             sums = [calls.Sum(projection, grad, between), calls.Sum(projection, grad)]
             grad_projection, grad_shift = calls.sums(precision, sums)
         grads = None, None, None, grad_images, *of_convolution, grad_projection, grad_shift

@@ -23,6 +23,11 @@ class Layout(NamedTuple):
     chunks: tuple[int, ...]  # for each sublayer of a layer, the units in one
     shared_bytes: int
 
+    @property
+    def ahead(self) -> int:
+        """The blocks of weights that a warp has on their way for each product, without running out of registers."""
+        return 4 if self.precision.is_split or self.row_blocks > 2 else 8
+
 
 def units(kind: Sublayer, mixed: int) -> tuple[int, int]:
     """Their number, and the size of each."""

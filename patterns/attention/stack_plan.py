@@ -39,7 +39,7 @@ def launch(
     read = [*(x for x, _ in ends[0]), *(x for each in tensors for x in each[3:6] if x is not None)]
     source = Source(Precision=layout.precision.type, kWidth=width, kTokens=stack.tokens, kPack=pack)
     source.define(kAllPack=all(pack_of(x) == pack and x.stride(-1) == 1 for x in read), kSaves=bool(saved))
-    source.define(kRowBlocks=layout.row_blocks, kCluster=layout.cluster, kAhead=8 if layout.row_blocks <= 2 else 4)
+    source.define(kRowBlocks=layout.row_blocks, kCluster=layout.cluster, kAhead=layout.ahead)
     source.define(kWarps=WARPS, kLayers=stack.layers, kSublayers=count)
     source.write(f"#define CLUSTER {f'__cluster_dims__({layout.cluster}, 1, 1)' * (layout.cluster > 1)}")
     source.add(batch)

@@ -15,7 +15,8 @@ from .source import BLOCK, blocks_in
 _VECTOR_ROWS = 8  # with fewer, cuBLAS's float32 products are bound by memory alone
 _MANY_ROWS = 1 << 20
 _NARROW = 64
-_BLOCKS_TO_FILL_GPU = 256
+BLOCKS_TO_FILL_GPU = 256
+LONG_SUM = 2048
 
 _VECTOR = f"with fewer than {_VECTOR_ROWS} rows, cuBLAS is as fast"
 _LARGE = "at this size and precision, cuBLAS is as fast"
@@ -45,9 +46,9 @@ def slower(network: Network) -> str | None:
 
 
 def obstacle(work: Work, rows: int) -> str | None:
-    longest = 2048 if work.is_float32 or work.casts_weights else 1024
+    longest = LONG_SUM if work.is_float32 or work.casts_weights else LONG_SUM // 2
     for outputs, inputs in work.shapes:
-        if inputs > longest and blocks_in(rows) * blocks_in(outputs) < _BLOCKS_TO_FILL_GPU:
+        if inputs > longest and blocks_in(rows) * blocks_in(outputs) < BLOCKS_TO_FILL_GPU:
             return f"cuBLAS spreads a few sums of {inputs} terms over more of the GPU"
     return _layer_obstacle(work, rows) if len(work.shapes) == 1 else _chain_obstacle(work, rows)
 

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from fusion_backend.pattern import Expression
 
+from .auto import BLOCKS_TO_FILL_GPU, LONG_SUM
 from .ops import backward_op, forward_op
 from .program import Program, Step, Term, Total
-
-_PLAIN = Expression.parse("(y) return y")
-_BIASED = Expression.parse("(y, a0) t0 = add(y, a0); return t0")
+from .source import blocks_in
 
 
 class Sum(NamedTuple):
@@ -25,11 +24,21 @@ class Sum(NamedTuple):
 
 def product(precision: str, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`."""
-    inputs = [x, weight] if bias is None else [x, weight, bias]
-    numbers, (outputs, depth) = tuple(range(len(inputs))), map(int, weight.shape)
-    step = Step(outputs, (Term(0, 1, 0, depth),), numbers[2:], _PLAIN if bias is None else _BIASED, (3,), (dtype,))
-    result: Tensor = forward_op(inputs, str(Program(precision, numbers, (step,), (3,))))[0]
-    return result
+    rows, (outputs, depth), addends = x.shape[0], map(int, weight.shape), [] if bias is None else [bias]
+    if isinstance(rows, int) and depth > LONG_SUM and blocks_in(rows) * blocks_in(outputs) < BLOCKS_TO_FILL_GPU:
+        # Only a total spreads its terms over thread blocks.
+        (total,) = backward_op(
+            [x.T, weight.T], str(Program(precision, (0, 1), (), (), (Total(0, (1,), torch.float32),))), True
+        )
+        inputs, terms, added = [total, *addends], tuple[Term, ...](), ["a0", "a1"]
+    else:
+        inputs, terms, added = [x, weight, *addends], (Term(0, 1, 0, depth),), ["y", "a0"]
+    numbers = tuple(range(len(inputs)))
+    operands = numbers[2 * len(terms) :]
+    names = ", ".join(["y", *(f"a{i}" for i in range(len(operands)))])
+    body = f"t0 = add({', '.join(added)}); return t0" if addends else f"return {added[0]}"
+    step = Step(outputs, terms, operands, Expression.parse(f"({names}) {body}"), (3,), (dtype,))
+    return forward_op(inputs, str(Program(precision, numbers, (step,), (3,))))[0]
 
 
 def sums(precision: str, wanted: Sequence[Sum]) -> list[Tensor]:

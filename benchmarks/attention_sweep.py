@@ -1,0 +1,127 @@
+"""Races attention over 1 to 32 tokens, encoder stacks and residual norms against Inductor, and prints Markdown tables.
+
+It fails if a result is wrong, or if fuse="auto" takes a point that is more than 3% slower.
+"""
+
+import argparse
+from dataclasses import dataclass
+from itertools import groupby, product
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from sweep import SLOWEST_RATIO, resumed_sweep
+from torch import Tensor, nn
+
+from fusion_backend import explain
+from fusion_backend.bench.task import PASSES, Task
+from fusion_backend.compiler import pipeline
+
+HEADS = 4
+FEW, SOME, MANY = 64, 4096, 32768  # tokens in a batch
+
+
+class Core(nn.Module):
+    """From a packed projection to merged heads. The projection is a parameter, so that its gradient is checked."""
+
+    def __init__(self, packed: Tensor, written_out: bool) -> None:
+        super().__init__()
+        self.packed, self.written_out = nn.Parameter(packed), written_out
+
+    def forward(self, _: Tensor) -> Tensor:
+        q, k, v = self.packed.unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        if self.written_out:
+            return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1).matmul(v).transpose(1, 2).flatten(2)
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+class Norm(nn.Module):
+    """Under autocast the branch is in bfloat16, and the next layer needs the result in that too."""
+
+    def __init__(self, x: Tensor, branch: Tensor) -> None:
+        super().__init__()
+        self.x, self.branch, self.norm = nn.Parameter(x), nn.Parameter(branch), nn.LayerNorm(x.shape[-1])
+
+    def forward(self, _: Tensor) -> tuple[Tensor, ...]:
+        y = self.norm(self.x + self.branch)
+        return (y,) if y.dtype == self.branch.dtype else (y, y.to(self.branch.dtype))
+
+
+@dataclass(frozen=True)
+class Point(Task):
+    """The size is that of a head for a core, and else the width."""
+
+    size: int = 0
+    rows: int = 0
+    tokens: int = 1
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} {self.size} {self.rows} {self.tokens}"
+
+    def build(self, device: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
+        torch.manual_seed(0)
+        dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+        def tokens(width: int) -> Tensor:
+            return torch.randn(self.rows // self.tokens, self.tokens, width, device=device)
+
+        model: nn.Module
+        if self.workload == "encoder":
+            options = {"dropout": 0.0, "batch_first": True}
+            model = nn.Sequential(
+                *(nn.TransformerEncoderLayer(self.size, HEADS, 4 * self.size, **options) for _ in "12")
+            )
+            return model.to(device).train(self.run == "train"), (tokens(self.size),)
+        if self.workload == "norm":
+            model = Norm(tokens(self.size), tokens(self.size).to(dtype))
+        else:
+            model = Core(tokens(3 * HEADS * self.size).to(dtype), self.workload == "written out")
+        return model.to(device), (torch.zeros(1, device=device),)
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether auto takes the largest match. It asks the backend, and needs no GPU for it."""
+        model, inputs = self.build("meta" if self.workload != "encoder" else "cpu")
+        autocast = torch.autocast("cpu", torch.bfloat16, self.precision == "bf16")
+        with self.settings(), autocast, mock.patch.object(pipeline, "why_no_kernels", return_value=""):
+            matches = [x for x in explain(model, *inputs).matches if x.family == "attention"]
+        return all(match.applied for match in matches)
+
+
+# For each workload and size: the rows and the tokens.
+CASES = {
+    ("SDPA", 64): ((FEW, MANY), (1, 2, 3, 5, 8, 9, 16, 17, 32)),
+    ("SDPA", 16): ((MANY,), (2, 32)),
+    ("SDPA", 128): ((FEW, MANY), (17, 32)),
+    ("written out", 64): ((FEW, MANY), (1, 2, 32)),
+    ("encoder", 64): ((FEW, MANY), (2, 17)),
+    ("encoder", 128): ((FEW, SOME, MANY), (2, 9, 32)),
+    ("encoder", 256): ((FEW, SOME, MANY), (2, 17)),
+    ("norm", 128): ((FEW, SOME, MANY), (1,)),
+    ("norm", 1024): ((FEW, SOME, MANY), (1,)),
+}
+COLUMNS = list(product(("fp32", "bf16"), PASSES))
+POINTS = [
+    Point(workload, run, precision, size, *case)
+    for (workload, size), cases in CASES.items()
+    for case in product(*cases)
+    for precision, run in COLUMNS
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="JSON with the figures; only the points that it lacks are measured")
+    ratios = {point: x.ratio for point, x in resumed_sweep(POINTS, parser.parse_args().file).items()}
+    fused = [point for point in ratios if point.is_fused]
+
+    print(f"| Case | Size | Rows | Tokens | {' | '.join(map(' '.join, COLUMNS))} |\n{'| --- ' * (len(COLUMNS) + 4)}|")
+    for line, points in groupby(ratios, lambda point: (point.workload, point.size, point.rows, point.tokens)):
+        cells = {(p.precision, p.run): f"{ratios[p]:.2f}" if p in fused else f"({ratios[p]:.2f})" for p in points}
+        print(f"| {' | '.join([*map(str, line), *(cells.get(column, '') for column in COLUMNS)])} |")
+    raise SystemExit(len(ratios) < len(POINTS) or min(ratios[point] for point in fused) < SLOWEST_RATIO)
+
+
+if __name__ == "__main__":
+    main()
