@@ -82,22 +82,21 @@ class Point(Task):
     @property
     def is_fused(self) -> bool:
         """Whether auto takes the largest match. It asks the backend, and needs no GPU for it."""
-        model, inputs = self.build("meta" if self.workload != "encoder" else "cpu")
-        autocast = torch.autocast("cpu", torch.bfloat16, self.precision == "bf16")
-        with self.settings(), autocast, mock.patch.object(pipeline, "why_no_kernels", return_value=""):
+        model, inputs = self.build("meta")
+        with self.settings(), mock.patch.object(pipeline, "why_no_kernels", return_value=""):
             matches = [x for x in explain(model, *inputs).matches if x.family == "attention"]
-        return all(match.applied for match in matches)
+        return all(x.applied for x in matches if self.workload != "encoder" or "layer" in x.summary)
 
 
 # For each workload and size: the rows and the tokens.
 CASES = {
     ("SDPA", 64): ((FEW, MANY), (1, 2, 3, 5, 8, 9, 16, 17, 32)),
     ("SDPA", 16): ((MANY,), (2, 32)),
-    ("SDPA", 128): ((FEW, MANY), (17, 32)),
+    ("SDPA", 128): ((FEW, 8192, MANY), (17, 32)),
     ("written out", 64): ((FEW, MANY), (1, 2, 32)),
     ("encoder", 64): ((FEW, MANY), (2, 17)),
-    ("encoder", 128): ((FEW, SOME, MANY), (2, 9, 32)),
-    ("encoder", 256): ((FEW, SOME, MANY), (2, 17)),
+    ("encoder", 128): ((FEW, 512, SOME, MANY), (2, 9, 32)),
+    ("encoder", 256): ((FEW, 224, SOME, MANY), (2, 17)),
     ("norm", 128): ((FEW, SOME, MANY), (1,)),
     ("norm", 1024): ((FEW, SOME, MANY), (1,)),
 }

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ALWAYS, DEVICE, check_agrees, forward_ops, report_on
+from support import ALWAYS, DEVICE, check_agrees, compiled, forward_ops, ops_run, report_on
 from torch import nn
 
 from fusion_backend.bench.workloads import ConvViT
@@ -75,6 +75,8 @@ CORES = {
     "both scaled": lambda q, k, v: ((q * 8**-0.25) @ (k / 8**0.25).mT).softmax(-1) @ v,
     "amax": lambda q, k, v: shifted_softmax(s := q @ k.mT, s.amax(-1, keepdim=True).detach()) @ v,
     "max": lambda q, k, v: shifted_softmax(s := q @ k.mT, s.max(-1, keepdim=True).values) @ v,
+    "shifted first": lambda q, k, v: ((s := q @ k.mT) - s.amax(-1, keepdim=True).detach()).softmax(-1) @ v,
+    "float64 mask": lambda q, k, v: (q @ k.mT).masked_fill(k[:, :, None, :, 0].double() > 1.5, -1e4).softmax(-1) @ v,
     "unshifted": lambda q, k, v: shifted_softmax(q @ k.mT, 0) @ v,
     "capped": lambda q, k, v: (5 * torch.tanh(q @ k.mT / 5)).softmax(-1) @ v,
     "merged heads": merged_heads,
@@ -138,6 +140,7 @@ def test_cross_attention_with_both_masks_copies_nothing(weights):
         (sdpa, [x.double() for x in qkv()], "float64"),
         (lambda q, k, v: sdpa(q, k, v, dropout_p=0.5).flatten(2), qkv(), "dropout"),
         (lambda q, k, v: F.dropout((q @ k.mT).softmax(-1)) @ v, qkv(), "dropout"),
+        (lambda q, k, v: (q @ k.mT).softmax(-1).clamp_min(0.1) @ v, qkv(), "changes the weights"),
         (lambda q, k, v: (q @ k.mT).softmax(-2) @ v, qkv(), "does not run over the keys"),
         (lambda q, k, v: ((s := q @ k.mT).softmax(-1) @ v, s), qkv(), "also needed by the graph's output"),
     ],
@@ -146,6 +149,38 @@ def test_a_core_that_cannot_be_fused_says_why(function, inputs, reason):
     model = Model(lambda _, *inputs: function(*inputs))
     assert reason in reasons(model, inputs)
     assert CORE not in forward_ops(model, inputs)
+
+
+def test_learned_queries_that_are_repeated_before_their_projection():
+    model = Model(
+        lambda self, x: self.pool(self.seeds.repeat(len(x), 1, 1), x, x, need_weights=False)[0],
+        pool=nn.MultiheadAttention(16, 2, batch_first=True),
+        seeds=nn.Parameter(torch.randn(1, 2, 16)),
+    )
+    check_runs(model, [torch.randn(3, 5, 16)], {CORE: 1})
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [lambda q, k: q @ k.mT / math.sqrt(q.size(-1)), lambda q, k: q * q.size(-1) ** -0.5 @ k.mT],
+    ids=["scores", "queries"],
+)
+def test_a_scale_made_of_a_symbolic_size(scaled):
+    run = torch.compile(lambda q, k, v: scaled(q, k).softmax(-1) @ v, backend="fusion", options=ALWAYS, dynamic=True)
+    for size in (8, 12):
+        inputs = [torch.randn(6, 3, size, device=DEVICE) for _ in range(3)]
+        torch.testing.assert_close(run(*inputs), sdpa(*inputs))
+        assert CORE in ops_run(lambda inputs=inputs: run(*inputs))
+
+
+def test_a_scale_stays_before_a_cast_that_could_overflow():
+    model, (q, k, v) = Model(lambda _, q, k, v: ((q / 1e6).half() @ k.mT).softmax(-1) @ v), qkv()
+    inputs = [x.to(DEVICE) for x in (1e6 * q, k.half(), v.half())]
+    torch.testing.assert_close(compiled(model)(*inputs), model(*inputs), atol=1e-2, rtol=1e-2)
+
+
+def test_values_get_no_gradient_from_the_weights_alone():
+    check_agrees(Model(lambda _, q, k, v: (((p := (q @ k.mT).softmax(-1)) @ v).detach(), p)), qkv())
 
 
 def encoder(layers=2, width=32, heads=4, hidden=48, **options):
@@ -217,6 +252,41 @@ class Block(nn.Module):
 @pytest.mark.parametrize("shape", [(3, 4, 24), (2, 3, 4, 24)], ids=str)
 def test_blocks_written_by_hand_run_as_one_stack(shape):
     check_runs(Model(through, layers=nn.ModuleList([Block(), Block()])), [torch.randn(shape)], {ENCODER: 1})
+
+
+@pytest.mark.parametrize(
+    "end", [lambda norm, x: norm(x), lambda norm, x: norm(x)[:, 0], lambda norm, x: norm(x[:, 0] + x[:, 1])]
+)
+def test_a_norm_behind_a_pre_norm_stack_leaves_it_whole(end):
+    model = Model(
+        lambda self, x: end(self.norm, through(self, x)), layers=encoder(norm_first=True), norm=nn.LayerNorm(32)
+    )
+    check_agrees(model, [x := torch.randn(3, 4, 32)])
+    names = forward_ops(model, [x])
+    assert names.count(ENCODER) == 1 and not {CORE, "aten::addmm", "fusion::linear_forward"} & {*names}
+
+
+def written_through_a_twin(y):
+    first, second = y.view(-1, 32), y.view(-1, 32)
+    first.mul_(2)
+    return second + 0
+
+
+def written_to_a_copy(y):
+    copy = (token := y[:, 0]).contiguous()
+    copy[0].zero_()
+    return token + 0, copy
+
+
+@pytest.mark.parametrize("use", [written_through_a_twin, written_to_a_copy, lambda y: y[:, 0]])
+def test_views_of_the_output_share_memory_as_in_eager(use):
+    model, x = (
+        Model(lambda self, x: use(through(self, x)), layers=encoder(1)).to(DEVICE),
+        torch.randn(3, 4, 32, device=DEVICE),
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(model)(x), model(x), check_stride=True)
+    assert ENCODER in forward_ops(model, [x])
 
 
 def test_one_layer_used_three_times():

@@ -46,10 +46,11 @@ def choose(
     The sites to rewrite are scheduled.
     """
     terms = lift(program, schedule)
-    readers = ReaderMatcher(program, schedule, veto)
+    readers = ReaderMatcher(schedule, veto)
     for pattern in patterns:
         if isinstance(pattern, ReaderPattern):
             readers.search(pattern, terms)
+    readers.explain()
     formulas = [pattern for pattern in patterns if isinstance(pattern, Pattern)]
     read = frozenset(term for site in readers.taken if not readers.sites[site] for term in site.claims)
     choice = _choose_largest(formulas, terms, schedule, veto, read)

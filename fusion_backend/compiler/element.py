@@ -88,7 +88,7 @@ class Element:
     @property
     def stored(self) -> bool:
         """Whether the model has a tensor with these values, which a replacement could read."""
-        return bool(self.term.holders)
+        return bool(self.term.holders or self.term.repeaters)
 
     @property
     def groups(self) -> list[Axes]:
@@ -101,9 +101,9 @@ class Element:
         return atoms(*self.groups)
 
     def number(self) -> float | None:
-        """If the number is a symbolic size, this adds a guard."""
-        if self.term.op == "length":
-            return float(int(self.term.summed[0]))
+        """If symbolic sizes decide the number, this adds a guard."""
+        if self.term.op == "size":
+            return float(self.term.summed[0])
         return float(self.term.detail) if self.term.op == "const" else None
 
     def position(self) -> Axes | None:
@@ -132,20 +132,15 @@ class Element:
         """Also if it is written with `exp` and `sum`."""
         if self.term.op == "softmax":
             count, kind = self.term.detail
-            over = self._whole(count)
-            return None if over is None else Softmax(self._operand(self.term.operands[0]), over, kind)
+            over, x = self._whole(count), self._operand(self.term.operands[0])
+            return None if over is None else x._shifted_softmax(over) or Softmax(x, over, kind)
         if self.function != "div":
             return None
         power, total = self.operands
         if power.function != "exp" or not (over := power._reduced_by(total, "sum")):
             return None
         (x,) = power.operands
-        if x.function == "sub":
-            unshifted, largest = x.operands
-            largest = largest.operands[0] if largest.function == "detach" else largest
-            if set(unshifted._reduced_by(largest, "amax", "max")) == set(over):
-                return Softmax(unshifted, over, "plain")
-        return Softmax(x, over, "unshifted")
+        return x._shifted_softmax(over) or Softmax(x, over, "unshifted")
 
     def layer_norm(self) -> LayerNorm | None:
         if self.term.op != "layer_norm" or not (over := self._whole(self.term.detail[0])):
@@ -221,6 +216,15 @@ class Element:
         """The atoms along the term's first axes, unless they leave some places out."""
         whole = all(x.covers(size) for x, size in zip(self._index[:count], self.term.sizes, strict=False))
         return atoms(*(x.strides for x in self._index[:count])) if whole else None
+
+    def _shifted_softmax(self, over: Axes) -> Softmax | None:
+        """The softmax of this element, if that is another less its maximum."""
+        if self.function != "sub":
+            return None
+        x, largest = self.operands
+        largest = largest.operands[0] if largest.function == "detach" else largest
+        shifted = over and set(x._reduced_by(largest, "amax", "max")) == set(atoms(over))
+        return Softmax(x, over, "plain") if shifted else None
 
     def _reduced_by(self, other: Element, *ops: str) -> Axes:
         """The axes over which `other` reduces this element, if it does."""

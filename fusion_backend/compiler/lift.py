@@ -67,7 +67,7 @@ class _Lifter:
         if not _is_known(facts) or not isinstance(op, OpOverload) or (op is called.target and has_effect(called)):
             return None
         inputs = [self._program.facts[x] for x in called.all_input_nodes]
-        if not all(isinstance(x, torch.SymInt) or _is_known(x) for x in inputs):
+        if not all(isinstance(x, torch.SymInt) or sizes.is_derived(x) or _is_known(x) for x in inputs):
             return None
         arguments = fx.map_arg(all_arguments(op, called.args, called.kwargs), self._read)
         assert facts is not None
@@ -101,9 +101,12 @@ class _Lifter:
 
     def _hold(self, node: fx.Node, facts: TensorFacts, value: Indexed, given: list[Term]) -> None:
         self._values[node] = self._time(facts), value
-        if len(value.axes) == len(sizes.real_dims(facts.shape)) and value.term.op != "const":
+        if value.term.op != "const":
             computes = value.term not in given and facts.storage not in self._program.storages(node.all_input_nodes)
-            value.term.holders.append(Holder(node, facts, value.axes, self._version(facts), computes))
+            exact = len(value.axes) == len(sizes.real_dims(facts.shape))
+            (value.term.holders if exact else value.term.repeaters).append(
+                Holder(node, facts, value.axes, self._version(facts), computes)
+            )
 
 
 def _gives_indices(node: fx.Node, facts: TensorFacts | None) -> bool:

@@ -9,9 +9,9 @@ from . import sizes
 from .axes import Axis, Index
 from .effects import Schedule
 from .element import VIEWS, Element, memory_order
-from .program import Program, describe, source_of
+from .program import describe, source_of
 from .reader import ReaderPattern, Reading, Root
-from .reader_site import ReaderSite, sources
+from .reader_site import ReaderSite, is_replaceable, sources
 from .terms import Term, Terms
 from .view import View
 
@@ -19,11 +19,11 @@ from .view import View
 class ReaderMatcher:
     """Finds and schedules the sites of all readers. One that is declined as slower leaves its terms to others."""
 
-    def __init__(self, program: Program, schedule: Schedule, veto: Callable[[ReaderSite], str]) -> None:
+    def __init__(self, schedule: Schedule, veto: Callable[[ReaderSite], str]) -> None:
         self.sites: dict[ReaderSite, str] = {}  # with the reason why each is not rewritten, or ""
         self.taken: list[ReaderSite] = []
         self.misses: dict[tuple[str, fx.Node], Miss] = {}
-        self._program, self._schedule, self._veto = program, schedule, veto
+        self._schedule, self._veto = schedule, veto
         self._read: set[Term] = set()  # by the sites that are taken
         self._gone: set[Term] = set()  # what they replace, or alone need
         self._declined: set[Term] = set()
@@ -31,8 +31,11 @@ class ReaderMatcher:
 
     def search(self, pattern: ReaderPattern, terms: Terms) -> None:
         for term in reversed(terms.all):
-            if term.live and term not in self._gone and term.dtype.is_floating_point and sources(term):
+            if term.live and term not in self._gone and term.dtype.is_floating_point and is_replaceable(term):
                 self._match_at(pattern, term)
+
+    def explain(self) -> None:
+        """Adds a miss for each refused reading whose work no other site has taken."""
         for site, node, reason in self._refused:
             if any(term.op not in VIEWS for term in site.claims - self._gone - self._declined):
                 self._miss(site.pattern, node, reason)
@@ -49,12 +52,12 @@ class ReaderMatcher:
                     self._miss(pattern, element.term.node, reading)
                 continue
             site = ReaderSite(pattern, reading, _checked(reading, View.of(term, index, reading.groups)), self._schedule)
-            if not self._gone.isdisjoint(site.claims):
+            if not self._gone.isdisjoint(site.inner):
                 continue
-            if problem := site.problem(self._program, self._schedule, self._outside_use):
+            if problem := site.problem(self._schedule, self._outside_use):
                 self._refused.append((site, element.term.node, problem))
             elif (reason := self._veto(site)) and reason == site.slower():
-                if not site.claims <= self._declined:
+                if element.term not in self._declined:
                     self.sites[site] = reason
                     self._declined |= site.claims
             else:

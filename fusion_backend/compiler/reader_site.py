@@ -7,13 +7,13 @@ from torch import fx
 from . import sizes
 from .effects import Schedule
 from .element import VIEWS
-from .program import Program, aten_name, describe, source_of
+from .program import describe, source_of
 from .reader import ReaderPattern, Reading
 from .steps import between
 from .terms import Holder, Term
 from .view import View
 
-_CHEAP = (*VIEWS, "cat", "stack", "position", "length")
+_CHEAP = (*VIEWS, "cat", "stack", "position", "size")
 
 
 class ReaderSite:
@@ -48,7 +48,7 @@ class ReaderSite:
     def slower(self) -> str | None:
         return self.reading.slower
 
-    def problem(self, program: Program, schedule: Schedule, use: Callable[[Term, set[Term]], str | None]) -> str | None:
+    def problem(self, schedule: Schedule, use: Callable[[Term, set[Term]], str | None]) -> str | None:
         """Why the match cannot be replaced. `use` describes something outside some terms that needs a term."""
         tensors = [view.holder.facts for view in (*self.reading.inputs, *self.outputs)]
         if any(facts.device != self.device for facts in tensors):
@@ -58,11 +58,9 @@ class ReaderSite:
         for term in sorted(self.claims - {view.term for view in self.outputs}, key=lambda term: -term.serial):
             if user := use(term, self.inner):
                 return f"the result of {describe(term.node)} is also needed by {user}, and the kernel does not write it"
-        if self.outputs[0].term.op in VIEWS:
-            storage = self.outputs[0].holder.facts.storage
-            for node in program.graph.nodes:
-                if aten_name(node.target).startswith("as_strided") and storage in program.storages(node.args[:1]):
-                    return f"{describe(node)} may reach beyond the part of its result that is used"
+        root, *others = (view.term for view in self.outputs)
+        if not root.differentiated and any(x.differentiated and x.holders[0].facts.requires_grad for x in others):
+            return "only a value on the way to its result gets a gradient"
         if obstacle := schedule.obstacle(self.after, self.before):
             return f"it needs {describe(obstacle)}, which cannot run until a part of the pattern has"
         return None
@@ -72,3 +70,16 @@ def sources(term: Term) -> list[Holder]:
     """The holders that are made from no other holder. A view's own node is one, although it computes nothing."""
     nodes = {holder.node for holder in term.holders}
     return [x for x in term.holders if x.computes or (term.op in VIEWS and nodes.isdisjoint(x.node.all_input_nodes))]
+
+
+def is_replaceable(term: Term) -> bool:
+    """Whether new tensors can stand for the term's, with no change to what shares memory or to any strides."""
+    found = sources(term)
+    if not found or len({x.facts.storage for x in found}) < len(found):
+        return False
+    base = term
+    while base.op in VIEWS and base.op != "slice":
+        base = base.operands[0].term
+    # A slice comes back without its gaps, which only what computes from it cannot notice.
+    only_computed_from = len(term.holders) == 1 and not term.readers and all(x.op not in VIEWS for x in term.users)
+    return base.op != "slice" or only_computed_from

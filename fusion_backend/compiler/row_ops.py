@@ -80,7 +80,7 @@ def _for_each_head(terms: Terms, x: Value, heads: sizes.Size) -> Indexed | None:
 
 @rule("scaled_dot_product_attention")
 def _attention(terms: Terms, call: Call) -> Indexed | None:
-    """A "position" counts along its axis, and a "length" is the symbolic size in its detail."""
+    """A "position" counts along its axis."""
     query, key, value, mask, _, causal, scale, grouped = call.arguments
     dtype, (queries, size), keys = call.result.dtype, query.facts.shape[-2:], key.facts.shape[-2]
     k, v = (_for_each_head(terms, x, query.facts.shape[-3]) if grouped else x.indexed for x in (key, value))
@@ -104,8 +104,9 @@ def _attention(terms: Terms, call: Call) -> Indexed | None:
     if scale is None and isinstance(size := sizes.simplified(size), int):
         scale = 1 / math.sqrt(size)
     elif scale is None:
-        length = terms.make("length", (), (), torch.float32, sizes.symbolic(size), summed=[size])
-        scale = apply("rsqrt", Indexed(length, ()))
+        scale = apply("rsqrt", terms.size(size))
+    elif isinstance(scale, torch.SymFloat):
+        scale = terms.size(scale)
     scores = apply("mul", scores, scale)
     if mask:
         bias = labelled(mask.indexed, "i", "j")

@@ -8,8 +8,8 @@ import torch
 Size = int | torch.SymInt
 
 
-def symbolic(size: Size) -> sympy.Expr:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+def symbolic(size: Size | torch.SymFloat) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else sympy.Integer(size)
 
 
 def equal(a: Size, b: Size) -> bool:
@@ -31,6 +31,12 @@ def simplified(size: Size) -> Size:
 
 def symbols(shape: Iterable[Size]) -> set[sympy.Symbol]:
     return {symbol for size in shape if not isinstance(size, int) for symbol in symbolic(size).free_symbols}
+
+
+def is_derived(number: object) -> bool:
+    """Whether this is a symbolic float that only sizes decide, such as the root of one."""
+    known = isinstance(number, torch.SymFloat) and number.node.hint is not None
+    return known and all(symbol.is_integer for symbol in symbolic(number).free_symbols)  # type: ignore[arg-type]
 
 
 def example(size: Size) -> int | None:

@@ -4,8 +4,8 @@ A term is a function of some axes. It has no axes of size 1 and none that it is 
 and their order carries no meaning. So transposes, unsqueezes and expands leave no trace, and `z @ w`,
 `F.linear(z, w[None])` and `(w * z).sum(-1)` are all the sum of a product. Equal terms are one object.
 
-Ops: "leaf" (anything unknown), "const", "sum", "stack", "cat", "slice", "reshape", "broadcast_reshape", the pointwise
-ones, and those of row_ops.py.
+Ops: "leaf" (anything unknown), "const", "size", "sum", "stack", "cat", "slice", "reshape", "broadcast_reshape", the
+pointwise ones, and those of row_ops.py.
 """
 
 from __future__ import annotations
@@ -63,6 +63,7 @@ class Term:
     node: fx.Node  # where it first came up
     users: list[Term] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=list)
+    repeaters: list[Holder] = field(default_factory=list)  # like holders, but with further dims that repeat the values
     readers: list[fx.Node] = field(default_factory=list)  # live nodes that use it and have no term of their own
     live: bool = False
     differentiated: bool = False  # whether a gradient may reach it
@@ -119,6 +120,10 @@ class Terms:
 
     def const(self, value: float) -> Indexed:
         return Indexed(self.make("const", (), (), torch.float32, repr(float(value))), ())
+
+    def size(self, value: Any) -> Indexed:
+        """A number that symbolic sizes decide. It stands as the term's summed size."""
+        return Indexed(self.make("size", (), (), torch.float32, symbolic(value), [value]), ())
 
     def pointwise(self, op: str, operands: Sequence[Indexed], dtype: torch.dtype, detail: Hashable = None) -> Indexed:
         axes = _axes_of(operands)

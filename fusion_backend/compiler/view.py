@@ -54,11 +54,11 @@ class View:
     @property
     def stored(self) -> bool:
         """Whether the model has the tensor. What is inside a call has none, such as a product before its bias."""
-        return bool(self.term.holders)
+        return bool(self.term.holders or self.term.repeaters)
 
     @property
     def holder(self) -> Holder:
-        return self.term.holders[0]
+        return (self.term.holders or self.term.repeaters)[0]
 
     @property
     def shape(self) -> tuple[Size, ...]:
@@ -91,6 +91,8 @@ class View:
                 x = index[self.holder.dims.index(dim)]
                 tensor = _picked(tensor, len(labels), x)
                 labels += x.strides
+            elif dim in sizes.real_dims(self.holder.facts.shape):
+                tensor = tensor.select(len(labels), 0)
             else:
                 labels.append(None)
         return layout.merge(tensor, labels, groups, {axis: axis.size for group in groups for axis in group})

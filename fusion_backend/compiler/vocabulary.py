@@ -18,6 +18,7 @@ from .terms import Indexed, Terms
 
 ROUNDINGS = {torch.float16: "round_to_half", torch.bfloat16: "round_to_bfloat16"}
 _DTYPES = {torch.float64, torch.float32, *ROUNDINGS, torch.bool}  # and constants may be integers
+_SCALINGS = ("mul", "div", "scaled_dot_product_attention")  # which may take a float that sizes decide
 _MATRIX_PRODUCTS = "addmm addmv baddbmm bmm einsum inner linalg_matmul linear matmul mm mv tensordot"
 
 
@@ -68,6 +69,8 @@ _RULES: dict[str, _Rule] = {}
 def translate(terms: Terms, call: Call) -> Indexed | None:
     """The term for the call's result, or None if there is no way to say it."""
     its_rule = _RULES.get(call.name, pointwise)
+    if any(isinstance(x, torch.SymFloat) for x in tree_leaves(call.arguments)) and call.name not in _SCALINGS:
+        return None
     dtypes = [value.facts.dtype for value in call.values() if value.indexed.term.op != "const"]
     if its_rule is _fill or all(dtype in _DTYPES for dtype in (call.result.dtype, *dtypes)):
         return its_rule(terms, call)
@@ -110,7 +113,9 @@ def pointwise(terms: Terms, call: Call) -> Indexed | None:
     if any(isinstance(x, torch.SymInt | complex) for x in call.arguments):
         return None
     dtype = call.result.dtype
-    arguments = [_as_number(x) for x in call.arguments]
+    arguments = [
+        Value(terms.size(x), call.result) if isinstance(x, torch.SymFloat) else _as_number(x) for x in call.arguments
+    ]
     spelled = spell(call.name, arguments, dtype == torch.bool, functools.partial(apply_function, terms, dtype))
     if spelled is None and torch.Tag.pointwise in call.op.tags:
         return terms.pointwise("unknown", [value.indexed for value in call.values()], dtype, terms.node)

@@ -1,9 +1,10 @@
-"""Attention over up to 32 tokens and what surrounds it, the largest fusion first:
+"""Attention over up to 32 tokens, and what surrounds it.
 
-stacks of encoder layers, the attention core, residual norms, and a patch convolution with its projection.
+Stacks of encoder layers are looked for first, or a norm behind one would take its last sum. What is left is fused in
+parts: the attention core, residual norms, and a patch convolution with its projection.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fusion_backend.pattern import ReaderPattern, Reading, Root
 
@@ -11,12 +12,17 @@ from . import read_core, read_norm, read_patches, read_stack
 from .parts import Refusal
 
 
-def read(root: Root) -> Iterator[Reading | str]:
-    for reader in (read_stack, read_core, read_norm, read_patches):
-        try:
-            yield from reader.readings(root)
-        except Refusal as refusal:
-            yield str(refusal)
+def _pattern(*readers: Callable[[Root], Iterator[Reading]]) -> ReaderPattern:
+    def read(root: Root) -> Iterator[Reading | str]:
+        for reader in readers:
+            try:
+                yield from reader(root)
+            except Refusal as refusal:
+                yield str(refusal)
+
+    return ReaderPattern("attention", read)
 
 
-PATTERN = ReaderPattern("attention", read)
+# Patterns are tried in the order of their entry points' names.
+LAYERS = _pattern(read_stack.readings)
+PARTS = _pattern(read_core.readings, read_norm.readings, read_patches.readings)

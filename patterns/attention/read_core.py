@@ -40,6 +40,8 @@ def read_core(y: Element, device: torch.device) -> Core | None:
     for weights, v in (product[:2], product[1::-1]):
         if weights.call == "dropout" and weights.follows("softmax"):
             raise Refusal(f"{weights} is active, and has to drop what PyTorch would")
+        if any(x.softmax() and same(x.axes, weights.axes) and within(product.summed, x.axes) for x in weights.operands):
+            raise Refusal(f"{weights} changes the weights between the softmax and the product")
         if softmax := weights.softmax():
             if not same(softmax.over, product.summed):
                 raise Refusal(f"{weights} does not run over the keys")
@@ -64,12 +66,14 @@ def _read_scores(
     return None
 
 
-def _unscaled(x: Element) -> tuple[Element, float]:
-    """x as another of the model's tensors times a number."""
+def _unscaled(x: Element, precision: str) -> tuple[Element, float]:
+    """x as another of the model's tensors times a number, unless the cast of that one could overflow."""
+    if precision == "float16" and x.dtype != torch.float16:
+        return x, 1.0
     choices = [*either_way(x, "mul"), *either_way(x, "div")[:1]]
     for rest, factor in choices:
         if (number := factor.number()) and rest.stored and rest.dtype.is_floating_point:
-            inner, scale = _unscaled(rest)
+            inner, scale = _unscaled(rest, precision)
             return inner, scale * number if x.function == "mul" else scale / number
     return x, 1.0
 
@@ -82,7 +86,7 @@ def _leaves(x: Element, product: Element, known: dict[Element, list[Element] | N
             known[x] = []
         elif x.position() is not None:
             known[x] = [x]
-        else:
+        elif x.dtype != torch.float64:
             inner = [_leaves(each, product, known) for each in x.operands] if len(known) < _MAX_STEPS else []
             if inner and all(each is not None for each in inner):
                 known[x] = list(dict.fromkeys(leaf for each in inner for leaf in each or ()))
@@ -113,6 +117,7 @@ def _core(
         if extent(axes) > MAX_SIZE:
             raise Refusal(f"a head has size {size_hint(extent(axes))}, above the limit of {MAX_SIZE}")
 
+    check_dtypes(x.dtype for x in (q, k, v, scores, weights))
     leaves = _leaves(scores, product, {})
     if leaves is None:
         raise Refusal(_UNREADABLE)
@@ -126,7 +131,7 @@ def _core(
     inputs = [product, positions.get(atoms(queries)), positions.get(atoms(keys)), *operands]
     names = [*FIXED_INPUTS, *(f"a{i}" for i in range(len(operands)))]
     function = scores.expression(dict(zip(names, inputs, strict=True)))
-    (q, q_scale), (k, k_scale) = _unscaled(q), _unscaled(k)
+    (q, q_scale), (k, k_scale) = _unscaled(q, precision), _unscaled(k, precision)
     if not function.reads(names[0]) or not all(x.stored for x in (q, k, v)):
         raise Refusal(_UNREADABLE)
     if q_scale * k_scale != 1:
@@ -134,7 +139,7 @@ def _core(
         scaling = f"({names[0]}, {listed}) t0 = mul({names[0]}, {q_scale * k_scale!r}); return t0, {listed}"
         function = Expression.parse(scaling).then(function)
 
-    check_dtypes(x.dtype for x in (q, k, v, scores, weights, *operands))
+    check_dtypes(x.dtype for x in operands)
     if torch.bool in (q.dtype, k.dtype, v.dtype):
         raise Refusal("it multiplies by a mask")
     precision = precision if precision == outer_precision != "tf32" else "float32"
@@ -163,9 +168,7 @@ def readings(root: Root) -> Iterator[Reading]:
 
     queries, keys, size = (extent(axes) for axes in (core.queries, core.keys, core.size))
     summary = f"{queries} x {keys} tokens, {extent(atoms(*batch))} heads in all of size {size}"
-    slower = auto.core(
-        core.scores, root.requires_grad, *(size_hint(x) for x in (extent(atoms(*batch)), queries, keys, size))
-    )
+    slower = auto.core(extent(atoms(*batch)), max(size_hint(queries), size_hint(keys)))
     weights = core.weights.view(*batch, core.queries, core.keys)
     whole = weights and weights.stored and weights.is_whole and same(core.weights.axes, atoms(*groups[:-1], core.keys))
     for others in ([], given([weights]))[: 1 + bool(whole)]:

@@ -33,7 +33,9 @@ def readings(root: Root) -> Iterator[Reading]:
 
     summary = f"residual norm, {extent(rows)} x {extent(width)}"
     foldable = any(x.call == "dropout" or (x.function and not any(affines(x, root.device))) for x in addends)
-    slower = auto.norm(root.requires_grad, foldable, size_hint(extent(rows)), size_hint(extent(width)))
+    slower = auto.norm(
+        root.requires_grad, foldable, {x.dtype for x in given(views)}, extent(rows), size_hint(extent(width))
+    )
     for others in ([], [total])[: 1 + total.stored]:
         dtypes = " ".join(map(dtype_name, (root.dtype, *(view.dtype for view in others))))
 

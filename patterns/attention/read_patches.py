@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from fusion_backend.pattern import Reading, Root, atoms, extent, size_hint
+from fusion_backend.pattern import Reading, Root, atoms, extent
 
 from . import auto
 from .parts import Affine, affines, check_dtypes, given, in_places, same, view_of, within, without
@@ -51,5 +51,5 @@ def _reading(root: Root, convolution: Affine, projection: Affine) -> Iterator[Re
         return [patches(*in_places(views, tensors), str(tiling), dtype_name(root.dtype), folds)]
 
     summary = f"{images} images of {tiling.patches} patches, {tiling.pixels} → {tiling.channels} → {outputs}"
-    slower = auto.patches(tiling, folds, size_hint(images), outputs)
+    slower = auto.patches(tiling, folds, images)
     yield Reading(summary, given(views), [rows, projection.columns], rewrite, slower=slower)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import Gpu, Reading, Root, View, atoms, extent, size_hint
+from fusion_backend.pattern import Gpu, Reading, Root, View, atoms, extent
 
 from . import auto
 from .parts import Refusal, check_dtypes, given, in_places, within
@@ -75,6 +75,5 @@ def _reading(root: Root, layers: Sequence[Layer], pieces: Sequence[View]) -> Rea
 
     count = f"{len(layers)} layer{'s' * (len(layers) > 1)}"
     summary = f"{count} of width {columns}, {extent(batch)} x {stack.tokens} tokens"
-    rows = size_hint(extent(batch)) * stack.tokens
-    slower = auto.stack(stack, root.requires_grad, rows, columns, mixed)
+    slower = auto.stack(stack, root.requires_grad, extent(batch), columns, mixed)
     return Reading(summary, [*pieces, *given(views)], [batch, tokens, width], rewrite, slower=slower)
