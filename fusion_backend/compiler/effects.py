@@ -17,6 +17,7 @@ from torch import fx
 from ..expression.functions import all_arguments
 from ..torch_private import schema
 from .program import Program, aten_op
+from .terms import Holder
 
 # These norms update their running statistics, although their schemas do not say so.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -105,6 +106,15 @@ class Schedule:
         """The last write that a reader of this version comes after, and the first that it comes before, if any."""
         writes = self.writes[storage]
         return writes[:version][-1:], writes[version:][:1]
+
+    def around(self, region: int, read: Iterable[Holder]) -> tuple[list[fx.Node], list[fx.Node]]:
+        """What a unit has to run after and before, if it is in this region and reads these tensors."""
+        after, before = self.barriers[:region][-1:], list[fx.Node]()
+        for holder in read:
+            earlier, later = self.writes_around(holder.facts.storage, holder.version)
+            after += [holder.node, *earlier]
+            before += later
+        return after, before
 
     def writes_after(self, storage: Hashable, node: fx.Node) -> list[fx.Node]:
         return [write for write in self.writes[storage] if self.position[write] > self.position[node]]

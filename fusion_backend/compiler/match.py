@@ -148,12 +148,8 @@ class Site:
         self.match = Match(formula, steps, totals, self.inner)
 
         region = steps[-1].outputs[formula.main].term.region
-        self.after: list[fx.Node] = schedule.barriers[:region][-1:]
-        self.before = [holder.node for each in self.deliveries for holder in each.value.term.producers]
-        for feed in self.all_feeds():
-            earlier, later = schedule.writes_around(feed.holder.facts.storage, feed.holder.version)
-            self.after += [feed.holder.node, *earlier]
-            self.before += later
+        self.after, writes = schedule.around(region, (feed.holder for feed in self.all_feeds()))
+        self.before = [*(holder.node for each in self.deliveries for holder in each.value.term.producers), *writes]
 
     def all_feeds(self) -> Iterator[Feed]:
         return (feed for feeds in self.feeds.values() for feed in feeds)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
-from torch import fx
 
 from ..expression.functions import FUNCTIONS
 from ..expression.program import Builder, Operand
@@ -37,12 +36,8 @@ class NetworkSite:
         self.network = self._describe(draft, computed, set(tracked) - self.detached)
 
         schedule = draft.schedule
-        self.after: list[fx.Node] = schedule.barriers[: schedule.region[self.node]][-1:]
-        self.before = [holder.node for term in self.outputs for holder in term.producers]
-        for read in self.inputs:
-            earlier, later = schedule.writes_around(read.holder.facts.storage, read.holder.version)
-            self.after += [read.holder.node, *earlier]
-            self.before += later
+        self.after, writes = schedule.around(schedule.region[self.node], (read.holder for read in self.inputs))
+        self.before = [*(holder.node for term in self.outputs for holder in term.producers), *writes]
 
     @property
     def source(self) -> str:

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-from torch import fx
-
 from . import sizes
 from .effects import Schedule
 from .element import VIEWS
@@ -30,12 +28,8 @@ class ReaderSite:
                 heavy.add(term)
         self.claims = frozenset(heavy.union(view.term for view in self.outputs))
 
-        self.after: list[fx.Node] = schedule.barriers[: root.term.region][-1:]
-        self.before = [holder.node for view in self.outputs for holder in sources(view.term)]
-        for view in reading.inputs:
-            earlier, later = schedule.writes_around(view.holder.facts.storage, view.holder.version)
-            self.after += [view.holder.node, *earlier]
-            self.before += later
+        self.after, writes = schedule.around(root.term.region, (view.holder for view in reading.inputs))
+        self.before = [*(holder.node for view in self.outputs for holder in sources(view.term)), *writes]
 
     @property
     def source(self) -> str:

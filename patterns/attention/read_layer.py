@@ -88,12 +88,8 @@ def _layer(y: Element, read: Sequence[_Read], start: Stream, end: Stream, picked
     check_dtypes([y.dtype, *(x.dtype for x in given(views))])
     if others:
         raise Refusal("the layer is fused in parts, since its products differ in precision")
-    for name, size, limit in zip(
-        ("width", "hidden width"),
-        (extent(end.width), read[-1].tensors.outer.shape[1]),
-        (MAX_WIDTH, MAX_HIDDEN),
-        strict=True,
-    ):
+    width, hidden = extent(end.width), max(each.tensors.outer.shape[1] for each in read)
+    for name, size, limit in (("width", width, MAX_WIDTH), ("hidden width", hidden, MAX_HIDDEN)):
         if size > limit:
             raise Refusal(f"the layer is fused in parts, since its {name} of {size} is above the limit of {limit}")
     return Layer(precision, tuple(each.sublayer for each in read), views, start, end._replace(x=y), picked)
