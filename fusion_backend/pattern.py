@@ -4,7 +4,7 @@ from .compiler.axes import Axis, atoms, extent
 from .compiler.element import Element
 from .compiler.formula import Form, Output, constant, either, formula, free, optional
 from .compiler.match import Match, Pattern
-from .compiler.network import Layer, Network, NetworkPattern, Value
+from .compiler.network import Ending, Layer, Network, NetworkPattern, Value
 from .compiler.reader import ReaderPattern, Reading, Root
 from .compiler.sequence import Call, CallSequence, SequencePattern
 from .compiler.sizes import size_hint
@@ -23,6 +23,7 @@ __all__ = [
     "Call",
     "CallSequence",
     "Element",
+    "Ending",
     "Expression",
     "Form",
     "Gpu",

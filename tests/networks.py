@@ -1,18 +1,33 @@
 """Programs for the linear ops, and what PyTorch computes for them in float64."""
 
 from itertools import accumulate, pairwise
-from unittest import mock
 
 import torch
 from fusion_patterns.linear import ops, plan
-from fusion_patterns.linear.program import FACTOR_DTYPES, Program, Step, Term
+from fusion_patterns.linear.program import FACTOR_DTYPES, Fold, Program, Step, Term
+from support import DEVICE
 
 from fusion_backend.pattern import Expression
+
+MULTIPROCESSORS = torch.cuda.get_device_properties(0).multi_processor_count if DEVICE == "cuda" else 2
+SOME, MANY = 20 * MULTIPROCESSORS + 3, 300 * MULTIPROCESSORS + 5
+TOLERANCE = {"float32": 4e-6, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2.5e-2}
+SETTINGS = {
+    "float32": ("float32", torch.float32),
+    "tf32": ("tf32", torch.float32),
+    "float16": ("float16", torch.float16),
+    "autocast": ("bfloat16", torch.float32),
+}
 
 BIAS = "(y, b) t0 = add(y, b); return t0"
 RELU = "(y, b) t0 = add(y, b); t1 = relu(t0); return t1"
 TANH = "(y, b) t0 = add(y, b); t1 = tanh(t0); return t1"
 SILU = "(y, b) t0 = add(y, b); t1 = silu(t0); return t1"
+ERROR = "(y, b, x) t0 = add(y, b); t1 = sub(t0, x); t2 = mul(t1, t1); return t2"
+SAMPLE = (
+    "(y, b, mean, noise) t0 = add(y, b); t1 = mul(t0, 0.5); t2 = exp(t1); t3 = mul(t2, noise); t4 = add(mean, t3); "
+    "t5 = exp(t0); t6 = mul(mean, mean); t7 = add(t5, t6); t8 = sub(t7, t0); return t4, t8"
+)
 
 
 class Net:
@@ -20,7 +35,7 @@ class Net:
 
     def __init__(self, rows, precision="float32", dtype=torch.float32, device="cpu"):
         self.rows, self.precision, self.dtype, self.device = rows, precision, dtype, device
-        self.tensors, self.widths, self.steps, self.outputs = {}, [], [], ()
+        self.tensors, self.widths, self.steps, self.outputs, self.folds = {}, [], [], (), ()
 
     def input(self, *shape, scale=1.0, layout=lambda x: x, grad=True):
         tensor = layout((scale * torch.randn(shape, device=self.device)).to(self.dtype))
@@ -30,7 +45,7 @@ class Net:
 
     def layer(self, stream, width, text=TANH, operands=None, dtype=None, **weight):
         spans = list(pairwise(accumulate((self.widths[x] for x in stream), initial=0)))
-        w = self.input(width, spans[-1][1], scale=spans[-1][1] ** -0.5, **weight)
+        w = self.input(width, spans[-1][1], scale=spans[-1][1] ** -0.5, **weight) if stream else None
         operands = [self.input(width, scale=0.3)] if operands is None else operands
         expression = Expression.parse(text)
         results = tuple(range(len(self.widths), len(self.widths) + len(expression.outputs)))
@@ -55,19 +70,59 @@ class Net:
         self.layer([x], 4, BIAS)
         return self
 
+    def vae(self, features, hidden, latent, kept=("", "")):
+        """A conditional one. `kept` is for the folds of the KL term and of the error."""
+        x, label = self.input(self.rows, features), self.input(self.rows, 3, grad=False)
+        h = self.layer([x, label], hidden)
+        mean = self.layer([h], latent, BIAS)
+        operands = [self.input(latent, scale=0.3), mean, self.input(self.rows, latent, grad=False)]
+        z, kl = self.layer([h], latent, SAMPLE, operands, torch.float32)
+        h = self.layer([z, label], hidden)
+        error = self.layer([h], features, ERROR, [self.input(features, scale=0.3), x], torch.float32)
+        self.outputs, self.folds = (), tuple(map(Fold, (kl, error), kept))
+        return self
+
     @property
     def program(self):
-        return Program(self.precision, tuple(self.tensors), tuple(self.steps), tuple(self.outputs))
+        return Program(self.precision, tuple(self.tensors), tuple(self.steps), tuple(self.outputs), folds=self.folds)
 
     def fused(self, recompute=True):
-        return torch.ops.fusion.linear(list(self.tensors.values()), str(self.program), recompute)
+        op, count = torch.ops.fusion.vae if self.folds else torch.ops.fusion.linear, len(self.outputs)
+        results = op(list(self.tensors.values()), str(self.program), recompute)
+        return results[:count] + [parts.sum(-1) for parts in results[count:]]
 
     def exact(self):
         values = {x: tensor.double() for x, tensor in self.tensors.items()}
         for step in self.steps:
-            y = torch.cat([values[term.value] for term in step.terms], 1) @ values[step.terms[0].weight].T
+            y = torch.zeros(self.rows, step.width, dtype=torch.float64, device=self.device)
+            if step.terms:
+                y = torch.cat([values[term.value] for term in step.terms], 1) @ values[step.terms[0].weight].T
             values |= zip(step.results, step.expression(y, *(values[x] for x in step.operands)))
-        return [values[x] for x in self.outputs]
+        sums = [values[x].sum({"": (0, 1), "rows": 1, "columns": 0}[kept]) for x, kept in self.folds]
+        return [values[x] for x in self.outputs] + sums
+
+
+def make(rows, setting="float32"):
+    return Net(rows, *SETTINGS[setting], device=DEVICE)
+
+
+def check(net, recompute=True, graded=None, layout=lambda grad: grad):
+    """Compares the outputs, and the gradients that come from those outputs which `graded` picks."""
+    actual, expected = net.fused(recompute), net.exact()
+    leaves = [tensor for tensor in net.tensors.values() if tensor.requires_grad]
+    graded = range(len(actual)) if graded is None else graded
+    grads = [layout(torch.randn_like(actual[i])) for i in graded]
+    actual += torch.autograd.grad([actual[i] for i in graded], leaves, grads, allow_unused=True)
+    expected += torch.autograd.grad(
+        [expected[i] for i in graded], leaves, [g.double() for g in grads], allow_unused=True
+    )
+    for i, (got, true) in enumerate(zip(actual, expected)):
+        assert (got is None) == (true is None), i
+        if got is not None:
+            assert got.shape == true.shape, i
+            # A sum of a few numbers may cancel, so its error is held against the size of its terms.
+            size = max(true.double().norm(), net.rows**0.5 * (true.numel() < 8))
+            assert (got.double() - true).norm() <= TOLERANCE[net.precision] * size, i
 
 
 def planned_launches(gpu, net, recompute):
@@ -80,7 +135,6 @@ def planned_launches(gpu, net, recompute):
         found.extend(plan.launches(gpu, program, inputs, results, *options))
         return results
 
-    with mock.patch.multiple(ops, forward_op=planner, backward_op=planner):
-        outputs = net.fused(recompute)
-        torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+    outputs = ops.KernelOps(planner, planner).run(list(net.tensors.values()), str(net.program), recompute)
+    torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
     return found

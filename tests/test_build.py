@@ -11,6 +11,7 @@ import stages
 import torch
 from flows import make_flow
 from fusion_patterns.planar_flow import plan
+from fusion_patterns.vae import totals
 from networks import Net, planned_launches
 from support import needs_cuda_build
 
@@ -33,6 +34,8 @@ NETWORKS = {  # with whether the backward pass recomputes
     "many rows": (Net(1 << 20, "bfloat16", device="meta").mlp(32, 64, 16), True),
     "streamed": (Net(1 << 16, "float16", torch.float16, "meta").mlp(63, 256, 256, 256, 4), False),
     "wide": (Net(8, "tf32", device="meta").mlp(2048, 1000), False),
+    "narrow vae": (Net(100, "float16", device="meta").vae(20, 32, 3, ("columns", "rows")), True),
+    "wide vae": (Net(1 << 14, "bfloat16", device="meta").vae(784, 400, 20), False),
 }
 IMAGES = {  # with whether the output is channels-last
     "in shared memory": (stages.Chain(stages.CHAINS["upsampling"], (128, 64, 64, 64), device="meta"), False),
@@ -94,6 +97,20 @@ def test_linear_kernels_compile_and_fit_the_device(gpu, network):
         check_compiles(gpu, launch)
 
 
+def totals_launch(gpu, parts):
+    sums, weight = torch.empty(7, parts, device="meta"), torch.empty((), dtype=torch.float16, device="meta")
+    arguments = [sums], [weight], [7], "(s, a, n) t0 = mul(s, a); t1 = div(t0, n); return t1, s", "bfloat16 float32"
+    (launch,) = totals.plan(gpu, totals.totals_op(*arguments), *arguments)
+    return launch
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("parts", [1, 100, 100_000])
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+def test_the_totals_kernel_compiles(gpu, parts):
+    check_compiles(gpu, totals_launch(gpu, parts))
+
+
 @needs_cuda_build
 @pytest.mark.parametrize("images", IMAGES)
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
@@ -137,6 +154,7 @@ def test_no_kernel_file_is_left_out_above():
     used |= {launch.kernel.source for each in IMAGES.values() for launch in stages.planned_launches(GPUS[0], *each)}
     used |= {launch.kernel.source for launch in conv_norm_inference(GPUS[0])}
     used |= {x.kernel.source for call in ATTENTION.values() for x in encoders.planned_launches(GPUS[0], call)}
+    used.add(totals_launch(GPUS[0], 1).kernel.source)
     assert used == {path.relative_to(source_folder()).as_posix() for path in source_folder().rglob("*.cu")}
 
 

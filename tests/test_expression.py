@@ -19,8 +19,10 @@ CONSTANTS = {
     "elu": ", 0.7, 1.0, 1.0",
     "hardshrink": ", 0.5",
     "hardtanh": ", -1.0, 1.0",
+    "huber": ", 0.5",
     "leaky_relu": ", 0.1",
     "power": ", 4.0",
+    "smooth_l1": ", 0.5",
     "softplus": ", 2.0, 20.0",
     "softshrink": ", 0.5",
     "threshold": ", 0.5, -2.0",
@@ -29,6 +31,9 @@ CONSTANTS = {
 
 def calling(name):
     """An expression of x and y around one call of the function."""
+    if name == "bce":  # which raises unless both are in [0, 1]
+        unit = "t2 = tanh(x); t3 = where(t0, t2, 0.0); t4 = sigmoid(y); t5 = where(t1, t4, 1.0)"
+        return Expression.parse(f"(x, y) t0 = gt(x, 0.0); t1 = lt(y, 1.0); {unit}; t6 = bce(t3, t5); return t6")
     if name in ("where", "real", "logical_and", "logical_or", "logical_not"):
         call = {"where": "t0, x, y", "real": "t0", "logical_not": "t0"}.get(name, "t0, t1")
     else:

@@ -4,48 +4,16 @@ import random
 
 import pytest
 import torch
-from networks import BIAS, RELU, SILU, Net
+from networks import BIAS, MANY, RELU, SETTINGS, SILU, SOME, TOLERANCE, Net, check, make
 from support import DEVICE
 
 from fusion_backend import registry
 
 registry.patterns()
 
-MULTIPROCESSORS = torch.cuda.get_device_properties(0).multi_processor_count if DEVICE == "cuda" else 2
-SOME, MANY = 20 * MULTIPROCESSORS + 3, 300 * MULTIPROCESSORS + 5
-TOLERANCE = {"float32": 4e-6, "tf32": 2e-3, "float16": 3e-3, "bfloat16": 2.5e-2}
-SETTINGS = {
-    "float32": ("float32", torch.float32),
-    "tf32": ("tf32", torch.float32),
-    "float16": ("float16", torch.float16),
-    "autocast": ("bfloat16", torch.float32),
-}
 every_precision = pytest.mark.parametrize("setting", SETTINGS)
 two_precisions = pytest.mark.parametrize("setting", ["float32", "autocast"])
 either_way = pytest.mark.parametrize("recompute", [True, False], ids=["recomputed", "stored"])
-
-
-def make(rows, setting="float32"):
-    return Net(rows, *SETTINGS[setting], device=DEVICE)
-
-
-def check(net, recompute=True, graded=None, layout=lambda grad: grad):
-    """Compares the outputs, and the gradients that come from those outputs which `graded` picks."""
-    actual, expected = net.fused(recompute), net.exact()
-    leaves = [tensor for tensor in net.tensors.values() if tensor.requires_grad]
-    graded = range(len(actual)) if graded is None else graded
-    grads = [layout(torch.randn_like(actual[i])) for i in graded]
-    actual += torch.autograd.grad([actual[i] for i in graded], leaves, grads, allow_unused=True)
-    expected += torch.autograd.grad(
-        [expected[i] for i in graded], leaves, [g.double() for g in grads], allow_unused=True
-    )
-    for i, (got, true) in enumerate(zip(actual, expected)):
-        assert (got is None) == (true is None), i
-        if got is not None:
-            assert got.shape == true.shape, i
-            # A sum of a few numbers may cancel, so its error is held against the size of its terms.
-            size = max(true.double().norm(), net.rows**0.5 * (true.numel() < 8))
-            assert (got.double() - true).norm() <= TOLERANCE[net.precision] * size, i
 
 
 @every_precision

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "common/memory.cuh"
+#include "linear/folded.cuh"
 
 template <class>
 constexpr bool kIsTile = false;

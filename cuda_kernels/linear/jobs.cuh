@@ -2,8 +2,26 @@
 #pragma once
 
 #include "common/memory.cuh"
+#include "linear/folded.cuh"
 
 constexpr int kJobWarps = 8;
+
+// Two weights as one, whose blocks of rows come from each in turn.
+template <class Matrix>
+struct Alternating {
+  Matrix even, odd;
+
+  __device__ auto request(int m, int n) const {
+    Matrix either = even;
+    if (m % 2) either.data = odd.data;
+    return either.request(m / 2, n);
+  }
+};
+
+template <class Matrix>
+__device__ Alternating<Matrix> alternating(const Matrix& even, const Matrix& odd) {
+  return {even, odd};
+}
 
 // A product of any size, cut into a tile for each thread block. Its warps form a grid with M x N blocks each, and
 // those that the grid leaves over split the sum's terms. `Batch` blocks of terms are in flight at a time.
@@ -41,19 +59,28 @@ struct ProductJob {
     }
   }
 
-  // Calls epilogue(m, n, block) for each block of the thread block's sum.
-  template <class F>
+  // Calls epilogue(m, n, blocks) for each block of the thread block's sum. With an `Alternating` factor, `Weights` is 2
+  // and `blocks` has that block of either product.
+  template <int Weights = 1, class F>
   __device__ void finish(F epilogue) const {
+    static_assert(N % Weights == 0);
+    constexpr int kAcross = N / Weights;
+    const int first = first_column / Weights;
     if constexpr (kShares == 1) {
-      repeat<M, N>([&](int m, int n) { epilogue(first_row + m, first_column + n, sums.at[m][n]); });
+      repeat<M, kAcross>([&](int m, int n) {
+        epilogue(first_row + m, first + n, array<Weights>([&](int w) { return sums.at[m][n * Weights + w]; }));
+      });
     } else {
       const Shared<float, 0, M * N> shares;
       repeat<M, N>([&](int m, int n) { shares.store(warp(), m * N + n, sums.at[m][n]); });
       __syncthreads();
-      for (int i = warp() / kGrid; i < M * N; i += kShares) {
-        Block<float> sum = {};
-        repeat<kShares>([&](int share) { sum += shares.load(share * kGrid + warp() % kGrid, i); });
-        epilogue(first_row + i / N, first_column + i % N, sum);
+      for (int i = warp() / kGrid; i < M * kAcross; i += kShares) {
+        const auto blocks = array<Weights>([&](int w) {
+          Block<float> sum = {};
+          repeat<kShares>([&](int share) { sum += shares.load(share * kGrid + warp() % kGrid, i * Weights + w); });
+          return sum;
+        });
+        epilogue(first_row + i / kAcross, first + i % kAcross, blocks);
       }
     }
   }

@@ -11,6 +11,7 @@ from torch import fx
 from ..options import Options
 from ..report import Miss
 from .effects import Schedule
+from .goal_matcher import GoalMatcher
 from .lift import lift
 from .match import Pattern, Site
 from .matcher import Matcher
@@ -57,19 +58,21 @@ def choose(
     choice.misses |= readers.misses
 
     def take(family: str, matcher: NetworkMatcher | SequenceMatcher) -> None:
-        for site in matcher.sites():
-            choice.sites[site] = veto(site)
-            if not choice.sites[site]:
+        for site, reason in matcher.sites(veto):
+            choice.sites[site] = reason
+            if not reason:
                 schedule.insert(site, site.after, site.before)
         choice.misses |= {(family, node): miss for node, miss in matcher.misses.items()}
 
     choice.sites |= readers.sites.items()
-    for pattern in patterns:
-        if isinstance(pattern, NetworkPattern):
-            wanted = not options.excludes(pattern.family)
-            earlier = [*readers.taken, *(site for site in choice.sites if isinstance(site, Site | NetworkSite))]
-            rivals = [site for site in earlier if not (wanted and options.excludes(site.pattern.family))]
-            take(pattern.family, NetworkMatcher(pattern, program, terms, schedule, _left_over(terms, rivals)))
+    earlier: list[Site | NetworkSite | ReaderSite] = [*readers.taken, *(x for x in choice.sites if isinstance(x, Site))]
+    for pattern in sorted((x for x in patterns if isinstance(x, NetworkPattern)), key=lambda x: x.goal is None):
+        wanted = not options.excludes(pattern.family)
+        rivals = [site for site in earlier if not (wanted and options.excludes(site.pattern.family))]
+        kind = GoalMatcher if pattern.goal else NetworkMatcher
+        matcher = kind(pattern, program, terms, schedule, _left_over(terms, rivals))
+        take(pattern.family, matcher)
+        earlier += matcher.taken
     for pattern in patterns:
         if isinstance(pattern, SequencePattern):
             taken = {term for site, reason in choice.sites.items() if not reason for term in site.claims}

@@ -1,4 +1,4 @@
-"""Runs a graph that is nothing but fused ops without AOTAutograd and Inductor.
+"""Runs a graph that is nothing but fused ops and their noise without AOTAutograd and Inductor.
 
 They would have no code to generate, and their wrappers are about a third of a small call's host time.
 """
@@ -12,6 +12,8 @@ from torch import Tensor, fx
 
 from .. import torch_private as private
 from .program import TensorFacts
+
+_DRAWS = (torch.ops.aten.randn.default, torch.ops.aten.empty.memory_format, torch.ops.aten.normal_.default)
 
 
 def direct_call(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any] | None:
@@ -28,7 +30,7 @@ def direct_call(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., 
 
 
 def _only_fused(graph: fx.Graph) -> bool:
-    return all(node.op in ("placeholder", "output") or _is_fused(node) for node in graph.nodes)
+    return all(node.op in ("placeholder", "output") or node.target in _DRAWS or _is_fused(node) for node in graph.nodes)
 
 
 def _is_fused(node: fx.Node) -> bool:

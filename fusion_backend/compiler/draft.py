@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,63 +17,11 @@ from .axes import Axes, Axis, extent
 from .effects import Schedule, Slot
 from .formula import Formula
 from .products import Fit, role_names
-from .terms import Holder, Indexed, Term
+from .sources import Computed, Pointwise, Product, Read, Source, new_reads
+from .terms import Indexed, Term
 from .vocabulary import ROUNDINGS
 
-
-@dataclass(frozen=True)
-class Read:
-    """A tensor of the graph, with one dim for each group of axes. Reads that give the same tensor are equal."""
-
-    value: Indexed = field(compare=False)
-    groups: tuple[Axes, ...] = field(compare=False)
-    holder: Holder
-    arrangement: Hashable
-
-    @property
-    def shape(self) -> tuple[sizes.Size, ...]:
-        return tuple(map(extent, self.groups))
-
-    @property
-    def along_rows(self) -> bool:
-        return len(self.groups) == 2 and bool(self.groups[0])
-
-    @property
-    def along_columns(self) -> bool:
-        return bool(self.groups and self.groups[-1])
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """A mask is read as zeros and ones."""
-        return torch.float32 if self.holder.facts.dtype == torch.bool else self.holder.facts.dtype
-
-
-@dataclass(frozen=True, eq=False)
-class Product:
-    """The formula's output in one layer."""
-
-    term: Term
-    layer: int
-    stream: tuple[Source, ...]
-    tensors: Mapping[str, Read]
-    precision: str
-    width: sizes.Size
-
-    @property
-    def operands(self) -> tuple[Source, ...]:
-        return *self.stream, *self.tensors.values()
-
-
-@dataclass(frozen=True, eq=False)
-class Pointwise:
-    term: Term
-    layer: int | None  # None if it depends on no layer, and is written into each expression that uses it
-    function: str
-    operands: tuple[Source, ...]
-
-
-Computed = Product | Pointwise
-Source = Product | Pointwise | Read | str  # or the text of a constant
+_INLINED_DEPTH = 6
 
 
 class Member(NamedTuple):
@@ -82,11 +31,15 @@ class Member(NamedTuple):
     rows: tuple[int, ...]
     columns: tuple[int, ...]
 
+    @staticmethod
+    def of(source: Computed, x: Indexed, rows: Axes, columns: Axes) -> Member:
+        return Member(source, tuple(map(x.axes.index, rows)), tuple(map(x.axes.index, columns)))
+
     def axes(self, labels: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         return tuple(labels[i] for i in self.rows), tuple(labels[i] for i in self.columns)
 
 
-class _Unreadable(Exception):
+class Unreadable(Exception):
     """The network can neither compute nor read a tensor in the form in which it is needed."""
 
 
@@ -100,20 +53,22 @@ class Draft:
     device: torch.device
     rows: sizes.Size
     slot: Slot
+    wanted: Set[Term] = frozenset()  # pointwise terms that an expression computes itself, and does not read
     layers: list[Product] = field(default_factory=list)
     members: dict[Term, Member] = field(default_factory=dict)
     skipped: set[Term] = field(default_factory=set)  # what layers do not store, such as a `cat` that is read in place
+    # What the last layer reads at full size, if it has no product. The source is that layer.
+    shared: dict[Term, Member] = field(default_factory=dict)
 
     @staticmethod
-    def empty(formula: Formula, schedule: Schedule, fit: Fit) -> Draft:
+    def empty(formula: Formula, schedule: Schedule, fit: Fit, wanted: Set[Term] = frozenset()) -> Draft:
         seed = min((term.node for term in fit.inner), key=schedule.position.__getitem__)
         device = fit.stream.term.holders[0].facts.device
-        return Draft(formula, schedule, seed, device, extent(fit.rows), schedule.slot(seed))
+        return Draft(formula, schedule, seed, device, extent(fit.rows), schedule.slot(seed), wanted)
 
     def copy(self) -> Draft:
-        return replace(
-            self, slot=self.slot.copy(), layers=[*self.layers], members={**self.members}, skipped={*self.skipped}
-        )
+        members, skipped = {**self.members}, {*self.skipped}
+        return replace(self, slot=self.slot.copy(), layers=[*self.layers], members=members, skipped=skipped, shared={})
 
     def add_layer(self, fit: Fit, in_place: bool) -> bool:
         """Without `in_place`, a `cat` is read piece by piece only if the network computes one of the pieces."""
@@ -124,12 +79,12 @@ class Draft:
         try:
             stream = tuple(self._pieces(fit.stream, rows, summed, fit.dtype, in_place, skipped))
             tensors = {
-                name: self._read(self._uncast(x, fit.dtype), [roles[role] for role in self.formula.inputs[name].roles])
+                name: self.read(self._uncast(x, fit.dtype), [roles[role] for role in self.formula.inputs[name].roles])
                 for name, x in fit.tensors.items()
             }
-        except _Unreadable:
+        except Unreadable:
             return False
-        if self.layers and all(isinstance(piece, Read) for piece in stream):
+        if self.layers and all(isinstance(piece, Read) for piece in stream) and stream != self.layers[0].stream:
             return False
         product = Product(term, len(self.layers), stream, tensors, fit.precision(self.device), extent(fit.columns))
         if not self._admit(product, fit.output, rows, fit.columns):
@@ -138,21 +93,41 @@ class Draft:
         self.skipped |= skipped
         return True
 
+    def add_plain_layer(self, x: Indexed, rows: Axes, columns: Axes) -> bool:
+        """Starts a layer without a product, at a pointwise term."""
+        precision = self.layers[0].precision if self.layers else ""
+        self.layers.append(Product(x.term, len(self.layers), (), {}, precision, extent(columns)))
+        added = self._add_pointwise(x, rows, columns)
+        if not added:
+            self.layers.pop()
+        return added
+
     def add_pointwise(self, term: Term) -> bool:
         """Adds the term to the last layer's expression."""
         x = Indexed(term, tuple(Axis(sizes.simplified(size)) for size in term.sizes))
-        layer, operands = len(self.layers) - 1, x.operands()
-        own = [y for y in operands if y.term in self.members and self.members[y.term].source.layer == layer]
-        if not own:
-            return False
-        rows, columns = self.members[own[0].term].axes(own[0].axes)
-        if len(rows) + len(columns) != len(x.axes):
+        for y in x.operands():
+            member = self.members.get(y.term) or self.shared.get(y.term)
+            if member and member.source.layer == len(self.layers) - 1:
+                rows, columns = member.axes(y.axes)
+                return len(rows) + len(columns) == len(x.axes) and self._add_pointwise(x, rows, columns)
+        return False
+
+    def _add_pointwise(self, x: Indexed, rows: Axes, columns: Axes) -> bool:
+        last, position = self.layers[-1], self.schedule.position
+        if not last.stream and position[x.term.node] < position[self.seed]:
             return False
         try:
-            sources = tuple(self._operand(y, rows, columns) for y in operands)
-        except _Unreadable:
+            sources = tuple(self._operand(y, rows, columns) for y in x.operands())
+        except Unreadable:
             return False
-        return self._admit(Pointwise(term, layer, term.op, sources), x, rows, columns)
+        source = Pointwise(x.term, last.layer, x.term.op, sources)
+        if not self._admit(source, x, rows, columns):
+            return False
+        self.skipped.update(_inlined(source))
+        for read in new_reads(source):
+            if not last.stream and len(read.value.axes) == len(x.axes):
+                self.shared[read.value.term] = Member.of(last, read.value, rows, columns)
+        return True
 
     def add_reshape(self, term: Term) -> bool:
         """A reshape that only regroups the rows and the columns among themselves changes nothing in a layer."""
@@ -166,16 +141,15 @@ class Draft:
         self.members[term] = Member(member.source, places[:split], places[split:])
         return True
 
+    def can_run(self, source: Computed, term: Term) -> bool:
+        """Whether there is a time at which the network can compute this too. If so, it has to run at such a time."""
+        after, writes = self.schedule.around(0, (read.holder for read in new_reads(source)))
+        return self.slot.narrow(after, [term.node, *(holder.node for holder in term.producers), *writes])
+
     def _admit(self, source: Computed, x: Indexed, rows: Axes, columns: Axes) -> bool:
-        after, before = [], [x.term.node, *(holder.node for holder in x.term.producers)]
-        for read in new_reads(source):
-            earlier, later = self.schedule.writes_around(read.holder.facts.storage, read.holder.version)
-            after += [read.holder.node, *earlier]
-            before += later
-        if not self.slot.narrow(after, before):
-            return False
-        self.members[x.term] = Member(source, tuple(map(x.axes.index, rows)), tuple(map(x.axes.index, columns)))
-        return True
+        if admitted := self.can_run(source, x.term):
+            self.members[x.term] = Member.of(source, x, rows, columns)
+        return admitted
 
     def _order(self, stream: Indexed, rows: Axes, summed: Axes) -> tuple[Axes, Axes]:
         """The rows and the summed axes, in the order in which the network has them already."""
@@ -191,7 +165,7 @@ class Draft:
     ) -> Iterator[Source]:
         if member := self.members.get(x.term):
             if member.axes(x.axes) != (rows, columns):
-                raise _Unreadable
+                raise Unreadable
             yield member.source
             return
         whole = self._uncast(x, dtype)
@@ -202,7 +176,7 @@ class Draft:
                 for piece, axes in _split(whole):
                     yield from self._pieces(piece, rows, axes, dtype, in_place, skipped)
                 return
-        yield self._read(whole, [rows, columns])
+        yield self.read(whole, [rows, columns])
 
     def _uncast(self, x: Indexed, dtype: torch.dtype) -> Indexed:
         """A layer rounds what it multiplies anyway. A cast that another layer might compute is left to that one."""
@@ -212,25 +186,28 @@ class Draft:
                 return inner
         return x
 
-    def _operand(self, x: Indexed, rows: Axes, columns: Axes) -> Source:
+    def _operand(self, x: Indexed, rows: Axes, columns: Axes, depth: int = 0) -> Source:
         if x.term.op == "const":
             return str(x.term.detail)
         if member := self.members.get(x.term):
             if member.axes(x.axes) != (rows, columns):
-                raise _Unreadable
+                raise Unreadable
             return member.source
-        if not x.term.holders and x.term.pointwise and x.term.op != "unknown":  # such as addmm's scaled addend
-            return Pointwise(x.term, None, x.term.op, tuple(self._operand(y, rows, columns) for y in x.operands()))
+        unstored = not x.term.holders and x.term.pointwise and x.term.op != "unknown"  # such as addmm's scaled addend
+        if unstored or (x.term in self.wanted and depth < _INLINED_DEPTH):
+            with contextlib.suppress(Unreadable):
+                operands = tuple(self._operand(y, rows, columns, depth + 1) for y in x.operands())
+                return Pointwise(x.term, None, x.term.op, operands)
         groups = [axes if set(axes) & set(x.axes) else () for axes in (rows, columns)]
         # Such a table, as of rotary embeddings, would have to be written out for every row and every head.
         if groups[0] and not set(groups[1]) <= set(x.axes):
-            raise _Unreadable
-        read = self._read(x, groups)
+            raise Unreadable
+        read = self.read(x, groups)
         if not groups[0] and (rank := len(read.holder.facts.shape)) < 2:  # a view would cost host time on every call
-            read = self._read(x, groups[2 - rank :])
+            read = self.read(x, groups[2 - rank :])
         return Pointwise(x.term, None, "ne", (read, constant(0))) if x.term.dtype == torch.bool else read
 
-    def _read(self, x: Indexed, groups: Sequence[Axes]) -> Read:
+    def read(self, x: Indexed, groups: Sequence[Axes]) -> Read:
         position = self.schedule.position
         for holder in x.term.holders:
             _, later = self.schedule.writes_around(holder.facts.storage, holder.version)
@@ -240,16 +217,14 @@ class Draft:
                     for axes in groups
                 )
                 return Read(x, tuple(groups), holder, arrangement)
-        raise _Unreadable
+        raise Unreadable
 
 
-def new_reads(source: Computed) -> Iterator[Read]:
-    """What it reads itself, and not by way of a member."""
+def _inlined(source: Pointwise) -> Iterator[Term]:
     for operand in source.operands:
-        if isinstance(operand, Read):
-            yield operand
-        elif isinstance(operand, Pointwise) and operand.layer is None:
-            yield from new_reads(operand)
+        if isinstance(operand, Pointwise) and operand.layer is None and operand.function == operand.term.op:
+            yield operand.term
+            yield from _inlined(operand)
 
 
 def _split(x: Indexed) -> Iterator[tuple[Indexed, Axes]]:
@@ -262,7 +237,7 @@ def _split(x: Indexed) -> Iterator[tuple[Indexed, Axes]]:
         elif x.term.detail[i].is_number:
             length = int(x.term.detail[i])
         else:
-            raise _Unreadable
+            raise Unreadable
         axis = Axis(length)
         yield piece.relabelled((axis, *x.axes[1:])), () if sizes.equal(length, 1) else (axis,)
 

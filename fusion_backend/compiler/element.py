@@ -57,6 +57,10 @@ class Element:
             if all(x.is_view_of(size) for x, size in zip(index, term.sizes, strict=True)):
                 self.term, self._index = term, tuple(index)
 
+    @staticmethod
+    def of(term: Term) -> Element:
+        return Element(term, [Index.over([Axis(sizes.simplified(size))]) for size in term.sizes])
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Element) and self.view(*self.groups) == other.view(*self.groups)
 
@@ -113,6 +117,11 @@ class Element:
     def follows(self, call: str) -> bool:
         """Whether the model's call is made on the result of that one. This looks behind calls that have no form."""
         return any(aten_name(node.target) == call for node in self.term.node.all_input_nodes)
+
+    def summand(self) -> Element | None:
+        """What a sum adds up. It has new axes for the summed ones."""
+        summed = tuple(Axis(sizes.simplified(size)) for size in self.term.summed)
+        return self._operand(self.term.operands[0], summed) if self.term.op == "sum" else None
 
     def product(self, device: torch.device) -> Product | None:
         term, summed = self.term, tuple(Axis(sizes.simplified(size)) for size in self.term.summed)

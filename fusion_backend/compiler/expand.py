@@ -18,7 +18,7 @@ from ..torch_private import OpOverload, OpOverloadPacket, tree_leaves, tree_map,
 from . import sizes
 from .effects import has_effect
 from .fast_paths import written_out
-from .plain_calls import as_leaky_relu, is_idle_dropout, is_masked_fill
+from .plain_calls import as_factory, as_leaky_relu, is_idle_dropout, is_masked_fill
 from .program import Program, TensorFacts
 
 aten = torch.ops.aten
@@ -259,13 +259,33 @@ class _Expander(fx.Interpreter):
                 copies[node] = self._call(source, node.target, copied(node.args), copied(node.kwargs))
         return copied(trace.output_node().args[0])
 
-    def _call(self, source: fx.Node, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> fx.Node:
+    def _shape(self, tensor: Tensor) -> list[Any] | None:
+        """The tensor's sizes as arguments, unless one has no node yet."""
+        known = map(sizes.simplified, tensor.shape)
+        shape = [x if isinstance(x, int) else self._sizes.get(sizes.symbolic(x)) for x in known]
+        return None if None in shape else shape
+
+    def _broadcast(self, source: fx.Node, tensors: Sequence[fx.Node], result: Tensor) -> tuple[fx.Node, ...] | None:
+        """Each tensor by itself, so that none seems to depend on the others."""
+        whole, shape = [sizes.all_equal(self._values[x].shape, result.shape) for x in tensors], self._shape(result)
+        if shape is None and not all(whole):
+            return None
+        pairs = zip(tensors, whole, strict=True)
+        return tuple(x if same else self._call(source, aten.expand.default, (x, shape), {}) for x, same in pairs)
+
+    def _call(self, source: fx.Node, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if target is operator.getitem and isinstance(args[0], tuple):
+            return args[0][args[1]]
         if is_idle_dropout(target, args, kwargs):
             return args[0]
         if plain := as_leaky_relu(target, args, kwargs):
             return self._call(source, *plain, {})
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), self._values.__getitem__)
         value = target(*fake_args, **fake_kwargs)
+        if target is aten.broadcast_tensors.default and value and (apart := self._broadcast(source, args[0], value[0])):
+            return apart
+        if (factory := as_factory(target, value, kwargs)) and (shape := self._shape(value)) is not None:
+            return self._call(source, factory[0], (shape,), factory[1])
         # Reading a size from an inner tensor would count as a use of that tensor.
         if isinstance(value, torch.SymInt) and sizes.symbolic(value) in self._sizes:
             return self._sizes[sizes.symbolic(value)]

@@ -9,7 +9,7 @@ from torch import fx
 
 from ..expression.functions import all_arguments
 from ..torch_private import OpOverload, reads_data_attribute
-from . import row_ops, sizes  # noqa: F401  (row_ops registers its rules)
+from . import losses, row_ops, sizes  # noqa: F401  (the first two register their rules)
 from .effects import Schedule, has_effect, live_nodes
 from .program import Program, TensorFacts, aten_name
 from .terms import Holder, Indexed, Term, Terms

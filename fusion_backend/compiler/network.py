@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..expression.program import Expression
+from .element import Element
 from .formula import Formula
 from .sizes import Size
 
@@ -15,7 +16,7 @@ from .sizes import Size
 class Value:
     """A tensor that a network reads or computes.
 
-    What it computes is [rows, width], and so is a piece of a stream. An input that is an operand of an
+    What a layer computes is [rows, width], and so is a piece of a stream. An input that is an operand of its
     expression only broadcasts to that. The formula's other tensors have one dim for each of their axes.
     """
 
@@ -37,15 +38,28 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Ending:
+    """Sums of layers' results, with the pointwise code that follows them. Its tensors are scalars or vectors."""
+
+    kept: str  # "rows" or "columns" for a sum of each, or "" for one sum of all
+    summed: tuple[int, ...]
+    operands: tuple[int, ...]  # inputs
+    counts: tuple[Size, ...]  # numbers that may be symbolic, such as the divisor of a mean
+    expression: Expression  # of the sums `s0`, `s1`, ..., the operands `a0`, ..., and the counts `n0`, ...
+    results: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Network:
     """Layers over the same rows, in an order in which they can run."""
 
     rows: Size
     device: torch.device
-    values: tuple[Value, ...]  # the inputs, then each layer's results
+    values: tuple[Value, ...]  # the inputs, then the results of each layer and each ending
     inputs: int
     layers: tuple[Layer, ...]
     outputs: tuple[int, ...]  # the results that the rest of the graph needs
+    endings: tuple[Ending, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -61,6 +75,10 @@ class NetworkPattern:
 
     `rewrite(network, inputs)` is traced. It gets a tensor for each input and gives one for each output.
     Where the model passes no gradient to an input, it must not pass one either, not even zeros.
+
+    `goal(element)`, if given, is asked about pointwise tensors and about sums that nothing broadcasts again. The
+    pattern then takes only networks that compute a goal, ahead of the patterns without one. Such a network has endings,
+    and may have layers with no stream and several layers on its first input.
     """
 
     family: str
@@ -68,3 +86,4 @@ class NetworkPattern:
     check: Callable[[Network], str | None]
     rewrite: Callable[[Network, Sequence[Tensor]], Sequence[Tensor]]
     slower: Callable[[Network], str | None] = lambda network: None
+    goal: Callable[[Element], bool] | None = None

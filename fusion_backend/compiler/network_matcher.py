@@ -1,20 +1,21 @@
 """Searches a graph for networks. Each grows forward from the first product that no earlier one has taken."""
 
-import heapq
 import math
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Callable, Iterator, Set
 
 from torch import fx
 
 from ..expression.functions import FUNCTIONS
 from ..report import Miss
 from . import sizes
-from .draft import Draft, Pointwise, new_reads
+from .draft import Draft
 from .effects import Schedule
 from .network import NetworkPattern
 from .network_site import NetworkSite
 from .products import Fit, fits
 from .program import Program, describe, source_of
+from .sources import Pointwise, new_reads
+from .term_queue import Queue
 from .terms import Term, Terms
 from .unify import MAX_EXPRESSION
 from .vocabulary import ROUNDINGS
@@ -27,27 +28,6 @@ _EXPRESSION_LIMITS = (MAX_EXPRESSION, 32, 8, 4, 2, 1, 0)
 _ON_THE_WAY = ("cat", "stack", "mul", *ROUNDINGS.values())
 
 
-class _Queue:
-    """Hands out terms in the order in which the model computes them."""
-
-    def __init__(self, terms: Iterable[Term] = ()) -> None:
-        self._heap: list[tuple[int, Term]] = []
-        self._waiting: set[Term] = set()
-        self.extend(terms)
-
-    def extend(self, terms: Iterable[Term]) -> None:
-        for term in terms:
-            if term not in self._waiting:
-                self._waiting.add(term)
-                heapq.heappush(self._heap, (term.serial, term))
-
-    def __iter__(self) -> Iterator[Term]:
-        while self._heap:
-            _, term = heapq.heappop(self._heap)
-            self._waiting.remove(term)
-            yield term
-
-
 class NetworkMatcher:
     """Finds the networks of one pattern among the `free` terms."""
 
@@ -55,19 +35,21 @@ class NetworkMatcher:
         self, pattern: NetworkPattern, program: Program, terms: Terms, schedule: Schedule, free: Set[Term]
     ) -> None:
         self.misses: dict[fx.Node, Miss] = {}
+        self.taken: list[NetworkSite] = []  # whose terms no later pattern gets
         self._pattern, self._program, self._terms, self._schedule = pattern, program, terms, schedule
         self._free = set(free)
         self._fits: dict[Term, list[Fit]] = {}
         self._cuts: dict[Term, str] = {}  # why `check` kept a product out of the network that feeds it
 
-    def sites(self) -> Iterator[NetworkSite]:
+    def sites(self, veto: Callable[[NetworkSite], str]) -> Iterator[tuple[NetworkSite, str]]:
         """If a site is to be rewritten, it has to enter the schedule before the next one is asked for."""
         computed: dict[fx.Node, Term] = {}
         for term in [term for term in self._terms.all if term in self._free]:
             if term in self._free and self._fits_at(term) and (site := self._match_at(term)):
                 self._free -= site.claims
                 computed |= {holder.node: member for member in site.claims for holder in member.holders}
-                yield site
+                self.taken.append(site)
+                yield site, veto(site)
         self._explain_ends(computed)
 
     def _fits_at(self, term: Term) -> list[Fit]:
@@ -84,23 +66,29 @@ class NetworkMatcher:
             self._miss(seed.node, "its widths change from call to call")
             return None
         fit = max(choices, key=self._promise) if len(choices) > 1 else choices[0]
-        empty, reason = Draft.empty(self._pattern.formula, self._schedule, fit), ""
+        empty, reason = self._empty(fit), ""
         for limit in _EXPRESSION_LIMITS:
             draft, products, refusal = self._extended(empty, [fit], limit)
             if draft:
                 if cut := self._cuts.get(seed):
                     self._miss(seed.node, f"it is not fused with the layers before it, since then {cut}")
-                draft, cuts = self._grown(draft, products)
-                self._cuts |= cuts
-                return NetworkSite(self._pattern, draft, self._program)
+                return self._completed(draft, products)
             reason = reason or refusal
         if reason:
             self._miss(seed.node, reason)
         return None
 
+    def _empty(self, fit: Fit) -> Draft:
+        return Draft.empty(self._pattern.formula, self._schedule, fit)
+
+    def _completed(self, draft: Draft, products: list[Term]) -> NetworkSite:
+        draft, cuts = self._grown(draft, products)
+        self._cuts |= cuts
+        return NetworkSite(self._pattern, draft, self._program)
+
     def _promise(self, fit: Fit) -> tuple[int, int]:
         """Ranks a choice of stream by the layers that follow, then by whether the biases run along the columns."""
-        draft = Draft.empty(self._pattern.formula, self._schedule, fit)
+        draft = self._empty(fit)
         if not draft.add_layer(fit, in_place=True):
             return 0, 0
         products = self._add_expression(draft, MAX_EXPRESSION)
@@ -111,7 +99,7 @@ class NetworkMatcher:
 
     def _grown(self, draft: Draft, products: list[Term], layers: float = math.inf) -> tuple[Draft, dict[Term, str]]:
         """The draft with up to so many layers, and the reason for each that `check` refused."""
-        queue, cuts = _Queue(products), {}
+        queue, cuts = Queue(products), {}
         for term in queue:
             if term not in draft.members and len(draft.layers) < layers:
                 choices = _steady(self._fits_at(term))
@@ -145,7 +133,7 @@ class NetworkMatcher:
 
     def _add_expression(self, draft: Draft, limit: int) -> list[Term]:
         """Gives the last layer up to `limit` pointwise terms that follow it. Returns the products that it feeds."""
-        queue, products = _Queue(draft.layers[-1].term.users), []
+        queue, products = Queue(self._next_to(draft, draft.layers[-1].term)), []
         for term in queue:
             if term not in self._free or term in draft.members:
                 continue
@@ -156,10 +144,14 @@ class NetworkMatcher:
                     queue.extend(term.users)
             elif term.op in FUNCTIONS and limit and not self._is_factor(term) and draft.add_pointwise(term):
                 limit -= 1
-                queue.extend(term.users)
+                queue.extend(self._next_to(draft, term))
             elif term.op in _ON_THE_WAY:
                 queue.extend(term.users)
         return products
+
+    def _next_to(self, draft: Draft, term: Term) -> list[Term]:
+        """What may join the draft now that it has this term."""
+        return term.users
 
     def _is_factor(self, term: Term) -> bool:
         """Whether the term is only the multiplication in a layer or in a sum of squares, and so not worth storing."""

@@ -6,8 +6,8 @@ from torch import Tensor, fx
 
 from . import layout, sizes
 from .axes import Axis
-from .draft import Read
 from .network_site import NetworkSite
+from .sources import ENDING, Read
 from .terms import Term
 from .writer import Writer, Written
 
@@ -30,6 +30,7 @@ class NetworkReplacement:
             return site.pattern.rewrite(site.network, inputs)
 
         shapes = [axis.size for read in site.inputs for axes in read.groups for axis in axes]
+        shapes += [count for ending in site.network.endings for count in ending.counts]
         results = writer.splice(
             replacement, [writer.source(read.holder.node) for read in site.inputs], site.node, shapes
         )
@@ -38,7 +39,8 @@ class NetworkReplacement:
     def deliver(self, node: fx.Node) -> None:
         term, holder = self._holders[node]
         axes = [Axis(sizes.simplified(size)) for size in term.sizes]
-        groups = self._site.outputs[term].axes(axes)
+        member = self._site.outputs[term]
+        groups = [group for group in member.axes(axes) if group or member.source.layer != ENDING]
 
         def finish(result: Tensor) -> list[Tensor]:
             tensor, labels = result, [group[0] if group else None for group in groups]

@@ -1,16 +1,19 @@
 """One network in a graph, as the compiler sees it: what it reads, what it replaces, and when it has to run."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
 from ..expression.functions import FUNCTIONS
 from ..expression.program import Builder, Operand
-from .draft import Computed, Draft, Pointwise, Product, Read, Source
-from .network import Layer, Network, NetworkPattern, Value
+from . import sizes
+from .draft import Draft
+from .network import Ending, Layer, Network, NetworkPattern, Value
 from .program import Program, source_of
-from .steps import outside_use
+from .sources import ENDING, Computed, Count, Pointwise, Product, Read, Source, Sum
+from .steps import between, outside_use
 from .terms import Term
 
 _LISTED_WIDTHS = 6
@@ -25,12 +28,19 @@ class NetworkSite:
         delivered = [member.source for member in self.outputs.values()]
         used = _reached(delivered)
         computed = [x.source for term, x in draft.members.items() if x.source in used and x.source.term is term]
-        self.products = [x for x in computed if isinstance(x, Product)]
+        computed = [x for x in computed if x.layer != ENDING]
+        self.products = [product for product in draft.layers if any(x.layer == product.layer for x in computed)]
+        self._ends = [x for x in delivered if x.layer == ENDING]
+        inner = _reached(self._ends, lambda x: not isinstance(x, Sum))
+        self._sums = [x for x in inner if isinstance(x, Sum)]
         self.claims = frozenset(term for term, x in draft.members.items() if x.source in used)
-        self.inputs = list(dict.fromkeys(read for x in computed for read in _reads(x)))
+        reads = [*(read for x in computed for read in _reads(x)), *(x for x in inner if isinstance(x, Read))]
+        self.inputs = list(dict.fromkeys(reads))
+        in_layers = {term for term, x in draft.members.items() if x.source.layer != ENDING}
+        self.claims |= between((x.term for x in self._ends), in_layers | self.reads)
 
         tracked = [x for x in self.inputs if x.holder.facts.requires_grad and self.node not in program.without_grad]
-        differentiated = _reached((x for x in delivered if x.term.differentiated), gradients=True)
+        differentiated = _reached((x for x in delivered if x.term.differentiated), _passes_gradients)
         self.tracked = bool(tracked)
         self.detached = {read for read in tracked if read not in differentiated}  # their gradient is None, not zeros
         self.network = self._describe(draft, computed, set(tracked) - self.detached)
@@ -50,19 +60,30 @@ class NetworkSite:
     @property
     def summary(self) -> str:
         values, layers, rows = self.network.values, self.network.layers, self.network.rows
-        first = sum(values[piece].shape[1] for piece in layers[0].stream)
-        widths = [str(width) for width in (first, *(product.width for product in self.products))]
+        first = sum(values[piece].shape[1] for piece in layers[0].stream) or self.products[0].width
+        widths = [str(first), *(str(product.width) for product in self.products if product.stream)]
+        counts = {"layer": len(widths) - 1, "sum": sum(len(ending.summed) for ending in self.network.endings)}
+        parts = " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
         if len(widths) > _LISTED_WIDTHS:
             widths[_LISTED_WIDTHS - 3 : -2] = ["…"]
         plural = "" if isinstance(rows, int) and rows == 1 else "s"
-        return f"{len(layers)} layer{'s' * (len(layers) > 1)}, {' → '.join(widths)}, {rows} row{plural}"
+        return f"{parts or 'pointwise code'}, {' → '.join(widths)}, {rows} row{plural}"
 
     def slower(self) -> str | None:
         return self.pattern.slower(self.network)
 
+    def _ends_by_kind(self) -> dict[tuple[str, int], list[Computed]]:
+        """By the side that they keep, and by the number of columns that they keep."""
+        kinds = defaultdict(list)
+        for term, (source, rows, columns) in self.outputs.items():
+            if source.layer == ENDING:
+                width = math.prod(sizes.size_hint(term.sizes[i]) for i in columns)
+                kinds["rows" if rows else "columns" if columns else "", width].append(source)
+        return kinds
+
     def _describe(self, draft: Draft, computed: list[Computed], tracked: set[Read]) -> Network:
         requiring: set[Source] = set(tracked)
-        stored = {member.source for member in self.outputs.values()}
+        stored = {*(member.source for member in self.outputs.values()), *(x.value for x in self._sums)}
         for x in computed:
             if _requires_grad(x, requiring):
                 requiring.add(x)
@@ -80,8 +101,16 @@ class NetworkSite:
                 number[x] = len(values)
                 values.append(Value((draft.rows, product.width), x.term.dtype, x in requiring))
             layers.append(_layer(product, results[product.layer], number))
+        endings = []
+        for (kept, width), ends in self._ends_by_kind().items():
+            shape = {"": (), "rows": (draft.rows,), "columns": (width,)}[kept]
+            for x in ends:
+                number[x] = len(values)
+                values.append(Value(shape, x.term.dtype, not requiring.isdisjoint(_reached([x], _passes_gradients))))
+            endings.append(_ending(kept, ends, number))
         outputs = tuple(number[member.source] for member in self.outputs.values())
-        return Network(draft.rows, draft.device, tuple(values), len(self.inputs), tuple(layers), outputs)
+        count = len(self.inputs)
+        return Network(draft.rows, draft.device, tuple(values), count, tuple(layers), outputs, tuple(endings))
 
 
 def _outputs(draft: Draft) -> list[Term]:
@@ -99,17 +128,17 @@ def _outputs(draft: Draft) -> list[Term]:
 
 
 def _passes_gradients(x: Computed) -> bool:
-    return isinstance(x, Product) or (x.function != "detach" and not FUNCTIONS[x.function].boolean)
+    return isinstance(x, Product | Sum) or (x.function != "detach" and not FUNCTIONS[x.function].boolean)
 
 
-def _reached(roots: Iterable[Source], gradients: bool = False) -> set[Source]:
-    """The roots and all that they are computed from, or only all that their gradients reach."""
-    found, pending = set(), list(roots)
+def _reached(roots: Iterable[Source], through: Callable[[Computed], bool] = lambda x: True) -> dict[Source, None]:
+    """The roots and all that they are computed from, in an order that is the same on every run."""
+    found, pending = dict[Source, None](), list(roots)
     while pending:
         x = pending.pop()
         if x not in found:
-            found.add(x)
-            if isinstance(x, Computed) and (not gradients or _passes_gradients(x)):
+            found[x] = None
+            if isinstance(x, Computed) and through(x):
                 pending += x.operands
     return found
 
@@ -163,3 +192,34 @@ def _layer(product: Product, results: list[Computed], number: dict[Source, int])
         builder.finish(["y", *(f"a{i}" for i in range(len(operands)))], outputs),
         tuple(number[x] for x in results),
     )
+
+
+def _ending(kept: str, results: list[Computed], number: dict[Source, int]) -> Ending:
+    builder, written = Builder(), dict[Source, Operand]()
+    summed, operands, counts = list[int](), list[int](), list[sizes.Size]()
+
+    def name(prefix: str, numbers: list[int], value: int) -> str:
+        if value not in numbers:
+            numbers.append(value)
+        return f"{prefix}{numbers.index(value)}"
+
+    def write(x: Source) -> Operand:
+        if isinstance(x, str):
+            return x
+        if x not in written:
+            if isinstance(x, Pointwise):
+                written[x] = builder.call(x.function, *map(write, x.operands))
+            elif isinstance(x, Count):
+                written[x] = f"n{len(counts)}"
+                counts.append(x.value)
+            else:
+                written[x] = (
+                    name("s", summed, number[x.value]) if isinstance(x, Sum) else name("a", operands, number[x])
+                )
+        return written[x]
+
+    outputs = [write(x) for x in results]
+    lengths = {"s": len(summed), "a": len(operands), "n": len(counts)}
+    names = [f"{prefix}{i}" for prefix, length in lengths.items() for i in range(length)]
+    expression = builder.finish(names, outputs)
+    return Ending(kept, tuple(summed), tuple(operands), tuple(counts), expression, tuple(number[x] for x in results))

@@ -1,5 +1,6 @@
-"""Calls that look like random draws or scatters, and are pointwise or idle with the arguments that they are given."""
+"""Calls that, with the arguments that they are given, do less or need less than they seem to."""
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +15,12 @@ from .program import aten_name
 aten = torch.ops.aten
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+_FACTORIES = {
+    aten.empty_like.default: aten.empty.memory_format,
+    aten.new_empty.default: aten.empty.memory_format,
+    aten.rand_like.default: aten.rand.default,
+    aten.randn_like.default: aten.randn.default,
+}
 
 
 def is_idle_dropout(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -32,6 +39,16 @@ def as_leaky_relu(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         return None
     op = aten.leaky_relu_.default if target is aten.rrelu_.default else aten.leaky_relu.default
     return op, (x, (lower + upper) / 2)
+
+
+def as_factory(target: Any, result: Any, kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """For a call such as `randn_like`: the op that makes the same from a shape alone, and its keywords."""
+    if target not in _FACTORIES or kwargs.get("pin_memory"):
+        return None
+    strides = [math.prod(result.shape[dim + 1 :]) for dim in range(result.dim())]
+    if not sizes.all_equal(result.stride(), strides):
+        return None
+    return _FACTORIES[target], {"dtype": result.dtype, "device": result.device}
 
 
 def is_masked_fill(target: Any, values: Sequence[Any]) -> bool:

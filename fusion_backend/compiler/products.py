@@ -68,7 +68,7 @@ def _fits(terms: Terms, formula: Formula, root: Term) -> Iterator[Fit]:
     row_role, column_role, summed_role = role_names(formula)
     output = Indexed(root, tuple(Axis(sizes.simplified(size)) for size in root.sizes))
     summed = tuple(Axis(sizes.simplified(size)) for size in root.summed)
-    ordered = _in_memory_order(output)
+    ordered = in_memory_order(output)
     for is_row in itertools.product((True, False), repeat=len(ordered)):
         rows = tuple(itertools.compress(ordered, is_row))
         columns = tuple(axis for axis in ordered if axis not in rows)
@@ -81,11 +81,11 @@ def _fits(terms: Terms, formula: Formula, root: Term) -> Iterator[Fit]:
             stream = tensors.pop(formula.stream)
             if stream.term not in seen:
                 seen.add(stream.term)
-                order = tuple(axis for axis in _in_memory_order(stream) if axis in summed)
+                order = tuple(axis for axis in in_memory_order(stream) if axis in summed)
                 yield Fit(output, rows, columns, stream, order, tensors, roles, inner)
 
 
-def _in_memory_order(x: Indexed) -> Axes:
+def in_memory_order(x: Indexed) -> Axes:
     """The axes as the model lays them out, outermost first. A product with a bias has no tensor before that."""
     while not x.term.holders:
         users = (user for user in x.term.users if user.live and user.pointwise and len(user.sizes) == len(x.axes))

@@ -1,7 +1,7 @@
 """Searches a graph for sequences. Each follows its first call's result for as long as nothing else needs that."""
 
 import operator
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 
 from torch import fx
 
@@ -29,11 +29,11 @@ class SequenceMatcher:
         self._pattern, self._program, self._terms, self._schedule = pattern, program, terms, schedule
         self._taken, self._live = taken, live_nodes(program)
 
-    def sites(self) -> Iterator[SequenceSite]:
+    def sites(self, veto: Callable[[SequenceSite], str]) -> Iterator[tuple[SequenceSite, str]]:
         """If a site is to be rewritten, it has to enter the schedule before the next one is asked for."""
         for node in self._program.graph.nodes:
             if aten_name(node.target) in self._pattern.first and node in self._live and (site := self._match_at(node)):
-                yield site
+                yield site, veto(site)
 
     def _match_at(self, first: fx.Node) -> SequenceSite | None:
         links = [Link(first, first, (first,))]

@@ -19,7 +19,7 @@ from torch import fx
 
 from ..expression.functions import FUNCTIONS
 from .program import TensorFacts
-from .sizes import Size, symbolic
+from .sizes import Size, simplified, symbolic
 
 
 class Indexed(NamedTuple):
@@ -124,6 +124,10 @@ class Terms:
     def size(self, value: Any) -> Indexed:
         """A number that symbolic sizes decide. It stands as the term's summed size."""
         return Indexed(self.make("size", (), (), torch.float32, symbolic(value), [value]), ())
+
+    def count(self, size: Size) -> Indexed:
+        size = simplified(size)
+        return self.const(size) if isinstance(size, int) else self.size(size)
 
     def pointwise(self, op: str, operands: Sequence[Indexed], dtype: torch.dtype, detail: Hashable = None) -> Indexed:
         axes = _axes_of(operands)

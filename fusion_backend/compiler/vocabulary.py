@@ -110,11 +110,14 @@ def apply_function(terms: Terms, dtype: torch.dtype, name: str, *operands: Any) 
 
 
 def pointwise(terms: Terms, call: Call) -> Indexed | None:
-    if any(isinstance(x, torch.SymInt | complex) for x in call.arguments):
-        return None
     dtype = call.result.dtype
+    # A size may scale a tensor of one number, as the batch size does a loss.
+    counts = call.name in _SCALINGS and dtype.is_floating_point and not sizes.real_dims(call.result.shape)
+    if any(isinstance(x, complex) or (isinstance(x, torch.SymInt) and not counts) for x in call.arguments):
+        return None
     arguments = [
-        Value(terms.size(x), call.result) if isinstance(x, torch.SymFloat) else _as_number(x) for x in call.arguments
+        Value(terms.size(x), call.result) if isinstance(x, torch.SymFloat | torch.SymInt) else _as_number(x)
+        for x in call.arguments
     ]
     spelled = spell(call.name, arguments, dtype == torch.bool, functools.partial(apply_function, terms, dtype))
     if spelled is None and torch.Tag.pointwise in call.op.tags:
@@ -309,8 +312,11 @@ def _reduce(terms: Terms, call: Call) -> Indexed | None:
     total = _contract(terms, call, [(x, labels)], result)
     if total is None or call.name == "sum":
         return total
-    count = math.prod(x.facts.shape[dim] for dim in reduced)
-    return apply_function(terms, dtype, "div", total, count) if isinstance(count, int) else None
+    return averaged(terms, total, math.prod(x.facts.shape[dim] for dim in reduced), dtype)
+
+
+def averaged(terms: Terms, total: Indexed, count: sizes.Size, dtype: torch.dtype) -> Indexed:
+    return apply_function(terms, dtype, "div", total, terms.count(count))
 
 
 def _batch(rank: int) -> list[Hashable]:

@@ -37,6 +37,11 @@ def _norm_root(squares: torch.Tensor) -> torch.Tensor:
     return torch.where(zero, 0.0, torch.where(zero, 1.0, squares).sqrt())
 
 
+def _loss(op: Callable[..., torch.Tensor], *options: Any) -> Callable[..., torch.Tensor]:
+    """The loss of each element. `options` are the op's arguments between the target and the reduction."""
+    return lambda x, target, *constants: op(*torch.broadcast_tensors(x, target), *options, 0, *constants)
+
+
 _INVERSES = "acos acosh asin asinh atan atanh"
 _LIBM = f"{_INVERSES} cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 rsqrt sin sinh sqrt tan tanh"
 _ACTIVATIONS = "gelu hardsigmoid hardswish log_sigmoid mish relu silu sinc"
@@ -92,6 +97,11 @@ FUNCTIONS: dict[str, Function] = {
     "clamp": Function(1, torch.clamp, constants=2),
     "logaddexp": Function(2, torch.logaddexp),
     "norm_root": Function(1, _norm_root),
+    "xlogy": Function(2, torch.xlogy),
+    "bce": Function(2, _loss(aten.binary_cross_entropy, None)),
+    "bce_with_logits": Function(2, _loss(aten.binary_cross_entropy_with_logits, None, None)),
+    "huber": Function(2, _loss(aten.huber_loss), constants=1),
+    "smooth_l1": Function(2, _loss(aten.smooth_l1_loss), constants=1),
 }
 COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "eq", "ne", "logical_and", "logical_or"})
 
@@ -111,6 +121,7 @@ _ALIASES = {
     "special_expm1": "expm1",
     "special_sinc": "sinc",
     "special_log1p": "log1p",
+    "special_xlogy": "xlogy",
     "subtract": "sub",
     "true_divide": "div",
     **{f"arc{name[1:]}": name for name in _INVERSES.split()},

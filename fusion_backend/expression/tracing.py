@@ -35,7 +35,9 @@ _CASTS = {torch.float16: "round_to_half", torch.bfloat16: "round_to_bfloat16"}
 _DECOMPOSED = (
     "elu elu_backward gelu gelu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh "
     "hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward log_sigmoid_backward mish mish_backward "
-    "sigmoid_backward silu silu_backward softplus softplus_backward tanh_backward threshold threshold_backward"
+    "sigmoid_backward silu silu_backward softplus softplus_backward tanh_backward threshold threshold_backward "
+    "binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss "
+    "huber_loss_backward smooth_l1_loss"
 )
 
 
@@ -50,6 +52,11 @@ def _clamp(x: Tensor, low: float | None = None, high: float | None = None) -> Te
 
 def _shrink_backward(grad: Tensor, x: Tensor, limit: float) -> Tensor:
     return torch.where((x >= -limit) & (x <= limit), 0.0, grad)
+
+
+def _smooth_l1_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
+    """Unlike PyTorch's decomposition, and like its kernels, this keeps NaN."""
+    return grad * ((x - target) / beta).clamp(-1.0, 1.0)
 
 
 def _lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
@@ -68,6 +75,9 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         aten.sinc.default: lambda x: torch.where(x == 0, 1.0, torch.sin(math.pi * x) / (math.pi * x)),
         aten.lerp.Tensor: _lerp,
         aten.logaddexp.default: _logaddexp,
+        aten.logit.default: lambda x: torch.log(x / (1 - x)),
+        aten.xlogy.Tensor: lambda x, y: torch.where((x == 0) & ~y.isnan(), 0.0, x * y.log()),
+        aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
         aten.relu.default: lambda x: x.clamp_min(0.0),
     }
 

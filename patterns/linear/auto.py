@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from fusion_backend.pattern import Network, size_hint
 
+from . import policy
+from .network import precision_of
 from .plan import WEIGHTS_PER_LAUNCH
 from .policy import Shapes, gradients_fit_registers, weight_shapes
 from .program import FACTOR_DTYPES
@@ -34,8 +36,8 @@ class Work(NamedTuple):
 
 
 def slower(network: Network) -> str | None:
-    precision, rows = network.layers[0].precision, network.rows
-    casts = all(network.values[layer.tensors["w"]].dtype != FACTOR_DTYPES[precision] for layer in network.layers)
+    precision, rows = precision_of(network), network.rows
+    casts = all(weight.dtype != FACTOR_DTYPES[precision] for weight in policy.weights(network))
     training = any(network.values[x].requires_grad for x in network.outputs)
     work = Work(precision, casts, training, weight_shapes(network))
     if (reason := obstacle(work, size_hint(rows))) or isinstance(rows, int):

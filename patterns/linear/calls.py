@@ -9,7 +9,7 @@ from torch import Tensor
 from fusion_backend.pattern import Expression
 
 from .auto import BLOCKS_TO_FILL_GPU, LONG_SUM
-from .ops import backward_op, forward_op
+from .ops import OPS
 from .program import Program, Step, Term, Total
 from .source import blocks_in
 
@@ -27,7 +27,7 @@ def product(precision: str, dtype: torch.dtype, x: Tensor, weight: Tensor, bias:
     rows, (outputs, depth), addends = x.shape[0], map(int, weight.shape), [] if bias is None else [bias]
     if isinstance(rows, int) and depth > LONG_SUM and blocks_in(rows) * blocks_in(outputs) < BLOCKS_TO_FILL_GPU:
         # Only a total spreads its terms over thread blocks.
-        (total,) = backward_op(
+        (total,) = OPS.backward(
             [x.T, weight.T], str(Program(precision, (0, 1), (), (), (Total(0, (1,), torch.float32),))), True
         )
         inputs, terms, added = [total, *addends], tuple[Term, ...](), ["a0", "a1"]
@@ -38,7 +38,7 @@ def product(precision: str, dtype: torch.dtype, x: Tensor, weight: Tensor, bias:
     names = ", ".join(["y", *(f"a{i}" for i in range(len(operands)))])
     body = f"t0 = add({', '.join(added)}); return t0" if addends else f"return {added[0]}"
     step = Step(outputs, terms, operands, Expression.parse(f"({names}) {body}"), (3,), (dtype,))
-    return forward_op(inputs, str(Program(precision, numbers, (step,), (3,))))[0]
+    return OPS.forward(inputs, str(Program(precision, numbers, (step,), (3,))))[0]
 
 
 def sums(precision: str, wanted: Sequence[Sum]) -> list[Tensor]:
@@ -52,4 +52,4 @@ def sums(precision: str, wanted: Sequence[Sum]) -> list[Tensor]:
         for like, left, right in wanted
     )
     program = Program(precision, tuple(number.values()), (), (), totals)
-    return list(backward_op(list(inputs.values()), str(program), True)) if wanted else []
+    return list(OPS.backward(list(inputs.values()), str(program), True)) if wanted else []

@@ -9,7 +9,7 @@ from fusion_backend.pattern import CUDA_TYPES, Gpu, Kernel, Launch
 
 from .layout import Layout, patch_shape
 from .precision import BLOCK_BYTES, Precision
-from .program import Step, Term, Total
+from .program import Fold, Step, Term, Total
 from .slots import Slots, shared_matrix
 from .source import WARP, Source, blocks_in, ceil_div, indented, scratch
 
@@ -30,6 +30,7 @@ class Chain:
     values: Mapping[int, Tensor]
     stored: Collection[int]
     totals: Sequence[tuple[Total, Tensor]] = ()
+    folds: Sequence[tuple[Fold, Tensor]] = ()
 
 
 class ChainKernel:
@@ -227,6 +228,10 @@ class ChainKernel:
             body.append(f"const auto v{x} = c.finish<{CUDA_TYPES[dtype]}, {width}>(r{i}[{k}]);")
             if x in self._chain.stored:
                 body.append(f"c.put<{width}>({self._global(x, width)}, v{x});")
+            for fold, parts in self._chain.folds:
+                if fold.value == x:
+                    folded = self._source.folded(parts, fold.kept, self._chain.rows, width)
+                    body.append(f"c.put<{width}>({folded}, v{x});")
 
         self._pending.append((i, [*step.results, *loaded]))
         if not lags or is_last:

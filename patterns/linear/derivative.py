@@ -59,11 +59,12 @@ def with_pre_activations(program: Program) -> Program:
 
 
 class Derivative:
-    """The backward pass of a program that has its pre-activations, given gradients for the outputs in `graded`.
+    """The backward pass of a program that has its pre-activations, given gradients for the values in `graded`.
 
-    `program` takes those gradients, and then the values in `saved`. These are among the forward pass's inputs and
-    `available`; it computes all others again. Its results are gradients of the inputs in `targets`. An input may be
-    there twice, and then gets their sum. The gradient of an operand that is one wide has its step's width.
+    `program` takes the gradients at the places in `self.graded`, and then the values in `saved`. These are among the
+    forward pass's inputs and `available`; it computes all others again. Its results are gradients of the inputs in
+    `targets`. A value that is twice in `graded` or in `targets` gets the sum. The gradient of an operand that is one
+    wide has its step's width.
     """
 
     def __init__(
@@ -80,9 +81,11 @@ class Derivative:
         self._totals: list[tuple[Total, int]] = []
         # A value's gradient is the sum of these.
         self._terms: defaultdict[int, list[Term]] = defaultdict(list)
-        self._addends = defaultdict(list, {output: [next(self._numbers)] for output in graded})
-        given = [self._addends[output][0] for output in graded]
-        self._dtypes |= {x: self._dtypes[output] for x, output in zip(given, graded, strict=True)}
+        self._addends: defaultdict[int, list[int]] = defaultdict(list)
+        given = [next(self._numbers) for _ in graded]
+        for x, output in zip(given, graded, strict=True):
+            self._addends[output].append(x)
+            self._dtypes[x] = self._dtypes[output]
 
         for step in reversed(forward.steps):
             self._pull_back(step)
@@ -99,7 +102,7 @@ class Derivative:
             tuple(total for total, _ in self._totals),
         ).pruned()
         self.saved = [x for x in self.program.inputs if x not in given]
-        self.graded = [output for output, x in zip(graded, given, strict=True) if x in self.program.inputs]
+        self.graded = [i for i, x in enumerate(given) if x in self.program.inputs]
 
     def _differentiable(self) -> set[int]:
         found = {x for x, facts in self._inputs.items() if facts.needs_grad}
@@ -135,7 +138,7 @@ class Derivative:
         for x in fed[1:]:
             self._addends[x] = [self._sum(step.width, self._terms[x], self._addends[x], self._dtypes[x])]
 
-        expression = _detaching(step.expression, [x not in live for x in step.results])
+        expression = detaching(step.expression, [x not in live for x in step.results])
         pull, count = vjp(expression), len(expression.inputs)
         bound: dict[str | int, Sequence[str]] = {
             name: [_name(x)] for name, x in zip(pull.inputs[1:], step.operands, strict=False)
@@ -213,7 +216,9 @@ def _unused_numbers(program: Program) -> itertools.count[int]:
 
 def _working_dtype(program: Program, step: Step) -> torch.dtype:
     """The dtype of the step's inner values, as eager has them."""
-    return program.factor_dtype if program.factor_dtype in step.dtypes else torch.float32
+    # Autocast computes a loss in float32, from a product in bfloat16. In float16, what is added to that may overflow.
+    is_loss = step.terms and program.precision == "bfloat16" and any(x.value in step.results for x in program.folds)
+    return program.factor_dtype if is_loss or program.factor_dtype in step.dtypes else torch.float32
 
 
 def _narrows(expression: Expression) -> bool:
@@ -227,7 +232,7 @@ def _narrows(expression: Expression) -> bool:
     return False
 
 
-def _detaching(expression: Expression, detached: Sequence[bool]) -> Expression:
+def detaching(expression: Expression, detached: Sequence[bool]) -> Expression:
     """Zeros would not do for an output that has no gradient: they become NaN where its derivative is infinite."""
     copies = tuple(("detach", (output,)) for output in expression.outputs)
     first = len(expression.statements)

@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
 from torch import Tensor
 
-from fusion_backend.pattern import Gpu, Kernel, Launch
+from fusion_backend.pattern import CUDA_TYPES, Gpu, Kernel, Launch
 
+from .groups import Group
 from .precision import BLOCK_BYTES, Precision
 from .program import Step
 from .source import BLOCK, WARP, Source, blocks_in, ceil_div, indented
@@ -85,8 +86,12 @@ def choose_tiling(
     itemsize: int,
     multiprocessors: int,
     may_split: bool,
+    weights: int = 1,
 ) -> Tiling:
-    """For [rows, depth] by [depth, n] products, one for each n in `columns`, on that many multiprocessors."""
+    """For [rows, depth] by [depth, n] products, one for each n in `columns`, on that many multiprocessors.
+
+    The columns' blocks may come from several `weights` in turn.
+    """
 
     def tiles(tiling: Tiling) -> int:
         return sum(math.prod(tiling.grid(rows, n)) for n in columns)
@@ -106,7 +111,7 @@ def choose_tiling(
         sums = _LAUNCH_CYCLES + splits * rows * sum(columns) * 8 * _L2_CYCLES_PER_BYTE / multiprocessors
         return ceil_div(tiles(tiling) * splits, multiprocessors) * (steps * step + ends) + sums * (splits > 1)
 
-    found = list(_tilings(precision, depth, itemsize))
+    found = [x for x in _tilings(precision, depth, itemsize) if x.across % weights == 0]
     if may_split:
         found += [x._replace(splits=splits) for x in found if (splits := multiprocessors // tiles(x)) > 1]
     return min(found, key=cycles)
@@ -127,28 +132,47 @@ class Jobs:
         self._gpu, self._precision, self._source = gpu, precision, Source()
         self._jobs: list[_Job] = []
 
-    def step(self, step: Step, rows: int, values: Mapping[int, Tensor], multiprocessors: int) -> None:
-        source = self._source
+    def steps(self, group: Group, multiprocessors: int) -> None:
+        source, values, first = self._source, group.values, group.steps[0]
+        products = [step for step in group.steps if step.terms] or [first]
+        depth = sum(values[term.value].shape[1] for term in first.terms)
+        itemsize = max((values[x].itemsize for term in first.terms for x in (term.value, term.weight)), default=4)
+        columns = first.width if len(products) == 1 else len(products) * blocks_in(first.width) * BLOCK
+        sizes = group.rows, (columns,), depth, itemsize
+        tiling = choose_tiling(self._precision, *sizes, multiprocessors, False, len(products))
+        factors = []
+        for terms in zip(*(step.terms for step in products), strict=True):
+            value = source.matrix(values[terms[0].value], batch=0)
+            weights = [source.matrix(term.factor(values[term.weight])) for term in terms]
+            factors.append((value, weights[0] if len(weights) == 1 else f"alternating({', '.join(weights)})"))
+        self._product(tiling, group.rows, columns, depth, factors, list(self._epilogue(group, products)), len(products))
+
+    def _epilogue(self, group: Group, products: Sequence[Step]) -> Iterator[str]:
+        source, width = self._source, group.steps[0].width
 
         def by_rows(value: int) -> str:
-            return source.matrix(values[value].expand(rows, step.width), batch=0)
+            return source.matrix(group.values[value].expand(group.rows, width), batch=0)
 
-        depth = sum(values[term.value].shape[1] for term in step.terms)
-        itemsize = max((values[x].itemsize for term in step.terms for x in (term.value, term.weight)), default=4)
-        tiling = choose_tiling(self._precision, rows, (step.width,), depth, itemsize, multiprocessors, False)
-        factors = [
-            (source.matrix(values[term.value], batch=0), source.matrix(term.factor(values[term.weight])))
-            for term in step.terms
-        ]
-        arguments = [source.function(step.expression), "y", *(f"{by_rows(x)}.load(m, n)" for x in step.operands)]
-        epilogue = [f"const auto r = pointwise({', '.join(arguments)});"]
-        epilogue += [f"{by_rows(x)}.store(m, n, r[{i}]);" for i, x in enumerate(step.results)]
-        self._product(tiling, rows, step.width, depth, factors, epilogue)
+        # All loads come first, since the compiler would not move one in front of a store.
+        born = {x for step in group.steps for x in step.results}
+        for x in dict.fromkeys(x for step in group.steps for x in step.operands if x not in born):
+            yield f"const auto v{x} = {by_rows(x)}.load(m, n);"
+        for i, step in enumerate(group.steps):
+            y = f"y[{products.index(step)}]" if step in products else "Block<float>{}"
+            arguments = [source.function(step.expression), y, *(f"v{x}" for x in step.operands)]
+            yield f"const auto r{i} = pointwise({', '.join(arguments)});"
+            for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):
+                yield f"const auto v{x} = convert<{CUDA_TYPES[dtype]}>(r{i}[{k}]);"
+                if x in group.stored:
+                    yield f"{by_rows(x)}.store(m, n, v{x});"
+                for fold, parts in group.folds:
+                    if fold.value == x:
+                        yield f"{source.folded(parts, fold.kept, group.rows, width)}.store(m, n, v{x});"
 
     def outer_product(self, left: Tensor, right: Tensor, result: Tensor, tiling: Tiling, stride: int) -> None:
         """`result = left.T @ right`. Each of the tiling's splits writes a part of it, `stride` after the one before."""
         factors = self._source.matrix(left.T, batch=1), self._source.matrix(right.T, batch=1)
-        epilogue = f"{self._source.matrix(result)}.shifted(i64(job.split) * {stride}).store(m, n, y);"
+        epilogue = f"{self._source.matrix(result)}.shifted(i64(job.split) * {stride}).store(m, n, y[0]);"
         self._product(tiling, len(result), result.shape[1], len(left), [factors], [epilogue])
 
     def sum_rows(self, matrix: Tensor, sums: Tensor) -> None:
@@ -170,13 +194,14 @@ class Jobs:
         depth: int,
         factors: Sequence[tuple[str, str]],
         epilogue: Sequence[str],
+        weights: int = 1,
     ) -> None:
         down, across = tiling.grid(rows, columns)
         kind = f"ProductJob<{', '.join(map(str, [self._precision.type, *tiling[:-1]]))}>"
         lines = [
             f"{kind} job(block, {across}, {self._source.number(tiling.splits) if tiling.splits > 1 else 1});",
             *(f"job.multiply_add({a}, {b});" for a, b in factors),
-            *("job.finish([&](int m, int n, const Block<float>& y) {", *indented(epilogue), "});"),
+            *(f"job.finish<{weights}>([&](int m, int n, const auto& y) {{", *indented(epilogue), "});"),
         ]
         duration = tiling.down * tiling.across * ceil_div(depth, tiling.splits * tiling.shares)
         self._jobs.append(_Job(down * across * tiling.splits, lines, tiling.shared_bytes(self._precision), duration))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,28 @@ from fusion_backend.pattern import composite_op, kernel_op
 
 from . import plan, reference
 from .derivative import Derivative, Input, with_pre_activations
-from .program import Program
+from .program import MAX_WIDTH, Program
+from .stages import run_in_stages
+
+
+class KernelOps(NamedTuple):
+    """A family that runs programs has ops of its own, so that profiles name it."""
+
+    forward: Any
+    backward: Any  # unless `ordered`, it may sum the totals in an order that changes from call to call
+
+    @staticmethod
+    def define(family: str) -> "KernelOps":
+        return KernelOps(_define(f"{family}_forward"), _define(f"{family}_backward", ", bool ordered"))
+
+    def run(self, inputs: Sequence[Tensor], text: str, recompute: bool) -> list[Tensor]:
+        """This is differentiable, provided that the parts of each fold are only added up.
+
+        With `recompute`, the backward pass computes the hidden layers again, and the forward pass keeps none.
+        """
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            return list(_Layers.apply(self, Program.parse(text), recompute, *inputs))
+        return list(self.forward(inputs, text))
 
 
 def _define(name: str, options: str = "") -> Any:
@@ -25,55 +46,63 @@ def _define(name: str, options: str = "") -> Any:
     )
 
 
-forward_op = _define("linear_forward")
-# Unless `ordered`, the totals may be summed in an order that changes from call to call.
-backward_op = _define("linear_backward", ", bool ordered")
-
-
-class _Linear(torch.autograd.Function):
+class _Layers(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: Program, recompute: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.program = program = with_pre_activations(program)
-        ctx.inputs = [Input.of(x, needed) for x, needed in zip(inputs, ctx.needs_input_grad[2:], strict=True)]
+    def forward(ctx: Any, ops: KernelOps, program: Program, recompute: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.ops, ctx.program = ops, (program := with_pre_activations(program))
+        ctx.inputs = [Input.of(x, needed) for x, needed in zip(inputs, ctx.needs_input_grad[3:], strict=True)]
         available = program.outputs if recompute else [x for step in program.steps for x in step.results]
-        derivative = Derivative(program, ctx.inputs, program.outputs, available)
+        derivative = Derivative(program, ctx.inputs, program.delivered, available)
         kept = [x for x in derivative.saved if x not in program.inputs and x not in program.outputs]
 
         values = dict(zip(program.inputs, inputs, strict=True))
         keeping = replace(program, outputs=(*program.outputs, *kept)).pruned()
-        results = forward_op([values[x] for x in keeping.inputs], str(keeping))
-        values |= zip(keeping.outputs, results, strict=True)
+        results = ops.forward([values[x] for x in keeping.inputs], str(keeping))
+        values |= zip(keeping.outputs, results, strict=False)
+        outputs = *results[: len(program.outputs)], *results[len(keeping.outputs) :]
 
         ctx.numbers, ctx.shapes = derivative.saved, [x.shape for x in inputs]
         ctx.save_for_backward(*(values[x] for x in derivative.saved))
-        ctx.mark_non_differentiable(*(values[x] for x in program.outputs if x not in derivative.differentiable))
+        named = zip(program.delivered, outputs, strict=True)
+        ctx.mark_non_differentiable(*(tensor for x, tensor in named if x not in derivative.differentiable))
         ctx.set_materialize_grads(False)
-        return tuple(values[x] for x in program.outputs)
+        return outputs
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> Sequence[Tensor | None]:
         program: Program = ctx.program
-        given = {x: grad for x, grad in zip(program.outputs, grads, strict=True) if grad is not None}
-        saved = dict(zip(ctx.numbers, ctx.saved_tensors, strict=True))
         found: dict[int, Tensor] = {}
-        if given:
-            derivative = Derivative(program, ctx.inputs, list(given), [x for x in saved if x not in program.inputs])
-            tensors = [*(given[x] for x in derivative.graded), *(saved[x] for x in derivative.saved)]
-            results = backward_op(tensors, str(derivative.program), torch.are_deterministic_algorithms_enabled())
+        if given := _value_gradients(program, grads, ctx.shapes[0][0]):
+            saved = dict(zip(ctx.numbers, ctx.saved_tensors, strict=True))
+            available = [x for x in saved if x not in program.inputs]
+            derivative = Derivative(program, ctx.inputs, [x for x, _ in given], available)
+            tensors = [*(given[i][1] for i in derivative.graded), *(saved[x] for x in derivative.saved)]
+
+            def run(inputs: Sequence[Tensor], text: str) -> Any:
+                return ctx.ops.backward(inputs, text, torch.are_deterministic_algorithms_enabled())
+
+            if sum(bool(s.terms) for s in program.steps) > 1 and any(s.width > MAX_WIDTH for s in program.steps):
+                results = run_in_stages(derivative.program, tensors, run)
+            else:
+                results = run(tensors, str(derivative.program))
             shapes = dict(zip(program.inputs, ctx.shapes, strict=True))
             for x, result in zip(derivative.targets, results, strict=True):
                 grad = result.expand(1, -1) if result.dim() < len(shapes[x]) else result
                 grad = grad.sum_to_size(shapes[x])
                 found[x] = found[x] + grad if x in found else grad
-        return None, None, *(found.get(x) for x in program.inputs)
+        return None, None, None, *(found.get(x) for x in program.inputs)
 
 
-def _linear(inputs: Sequence[Tensor], text: str, recompute: bool) -> list[Tensor]:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        return list(_Linear.apply(Program.parse(text), recompute, *inputs))
-    return list(forward_op(inputs, text))
+def _value_gradients(program: Program, grads: Sequence[Tensor | None], rows: int) -> list[tuple[int, Tensor]]:
+    """The delivered values that have a gradient, each with that as [rows, width]."""
+    widths, count = {x: step.width for step in program.steps for x in step.results}, len(program.outputs)
+    spread = [
+        grad if grad is None else fold.gradient(grad, rows, widths[fold.value])
+        for fold, grad in zip(program.folds, grads[count:], strict=True)
+    ]
+    return [(x, grad) for x, grad in zip(program.delivered, (*grads[:count], *spread), strict=True) if grad is not None]
 
 
-# With `recompute`, the backward pass computes the hidden layers again, and the forward pass keeps none.
-linear = composite_op("linear(Tensor[] inputs, str program, bool recompute) -> Tensor[]", _linear)
+OPS = KernelOps.define("linear")
+linear = composite_op("linear(Tensor[] inputs, str program, bool recompute) -> Tensor[]", OPS.run)

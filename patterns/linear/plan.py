@@ -1,6 +1,7 @@
 """Lists the launches of a program. Narrow steps share a chain kernel, and everything else is a job."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -9,9 +10,10 @@ from fusion_backend.pattern import Gpu, Launch
 
 from . import layout
 from .chain import Chain, ChainKernel
+from .groups import Group, grouped
 from .jobs import Jobs, choose_tiling
 from .precision import Precision, choose_precision
-from .program import MAX_WIDTH, Program, Step, Total
+from .program import MAX_WIDTH, Fold, Program, Step, Total
 from .source import BLOCK, blocks_in, ceil_div, scratch
 
 MAX_ATOMIC_BLOCKS = 8192  # of 16 x 16 sums, over all tiles
@@ -20,6 +22,7 @@ _SLAB_ROWS = 1 << 15
 _MAX_SLABS = 8
 _ROWS_PER_SUM = 2048  # that one thread block adds up for a bias
 
+_Folds = Sequence[tuple[Fold, Tensor]]
 _Totals = Sequence[tuple[Total, Tensor]]
 
 
@@ -30,21 +33,22 @@ class _TooLarge(Exception):
 def launches(
     gpu: Gpu, program: Program, inputs: Sequence[Tensor], results: Sequence[Tensor], ordered: bool = True
 ) -> list[Launch]:
-    rows, count = len(inputs[0]), len(program.outputs)
+    rows, count = len(inputs[0]), len(program.delivered)
     values = program.stand_ins(inputs) | dict(zip(program.outputs, results, strict=False))
+    folds = list(zip(program.folds, results[len(program.outputs) : count], strict=True))
     totals = list(zip(program.totals, results[count:], strict=True))
     precision = choose_precision(program, values, layout.has_few_rows(gpu, rows))
     if rows == 0:
         return _zeroing(gpu, precision, totals)
     chained = _chained(gpu, program, values, rows)
     if totals and chained and len(chained) == len(program.steps):
-        chain = Chain(precision, rows, chained, values, program.outputs, totals)
+        chain = Chain(precision, rows, chained, values, program.outputs, totals, folds)
         if found := _summing_on_chip(gpu, chain, ordered):
             return found
     try:
-        return _Schedule(gpu, program, precision, values, totals, chained).launches()
+        return _Schedule(gpu, program, precision, values, totals, folds, chained).launches()
     except _TooLarge:
-        return _Schedule(gpu, program, precision, values, totals, []).launches()
+        return _Schedule(gpu, program, precision, values, totals, folds, []).launches()
 
 
 def _chained(gpu: Gpu, program: Program, values: Mapping[int, Tensor], rows: int) -> list[Step]:
@@ -64,7 +68,8 @@ def _chained(gpu: Gpu, program: Program, values: Mapping[int, Tensor], rows: int
         deep = sum(values[term.value].shape[1] for term in step.terms) > 2 * MAX_WIDTH
         return step.width <= MAX_WIDTH and not (deep and few_rows)
 
-    return list(filter(suits, program.steps))
+    suited = list(filter(suits, program.steps))
+    return [] if len(suited) > 1 and len(grouped(suited, values)) == 1 else suited
 
 
 def _fitting(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainKernel | None:
@@ -113,22 +118,27 @@ class _Schedule:
         precision: Precision,
         values: Mapping[int, Tensor],
         totals: _Totals,
+        folds: _Folds,
         chained: Sequence[Step],
     ) -> None:
         self._gpu, self._program, self._values, self._totals = gpu, program, values, totals
         self._rows = len(values[program.inputs[0]])
-        self._precision, self._chained = precision, chained
+        self._precision, self._folds, self._chained = precision, folds, chained
 
+        self._groups: list[list[Step]] = []
         self._waves: dict[int, int] = {}  # in which each value is computed
         on_chip: set[int] = set()
-        for step in program.steps:
-            joins = step in chained
-            waves = (self._waves[x] + (not (joins and x in on_chip)) for x in step.reads if x in self._waves)
-            self._waves |= dict.fromkeys(step.results, max(waves, default=0))
-            on_chip.update(step.results if joins else ())
+        for joins, run in groupby(program.steps, chained.__contains__):
+            for steps in ([step] for step in run) if joins else grouped(list(run), values):
+                reads, results = [x for s in steps for x in s.reads], [x for s in steps for x in s.results]
+                waves = (self._waves[x] + (not (joins and x in on_chip)) for x in reads if x in self._waves)
+                self._waves |= dict.fromkeys(results, max(waves, default=0))
+                if joins:
+                    on_chip.update(results)
+                else:
+                    self._groups.append(steps)
 
-        self._stored = {*program.outputs, *(self._waves.keys() - on_chip)}
-        self._stored.update(x for total, _ in totals for x in total.values)
+        self._stored = {*program.outputs, *(x for total, _ in totals for x in total.values)}
         for step in program.steps:
             wave = self._waves[step.results[0]]
             self._stored.update(x for x in step.reads if self._waves.get(x) != wave)
@@ -139,7 +149,7 @@ class _Schedule:
         slabs = min(_MAX_SLABS, self._rows // _SLAB_ROWS, len(handed_on)) or 1
         if any(term.weight in self._by_rows for step in program.steps for term in step.terms):
             slabs = 1
-        self._slab_rows = ceil_div(self._rows, slabs)
+        self._slab_rows = min(self._rows, BLOCK * blocks_in(ceil_div(self._rows, slabs)))
         self._buffers = {x: scratch(self._slab_rows, values[x].shape[1], dtype=values[x].dtype) for x in handed_on}
         self._stacks: dict[int, Tensor] = {}  # the partial results of the totals that have any
 
@@ -157,15 +167,20 @@ class _Schedule:
         steps = [step for step in program.steps if self._waves[step.results[0]] == wave]
         values = {x: tensor[span] if x in self._by_rows else tensor for x, tensor in self._values.items()}
         values |= {x: buffer[:rows] for x, buffer in self._buffers.items()}
+        folds = [(x, x.slab(parts, span.start, values[x.value].shape[1])) for x, parts in self._folds]
 
         found = []
         if chained := [step for step in steps if step in self._chained]:
-            found += self._chain(Chain(self._precision, rows, chained, values, self._stored))
-        wide = [step for step in steps if step not in chained]
+            found += self._chain(Chain(self._precision, rows, chained, values, self._stored, folds=folds))
+        groups = {
+            Group(rows, group, values, self._stored, folds): sum(_work(step, values) for step in group)
+            for group in self._groups
+            if group[0] in steps
+        }
         # Totals wait for the last wave in which there is anything to do, and so share one launch.
         last = max((self._waves.get(x, -1) + 1 for t, _ in self._totals for x in t.values), default=0)
         totals = list(enumerate(self._totals)) if wave == last else []
-        work = sum(_work(step, values) for step in wide) + sum(_work(total, values) for _, (total, _) in totals)
+        work = sum(groups.values()) + sum(_work(total, values) for _, (total, _) in totals)
 
         def share(part: int) -> int:
             return max(1, gpu.multiprocessors * part // work) if part else gpu.multiprocessors
@@ -173,8 +188,8 @@ class _Schedule:
         jobs = Jobs(gpu, self._precision)
         for i, (total, _) in totals:
             self._add_total(jobs, i, slab, values, share(_work(total, values)))
-        for step in wide:
-            jobs.step(step, rows, values, share(_work(step, values)))
+        for group, part in groups.items():
+            jobs.steps(group, share(part))
         return found + jobs.launches()
 
     def _chain(self, chain: Chain) -> list[Launch]:

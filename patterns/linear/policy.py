@@ -2,7 +2,7 @@
 
 import torch
 
-from fusion_backend.pattern import Network, size_hint
+from fusion_backend.pattern import Network, Value, size_hint
 
 from .plan import MAX_ATOMIC_BLOCKS
 from .program import MAX_WIDTH
@@ -15,8 +15,16 @@ _MAX_KEPT_COLUMNS = 1024  # of activations, which wait in shared memory for thei
 Shapes = tuple[tuple[int, ...], ...]  # each layer's outputs and inputs
 
 
+def weights(network: Network) -> list[Value]:
+    return [network.values[layer.tensors["w"]] for layer in network.layers if layer.stream]
+
+
 def weight_shapes(network: Network) -> Shapes:
-    return tuple(tuple(map(size_hint, network.values[layer.tensors["w"]].shape)) for layer in network.layers)
+    return tuple(tuple(map(size_hint, weight.shape)) for weight in weights(network))
+
+
+def widest(network: Network) -> int:
+    return max(size_hint(network.values[layer.results[0]].shape[1]) for layer in network.layers)
 
 
 def _weight_blocks(shapes: Shapes) -> int:
@@ -30,9 +38,9 @@ def gradients_fit_registers(shapes: Shapes) -> bool:
 def recomputes(network: Network) -> bool:
     """Whether the backward pass can keep everything on the chip. It then has time to compute the layers again."""
     shapes = weight_shapes(network)
-    weights = _weight_blocks(shapes)
+    blocks = _weight_blocks(shapes)
     if len(shapes) == 1 or max(inputs for _, inputs in shapes) > 2 * MAX_WIDTH:
         return False
-    in_float32 = all(network.values[layer.tensors["w"]].dtype == torch.float32 for layer in network.layers)
-    few = weights <= _MAX_ATOMIC_WEIGHT_BLOCKS and blocks_in(size_hint(network.rows)) * weights <= MAX_ATOMIC_BLOCKS
+    in_float32 = all(weight.dtype == torch.float32 for weight in weights(network))
+    few = blocks <= _MAX_ATOMIC_WEIGHT_BLOCKS and blocks_in(size_hint(network.rows)) * blocks <= MAX_ATOMIC_BLOCKS
     return gradients_fit_registers(shapes) or (in_float32 and few and sum(map(min, shapes)) <= _MAX_KEPT_COLUMNS)

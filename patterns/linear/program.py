@@ -13,6 +13,8 @@ from torch import Tensor
 
 from fusion_backend.pattern import Expression
 
+from .source import blocks_in
+
 MAX_WIDTH = 256  # of the layers of a chain; a single layer may have any
 MAX_LAYERS = 32
 
@@ -89,26 +91,50 @@ class Total:
         return self.left, *self.right
 
 
+class Fold(NamedTuple):
+    """Sums of a step's result, in parts that add up along the last dim. Each part comes from one block of 16 x 16."""
+
+    value: int
+    kept: str  # "rows" or "columns" for a sum of each, or "" for one sum
+
+    def shape(self, rows: int, width: int) -> tuple[int, ...]:
+        down, across = blocks_in(rows), blocks_in(width)
+        # A size that may be 1 or more would cost a guard, so a row of blocks has at least two parts of one sum.
+        return {"": (down * max(across, 2),), "rows": (rows, across), "columns": (width, down)}[self.kept]
+
+    def slab(self, parts: Tensor, start: int, width: int) -> Tensor:
+        """The parts from row `start` on, which is the first of a block."""
+        first = self.shape(start, width)
+        return parts[:, first[1] :] if self.kept == "columns" else parts[first[0] :]
+
+    def gradient(self, grad: Tensor, rows: int, width: int) -> Tensor:
+        """That of the value, from that of the parts. All parts of one sum have the same."""
+        # With no rows there may be no parts.
+        each = grad[..., :1] if grad.shape[-1] else grad.sum(-1, keepdim=True)
+        return (each.T if self.kept == "columns" else each).expand(rows, width)
+
+
 @dataclass(frozen=True)
 class Program:
-    """Values are known by numbers. The first input is [rows, width]. An op returns the outputs, then the totals."""
+    """Values are known by numbers. The first input is [rows, width]. An op returns the outputs, folds and totals."""
 
     precision: str
     inputs: tuple[int, ...]
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
     totals: tuple[Total, ...] = ()
+    folds: tuple[Fold, ...] = ()
 
     def __str__(self) -> str:
         steps = [(s.width, s.terms, s.operands, str(s.expression), s.results, s.dtypes) for s in self.steps]
         totals = [(total.left, total.right, total.dtype, total.column_major) for total in self.totals]
-        fields = self.precision, self.inputs, steps, self.outputs, totals
+        fields = self.precision, self.inputs, steps, self.outputs, totals, self.folds
         return json.dumps(fields, separators=(",", ":"), default=_DTYPE_NAMES.__getitem__)
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def parse(text: str) -> Program:
-        precision, inputs, steps, outputs, totals = json.loads(text)
+        precision, inputs, steps, outputs, totals, folds = json.loads(text)
         return Program(
             precision,
             tuple(inputs),
@@ -125,15 +151,21 @@ class Program:
             ),
             tuple(outputs),
             tuple(Total(left, tuple(right), DTYPES[dtype], order) for left, right, dtype, order in totals),
+            tuple(Fold(*fold) for fold in folds),
         )
 
     @property
     def factor_dtype(self) -> torch.dtype:
         return FACTOR_DTYPES[self.precision]
 
+    @property
+    def delivered(self) -> tuple[int, ...]:
+        """The value behind each output and each fold."""
+        return *self.outputs, *(fold.value for fold in self.folds)
+
     def pruned(self) -> Program:
         """The program without the inputs that it does not read, and the steps that lead nowhere or to an input."""
-        needed = {self.inputs[0], *self.outputs, *(x for total in self.totals for x in total.values)}
+        needed = {self.inputs[0], *self.delivered, *(x for total in self.totals for x in total.values)}
         steps = []
         for step in reversed(self.steps):
             if wanted := needed.intersection(step.results).difference(self.inputs):
@@ -170,7 +202,9 @@ class Program:
             _require(values.keys().isdisjoint(step.results), "a value is computed twice")
             for result, dtype in zip(step.results, step.dtypes, strict=True):
                 values[result] = inputs[0].new_empty((rows, step.width), dtype=dtype)
-        known(self.outputs)
+        known(self.delivered)
+        for fold in self.folds:
+            _require(fold.value not in self.inputs and fold.kept in ("", "rows", "columns"), "a fold does not fit")
         _require(
             len({*self.inputs, *self.outputs}) == len(self.inputs + self.outputs), "an output must be a new tensor"
         )
@@ -182,6 +216,7 @@ class Program:
     def empty_results(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         values = self.stand_ins(inputs)
         results = [values[output] for output in self.outputs]
+        results += [inputs[0].new_empty(x.shape(*values[x.value].shape), dtype=torch.float32) for x in self.folds]
         for total in self.totals:
             left = values[total.left]
             shape = (left.shape[1], sum(values[x].shape[1] for x in total.right)) if total.right else left.shape[1:]

@@ -3,9 +3,21 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .program import Program
+from .program import Fold, Program
+from .source import BLOCK, blocks_in
+
+
+def _parts(fold: Fold, value: Tensor) -> Tensor:
+    (rows, width), (down, across) = value.shape, map(blocks_in, value.shape)
+    blocks = F.pad(value, (0, -width % BLOCK, 0, -rows % BLOCK)).reshape(down, BLOCK, across, BLOCK)
+    if fold.kept == "rows":
+        return blocks.sum(3).flatten(0, 1)[:rows]
+    if fold.kept == "columns":
+        return blocks.sum(1).flatten(1).T[:width]
+    return F.pad(blocks.sum((1, 3)), (0, int(across == 1))).flatten()
 
 
 def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -23,6 +35,7 @@ def run(program: Program, inputs: Sequence[Tensor]) -> list[Tensor]:
             values |= {x: result.to(dtype) for x, result, dtype in zip(step.results, results, step.dtypes, strict=True)}
 
         found = [values[output] for output in program.outputs]
+        found += [_parts(fold, values[fold.value].float()) for fold in program.folds]
         for total in program.totals:
             left, right = values[total.left], [factor(values[x]) for x in total.right]
             found.append(factor(left).T @ torch.cat(right, 1) if right else left.float().sum(0))

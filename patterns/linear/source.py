@@ -55,6 +55,10 @@ class Source:
         self.arguments += [tensor, *shape, *strides]
         return self._field(f"Global<{', '.join(map(str, [CUDA_TYPES[tensor.dtype], *sizes, *steps, pack]))}>")
 
+    def folded(self, parts: Tensor, kept: str, rows: int, width: int) -> str:
+        self.arguments += [parts, parts.stride(0), rows]
+        return self._field(f"Folded<Kept::k{kept.title() or 'Nothing'}, {width}>")
+
     def function(self, expression: Expression) -> str:
         return self._functions.setdefault(device_function("NAME", expression), f"f{len(self._functions)}") + "()"
 

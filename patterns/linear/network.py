@@ -1,0 +1,48 @@
+"""Whether the kernels can run a matched network, and the program that does."""
+
+from itertools import accumulate, pairwise
+
+from fusion_backend.pattern import Layer, Network, size_hint
+
+from .program import DTYPES, FACTOR_DTYPES, MAX_LAYERS, Fold, Program, Step, Term
+
+_MAX_PIECES = 8  # each is padded to whole blocks, so more are better concatenated first
+
+
+def precision_of(network: Network) -> str:
+    return next((layer.precision for layer in network.layers if layer.stream), "float32")
+
+
+def obstacle(network: Network) -> str | None:
+    layers, precision = network.layers, precision_of(network)
+    dtypes = {value.dtype for value in network.values} - {*DTYPES.values()}
+    if dtypes or precision not in FACTOR_DTYPES:
+        name = min(map(str, dtypes), default=precision)
+        return f"it computes in {name}, and the kernels take float32, float16 and bfloat16"
+    if any(size_hint(network.values[x].shape[1]) == 0 for each in layers for x in each.stream + each.results):
+        return "a layer has no inputs or no outputs"
+    if other := {each.precision for each in layers if each.stream} - {precision}:
+        return f"one layer multiplies in {precision} and another in {min(other)}"
+    if any(len(each.stream) > _MAX_PIECES for each in layers):
+        return f"a layer reads at most {_MAX_PIECES} pieces of a cat"
+    if len(layers) > MAX_LAYERS:
+        return f"a chain has at most {MAX_LAYERS} layers"
+    return None
+
+
+def program_of(network: Network, first: int) -> Program:
+    """Its outputs are those of the layers, and its folds the endings' sums. The input `first` is [rows, width]."""
+
+    def width(value: int) -> int:
+        return int(network.values[value].shape[1])
+
+    def step(layer: Layer) -> Step:
+        spans = pairwise(accumulate(map(width, layer.stream), initial=0))
+        terms = tuple(Term(x, layer.tensors["w"], *span) for x, span in zip(layer.stream, spans, strict=True))
+        dtypes = tuple(network.values[x].dtype for x in layer.results)
+        return Step(width(layer.results[0]), terms, layer.operands, layer.expression, layer.results, dtypes)
+
+    inputs = tuple(dict.fromkeys([first, *range(network.inputs)]))
+    outputs = tuple(x for x in network.outputs if len(network.values[x].shape) == 2)
+    folds = tuple(Fold(x, ending.kept) for ending in network.endings for x in ending.summed)
+    return Program(precision_of(network), inputs, tuple(map(step, network.layers)), outputs, folds=folds).pruned()

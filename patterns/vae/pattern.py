@@ -1,0 +1,48 @@
+"""z = mean + spread * noise, and sums of any pointwise loss, in one op with the linear layers that lead to them."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fusion_backend.pattern import Network, NetworkPattern, composite_op
+
+from ..linear import policy
+from ..linear.network import obstacle, program_of
+from ..linear.ops import KernelOps
+from ..linear.pattern import layer
+from ..linear.program import MAX_WIDTH
+from . import auto
+from .goals import is_goal
+from .totals import totals
+
+layers = composite_op("vae(Tensor[] inputs, str program, bool recompute) -> Tensor[]", KernelOps.define("vae").run)
+
+
+def rewrite(network: Network, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    values, first = dict(enumerate(inputs)), network.layers[0]
+    lead = first.stream[0] if first.stream else max(first.operands, key=lambda x: _spans(network, x))
+    program = program_of(network, lead)
+    tensors = [values[x] for x in program.inputs]
+    if not first.stream and _spans(network, lead) < 2:
+        tensors[0] = tensors[0].expand(network.values[first.results[0]].shape)
+    recompute = not policy.weight_shapes(network) or (
+        policy.widest(network) <= MAX_WIDTH and policy.recomputes(network)
+    )
+
+    results = iter(layers(tensors, str(program), recompute))
+    values |= {x: next(results) for x in program.outputs}
+    for ending in network.endings:
+        parts, operands = [next(results) for _ in ending.summed], [values[x] for x in ending.operands]
+        dtypes = " ".join(str(network.values[x].dtype).removeprefix("torch.") for x in ending.results)
+        values |= zip(
+            ending.results, totals(parts, operands, ending.counts, str(ending.expression), dtypes), strict=True
+        )
+    return [values[x] for x in network.outputs]
+
+
+def _spans(network: Network, operand: int) -> int:
+    """How many of the two sides it runs along."""
+    return sum(not isinstance(size, int) or size != 1 for size in network.values[operand].shape)
+
+
+PATTERN = NetworkPattern("vae", layer, obstacle, rewrite, auto.slower, is_goal)

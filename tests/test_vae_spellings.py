@@ -1,0 +1,247 @@
+"""More ways to write sampling and losses, what is refused, and where the noise comes from."""
+
+import math
+
+import pytest
+import torch
+import torch._inductor.config
+import torch.nn.functional as F
+from support import ALWAYS, DEVICE, check_agrees, compiled, forward_ops, report_on
+from torch import nn
+from torch.distributions import Bernoulli, Independent, Normal
+
+from fusion_backend.bench.workloads import ConditionalVAE, labelled_images
+
+
+def divergence(mean, logvar):
+    return -0.5 * (1 + logvar - mean.pow(2) - logvar.exp())
+
+
+def usual_sample(mean, logvar):
+    return mean + (0.5 * logvar).exp() * torch.randn_like(mean)
+
+
+def usual_loss(m, y, x, mean, logvar):
+    return F.mse_loss(y, x) + divergence(mean, logvar).mean()
+
+
+class Vae(nn.Module):
+    def __init__(self, sample=usual_sample, loss=usual_loss, hidden=16):
+        super().__init__()
+        self.sample, self.loss = sample, loss
+        self.encode = nn.Sequential(nn.Linear(12, hidden), nn.Tanh())
+        self.mean, self.logvar = nn.Linear(hidden, 5), nn.Linear(hidden, 5)
+        self.decode = nn.Sequential(nn.Linear(5, hidden), nn.Tanh(), nn.Linear(hidden, 12))
+        self.log_sigma = nn.Parameter(torch.tensor(0.2))
+        self.register_buffer("weights", torch.rand(12))
+
+    def forward(self, x):
+        h = self.encode(x)
+        mean, logvar = self.mean(h), self.logvar(h)
+        return self.loss(self, self.decode(self.sample(mean, logvar)), x, mean, logvar)
+
+
+class ConvVae(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encode, self.decode = nn.Conv2d(2, 4, 3, 2, 1), nn.ConvTranspose2d(4, 2, 4, 2, 1)
+        self.mean, self.logvar, self.expand = nn.Linear(36, 5), nn.Linear(36, 5), nn.Linear(5, 36)
+
+    def forward(self, x):
+        h = self.encode(x).flatten(1)
+        mean, logvar = self.mean(h), self.logvar(h)
+        y = self.decode(self.expand(usual_sample(mean, logvar)).view(-1, 4, 3, 3)).sigmoid()
+        error = F.binary_cross_entropy(y, x, reduction="none").sum((1, 2, 3)).mean()
+        return error + divergence(mean, logvar).sum(1).mean(), y
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+SAMPLES = {
+    "softplus": lambda m, s: m + (F.softplus(s) + 1e-4) * torch.randn_like(s),
+    "addcmul": lambda m, s: torch.addcmul(m, s.mul(0.5).exp(), torch.randn(m.shape, device=m.device)),
+    "in place": lambda m, s: torch.empty_like(m).normal_().mul_(s.div(2).exp_()).add_(m),
+    "temperature": lambda m, s: 0.7 * torch.randn_like(m) * s.clamp(-1, 1).exp().sqrt() + m,
+    "drawn on the host": lambda m, s: m + torch.randn(m.shape).to(m.device) * s.exp(),
+    "one draw for all rows": lambda m, s: m - s.exp() * torch.randn(5, device=m.device),
+    "constant scale": lambda m, s: Normal(m, 0.3).rsample(),
+}
+LOSSES = {
+    "per sample, then the mean": lambda m, y, x, *s: ((y - x).pow(2).sum(1) + 4 * divergence(*s).sum(-1)).mean(),
+    "a constant for each sample": lambda m, y, x, *s: (
+        -(-0.5 * (y - x).square().sum(1) - 6 * math.log(2 * math.pi) - divergence(*s).sum(1)).sum()
+    ),
+    "separate sums": lambda m, y, x, mean, logvar: (
+        F.l1_loss(y, x) + 0.5 * (mean.square().sum() + logvar.exp().sum() - logvar.sum() - mean.numel())
+    ),
+    "free bits": lambda m, y, x, *s: F.huber_loss(y, x, delta=0.3) + divergence(*s).clamp_min(0.01).sum(1).mean(),
+    "capacity": lambda m, y, x, *s: F.smooth_l1_loss(y, x, beta=0.4) + 3 * (divergence(*s).sum(1).mean() - 2).abs(),
+    "weights": lambda m, y, x, *s: F.binary_cross_entropy(y.sigmoid(), x, m.weights) + divergence(*s).sum(),
+    "positive weights": lambda m, y, x, *s: torch.add(
+        F.binary_cross_entropy_with_logits(y, x, pos_weight=m.weights), divergence(*s).mean(), alpha=0.1
+    ),
+    "learned variance": lambda m, y, x, *s: (
+        (0.5 * ((x - y) / m.log_sigma.exp()) ** 2 + m.log_sigma).sum() + divergence(*s).sum()
+    ),
+    "log_prob": lambda m, y, x, *s: (
+        divergence(*s).sum(1) - Independent(Bernoulli(logits=y), 1).log_prob(x) - Normal(y, 0.5).log_prob(x).sum(1)
+    ).mean(),
+    "xlogy": lambda m, y, x, *s: -(torch.xlogy(x, y.sigmoid()) + torch.xlogy(1 - x, 1 - y.sigmoid())).sum(),
+    "as images": lambda m, y, x, *s: (
+        F.mse_loss(y.view(-1, 3, 4), x.view(-1, 3, 4), reduction="none").sum(2).sum(1).mean()
+        + divergence(*s).flatten().sum()
+    ),
+    "root of the mean": lambda m, y, x, *s: F.mse_loss(y, x).sqrt() * m.log_sigma + divergence(*s).mean().log(),
+    "each sample": lambda m, y, x, *s: (y - x).abs().mean(1) + 0.5 * divergence(*s).sum(1),
+}
+IMAGES = torch.rand(9, 12)
+
+
+@pytest.fixture(autouse=True)
+def eagers_noise():
+    with torch._inductor.config.patch(fallback_random=True), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def check_fused(model, inputs, networks=1, endings=1, **keywords):
+    """Nothing is computed outside of the ops, except for the noise and any convolutions."""
+    check_agrees(model, inputs, **keywords)
+    names = forward_ops(model, inputs, dynamic=keywords.get("dynamic"))
+    assert (names.count("fusion::vae_forward"), names.count("fusion::vae_totals")) == (networks, endings)
+    assert not {"aten::exp", "aten::sum", "aten::mean", "aten::mul", "aten::addmm", "aten::div"} & set(names)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_samples(name):
+    check_fused(Vae(sample=SAMPLES[name]), [IMAGES])
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses(name):
+    check_fused(Vae(loss=LOSSES[name]), [IMAGES])
+
+
+@pytest.mark.parametrize("hidden", [16, 260])
+def test_one_graph_serves_every_batch_size(hidden):
+    def loss(m, y, x, *statistics):
+        return F.mse_loss(y, x) + divergence(*statistics).sum(1).mean() + (y - x).abs().sum() / x.shape[0]
+
+    check_fused(Vae(loss=loss, hidden=hidden), [torch.rand(40, 12)], dynamic=True, batches=(9, 40))
+    run = compiled(Vae(loss=loss, hidden=hidden).to(DEVICE), dynamic=True)
+    run(torch.rand(9, 12, device=DEVICE)).backward()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        run(torch.rand(70, 12, device=DEVICE)).backward()
+
+
+def test_sums_of_every_kind_at_once():
+    def loss(m, y, x, *statistics):
+        terms = divergence(*statistics)
+        return F.mse_loss(y, x) + terms.mean(), terms.sum(1), terms.mean(0), terms, y
+
+    check_fused(Vae(loss=loss), [IMAGES], endings=3)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m, y, x, *s: ((y - x).square().sum(1) + divergence(*s).sum(1)).sqrt().mean(),
+        lambda m, y, x, *s: ((y - x).square().sum(1) * x[:, 0]).sum() + divergence(*s).mean(0).clamp_min(0.01).sum(),
+        lambda m, y, x, *s: (y - x).square().view(-1, 3, 4).sum(2) + divergence(*s).sum(),
+        lambda m, y, x, *s: F.mse_loss(y / (y - x).square().mean(1, keepdim=True), x),
+        lambda m, y, x, *s: F.mse_loss(y, x).detach() * (y - x).abs().sum(1).detach() + divergence(*s).sum(1),
+    ],
+    ids=["a root between two sums", "weights and limits", "part of a side", "broadcast again", "detached"],
+)
+def test_sums_that_do_not_fold_into_one(loss):
+    check_agrees(Vae(loss=loss), [IMAGES])
+    assert "fusion::vae_totals" in forward_ops(Vae(loss=loss), [IMAGES])
+
+
+def test_a_convolutional_vae():
+    check_fused(ConvVae(), [torch.rand(5, 2, 6, 6)], networks=2, endings=2)
+    assert [x.summary for x in report_on(ConvVae(), [torch.rand(5, 2, 6, 6)]).matches if x.family == "vae"] == [
+        "3 layers and 1 sum, 36 → 5 → 5 → 36, 5 rows",
+        "1 sum, 36, 10 rows",
+    ]
+
+
+def test_a_loss_function_by_itself_is_one_op():
+    def loss(y, x, mean, logvar):
+        error, kl = F.binary_cross_entropy(y, x, reduction="sum"), divergence(mean, logvar).sum()
+        return error + kl, error, kl
+
+    check_fused(Function(loss), [*torch.rand(2, 6, 1, 5, 5), *torch.randn(2, 6, 4)])
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [[(50,), (50,)], [(3, 4, 5), (3, 4, 5), (3, 1, 5)], [(6, 7), (6, 7), (6, 1)], [(0, 3), (0, 3)]],
+    ids=str,
+)
+def test_a_loss_of_any_shape(shapes):
+    model = Function(lambda y, x, weight=2.0: (weight * (y - x) ** 2).mean())
+    check_fused(model, [torch.randn(shape) for shape in shapes])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_precision(dtype):
+    model, x = Vae(lambda m, s: m + s.exp() * 0.1).to(DEVICE, dtype), IMAGES.to(DEVICE, dtype)
+    torch.testing.assert_close(compiled(model)(x), model(x), rtol=2e-2, atol=0)
+    assert "fusion::vae_totals" in forward_ops(model, [x])
+
+
+def test_inductor_compiles_around_it():
+    check_agrees(ConditionalVAE(20, 10, 260, 5), [torch.rand(9, 20), labelled_images(9)[1]], options={"fuse": "always"})
+
+
+@torch.no_grad()
+def test_inference_needs_nothing_but_the_noise_and_two_ops():
+    model, inputs = ConditionalVAE(), labelled_images(3)
+    names = forward_ops(model, inputs, {"fuse": "always"})
+    assert [x for x in names if x.startswith("fusion::")] == ["fusion::vae_forward", "fusion::vae_totals"]
+    assert "aten::randn" in names and not any("CompiledFxGraph" in name for name in names)
+
+
+@pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_the_seed_repeats_the_noise_and_each_call_draws_anew(mode):
+    run, x = (
+        compiled(Vae().to(DEVICE), {"fuse": "always", "triton.cudagraphs": True} if mode else ALWAYS),
+        IMAGES.to(DEVICE),
+    )
+
+    def losses():
+        torch.manual_seed(1)
+        return [run(x).item() for _ in range(4)]
+
+    losses()
+    first = losses()
+    assert len(set(first)) == 4 and losses() == first
+
+
+def test_without_vae_the_layers_go_to_linear():
+    names = forward_ops(Vae(), [IMAGES], ALWAYS | {"skip": ["vae"]})
+    assert "fusion::linear_forward" in names and not any(name.startswith("fusion::vae") for name in names)
+
+
+def test_float64_is_refused_with_a_reason():
+    model, inputs = Vae().double(), [IMAGES.double()]
+    check_agrees(model, inputs)
+    report = report_on(model, inputs)
+    assert not report.matches and any(x.family == "vae" and "float64" in x.reason for x in report.misses)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda a, b: (a * b).sum(1), lambda a, b: (a + b) * (a + b).square().mean(1, keepdim=True).rsqrt()],
+    ids=["a dot product", "a norm"],
+)
+def test_other_sums_are_no_losses(function):
+    assert not report_on(Function(function), torch.randn(2, 4, 6)).matches
