@@ -7,16 +7,13 @@ import argparse
 from dataclasses import dataclass
 from itertools import groupby, product
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from sweep import SLOWEST_RATIO, resumed_sweep
+from sweep import SLOWEST_RATIO, auto_matches, resumed_sweep
 from torch import Tensor, nn
 
-from fusion_backend import explain
 from fusion_backend.bench.task import PASSES, Task
-from fusion_backend.compiler import pipeline
 
 HEADS = 4
 FEW, SOME, MANY = 64, 4096, 32768  # tokens in a batch
@@ -81,10 +78,8 @@ class Point(Task):
 
     @property
     def is_fused(self) -> bool:
-        """Whether auto takes the largest match. It asks the backend, and needs no GPU for it."""
-        model, inputs = self.build("meta")
-        with self.settings(), mock.patch.object(pipeline, "why_no_kernels", return_value=""):
-            matches = [x for x in explain(model, *inputs).matches if x.family == "attention"]
+        """Whether auto takes the largest match."""
+        matches = auto_matches(self, "attention")
         return all(x.applied for x in matches if self.workload != "encoder" or "layer" in x.summary)
 
 

@@ -9,15 +9,12 @@ import argparse
 from dataclasses import dataclass
 from itertools import groupby, product
 from pathlib import Path
-from unittest import mock
 
 import torch
-from sweep import SLOWEST_RATIO, resumed_sweep
+from sweep import SLOWEST_RATIO, auto_matches, resumed_sweep
 from torch import Tensor, nn
 
-from fusion_backend import explain
 from fusion_backend.bench.task import Task
-from fusion_backend.compiler import pipeline
 
 CHAINS = {
     "conv, BN, ReLU, max": lambda n: [nn.BatchNorm2d(n), nn.ReLU(), nn.MaxPool2d(2)],
@@ -85,10 +82,7 @@ POINTS = [
 
 
 def is_fused(point: Point) -> bool:
-    """Asks the backend, and needs no GPU for it."""
-    model, inputs = point.build("meta")
-    with point.settings(), mock.patch.object(pipeline, "why_no_kernels", return_value=""):
-        (match,) = (x for x in explain(model, *inputs).matches if x.family == "conv_norm")
+    (match,) = auto_matches(point, "conv_norm")
     return match.applied
 
 

@@ -11,12 +11,16 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
+from fusion_backend import explain
 from fusion_backend.bench import measure
 from fusion_backend.bench.race import checked_runners, progress
 from fusion_backend.bench.task import Runner, Task
+from fusion_backend.compiler import pipeline
+from fusion_backend.report import Fusion
 
 SLOWEST_RATIO = 0.97  # of a point that fuse="auto" takes
 
@@ -30,6 +34,14 @@ class Figures(NamedTuple):
     @property
     def ratio(self) -> float:
         return self.inductor_us / self.fused_us
+
+
+def auto_matches(task: Task, family: str, device: str = "meta") -> list[Fusion]:
+    """What `fuse="auto"` would do on a GPU. Autocast has no effect on the meta device."""
+    model, inputs = task.build(device)
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=task.precision == "bf16")
+    with task.settings(), autocast, mock.patch.object(pipeline, "why_no_kernels", return_value=""):
+        return [x for x in explain(model, *inputs).matches if x.family == family]
 
 
 def _prepare(task: Task, fuse: str) -> list[Runner]:
