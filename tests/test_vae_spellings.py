@@ -140,6 +140,40 @@ def test_one_graph_serves_every_batch_size(hidden):
         run(torch.rand(70, 12, device=DEVICE)).backward()
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 5, 5), (4, 3, 5, 7)], ids=str)
+def test_a_mean_over_several_sizes_that_may_change(shape):
+    check_fused(Function(F.mse_loss), torch.randn(2, *shape).unbind(), dynamic=True)
+
+
+def test_large_sums_that_cancel_are_subtracted_term_by_term():
+    model = Function(lambda x, p, q: ((x - p).square().sum(1) - (x - q).square().sum(1)).mean())
+    x, p = torch.randn(2, 512, 20)
+    inputs = [each.to(DEVICE) for each in (x, p, p + 1e-4 * torch.randn(512, 20))]
+    assert "fusion::vae_totals" in forward_ops(model, inputs)
+    # Either mean is near 40, where float32 has steps of 4e-6.
+    assert abs(compiled(model)(*inputs) - model(*(each.double() for each in inputs))) < 4e-7
+
+
+def test_a_long_chain_between_two_sums():
+    def loss(y, x):
+        each = (y - x).square().mean(1)
+        for _ in range(40):
+            each = each + 0.01 * each
+        return each.mean()
+
+    check_fused(Function(loss), torch.randn(2, 5, 7).unbind())
+
+
+def test_no_rows_divided_by_their_number_sum_to_zero():
+    check_agrees(Function(lambda y, x: ((y - x).square().sum(1) / len(x)).sum()), torch.ones(2, 0, 3).unbind())
+
+
+def test_a_loss_that_is_computed_twice_stays_two_tensors_under_inductor():
+    run = compiled(lambda y, x: (0.1 * F.mse_loss(y, x), (0.1 * F.mse_loss(y, x)).detach()), {"fuse": "always"})
+    loss, logged = run(*torch.randn(2, 4, 5, device=DEVICE, requires_grad=True))
+    assert loss.requires_grad and not logged.requires_grad and loss.data_ptr() != logged.data_ptr()
+
+
 def test_sums_of_every_kind_at_once():
     def loss(m, y, x, *statistics):
         terms = divergence(*statistics)

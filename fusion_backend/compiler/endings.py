@@ -10,10 +10,11 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from ..expression.functions import FUNCTIONS
+from ..expression.program import constant
 from . import sizes
 from .axes import Axes, Axis, extent
 from .draft import Draft, Member, Unreadable
-from .sources import ENDING, Computed, Count, Pointwise, Product, Source, Sum
+from .sources import ENDING, Computed, Count, Pointwise, Product, Read, Source, Sum
 from .term_queue import Queue
 from .terms import Indexed, Term
 
@@ -77,26 +78,7 @@ class _Endings:
         rows, columns = (tuple(axis for axis in axes if axis not in summed) for axes in inner.axes)
         touched = {side for side, axes in zip(_SIDES, inner.axes, strict=True) if not set(summed).isdisjoint(axes)}
         outer = _Summed(inner.source, (rows, columns), inner.intact - touched)
-        count = Count(extent(summed))
-
-        @functools.cache
-        def total(y: Source) -> Computed:
-            if not _varies(y):
-                return Pointwise(x.term, ENDING, "mul", (y, count))
-            if isinstance(y, Sum):
-                return Sum(x.term, y.value, outer.kept)
-            if not isinstance(y, Computed):
-                raise Unreadable
-            if isinstance(y, Product) or y.layer != ENDING:
-                return Sum(x.term, y, outer.kept)
-            varying = [_varies(z) for z in y.operands]
-            if y.function in ("add", "sub", "neg", "detach"):
-                return Pointwise(x.term, ENDING, y.function, tuple(map(total, y.operands)))
-            if (y.function == "mul" and not all(varying)) or (y.function == "div" and not varying[1]):
-                return Pointwise(x.term, ENDING, y.function, tuple(total(z) if _varies(z) else z for z in y.operands))
-            raise Unreadable
-
-        return outer._replace(source=total(inner.source))
+        return outer._replace(source=_total(inner.source, x.term, outer.kept, Count(extent(summed))))
 
     def _pointwise(self, x: Indexed) -> _Summed:
         if x.term.op not in FUNCTIONS:
@@ -114,10 +96,10 @@ class _Endings:
                 return own[y].source
             if y.term.op == "const":
                 return str(y.term.detail)
-            if y.term.op == "size":
+            if y.term.op == "size" and sizes.is_arithmetic(y.term.summed[0]):
                 return Count(y.term.summed[0])
             if y.term.op in FUNCTIONS and not y.term.holders:  # such as the product in `torch.add(a, b, alpha=2)`
-                return Pointwise(y.term, ENDING, y.term.op, tuple(map(operand, y.operands())))
+                return Pointwise(y.term, None, y.term.op, tuple(map(operand, y.operands())))
             if y.term in self._draft.members or not y.term.dtype.is_floating_point or 0 < len(y.axes) < len(axes):
                 raise Unreadable
             return self._draft.read(y, [axes] if y.axes else [])
@@ -134,10 +116,38 @@ def _summand(term: Term) -> tuple[Term, list[Term]]:
     return summand, reshapes
 
 
-def _varies(x: Source) -> bool:
-    """Whether it has more than one value."""
-    if isinstance(x, Sum):
-        return x.kept != ""
-    if isinstance(x, Pointwise) and x.layer == ENDING:
-        return any(map(_varies, x.operands))
-    return isinstance(x, Computed) or (not isinstance(x, str | Count) and bool(x.groups))
+def _total(root: Computed, term: Term, kept: str | None, count: Count) -> Computed:
+    """The sum of `count` values of the root, in terms of sums of the layers' results."""
+
+    @functools.cache
+    def varies(x: Source) -> bool:
+        if isinstance(x, Sum):
+            return x.kept != ""
+        if isinstance(x, Pointwise) and x.layer in (ENDING, None):
+            return any(map(varies, x.operands))
+        return isinstance(x, Computed) or (isinstance(x, Read) and bool(x.groups))
+
+    @functools.cache
+    def total(x: Source) -> Computed:
+        if not varies(x):
+            return Pointwise(term, ENDING, "mul", (x, count))
+        if isinstance(x, Sum):
+            return Sum(term, x.value, kept)
+        if not isinstance(x, Computed) or x.layer is None:
+            raise Unreadable
+        if isinstance(x, Product) or x.layer != ENDING:
+            return Sum(term, x, kept)
+        varying = [varies(y) for y in x.operands]
+        if x.function in ("add", "sub", "neg", "detach"):
+            totals = tuple(map(total, x.operands))
+            values = tuple(y.value for y in totals if isinstance(y, Sum))
+            # Two large sums may cancel, as in log q - log p. Their terms then lose less.
+            if len(values) == 2 and values[0].layer == values[1].layer:
+                return Sum(term, Pointwise(term, values[0].layer, x.function, values), kept)
+            return Pointwise(term, ENDING, x.function, totals)
+        scales = (x.function == "mul" and not all(varying)) or (x.function == "div" and not varying[1])
+        if not scales or constant(0) in x.operands:
+            raise Unreadable
+        return Pointwise(term, ENDING, x.function, tuple(total(y) if varies(y) else y for y in x.operands))
+
+    return total(root)

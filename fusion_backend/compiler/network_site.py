@@ -29,10 +29,11 @@ class NetworkSite:
         used = _reached(delivered)
         computed = [x.source for term, x in draft.members.items() if x.source in used and x.source.term is term]
         computed = [x for x in computed if x.layer != ENDING]
-        self.products = [product for product in draft.layers if any(x.layer == product.layer for x in computed)]
         self._ends = [x for x in delivered if x.layer == ENDING]
         inner = _reached(self._ends, lambda x: not isinstance(x, Sum))
         self._sums = [x for x in inner if isinstance(x, Sum)]
+        computed += [x.value for x in self._sums if x.value not in computed]
+        self.products = [product for product in draft.layers if any(x.layer == product.layer for x in computed)]
         self.claims = frozenset(term for term, x in draft.members.items() if x.source in used)
         reads = [*(read for x in computed for read in _reads(x)), *(x for x in inner if isinstance(x, Read))]
         self.inputs = list(dict.fromkeys(reads))

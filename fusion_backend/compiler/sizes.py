@@ -1,11 +1,22 @@
 """Questions about sizes that may be symbolic, answered without adding guards."""
 
-from collections.abc import Iterable, Sequence
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import sympy
 import torch
 
 Size = int | torch.SymInt
+
+_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {  # by the names of sympy's classes
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "Pow": lambda base, exponent: math.prod([base] * exponent),
+}
 
 
 def symbolic(size: Size | torch.SymFloat) -> sympy.Expr:
@@ -31,6 +42,24 @@ def simplified(size: Size) -> Size:
 
 def symbols(shape: Iterable[Size]) -> set[sympy.Symbol]:
     return {symbol for size in shape if not isinstance(size, int) for symbol in symbolic(size).free_symbols}
+
+
+def is_arithmetic(size: Size) -> bool:
+    """Whether `rebuilt` can compute it."""
+    parts = sympy.preorder_traversal(symbolic(size))
+    return all(x.is_Symbol or x.is_Integer or (x.is_integer and type(x).__name__ in _ARITHMETIC) for x in parts)
+
+
+def rebuilt(size: Size, known: Iterable[torch.SymInt]) -> Size:
+    """The size, computed again from the known symbols, two operands at a time."""
+    by_symbol = {symbolic(x): x for x in known}
+
+    def value(x: sympy.Expr) -> Any:
+        if x.is_Atom:
+            return int(x) if x.is_Integer else by_symbol[x]
+        return functools.reduce(_ARITHMETIC[type(x).__name__], map(value, x.args))
+
+    return value(symbolic(size)) if is_arithmetic(size) and symbols([size]) <= by_symbol.keys() else size
 
 
 def is_derived(number: object) -> bool:

@@ -93,7 +93,5 @@ def new_reads(source: Computed) -> Iterator[Read]:
     for operand in source.operands:
         if isinstance(operand, Read):
             yield operand
-        elif isinstance(operand, Pointwise) and (
-            operand.layer is None or (operand.layer == ENDING and not operand.term.holders)
-        ):
+        elif isinstance(operand, Pointwise) and operand.layer is None:
             yield from new_reads(operand)

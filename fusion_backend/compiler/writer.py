@@ -72,13 +72,19 @@ class Writer:
     def standalone(self, tensor: Tensor, result: Tensor, holder: Holder, replaced: Sequence[Holder]) -> Tensor:
         """`tensor`, made from a replacement's `result`, fit to stand for one of the `replaced`. This is traced."""
         # The model's tensors share no memory with each other, or with what the replacement saves.
-        if len(replaced) > 1 or self.is_written_later(holder):
+        if holder is not replaced[0]:
+            return tensor * 1  # Inductor would remove a clone
+        if self.is_written_later(holder):
             return tensor.clone()
         # AOTAutograd rebuilds outputs that share memory by replaying views, and would replay ours too.
         if self._returned[holder.facts.storage] > 1:
             return tensor.clone()
         # The model's tensor was no view, and autograd is stricter with views.
         return tensor if tensor is result else private.untracked_view(tensor)
+
+    def in_trace(self, size: sizes.Size) -> sizes.Size:
+        """The size, computed anew from its symbols. A trace cannot use every product that was made outside of it."""
+        return sizes.rebuilt(size, [self.old.facts[node] for node in self.symbols])
 
     def splice(
         self,

@@ -24,7 +24,7 @@ def rewrite(network: Network, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     program = program_of(network, lead)
     tensors = [values[x] for x in program.inputs]
     if not first.stream and _spans(network, lead) < 2:
-        tensors[0] = tensors[0].expand(network.values[first.results[0]].shape)
+        tensors[0] = tensors[0].expand(network.rows, network.values[first.results[0]].shape[1])
     recompute = not policy.weight_shapes(network) or (
         policy.widest(network) <= MAX_WIDTH and policy.recomputes(network)
     )
