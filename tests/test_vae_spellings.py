@@ -145,6 +145,11 @@ def test_a_mean_over_several_sizes_that_may_change(shape):
     check_fused(Function(F.mse_loss), torch.randn(2, *shape).unbind(), dynamic=True)
 
 
+def test_rows_with_two_equal_sizes_that_may_change():
+    check_agrees(Vae(), [torch.rand(4, 4, 12)], dynamic=True)
+    assert "fusion::vae_totals" in forward_ops(Vae(), [torch.rand(4, 4, 12)], dynamic=True)
+
+
 def test_large_sums_that_cancel_are_subtracted_term_by_term():
     model = Function(lambda x, p, q: ((x - p).square().sum(1) - (x - q).square().sum(1)).mean())
     x, p = torch.randn(2, 512, 20)

@@ -34,7 +34,9 @@ def _loss(terms: Terms, call: Call) -> Indexed | None:
     x, target, *weights = call.values()
     shape, dtype, reduction = x.facts.shape, call.result.dtype, call.get("reduction")
     # Autograd refuses weights that need a gradient, and has to go on doing so.
-    if not sizes.all_equal(shape, target.facts.shape) or any(each.facts.requires_grad for each in weights):
+    if any(each.facts.requires_grad for each in weights):
+        return None
+    if [*map(sizes.example, shape)] != [*map(sizes.example, target.facts.shape)]:
         return None
     loss = _element(terms, call)
     if weight := call.get("weight"):

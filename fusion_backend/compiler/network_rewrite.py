@@ -1,7 +1,6 @@
 """Writes a network's replacement, and makes of its outputs the tensors that the model had."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from torch import Tensor, fx
 
@@ -28,12 +27,10 @@ class NetworkReplacement:
             for read, tensor in zip(site.inputs, tensors, strict=True):
                 tensor = tensor.detach() if read in site.detached else tensor
                 inputs.append(_arrange(tensor.clone() if writer.is_written_later(read.holder) else tensor, read))
-            endings = tuple(replace(x, counts=tuple(map(writer.in_trace, x.counts))) for x in site.network.endings)
-            network = replace(site.network, rows=writer.in_trace(site.network.rows), endings=endings)
-            return site.pattern.rewrite(network, inputs)
+            return site.pattern.rewrite(site.network, inputs)
 
         shapes = [axis.size for read in site.inputs for axes in read.groups for axis in axes]
-        shapes += [count for ending in site.network.endings for count in ending.counts]
+        shapes += [site.network.rows, *(count for ending in site.network.endings for count in ending.counts)]
         results = writer.splice(
             replacement, [writer.source(read.holder.node) for read in site.inputs], site.node, shapes
         )

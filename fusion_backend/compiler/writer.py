@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
 
 from .. import torch_private as private
 from . import sizes
@@ -16,6 +17,21 @@ from .terms import Holder
 
 # A node of the new graph, and the tensor that it gives.
 Written = tuple[fx.Node, TensorFacts]
+
+
+class _RebuiltSizes(TorchFunctionMode):
+    """Computes each size from its symbols where it is used. A trace cannot use all that were computed outside it."""
+
+    def __init__(self, symbols: Sequence[torch.SymInt]) -> None:
+        super().__init__()
+        self._symbols = symbols
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._symbols:
+            args, kwargs = private.tree_map_only(
+                torch.SymInt, lambda x: sizes.rebuilt(x, self._symbols), (args, kwargs)
+            )
+        return function(*args, **(kwargs or {}))
 
 
 class Writer:
@@ -82,10 +98,6 @@ class Writer:
         # The model's tensor was no view, and autograd is stricter with views.
         return tensor if tensor is result else private.untracked_view(tensor)
 
-    def in_trace(self, size: sizes.Size) -> sizes.Size:
-        """The size, computed anew from its symbols. A trace cannot use every product that was made outside of it."""
-        return sizes.rebuilt(size, [self.old.facts[node] for node in self.symbols])
-
     def splice(
         self,
         function: Callable[..., Sequence[Tensor]],
@@ -98,8 +110,9 @@ class Writer:
         known = [node for node in self.symbols if sizes.symbolic(self.old.facts[node]) in symbols]
         facts: list[TensorFacts] = []
 
-        def traced(*arguments: Tensor) -> list[Tensor]:
-            results = list(function(*arguments[len(known) :]))
+        def traced(*arguments: Any) -> list[Tensor]:
+            with _RebuiltSizes(arguments[: len(known)]):
+                results = list(function(*arguments[len(known) :]))
             facts[:] = map(TensorFacts.of, results)
             return results
 
