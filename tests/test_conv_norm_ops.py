@@ -176,7 +176,7 @@ def test_deterministic_mode_repeats_every_bit_of_inference():
     try:
         with torch.no_grad():
             inferred = chain.fused()
-            planned = planned_launches(Gpu.of(0), Chain(chain.stages, chain.x.shape, device="meta"))
+            planned = planned_launches(Gpu.of(0), Chain(CHAINS["upsampling"], chain.x.shape, device="meta"))
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(map(torch.equal, trained, inferred))

@@ -29,10 +29,13 @@ class Checker:
         sizes = {name: float(torch.linalg.vector_norm(value)) for name, value in self._truth.items()}
         # A gradient that is zero on paper is only the rounding noise of the others.
         noise = 0.1 * max((size for name, size in sizes.items() if name.startswith("gradient")), default=0.0)
+        # cuDNN may convolve in TF32, and whether it does depends on the layout that a contender chooses.
+        convolves = any(isinstance(module, nn.Conv2d | nn.ConvTranspose2d) for module in model.modules())
+        floor = max(_FLOOR[task.precision], _FLOOR["tf32"] * (convolves and torch.backends.cudnn.allow_tf32))
         self._allowed = {
             name: max(
                 _FACTOR * max(draw[name] for draw in draws),
-                _FLOOR[task.precision] * max(size, noise * name.startswith("gradient")),
+                floor * max(size, noise * name.startswith("gradient")),
             )
             for name, size in sizes.items()
         }

@@ -3,6 +3,7 @@
 A layer must win even without its activation, since Inductor may fold that into the kernel that follows.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fusion_backend.pattern import Network, size_hint
@@ -21,7 +22,7 @@ BLOCKS_TO_FILL_GPU = 256
 LONG_SUM = 2048
 
 _VECTOR = f"with fewer than {_VECTOR_ROWS} rows, cuBLAS is as fast"
-_LARGE = "at this size and precision, cuBLAS is as fast"
+LARGE = "at this size and precision, cuBLAS is as fast"
 
 
 class Work(NamedTuple):
@@ -35,15 +36,17 @@ class Work(NamedTuple):
         return self.precision == "float32"
 
 
-def slower(network: Network) -> str | None:
+def slower(network: Network, rule: Callable[[Work, int], str | None] | None = None) -> str | None:
+    """The rule gives the reason for one number of rows. The default is this family's."""
+    rule = rule or obstacle
     precision, rows = precision_of(network), network.rows
     casts = all(weight.dtype != FACTOR_DTYPES[precision] for weight in policy.weights(network))
     training = any(network.values[x].requires_grad for x in network.outputs)
     work = Work(precision, casts, training, weight_shapes(network))
-    if (reason := obstacle(work, size_hint(rows))) or isinstance(rows, int):
+    if (reason := rule(work, size_hint(rows))) or isinstance(rows, int):
         return reason
     # The graph will serve any number of rows.
-    loses = (n for n in (_VECTOR_ROWS, 2 * BLOCK, _MANY_ROWS) if obstacle(work, n))
+    loses = (n for n in (_VECTOR_ROWS, 2 * BLOCK, _MANY_ROWS) if rule(work, n))
     return next((f"the number of rows may change, and with {n} cuBLAS is as fast" for n in loses), None)
 
 
@@ -70,7 +73,7 @@ def _layer_obstacle(work: Work, rows: int) -> str | None:
         wins = weights <= 1 << 20 and rows * weights <= 1 << 25
     else:
         wins = weights <= 1 << 16 and rows * weights <= 1 << 24
-    return None if wins else _LARGE
+    return None if wins else LARGE
 
 
 def _chain_obstacle(work: Work, rows: int) -> str | None:
@@ -85,7 +88,7 @@ def _chain_obstacle(work: Work, rows: int) -> str | None:
         # A few tiles of rows keep only a few multiprocessors busy, and each of those reads all the weights.
         few_tiles = rows < 256 and (last == 1 or (rows > BLOCK and (deep or not work.is_float32)))
         if few_tiles or (deep and rows > 1 << 16):
-            return _LARGE
+            return LARGE
     if work.is_float32:
         return None
     # Either cuBLAS's tiles are half empty, or most of what Inductor writes and reads stays on the chip.
@@ -94,4 +97,4 @@ def _chain_obstacle(work: Work, rows: int) -> str | None:
     else:
         streams_slowly = work.precision != "tf32" and not work.casts_weights and max(*hidden, last) > 128
         wins = rows <= (BLOCK if streams_slowly else 256)
-    return None if wins else _LARGE
+    return None if wins else LARGE

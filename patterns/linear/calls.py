@@ -26,10 +26,9 @@ def product(precision: str, dtype: torch.dtype, x: Tensor, weight: Tensor, bias:
     """`x @ weight.T + bias`."""
     rows, (outputs, depth), addends = x.shape[0], map(int, weight.shape), [] if bias is None else [bias]
     if isinstance(rows, int) and depth > LONG_SUM and blocks_in(rows) * blocks_in(outputs) < BLOCKS_TO_FILL_GPU:
-        # Only a total spreads its terms over thread blocks.
-        (total,) = OPS.backward(
-            [x.T, weight.T], str(Program(precision, (0, 1), (), (), (Total(0, (1,), torch.float32),))), True
-        )
+        # Only a total spreads its terms over thread blocks. Its copies take at most half the memory of x.
+        spread = Total(0, (1,), torch.float32, most_splits=max(1, depth // (2 * outputs)))
+        (total,) = OPS.backward([x.T, weight.T], str(Program(precision, (0, 1), (), (), (spread,))), True)
         inputs, terms, added = [total, *addends], tuple[Term, ...](), ["a0", "a1"]
     else:
         inputs, terms, added = [x, weight, *addends], (Term(0, 1, 0, depth),), ["y", "a0"]

@@ -85,7 +85,7 @@ def choose_tiling(
     depth: int,
     itemsize: int,
     multiprocessors: int,
-    may_split: bool,
+    most_splits: int,
     weights: int = 1,
 ) -> Tiling:
     """For [rows, depth] by [depth, n] products, one for each n in `columns`, on that many multiprocessors.
@@ -112,8 +112,7 @@ def choose_tiling(
         return ceil_div(tiles(tiling) * splits, multiprocessors) * (steps * step + ends) + sums * (splits > 1)
 
     found = [x for x in _tilings(precision, depth, itemsize) if x.across % weights == 0]
-    if may_split:
-        found += [x._replace(splits=splits) for x in found if (splits := multiprocessors // tiles(x)) > 1]
+    found += [x._replace(splits=n) for x in found if (n := min(most_splits, multiprocessors // tiles(x))) > 1]
     return min(found, key=cycles)
 
 
@@ -139,7 +138,7 @@ class Jobs:
         itemsize = max((values[x].itemsize for term in first.terms for x in (term.value, term.weight)), default=4)
         columns = first.width if len(products) == 1 else len(products) * blocks_in(first.width) * BLOCK
         sizes = group.rows, (columns,), depth, itemsize
-        tiling = choose_tiling(self._precision, *sizes, multiprocessors, False, len(products))
+        tiling = choose_tiling(self._precision, *sizes, multiprocessors, 1, len(products))
         factors = []
         for terms in zip(*(step.terms for step in products), strict=True):
             value = source.matrix(values[terms[0].value], batch=0)

@@ -205,7 +205,7 @@ class _Schedule:
         if pieces:
             itemsize = max(x.itemsize for x in (left, *pieces))
             sizes = len(result), tuple(x.shape[1] for x in pieces), self._slab_rows, itemsize
-            tiling = choose_tiling(self._precision, *sizes, multiprocessors, True)
+            tiling = choose_tiling(self._precision, *sizes, multiprocessors, total.most_splits or multiprocessors)
             splits = tiling.splits
         target = _flat(result)
         if (copies := splits * ceil_div(self._rows, self._slab_rows)) > 1:

@@ -85,6 +85,7 @@ class Total:
     right: tuple[int, ...]
     dtype: torch.dtype
     column_major: bool = False
+    most_splits: int | None = None  # among thread blocks, each of which needs memory for a copy of the result
 
     @property
     def values(self) -> tuple[int, ...]:
@@ -127,7 +128,7 @@ class Program:
 
     def __str__(self) -> str:
         steps = [(s.width, s.terms, s.operands, str(s.expression), s.results, s.dtypes) for s in self.steps]
-        totals = [(total.left, total.right, total.dtype, total.column_major) for total in self.totals]
+        totals = [(x.left, x.right, x.dtype, x.column_major, x.most_splits) for x in self.totals]
         fields = self.precision, self.inputs, steps, self.outputs, totals, self.folds
         return json.dumps(fields, separators=(",", ":"), default=_DTYPE_NAMES.__getitem__)
 
@@ -150,7 +151,7 @@ class Program:
                 for width, terms, operands, expression, results, dtypes in steps
             ),
             tuple(outputs),
-            tuple(Total(left, tuple(right), DTYPES[dtype], order) for left, right, dtype, order in totals),
+            tuple(Total(left, tuple(right), DTYPES[dtype], *more) for left, right, dtype, *more in totals),
             tuple(Fold(*fold) for fold in folds),
         )
 
