@@ -132,7 +132,7 @@ def planned_launches(gpu, net, recompute):
     def planner(inputs, text, *options):
         program = Program.parse(text)
         results = program.empty_results(inputs)
-        found.extend(plan.launches(gpu, program, inputs, results, *options))
+        found.extend(plan.launches(gpu, program, inputs, results, *options, wide=bool(net.folds)))
         return results
 
     outputs = ops.KernelOps(planner, planner).run(list(net.tensors.values()), str(net.program), recompute)

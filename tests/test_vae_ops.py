@@ -44,6 +44,11 @@ def test_sums_of_each_row_and_each_column(rows, sizes, recompute, setting):
     check(make(rows, setting).vae(*sizes, ("columns", "rows")), recompute)
 
 
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_large_products_with_odd_sizes(setting):
+    check(make(MANY // 2, setting).vae(301, 263, 20), recompute=False)
+
+
 @pytest.mark.parametrize("graded", [[0], [1]], ids=["kl", "error"])
 def test_a_gradient_for_one_sum_alone(graded):
     check(make(37).vae(*WIDE), recompute=False, graded=graded)
@@ -114,6 +119,13 @@ def test_the_two_heads_are_one_product_and_the_error_is_never_written(rows):
     tensors = [x for launch in launches for x in launch.arguments if isinstance(x, torch.Tensor)]
     wide = [x for x in tensors if x.shape == (rows, 784) and x.stride(0) == 784]
     assert wide and all(x.untyped_storage() is inputs[0].untyped_storage() for x in wide)
+
+
+@pytest.mark.parametrize(("architecture", "rows", "count"), [(90, 16384, 4), (90, 128, 0), (80, 16384, 0)])
+def test_hoppers_instructions_are_for_large_products_on_hopper(architecture, rows, count):
+    net = Net(rows, device="meta").vae(784, 400, 20)
+    launches = planned_launches(Gpu(architecture, 132, 227 << 10), net, False)
+    assert sum(launch.kernel.native for launch in launches) == count
 
 
 def test_a_training_step_with_few_rows_takes_nine_launches():

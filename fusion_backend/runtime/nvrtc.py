@@ -18,12 +18,14 @@ class Kernel:
     """An `extern "C"` kernel in a CUDA file.
 
     A relative `source` is one of the files that we ship. Any source may include our common headers,
-    such as "common/row.cuh", and "config.h", whose text is `config`.
+    such as "common/row.cuh", and "config.h", whose text is `config`. A `native` kernel may use the instructions that
+    only one architecture has, and is compiled for a target such as sm_90a.
     """
 
     source: str | Path
     name: str
     config: str = ""
+    native: bool = False
 
 
 @functools.cache
@@ -39,7 +41,8 @@ def compile_kernel(kernel: Kernel, architecture: int) -> bytes:
     path = source_folder() / kernel.source
     source = path.read_text("utf-8")
     headers = {**_headers("common"), **_headers(path.parent.name), "config.h": kernel.config}
-    flags = [f"--gpu-architecture=sm_{architecture}", "--std=c++17", "--device-as-default-execution-space"]
+    target = f"sm_{architecture}{'a' * kernel.native}"
+    flags = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space"]
 
     def check(status: Any, *results: Any) -> Any:
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from .groups import Group
 from .precision import BLOCK_BYTES, Precision
 from .program import Step
 from .source import BLOCK, WARP, Source, blocks_in, ceil_div, indented
+from .wide import WideTiling, wide_tiling
 
 _WARPS = 8
 _FLOAT_BLOCK_BYTES = BLOCK_BYTES["float"]
@@ -124,12 +125,36 @@ class _Job:
     duration: int = 0  # of one thread block, in no unit
 
 
-class Jobs:
-    """Jobs that do not depend on one another, for one launch."""
+class _Epilogue(NamedTuple):
+    operands: Mapping[str, str]  # the name of each block that it loads, and the matrix
+    lines: Sequence[str]
 
-    def __init__(self, gpu: Gpu, precision: Precision) -> None:
-        self._gpu, self._precision, self._source = gpu, precision, Source()
+
+class Jobs:
+    """Jobs that do not depend on one another, for one launch. With `wide`, large products may be `WideJob`s."""
+
+    def __init__(self, gpu: Gpu, precision: Precision, wide: bool = False) -> None:
+        self._gpu, self._precision, self._wide, self._source = gpu, precision, wide, Source()
         self._jobs: list[_Job] = []
+        self._instructions: dict[str, None] = {}
+
+    def tilings(
+        self, rows: int, columns: tuple[int, ...], depth: int, itemsize: int, multiprocessors: int, most_splits: int
+    ) -> list[Tiling | WideTiling]:
+        """One for each product that `choose_tiling` describes. All have the same number of splits."""
+        precision, widest = self._precision, max(columns)
+        wide = self._wide and wide_tiling(self._gpu, precision, rows, widest, depth, multiprocessors, most_splits)
+        if not wide:
+            return [choose_tiling(precision, rows, columns, depth, itemsize, multiprocessors, most_splits)] * len(
+                columns
+            )
+        part, share = ceil_div(depth, wide.splits), ceil_div(multiprocessors, wide.splits)
+        return [
+            wide
+            if n == widest
+            else choose_tiling(precision, rows, (n,), part, itemsize, share, 1)._replace(splits=wide.splits)
+            for n in columns
+        ]
 
     def steps(self, group: Group, multiprocessors: int) -> None:
         source, values, first = self._source, group.values, group.steps[0]
@@ -137,42 +162,44 @@ class Jobs:
         depth = sum(values[term.value].shape[1] for term in first.terms)
         itemsize = max((values[x].itemsize for term in first.terms for x in (term.value, term.weight)), default=4)
         columns = first.width if len(products) == 1 else len(products) * blocks_in(first.width) * BLOCK
-        sizes = group.rows, (columns,), depth, itemsize
-        tiling = choose_tiling(self._precision, *sizes, multiprocessors, 1, len(products))
+        sizes = group.rows, (columns,), depth, itemsize, multiprocessors, 1
+        tiling = (
+            self.tilings(*sizes)[0] if len(products) == 1 else choose_tiling(self._precision, *sizes, len(products))
+        )
         factors = []
         for terms in zip(*(step.terms for step in products), strict=True):
             value = source.matrix(values[terms[0].value], batch=0)
             weights = [source.matrix(term.factor(values[term.weight])) for term in terms]
             factors.append((value, weights[0] if len(weights) == 1 else f"alternating({', '.join(weights)})"))
-        self._product(tiling, group.rows, columns, depth, factors, list(self._epilogue(group, products)), len(products))
+        self._product(tiling, group.rows, columns, depth, factors, self._epilogue(group, products), len(products))
 
-    def _epilogue(self, group: Group, products: Sequence[Step]) -> Iterator[str]:
-        source, width = self._source, group.steps[0].width
+    def _epilogue(self, group: Group, products: Sequence[Step]) -> _Epilogue:
+        source, width, lines = self._source, group.steps[0].width, []
 
         def by_rows(value: int) -> str:
             return source.matrix(group.values[value].expand(group.rows, width), batch=0)
 
-        # All loads come first, since the compiler would not move one in front of a store.
         born = {x for step in group.steps for x in step.results}
-        for x in dict.fromkeys(x for step in group.steps for x in step.operands if x not in born):
-            yield f"const auto v{x} = {by_rows(x)}.load(m, n);"
+        loaded = dict.fromkeys(x for step in group.steps for x in step.operands if x not in born)
+        operands = {f"v{x}": by_rows(x) for x in loaded}
         for i, step in enumerate(group.steps):
             y = f"y[{products.index(step)}]" if step in products else "Block<float>{}"
             arguments = [source.function(step.expression), y, *(f"v{x}" for x in step.operands)]
-            yield f"const auto r{i} = pointwise({', '.join(arguments)});"
+            lines.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
             for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):
-                yield f"const auto v{x} = convert<{CUDA_TYPES[dtype]}>(r{i}[{k}]);"
-                if x in group.stored:
-                    yield f"{by_rows(x)}.store(m, n, v{x});"
-                for fold, parts in group.folds:
-                    if fold.value == x:
-                        yield f"{source.folded(parts, fold.kept, group.rows, width)}.store(m, n, v{x});"
+                lines.append(f"const auto v{x} = convert<{CUDA_TYPES[dtype]}>(r{i}[{k}]);")
+                targets = [by_rows(x)] if x in group.stored else []
+                targets += [source.folded(parts, f.kept, group.rows, width) for f, parts in group.folds if f.value == x]
+                lines += [f"{target}.store(m, n, v{x});" for target in targets]
+        return _Epilogue(operands, lines)
 
-    def outer_product(self, left: Tensor, right: Tensor, result: Tensor, tiling: Tiling, stride: int) -> None:
+    def outer_product(
+        self, left: Tensor, right: Tensor, result: Tensor, tiling: Tiling | WideTiling, stride: int
+    ) -> None:
         """`result = left.T @ right`. Each of the tiling's splits writes a part of it, `stride` after the one before."""
         factors = self._source.matrix(left.T, batch=1), self._source.matrix(right.T, batch=1)
-        epilogue = f"{self._source.matrix(result)}.shifted(i64(job.split) * {stride}).store(m, n, y[0]);"
-        self._product(tiling, len(result), result.shape[1], len(left), [factors], [epilogue])
+        store = f"{self._source.matrix(result)}.shifted(i64(job.split) * {stride}).store(m, n, y[0]);"
+        self._product(tiling, len(result), result.shape[1], len(left), [factors], _Epilogue({}, [store]))
 
     def sum_rows(self, matrix: Tensor, sums: Tensor) -> None:
         """Sums the rows of `matrix` in as many parts as `sums`, which is contiguous, has rows."""
@@ -187,23 +214,39 @@ class Jobs:
 
     def _product(
         self,
-        tiling: Tiling,
+        tiling: Tiling | WideTiling,
         rows: int,
         columns: int,
         depth: int,
         factors: Sequence[tuple[str, str]],
-        epilogue: Sequence[str],
+        epilogue: _Epilogue,
         weights: int = 1,
     ) -> None:
         down, across = tiling.grid(rows, columns)
-        kind = f"ProductJob<{', '.join(map(str, [self._precision.type, *tiling[:-1]]))}>"
+        # All loads come first, since the compiler would not move one in front of a store.
+        requests = [f"const auto next_{x} = {matrix}.request(m, n);" for x, matrix in epilogue.operands.items()]
+        body = [*(f"const auto {x} = next_{x}.get();" for x in epilogue.operands), *epilogue.lines]
+        if isinstance(tiling, WideTiling):
+            self._instructions[tiling.instructions()] = None
+            kind, shared_bytes, blocks = (
+                tiling.kind,
+                tiling.shared_bytes,
+                tiling.across * ceil_div(depth, tiling.splits),
+            )
+            captures = "".join(f", next_{x}" for x in epilogue.operands)
+            head = "job.finish([&](int m, int n) {"
+            body = [f"return [&, m, n{captures}](const auto& y) {{", *indented(body), "};"]
+        else:
+            kind = f"ProductJob<{', '.join(map(str, [self._precision.type, *tiling[:-1]]))}>"
+            shared_bytes = tiling.shared_bytes(self._precision)
+            blocks = tiling.down * tiling.across * ceil_div(depth, tiling.splits * tiling.shares)
+            head = f"job.finish<{weights}>([&](int m, int n, const auto& y) {{"
         lines = [
             f"{kind} job(block, {across}, {self._source.number(tiling.splits) if tiling.splits > 1 else 1});",
             *(f"job.multiply_add({a}, {b});" for a, b in factors),
-            *(f"job.finish<{weights}>([&](int m, int n, const auto& y) {{", *indented(epilogue), "});"),
+            *(head, *indented([*requests, *body]), "});"),
         ]
-        duration = tiling.down * tiling.across * ceil_div(depth, tiling.splits * tiling.shares)
-        self._jobs.append(_Job(down * across * tiling.splits, lines, tiling.shared_bytes(self._precision), duration))
+        self._jobs.append(_Job(down * across * tiling.splits, lines, shared_bytes, blocks))
 
     def launches(self) -> list[Launch]:
         if not any(job.blocks for job in self._jobs):
@@ -213,6 +256,8 @@ class Jobs:
             count = self._source.number(job.blocks)
             body += [f"if (block < {count}) {{", *indented([*job.lines, "return;"]), "}", f"block -= {count};"]
         lines = ["__device__ __forceinline__ void run_job(const Tensors& t, unsigned block) {", *indented(body), "}"]
-        kernel = Kernel("linear/jobs.cu", "linear_jobs", self._source.text(lines))
+        kernel = Kernel(
+            "linear/jobs.cu", "linear_jobs", self._source.text([*self._instructions, *lines]), bool(self._instructions)
+        )
         grid, shared_bytes = sum(job.blocks for job in self._jobs), max(job.shared_bytes for job in self._jobs)
         return [Launch(kernel, (grid,), _WARPS * WARP, self._source.arguments, shared_bytes)]

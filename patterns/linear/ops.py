@@ -22,8 +22,9 @@ class KernelOps(NamedTuple):
     backward: Any  # unless `ordered`, it may sum the totals in an order that changes from call to call
 
     @staticmethod
-    def define(family: str) -> "KernelOps":
-        return KernelOps(_define(f"{family}_forward"), _define(f"{family}_backward", ", bool ordered"))
+    def define(family: str, wide: bool = False) -> "KernelOps":
+        """With `wide`, large products use Hopper's own instructions."""
+        return KernelOps(_define(f"{family}_forward", wide), _define(f"{family}_backward", wide, ", bool ordered"))
 
     def run(self, inputs: Sequence[Tensor], text: str, recompute: bool) -> list[Tensor]:
         """This is differentiable, provided that the parts of each fold are only added up.
@@ -35,13 +36,13 @@ class KernelOps(NamedTuple):
         return list(self.forward(inputs, text))
 
 
-def _define(name: str, options: str = "") -> Any:
+def _define(name: str, wide: bool, options: str = "") -> Any:
     return kernel_op(
         f"{name}(Tensor[] inputs, str program{options}) -> Tensor[]",
         fake=lambda inputs, text, *options: Program.parse(text).empty_results(inputs),
         reference=lambda inputs, text, *options: reference.run(Program.parse(text), inputs),
         plan=lambda gpu, outputs, inputs, text, *options: plan.launches(
-            gpu, Program.parse(text), inputs, outputs, *options
+            gpu, Program.parse(text), inputs, outputs, *options, wide=wide
         ),
     )
 

@@ -11,7 +11,7 @@ from fusion_backend.pattern import Gpu, Launch
 from . import layout
 from .chain import Chain, ChainKernel
 from .groups import Group, grouped
-from .jobs import Jobs, choose_tiling
+from .jobs import Jobs
 from .precision import Precision, choose_precision
 from .program import MAX_WIDTH, Fold, Program, Step, Total
 from .source import BLOCK, blocks_in, ceil_div, scratch
@@ -31,7 +31,13 @@ class _TooLarge(Exception):
 
 
 def launches(
-    gpu: Gpu, program: Program, inputs: Sequence[Tensor], results: Sequence[Tensor], ordered: bool = True
+    gpu: Gpu,
+    program: Program,
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
+    ordered: bool = True,
+    *,
+    wide: bool = False,
 ) -> list[Launch]:
     rows, count = len(inputs[0]), len(program.delivered)
     values = program.stand_ins(inputs) | dict(zip(program.outputs, results, strict=False))
@@ -46,9 +52,9 @@ def launches(
         if found := _summing_on_chip(gpu, chain, ordered):
             return found
     try:
-        return _Schedule(gpu, program, precision, values, totals, folds, chained).launches()
+        return _Schedule(gpu, program, precision, values, totals, folds, chained, wide).launches()
     except _TooLarge:
-        return _Schedule(gpu, program, precision, values, totals, folds, []).launches()
+        return _Schedule(gpu, program, precision, values, totals, folds, [], wide).launches()
 
 
 def _chained(gpu: Gpu, program: Program, values: Mapping[int, Tensor], rows: int) -> list[Step]:
@@ -120,10 +126,11 @@ class _Schedule:
         totals: _Totals,
         folds: _Folds,
         chained: Sequence[Step],
+        wide: bool,
     ) -> None:
         self._gpu, self._program, self._values, self._totals = gpu, program, values, totals
         self._rows = len(values[program.inputs[0]])
-        self._precision, self._folds, self._chained = precision, folds, chained
+        self._precision, self._folds, self._chained, self._wide = precision, folds, chained, wide
 
         self._groups: list[list[Step]] = []
         self._waves: dict[int, int] = {}  # in which each value is computed
@@ -185,7 +192,7 @@ class _Schedule:
         def share(part: int) -> int:
             return max(1, gpu.multiprocessors * part // work) if part else gpu.multiprocessors
 
-        jobs = Jobs(gpu, self._precision)
+        jobs = Jobs(gpu, self._precision, self._wide)
         for i, (total, _) in totals:
             self._add_total(jobs, i, slab, values, share(_work(total, values)))
         for group, part in groups.items():
@@ -201,20 +208,20 @@ class _Schedule:
     def _add_total(self, jobs: Jobs, index: int, slab: int, values: Mapping[int, Tensor], multiprocessors: int) -> None:
         total, result = self._totals[index]
         left, pieces = values[total.left], [values[x] for x in total.right]
-        splits, tiling = ceil_div(self._slab_rows, _ROWS_PER_SUM), None
+        splits, tilings = ceil_div(self._slab_rows, _ROWS_PER_SUM), []
         if pieces:
             itemsize = max(x.itemsize for x in (left, *pieces))
             sizes = len(result), tuple(x.shape[1] for x in pieces), self._slab_rows, itemsize
-            tiling = choose_tiling(self._precision, *sizes, multiprocessors, total.most_splits or multiprocessors)
-            splits = tiling.splits
+            tilings = jobs.tilings(*sizes, multiprocessors, total.most_splits or multiprocessors)
+            splits = tilings[0].splits
         target = _flat(result)
         if (copies := splits * ceil_div(self._rows, self._slab_rows)) > 1:
             stack = self._stacks.setdefault(index, scratch(copies, result.numel()))
             target = stack[slab * splits : (slab + 1) * splits]
-        if tiling is None:
+        if not pieces:
             return jobs.sum_rows(left, target)
         parts = target.as_strided(result.shape, result.stride()).split([x.shape[1] for x in pieces], 1)
-        for piece, part in zip(pieces, parts, strict=True):
+        for piece, part, tiling in zip(pieces, parts, tilings, strict=True):
             jobs.outer_product(left, piece, part, tiling, result.numel())
 
 

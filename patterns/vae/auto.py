@@ -1,29 +1,37 @@
 """Which networks `fuse="auto"` leaves to `linear` and to Inductor. benchmarks/vae_sweep.py tests these limits."""
 
-from fusion_backend.pattern import Network
+import functools
+
+from fusion_backend.pattern import Gpu, Network
 
 from ..linear import auto, policy
 from ..linear.auto import Work
+from ..linear.precision import PRECISIONS
 from ..linear.program import MAX_WIDTH
+from ..linear.wide import wide_tiling
 
-_DEEP = 384  # inputs, from which a float32 layer with a loss behind it wins with any number of rows
+_H100 = Gpu(90, 132, 227 << 10)  # for a report that is made off CUDA
 _LOSING_SHARE = 0.1  # of the weights
+_MOST_WEIGHTS = 1 << 19  # of a layer in 16 bits, beyond which cuBLAS gains more than the fusion saves
 
 
 def slower(network: Network) -> str | None:
     if not policy.weight_shapes(network):
         return "with no linear layer next to it, Inductor makes as few kernels of it"
-    return auto.slower(network, _obstacle if policy.widest(network) > MAX_WIDTH else None)
+    if policy.widest(network) <= MAX_WIDTH:
+        return auto.slower(network)
+    gpu = Gpu.of(network.device.index) if network.device.type == "cuda" else _H100
+    return auto.slower(network, functools.partial(_obstacle, gpu))
 
 
-def _obstacle(work: Work, rows: int) -> str | None:
+def _obstacle(gpu: Gpu, work: Work, rows: int) -> str | None:
     """Each layer of a wide network is a launch. Nearly all weights must be in layers that would win by themselves."""
-    losing = []
+    losing = 0
     for outputs, inputs in work.shapes:
         reason = auto.obstacle(work._replace(shapes=((outputs, inputs),)), rows)
-        if reason == auto.LARGE and work.is_float32 and inputs >= _DEEP:
-            continue
-        if reason and reason != auto.LARGE:
+        if reason not in (None, auto.LARGE):
             return reason
-        losing += [outputs * inputs] if reason else []
-    return auto.LARGE if sum(losing) > _LOSING_SHARE * sum(m * n for m, n in work.shapes) else None
+        is_wide = wide_tiling(gpu, PRECISIONS[work.precision], rows, outputs, inputs, gpu.multiprocessors, 1)
+        wins = work.is_float32 or (work.casts_weights and outputs * inputs <= _MOST_WEIGHTS)
+        losing += outputs * inputs if reason and not (is_wide and wins) else 0
+    return auto.LARGE if losing > _LOSING_SHARE * sum(m * n for m, n in work.shapes) else None

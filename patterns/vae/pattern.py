@@ -15,7 +15,9 @@ from . import auto
 from .goals import is_goal
 from .totals import totals
 
-layers = composite_op("vae(Tensor[] inputs, str program, bool recompute) -> Tensor[]", KernelOps.define("vae").run)
+layers = composite_op(
+    "vae(Tensor[] inputs, str program, bool recompute) -> Tensor[]", KernelOps.define("vae", wide=True).run
+)
 
 
 def rewrite(network: Network, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

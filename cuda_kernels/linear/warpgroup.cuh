@@ -1,0 +1,36 @@
+// Hopper's products by four warps at once, which run while the warps go on. They need the target sm_90a.
+//
+// The left factor is in registers, a block for each warp. The right one is a row of blocks in shared memory.
+#pragma once
+
+#include "common/block.cuh"
+
+// What one instruction multiplies of a block: all of it in 16 bits, or half of its columns in TF32.
+// Word (h, j) of all lanes is one of the 8 x 16-byte matrices that the instruction reads from shared memory.
+struct Plane {
+  unsigned words[2][2];
+};
+
+constexpr int kPlaneBytes = sizeof(Plane) * kWarpSize;
+
+// Describes the planes of a row of blocks, which follow one another in shared memory.
+__device__ __forceinline__ unsigned long long describe_planes(const void* first) {
+  constexpr unsigned long long kAlongSum = kPlaneBytes / 4, kAlongRow = kPlaneBytes / 2;
+  return (__cvta_generic_to_shared(first) & 0x3ffff) / 16 | kAlongSum / 16 << 16 | kAlongRow / 16 << 32;
+}
+
+// Keeps the compiler from moving a use of these registers across this point.
+__device__ __forceinline__ void pin(Plane& x) {
+  repeat<2, 2>([&](int h, int j) { asm volatile("" : "+r"(x.words[h][j])::"memory"); });
+}
+
+__device__ __forceinline__ void pin(Block<float>& x) {
+  repeat<2, 4>([&](int h, int i) { asm volatile("" : "+f"(x.at[h][i])::"memory"); });
+}
+
+// Between a store to shared memory and the barrier after which a product reads it.
+__device__ __forceinline__ void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }

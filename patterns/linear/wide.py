@@ -1,0 +1,84 @@
+"""The tiling of a `WideJob`, which cuda_kernels/linear/wide.cuh defines, and the instructions that it is given."""
+
+from typing import NamedTuple
+
+from fusion_backend.pattern import Gpu
+
+from .precision import Precision
+from .source import BLOCK, blocks_in, ceil_div, indented
+
+_ARCHITECTURE = 90
+_TILE_ROWS = 8 * BLOCK
+_PLANE_BYTES = 512
+_LEAST_DEPTH, _LEAST_SPLIT_DEPTH = 256, 512  # of a thread block's sum, below which its start and end take too long
+_LEFT_BLOCKS = 8  # that a tile reads for each block of terms, beside one for each of its columns
+
+# The type of each plane, the most blocks in a tile's row, and the blocks of terms in a batch. More would spill.
+_FORMS = {
+    "Split<__nv_bfloat16>": (("bf16", "bf16", "tf32", "tf32"), 9, 2),
+    "Tf32": (("tf32", "tf32"), 13, 2),
+    "__half": (("f16",), 13, 3),
+    "__nv_bfloat16": (("bf16",), 13, 3),
+}
+
+
+class WideTiling(NamedTuple):
+    precision: Precision
+    across: int
+    splits: int
+
+    @property
+    def kind(self) -> str:
+        return f"WideJob<{self.precision.type}, {self.across}, {_FORMS[self.precision.type][2]}, Multiply{self.across}>"
+
+    @property
+    def shared_bytes(self) -> int:
+        planes, _, batch = _FORMS[self.precision.type]
+        return 2 * batch * len(planes) * self.across * _PLANE_BYTES
+
+    def grid(self, rows: int, columns: int) -> tuple[int, int]:
+        return ceil_div(rows, _TILE_ROWS), ceil_div(columns, BLOCK * self.across)
+
+    def instructions(self) -> str:
+        sums = [
+            f'"+f"(c.at[0][{n}].at[{h}][{j + i}])'
+            for n in range(self.across)
+            for j in (0, 1)
+            for h in (0, 1)
+            for i in (0, 2)
+        ]
+        left = [f'"r"(a.words[{h}][{j}])' for j in (0, 1) for h in (0, 1)]
+        count, lines = len(sums), []
+        registers = [", ".join(f"%{i}" for i in each) for each in (range(count), range(count, count + 4))]
+        for plane, name in enumerate(_FORMS[self.precision.type][0]):
+            shape, options = ("k8", "1, 1") if name == "tf32" else ("k16", "1, 1, 0")
+            lines += [
+                f'if (plane == {plane}) asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 5}, 0; "',
+                f'  "wgmma.mma_async.sync.aligned.m64n{BLOCK * self.across}{shape}.f32.{name}.{name} "',
+                f'  "{{{registers[0]}}}, {{{registers[1]}}}, %{count + 4}, p, {options}; }}"',
+                f'  : {", ".join(sums)} : {", ".join(left)}, "l"(b), "r"(adds));',
+            ]
+        parameters = f"int plane, Tile<float, 1, {self.across}>& c, const Plane& a, unsigned long long b, int adds"
+        method = [f"__device__ __forceinline__ static void multiply({parameters}) {{", *indented(lines), "}"]
+        return "\n".join(['#include "linear/wide.cuh"', f"struct Multiply{self.across} {{", *indented(method), "};"])
+
+
+def wide_tiling(
+    gpu: Gpu, precision: Precision, rows: int, columns: int, depth: int, multiprocessors: int, most_splits: int
+) -> WideTiling | None:
+    """For a [rows, depth] by [depth, columns] product, if that is large enough to keep the multiprocessors busy."""
+    if gpu.architecture != _ARCHITECTURE or precision.type not in _FORMS:
+        return None
+    if min(rows, columns) < 2 * _TILE_ROWS or depth < _LEAST_DEPTH:
+        return None
+
+    def tiling(across: int) -> tuple[float, int, WideTiling]:
+        down, count = WideTiling(precision, across, 1).grid(rows, columns)
+        splits = max(1, min(most_splits, multiprocessors // (down * count), depth // _LEAST_SPLIT_DEPTH))
+        blocks = down * count * splits
+        time = ceil_div(blocks, multiprocessors) * (_LEFT_BLOCKS + across) / splits
+        return time, blocks, WideTiling(precision, across, splits)
+
+    widest = min(_FORMS[precision.type][1], blocks_in(columns))
+    _, blocks, best = min(map(tiling, range(widest // 2 + 1, widest + 1)))
+    return best if 2 * blocks > multiprocessors else None
