@@ -8,6 +8,7 @@ from support import DEVICE, ops_run
 from torch import nn
 
 import fusion_backend
+from fusion_backend.bench.workloads import ConditionalVAE
 from fusion_backend.compiler import pipeline, tuning
 from fusion_backend.options import Options
 
@@ -70,6 +71,13 @@ def test_symbolic_sizes_and_autocast_are_timed_as_they_are_in_the_call(timed):
     steps, model, x = timed(10.0, 20.0), mlp(), torch.randn(3, 5, 8, device=DEVICE)
     with torch.no_grad(), torch._dynamo.config.patch(assume_static_by_default=False):
         assert verdict(run, x) == (True, "") and len(steps) == 2
+
+
+def test_a_sample_and_its_losses_are_timed_with_the_layers(timed):
+    steps, model = timed(10.0, 20.0), ConditionalVAE(8, 3, 16, 4).to(DEVICE)
+    inputs = torch.rand(6, 8, device=DEVICE), torch.rand(6, 3, device=DEVICE)
+    (match,) = fusion_backend.explain(model, *inputs, fusion_options=TUNE).matches
+    assert (match.family, match.applied, len(steps)) == ("vae", True, 2) and "fusion::vae_totals" in steps[0]
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@
 
 enum class Kept { kNothing, kRows, kColumns };
 
-// `parts` has a row for each sum that is wanted, `stride` apart, and a place in it for each block that adds to that sum.
+// `parts` has a row for each sum, `stride` apart, and a place in that row for each block that adds to the sum.
 template <Kept kept, int Columns>
 struct Folded {
   float* parts;
