@@ -5,5 +5,6 @@
 
 from .explanation import explain
 from .report import Report
+from .verify.verifier import VerificationError
 
-__all__ = ["Report", "explain"]
+__all__ = ["Report", "VerificationError", "explain"]

@@ -1,5 +1,6 @@
 """The entry point behind `torch.compile(model, backend="fusion")`."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,8 +8,10 @@ from torch import fx
 
 from . import registry, torch_private
 from .compiler.direct import direct_call
-from .compiler.pipeline import example_tensors, transform
+from .compiler.pipeline import example_tensors, is_reported, log, transform
+from .dump.folder import dumping
 from .options import Options
+from .verify.verifier import Verifier
 
 
 class _Backend:
@@ -29,15 +32,21 @@ class _Backend:
         remainder = self._remainder(mode, settings)
         patterns = [pattern for pattern in registry.patterns() if not settings.excludes(pattern.family)]
         can_run = settings.fuse == "always" or any(tensor.is_cuda for tensor in example_tensors(module))
-        graph = transform(module, inputs, patterns, settings).graph if patterns and can_run else None
-        if graph is None:
+        if not (patterns and can_run) and not is_reported(settings):
             return remainder(module, inputs)
-        module.graph = graph
-        # A mode or an option of Inductor's may ask for more than code, such as CUDA graphs.
-        if mode in (None, "default") and not settings.inductor and (call := direct_call(module, inputs)):
-            return call
-        with registry.tagged_caches():
-            return remainder(module, inputs)
+        outcome = transform(module, inputs, patterns, settings)
+        log.info("graph %s: %s", torch_private.compile_id(), outcome.report)
+        verifier = Verifier(module, outcome.findings) if settings.verify and outcome.findings else None
+        with dumping(settings.dump, outcome) if settings.dump else contextlib.nullcontext():
+            if outcome.rewritten is None:
+                return remainder(module, inputs)
+            module.graph = outcome.rewritten.graph
+            # A mode or an option of Inductor's may ask for more than code, such as CUDA graphs.
+            call = direct_call(module, inputs) if mode in (None, "default") and not settings.inductor else None
+            if call is None:
+                with registry.tagged_caches():
+                    call = remainder(module, inputs)
+            return verifier.before_first(call) if verifier else call
 
     def _remainder(self, mode: str | None, settings: Options) -> torch_private.Compiler:
         inductor = torch_private.inductor(mode, settings.inductor)  # checks the mode and Inductor's options

@@ -10,9 +10,11 @@ from torch import Tensor, fx, nn
 from . import registry
 from .compiler.pipeline import transform
 from .compiler.program import user_frame
+from .dump.folder import dumping
 from .options import Options
 from .report import GraphBreak, Report
 from .torch_private import copy_size_marks, graph_break_reasons, tree_map_only
+from .verify.verifier import Verifier
 
 
 def explain(
@@ -30,12 +32,18 @@ def explain(
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         outcome = transform(module, inputs, registry.patterns(), options, explaining=True)
         report.graphs += 1
-        report.matches += outcome.matches
-        report.misses += outcome.misses
-        report.skipped += outcome.skipped
-        for position in outcome.written_inputs:  # such as the buffers of a module that a function closes over
+        report.matches += outcome.report.matches
+        report.misses += outcome.report.misses
+        report.skipped += outcome.report.skipped
+        report.coverage += outcome.report.coverage
+        if options.dump:
+            with dumping(options.dump, outcome):
+                pass  # no kernel is compiled
+        if outcome.findings is None:
+            return module.forward
+        for position in outcome.findings.written_inputs:  # such as the buffers of a module that a function closes over
             undo.callback(inputs[position].data.copy_, inputs[position].detach().clone())
-        return module.forward
+        return Verifier(module, outcome.findings).before_first(module.forward) if options.verify else module.forward
 
     args, kwargs = tree_map_only(Tensor, _copy, (args, kwargs))
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []

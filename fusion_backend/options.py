@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from .torch_private import inductor_option_names
@@ -19,12 +21,15 @@ class Options:
     remainder: str = "inductor"
     only: Sequence[str] | None = None
     skip: Sequence[str] | None = None
+    dump: Path | None = None
+    verify: bool = False
     inductor: Mapping[str, Any] = field(default_factory=dict)
     tune: bool = False  # whether to time candidates, as Inductor does under max-autotune
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None, families: Sequence[str], mode: str | None = None) -> Options:
-        ours, theirs = {}, {}
+        ours: dict[str, Any] = {"dump": _folder(os.environ.get("FUSION_DUMP") or None)}
+        theirs = {}
         for key, value in (given or {}).items():
             if key in _CHOICES:
                 if value not in _CHOICES[key]:
@@ -32,10 +37,16 @@ class Options:
                 ours[key] = value
             elif key in _FAMILY_LISTS:
                 ours[key] = _family_list(key, value, families)
+            elif key == "dump":
+                ours[key] = _folder(value)
+            elif key == "verify":
+                if not isinstance(value, bool):
+                    raise ValueError(f"option 'verify' must be True or False, not {value!r}")
+                ours[key] = value
             elif str(key).replace("-", "_") in inductor_option_names():
                 theirs[key] = value
             else:
-                known = [*_CHOICES, *_FAMILY_LISTS, *inductor_option_names()]
+                known = [*_CHOICES, *_FAMILY_LISTS, "dump", "verify", *inductor_option_names()]
                 raise ValueError(f"unknown option {key!r}; the nearest is {_nearest(key, known)!r}")
         tune = (mode or "").startswith("max-autotune") or any(
             theirs.get(key) for key in ("max_autotune", "max-autotune")
@@ -53,6 +64,17 @@ class Options:
 
 def _nearest(word: Any, known: Iterable[str]) -> str:
     return difflib.get_close_matches(str(word), known, n=1, cutoff=0)[0]
+
+
+def _folder(value: Any) -> Path | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise ValueError(f"option 'dump' must be the path of a folder, not {value!r}")
+    folder = Path(value).expanduser().absolute()
+    if folder.is_file():
+        raise ValueError(f"cannot dump into {folder}: it is a file, and not a folder")
+    return folder
 
 
 def _family_list(key: str, value: Any, families: Sequence[str]) -> tuple[str, ...] | None:

@@ -1,8 +1,12 @@
 """What `explain` found."""
 
-from collections import Counter
+from __future__ import annotations
+
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+_PARTS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,57 @@ class GraphBreak:
 
     source: str
     reason: str
+    cure: str = ""  # if one is known
 
     def __str__(self) -> str:
-        return f"at {self.source}\n{self.reason}"
+        return f"at {self.source}\n{self.reason}" + f"\ncure: {self.cure}" * bool(self.cure)
+
+
+@dataclass(frozen=True)
+class Part:
+    """The calls of one op from one line that were not fused, and the bytes that they move."""
+
+    op: str
+    source: str
+    nodes: int
+    traffic: int
+
+    @staticmethod
+    def gathered(parts: Iterable[Part]) -> tuple[Part, ...]:
+        """One for each op and line, largest first."""
+        alike = defaultdict(list)
+        for part in parts:
+            alike[part.op, part.source].append(part)
+        sums = (Part(*key, sum(x.nodes for x in xs), sum(x.traffic for x in xs)) for key, xs in alike.items())
+        return tuple(sorted(sums, key=lambda part: -part.traffic))
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of the searched graphs was fused. Traffic is the bytes that eager's forward pass reads and writes."""
+
+    nodes: int = 0
+    fused_nodes: int = 0
+    traffic: int = 0
+    fused_traffic: int = 0
+    left: tuple[Part, ...] = ()
+
+    def __add__(self, other: Coverage) -> Coverage:
+        return Coverage(
+            self.nodes + other.nodes,
+            self.fused_nodes + other.fused_nodes,
+            self.traffic + other.traffic,
+            self.fused_traffic + other.fused_traffic,
+            Part.gathered(self.left + other.left),
+        )
+
+    def __str__(self) -> str:
+        nodes = f"{self.fused_nodes} of {_count(self.nodes, 'node', 'nodes')} ({_share(self.fused_nodes, self.nodes)})"
+        lines = [f"{nodes} and {_share(self.fused_traffic, self.traffic)} of the memory traffic are fused"]
+        for x in filter(lambda part: part.traffic, self.left[:_PARTS_SHOWN]):
+            calls = _count(x.nodes, "call", "calls")
+            lines.append(f"left: {x.op} at {x.source} ({calls}), {_share(x.traffic, self.traffic)} of the traffic")
+        return "\n".join(lines)
 
 
 @dataclass
@@ -50,6 +102,7 @@ class Report:
     misses: list[Miss] = field(default_factory=list)
     graph_breaks: list[GraphBreak] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # for each graph or part that was not searched, the reason
+    coverage: Coverage = Coverage()
 
     def __str__(self) -> str:
         fused = sum(match.applied for match in self.matches)
@@ -60,12 +113,20 @@ class Report:
             _section("Near misses", self.misses),
             _section("Graph breaks", self.graph_breaks),
             _section("Not searched", self.skipped),
+            _section("Coverage", [self.coverage] if self.coverage.nodes else []),
         ]
         return "\n\n".join([head, *filter(None, sections)])
 
 
 def _count(number: int, one: str, several: str) -> str:
     return f"{number} {one if number == 1 else several}"
+
+
+def _share(part: int, whole: int) -> str:
+    """It is 0% only for nothing, and 100% only for all."""
+    if part in (0, whole):
+        return "100%" if part else "0%"
+    return "under 1%" if 100 * part < whole else f"{min(part / whole, 0.99):.0%}"
 
 
 def _section(title: str, items: Iterable[object]) -> str:

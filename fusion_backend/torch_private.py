@@ -18,7 +18,7 @@ from torch._dynamo.utils import (
     numpy_to_tensor_wrapper,
 )
 from torch._functorch import config as aot_config
-from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._guards import CompileContext, TracingContext, detect_fake_mode, tracing
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
@@ -135,6 +135,16 @@ def separate_compilation() -> Iterator[None]:
     """
     with tracing(None), aot_config.patch(force_non_lazy_backward_lowering=True):  # type: ignore[attr-defined]
         yield
+
+
+def tracing_anew() -> contextlib.AbstractContextManager[None]:
+    """Has AOTAutograd trace a graph even if its cache has the result."""
+    return aot_config.patch(enable_autograd_cache=False)  # type: ignore[attr-defined, no-any-return]
+
+
+def compile_id() -> str:
+    """Dynamo's number for the frame being compiled, and for the recompilation, as in its logs."""
+    return str(CompileContext.current_compile_id() or "")
 
 
 def trace(function: Callable[..., Any], arguments: Sequence[Any], pre_dispatch: bool = True) -> fx.Graph:

@@ -12,7 +12,6 @@ from ..options import Options
 from ..report import Miss
 from .effects import Schedule
 from .goal_matcher import GoalMatcher
-from .lift import lift
 from .match import Pattern, Site
 from .matcher import Matcher
 from .network import NetworkPattern
@@ -28,6 +27,7 @@ from .sequence_site import SequenceSite
 from .terms import Term, Terms
 
 AnyPattern = Pattern | NetworkPattern | ReaderPattern | SequencePattern
+# Each has the nodes that its replacement is `given`, and those whose values or effects are `replaced` by it.
 AnySite = Site | NetworkSite | ReaderSite | SequenceSite
 Veto = Callable[[AnySite], str]
 
@@ -40,13 +40,12 @@ class Choice:
 
 
 def choose(
-    patterns: Sequence[AnyPattern], program: Program, schedule: Schedule, options: Options, veto: Veto
+    patterns: Sequence[AnyPattern], program: Program, terms: Terms, schedule: Schedule, options: Options, veto: Veto
 ) -> Choice:
     """Readers come first, then formulas, then networks, whose layers are parts of those. Sequences come last.
 
     The sites to rewrite are scheduled.
     """
-    terms = lift(program, schedule)
     readers = ReaderMatcher(schedule, veto)
     for pattern in patterns:
         if isinstance(pattern, ReaderPattern):

@@ -54,7 +54,7 @@ def _swap(program: Program, node: fx.Node, join: fx.Node) -> fx.Node:
         facts = program.facts[piece]
         with private.faking(program.mode), torch.set_grad_enabled(node not in program.without_grad):
             program.facts[new] = TensorFacts.of(facts.stand_in().requires_grad_(facts.requires_grad).neg())
-        program.autocast[new] = program.autocast[node]
+        program.autocast[new], program.origins[new] = program.autocast[node], program.origins[node]
         if node in program.without_grad:
             program.without_grad.add(new)
         return new

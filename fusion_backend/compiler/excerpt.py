@@ -1,63 +1,104 @@
-"""Cuts a network out of its graph, as the model wrote it or as it is rewritten, with the sizes of the present call."""
+"""Cuts a site out of its graph, as the model wrote it and as it is rewritten. Both take the same inputs."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Set
+from dataclasses import replace
 
 import torch
 from torch import fx
 
 from .. import torch_private as private
 from . import sizes
+from .choose import AnySite
 from .effects import Schedule, has_effect
-from .network_rewrite import NetworkReplacement
-from .network_site import NetworkSite
 from .program import Program, TensorFacts
+from .rewrite import replacement_for
+from .terms import Term, Terms
 from .writer import Writer
 
 
-@dataclass(frozen=True)
 class Excerpt:
-    module: fx.GraphModule
-    inputs: list[TensorFacts]
+    def __init__(self, site: AnySite, program: Program, terms: Terms, schedule: Schedule) -> None:
+        self._site, self._program, self._terms, self._schedule = site, program, terms, schedule
+        self._replaced = set(site.replaced)
+        self.outputs = self._sorted(x for x in self._replaced if not x.users.keys() <= self._replaced)
+        self.autocast = program.autocast[site.node].get(site.device.type)
 
+        # The replacement reads one node where the model may compute the same thing twice. For the gradients of
+        # the two excerpts to be alike, both then start from what that node is computed from.
+        given = set(site.given)
+        while True:
+            inputs, inner = self._walk([*self._replaced, *site.given], given)
+            repeated = {x for x in given for other in inner if self._repeats(other, x, given)}
+            if not repeated:
+                break
+            given -= repeated
+        self._inner = self._sorted(inner)
+        self._shared = self._walk(site.given, given)[1]
+        self.inputs = self._sorted({*inputs, *Writer(program, schedule).symbols})
 
-def original(site: NetworkSite, program: Program, schedule: Schedule) -> Excerpt:
-    given = {holder.node for term in site.reads for holder in term.holders}
-    outputs = [holder.node for term in site.outputs for holder in term.producers]
-    inputs, inner, pending = set(), set(), list(outputs)
-    while pending:
-        node = pending.pop()
-        if program.tensor(node) is None or node in given or has_effect(node):
-            inputs.add(node)
-        elif node not in inner:
-            inner.add(node)
-            pending += node.all_input_nodes
-    writer = Writer(program, schedule)
-    facts = _declare(writer, sorted(inputs, key=schedule.position.__getitem__))
-    for node in sorted(inner, key=schedule.position.__getitem__):
-        writer.copy(node)
-    return Excerpt(fx.GraphModule({}, writer.finish(outputs)), facts)
+    def original(self, fixed: bool = False) -> fx.GraphModule:
+        """With `fixed`, sizes are those of the present call, and only the tensors are inputs."""
+        writer = self._writer(fixed)
+        for node in self._inner:
+            writer.copy(node)
+        return fx.GraphModule({}, writer.finish(self.outputs).graph)
 
+    def rewritten(self, fixed: bool = False) -> fx.GraphModule:
+        writer = self._writer(fixed)
+        replacement = replacement_for(self._site, writer)
+        with private.faking(self._program.mode):
+            for node in self._sorted(self._shared):
+                writer.copy(node)
+            replacement.run()
+            for node in (node for node in self._inner if node not in self._shared):
+                replacement.deliver(node) if node in self._replaced else writer.copy(node)
+        return fx.GraphModule({}, writer.finish(self.outputs).graph)
 
-def rewritten(site: NetworkSite, program: Program, schedule: Schedule) -> Excerpt:
-    writer = Writer(program, schedule)
-    facts = _declare(writer, [*writer.symbols, *dict.fromkeys(read.holder.node for read in site.inputs)])
-    replacement = NetworkReplacement(site, writer)
-    with private.faking(program.mode):
-        replacement.run()
-        for node in replacement.nodes:
-            replacement.deliver(node)
-    return Excerpt(fx.GraphModule({}, writer.finish(replacement.nodes)), facts)
+    def example_inputs(self) -> list[TensorFacts]:
+        """The tensors among the inputs, with the sizes of the present call."""
 
+        def numbers(values: Iterable[sizes.Size]) -> tuple[int, ...]:
+            return tuple(sizes.example(x) or 0 for x in values)
 
-def _declare(writer: Writer, nodes: list[fx.Node]) -> list[TensorFacts]:
-    """Makes inputs of the tensors, and numbers of the sizes."""
-    inputs = []
-    for node in nodes:
-        facts = writer.old.facts[node]
-        if isinstance(facts, torch.SymInt):
-            writer.fix(node, sizes.example(facts))
-        else:
-            writer.declare(node)
-            shape, strides = (tuple(sizes.example(x) or 0 for x in each) for each in (facts.shape, facts.strides))
-            inputs.append(replace(facts, shape=shape, strides=strides))
-    return inputs
+        tensors = filter(None, map(self._program.tensor, self.inputs))
+        return [replace(x, shape=numbers(x.shape), strides=numbers(x.strides)) for x in tensors]
+
+    def is_differentiated(self, output: fx.Node) -> bool:
+        """Whether the model may send a gradient to this output. If it does not, the replacement need not take one."""
+        term = self._term(output)
+        return term is None or term.differentiated
+
+    def _writer(self, fixed: bool) -> Writer:
+        writer = Writer(self._program, self._schedule)
+        for node in self.inputs:
+            value = self._program.facts[node]
+            if fixed and isinstance(value, torch.SymInt | torch.SymFloat):
+                writer.fix(node, value.node.hint)
+            else:
+                writer.declare(node)
+        return writer
+
+    def _walk(self, starts: Iterable[fx.Node], given: Set[fx.Node]) -> tuple[set[fx.Node], set[fx.Node]]:
+        """The nodes at which a walk back from `starts` ends, and those that it passes."""
+        program, region = self._program, self._schedule.region
+        ends, passed, pending = set(), set(), list(starts)
+        while pending:
+            node = pending.pop()
+            repeatable = (node in program.pure or not has_effect(node)) and region[node] == region[self._site.node]
+            if node not in self._replaced and (node in given or not repeatable or not program.storages(node)):
+                ends.add(node)
+            elif node not in passed:
+                passed.add(node)
+                pending += node.all_input_nodes
+        return ends, passed
+
+    def _repeats(self, node: fx.Node, given: fx.Node, all_given: Set[fx.Node]) -> bool:
+        term = self._term(given)
+        return term is not None and term is self._term(node) and given not in self._walk([node], all_given)[0]
+
+    def _term(self, node: fx.Node) -> Term | None:
+        value = self._terms.computed.get(node)
+        return value.term if value else None
+
+    def _sorted(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
+        return sorted(nodes, key=self._schedule.position.__getitem__)

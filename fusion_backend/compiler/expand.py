@@ -178,7 +178,8 @@ class _Expander(fx.Interpreter):
         self._copies[node] = copy
         return fx.map_arg(copy, self._values.__getitem__)
 
-    def _record(self, node: fx.Node, value: Any) -> None:
+    def _record(self, source: fx.Node, node: fx.Node, value: Any) -> None:
+        self.program.origins[node] = source
         self._values[node] = value
         self.program.facts[node] = _facts(value)
         self.program.autocast[node] = _autocast()
@@ -212,7 +213,7 @@ class _Expander(fx.Interpreter):
         value = node.meta["example_value"] if known else super().run_node(node)
         copy = self._copies[node] = self.program.graph.node_copy(node, self._copy_of)
         private.copy_dynamo_source(node, copy)
-        self._record(copy, value)
+        self._record(node, copy, value)
         if pure:
             self.program.pure.add(copy)
         else:
@@ -296,7 +297,7 @@ class _Expander(fx.Interpreter):
 
         node = self.program.graph.call_function(target, args, dict(kwargs))
         inherit_meta(source, node)
-        self._record(node, value)
+        self._record(source, node, value)
         if not isinstance(target, OpOverload) and getattr(target, "__module__", None) in _MODULES:
             self.program.pure.add(node)  # getitem, literals, and arithmetic on sizes
         if returns_input:

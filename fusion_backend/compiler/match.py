@@ -149,7 +149,8 @@ class Site:
 
         region = steps[-1].outputs[formula.main].term.region
         self.after, writes = schedule.around(region, (feed.holder for feed in self.all_feeds()))
-        self.before = [*(holder.node for each in self.deliveries for holder in each.value.term.producers), *writes]
+        self.replaced = [holder.node for each in self.deliveries for holder in each.value.term.producers]
+        self.before = [*self.replaced, *writes]
 
     def all_feeds(self) -> Iterator[Feed]:
         return (feed for feeds in self.feeds.values() for feed in feeds)
@@ -158,6 +159,10 @@ class Site:
     def reads(self) -> set[Term]:
         addends = (x.term for each in self.deliveries if each.total for _, x in each.total.others)
         return {*addends, *(feed.value.term for feed in self.all_feeds())}
+
+    @property
+    def given(self) -> list[fx.Node]:
+        return [term.holders[0].node for term in self.reads if term.op != "const"]
 
     def slower(self) -> str | None:
         return self.pattern.slower(self.match)

@@ -17,7 +17,6 @@ class NetworkReplacement:
         self._site, self._writer = site, writer
         self._results: dict[Term, Written] = {}
         self._holders = {holder.node: (term, holder) for term in site.outputs for holder in term.producers}
-        self.nodes = list(self._holders)
 
     def run(self) -> None:
         site, writer = self._site, self._writer

@@ -48,7 +48,9 @@ class NetworkSite:
 
         schedule = draft.schedule
         self.after, writes = schedule.around(schedule.region[self.node], (read.holder for read in self.inputs))
-        self.before = [*(holder.node for term in self.outputs for holder in term.producers), *writes]
+        self.given = [read.holder.node for read in self.inputs]
+        self.replaced = [holder.node for term in self.outputs for holder in term.producers]
+        self.before = [*self.replaced, *writes]
 
     @property
     def source(self) -> str:

@@ -1,38 +1,42 @@
 """Takes one of Dynamo's graphs through the passes."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from ..options import Options
-from ..report import Fusion, Miss
+from ..report import Report
 from ..runtime.support import why_no_kernels
 from ..torch_private import is_functorch_wrapper, is_tensor_subclass, tree_leaves, uses_forward_ad
 from . import sizes
 from .choose import AnyPattern, AnySite, choose
 from .distribute import distribute
 from .effects import Schedule
+from .excerpt import Excerpt
 from .expand import expand
+from .findings import Findings
 from .functionalise import functionalise
 from .lift import lift
 from .match import Pattern
 from .matcher import interrupted
 from .network_site import NetworkSite
-from .program import describe, source_of
+from .program import Program, describe, source_of
 from .rewrite import rewrite
 from .tuning import measured_slower
 
+log = logging.getLogger("fusion_backend")
 
-@dataclass
+
+@dataclass(frozen=True)
 class Outcome:
-    graph: fx.Graph | None = None  # None if nothing was rewritten
-    matches: list[Fusion] = field(default_factory=list)
-    misses: list[Miss] = field(default_factory=list)
-    written_inputs: list[int] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # why the graph, or parts of it, were not searched
+    captured: fx.Graph
+    report: Report
+    findings: Findings | None = None  # None if the graph was not searched
+    rewritten: Program | None = None  # None if nothing was rewritten
 
 
 def example_tensors(module: fx.GraphModule) -> list[Tensor]:
@@ -73,40 +77,51 @@ def transform(
     options: Options,
     explaining: bool = False,
 ) -> Outcome:
-    """Leaves `module` as it is. `explaining` looks harder for misses, and does not rewrite."""
+    """Leaves `module` as it is. `explaining` builds nothing, and rewrites only for a dump."""
     if reason := _why_untouchable(module, inputs):
-        return Outcome(skipped=[reason])
+        return Outcome(module.graph, Report(1, skipped=[reason]))
+    reporting = explaining or is_reported(options)
+    found = _search(expand(module, inputs), patterns, options, reporting, build=options.tune or not explaining)
+    report = Report(1, found.matches, [miss for _, miss in found.misses])
+    if reporting:
+        report.skipped, report.coverage = _unsearched(module), found.coverage()
+    rewrites = found.applied and (options.dump or not explaining)
+    rewritten = rewrite(found.program, found.schedule, found.applied) if rewrites else None
+    return Outcome(module.graph, report, found, rewritten)
+
+
+def is_reported(options: Options) -> bool:
+    """Whether somebody reads the reports on compiled graphs."""
+    return options.dump is not None or log.isEnabledFor(logging.INFO)
+
+
+def _search(
+    program: Program, patterns: Sequence[AnyPattern], options: Options, thorough: bool, build: bool
+) -> Findings:
+    """`thorough` looks harder for misses."""
 
     def veto(site: AnySite) -> str:
         if reason := options.excludes(site.pattern.family):
             return reason
         if options.fuse == "always":
             return ""
-        if reason := why_no_kernels(site.device, build=options.tune or not explaining):
+        if reason := why_no_kernels(site.device, build):
             return reason
         if options.tune and isinstance(site, NetworkSite):
-            return measured_slower(site, program, schedule, options.inductor) or ""
+            return measured_slower(site, Excerpt(site, program, terms, schedule), options.inductor) or ""
         return site.slower() or ""
 
-    program = expand(module, inputs)
     functionalise(program)
     distribute(program)
     schedule = Schedule(program)
-    choice = choose(patterns, program, schedule, options, veto)
-    if explaining and (len(schedule.barriers) > 1 or any(schedule.writes.values())):
+    terms = lift(program, schedule)
+    choice = choose(patterns, program, terms, schedule, options, veto)
+    if thorough and (len(schedule.barriers) > 1 or any(schedule.writes.values())):
         trusting = lift(program, schedule, trusting=True)
         for pattern in (pattern for pattern in patterns if isinstance(pattern, Pattern)):
             found = interrupted(pattern, program, schedule, trusting, choice.explained)
             choice.misses |= {(pattern.family, node): miss for node, miss in found}
 
-    sites = sorted(choice.sites, key=lambda site: schedule.position[site.node])
-    applied = [site for site in sites if not choice.sites[site]]
-    misses = sorted(choice.misses.items(), key=lambda item: schedule.position[item[0][1]])
-    placeholders = program.graph.find_nodes(op="placeholder")
-    return Outcome(
-        rewrite(program, schedule, applied) if applied and not explaining else None,
-        [Fusion(s.pattern.family, s.source, choice.sites[s], not choice.sites[s], s.summary) for s in sites],
-        [miss for _, miss in misses],
-        [i for i, node in enumerate(placeholders) if any(schedule.writes[s] for s in program.storages(node))],
-        _unsearched(module) if explaining else [],
-    )
+    sites = dict(sorted(choice.sites.items(), key=lambda item: schedule.position[item[0].node]))
+    misses = [(node, miss) for (_, node), miss in choice.misses.items()]
+    return Findings(program, terms, schedule, sites, sorted(misses, key=lambda item: schedule.position[item[0]]))

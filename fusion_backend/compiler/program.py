@@ -15,7 +15,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..torch_private import FakeTensorMode, OpOverload, tree_leaves
 from . import sizes
 
-_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.MULTILINE)
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)', re.MULTILINE)
+# Dynamo writes a module's path as Python: L['self']._modules['layers'][0].linear, or getattr(L['self'], 'a b').
+_PATH_STEP = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|\.(\w+)|\[(\d+)\]""")
 _TORCH = Path(torch.__file__).parent
 
 CONVOLUTIONS = ("conv2d", "conv_transpose2d", "convolution")  # which read their input in either layout
@@ -67,6 +69,8 @@ class Program:
     literals: dict[fx.Node, float] = field(default_factory=dict)
     # For in-place calls: an op that gives the same values, in a new tensor with the same layout.
     twins: dict[fx.Node, OpOverload] = field(default_factory=dict)
+    # For each node, the one in the graph before this that it was written for.
+    origins: dict[fx.Node, fx.Node] = field(default_factory=dict)
 
     def tensor(self, node: Any) -> TensorFacts | None:
         facts = self.facts.get(node) if isinstance(node, fx.Node) else None
@@ -89,7 +93,21 @@ def aten_name(target: Any) -> str:
 
 
 def source_of(node: fx.Node) -> str:
-    return user_frame(_FRAME.findall(node.meta.get("stack_trace") or ""))
+    """The user's `file:line`. A model that is only made of PyTorch's own modules has none, and the module is named."""
+    frames, module = [(file, line) for file, line, _ in frames_of(node)], module_of(node)
+    return f"module {module}" if module and not frames else user_frame(frames)
+
+
+def module_of(node: fx.Node) -> str:
+    """Its name, as `named_modules` gives it."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    steps = ["".join(groups) for groups in _PATH_STEP.findall(paths[-1])] if paths else []
+    return ".".join(step for step in steps[steps[:1] in (["self"], ["fn"]) :] if step != "_modules")
+
+
+def frames_of(node: fx.Node) -> list[tuple[str, str, str]]:
+    """File, line and function, outermost first."""
+    return _FRAME.findall(node.meta.get("stack_trace") or "")
 
 
 def user_frame(frames: Sequence[tuple[str, str]]) -> str:
@@ -103,6 +121,9 @@ def describe(node: fx.Node) -> str:
         return f"the input `{node.name}`"
     if node.op == "output":
         return "the graph's output"
+    return f"`{op_name(node)}` at {source_of(node)}" if frames_of(node) or module_of(node) else f"`{op_name(node)}`"
+
+
+def op_name(node: fx.Node) -> str:
     target = node.target.overloadpacket if isinstance(node.target, OpOverload) else node.target
-    name = getattr(target, "__name__", str(target))
-    return f"`{name}` at {source_of(node)}" if node.meta.get("stack_trace") else f"`{name}`"
+    return getattr(target, "__name__", str(target))

@@ -14,7 +14,6 @@ class ReaderReplacement:
         self._site, self._writer = site, writer
         self._results: list[Written] = []
         self._holders = {x.node: (i, x) for i, view in enumerate(site.outputs) for x in sources(view.term)}
-        self.nodes = list(self._holders)
 
     def run(self) -> None:
         site, writer = self._site, self._writer

@@ -29,7 +29,9 @@ class ReaderSite:
         self.claims = frozenset(heavy.union(view.term for view in self.outputs))
 
         self.after, writes = schedule.around(root.term.region, (view.holder for view in reading.inputs))
-        self.before = [*(holder.node for view in self.outputs for holder in sources(view.term)), *writes]
+        self.given = [view.holder.node for view in reading.inputs]
+        self.replaced = [holder.node for view in self.outputs for holder in sources(view.term)]
+        self.before = [*self.replaced, *writes]
 
     @property
     def source(self) -> str:

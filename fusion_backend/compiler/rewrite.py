@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import fx
-
 from .. import torch_private as private
 from .choose import AnySite
 from .effects import Schedule
@@ -27,11 +25,16 @@ _REPLACEMENTS: dict[type, Any] = {
 }
 
 
-def rewrite(program: Program, schedule: Schedule, sites: Sequence[AnySite]) -> fx.Graph:
+def replacement_for(site: AnySite, writer: Writer) -> Any:
+    """Its `run()` writes the call of the pattern's rewrite, and `deliver(node)` what stands for a replaced node."""
+    return _REPLACEMENTS[type(site)](site, writer)
+
+
+def rewrite(program: Program, schedule: Schedule, sites: Sequence[AnySite]) -> Program:
     """The sites are in the schedule already. It says when each runs, and which nodes have to wait for it."""
     writer = Writer(program, schedule)
-    replacements = {site: _REPLACEMENTS[type(site)](site, writer) for site in sites}
-    replaced = {node: replacement for replacement in replacements.values() for node in replacement.nodes}
+    replacements = {site: replacement_for(site, writer) for site in sites}
+    replaced = {node: replacements[site] for site in sites for node in site.replaced}
     with private.faking(program.mode):
         for item in schedule.order():
             if item in replacements:

@@ -12,7 +12,6 @@ class SequenceReplacement:
     def __init__(self, site: SequenceSite, writer: Writer) -> None:
         self._site, self._writer = site, writer
         self._result: Written
-        self.nodes = site.members
 
     def run(self) -> None:
         site, writer = self._site, self._writer

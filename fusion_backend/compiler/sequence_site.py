@@ -54,7 +54,7 @@ class SequenceSite:
                 tensor.requires_grad_(program.facts[node].requires_grad)
 
         # It runs in the place of all its members, so it waits for whatever else they wait for.
-        self.before = list(self.members)
+        self.given, self.replaced, self.before = [self.stream, *self.inputs], self.members, list(self.members)
         self.after = [x for node in self.members for x in schedule.awaited(node, 0) if x not in self.members]
 
     @property

@@ -20,7 +20,6 @@ class Replacement:
         self._site, self._writer = site, writer
         self._results: dict[str, Written] = {}
         self._holders = {x.node: (each, x) for each in site.deliveries for x in each.value.term.producers}
-        self.nodes = list(self._holders)
 
     def run(self) -> None:
         """Calls the pattern's rewrite. Each result gets a dim for each axis, and a stack one for the step."""

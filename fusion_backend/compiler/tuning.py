@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,18 @@ from torch import Tensor
 from .. import registry
 from .. import torch_private as private
 from ..runtime.cache import cached
-from . import excerpt
-from .effects import Schedule
+from .excerpt import Excerpt
 from .network_site import NetworkSite
-from .program import Program, TensorFacts
+from .program import TensorFacts
 
 _CALLS_IN_A_GRAPH = 8  # so that the launch of the graph itself does not count
 _REPLAYS = 9
 
 
-def measured_slower(site: NetworkSite, program: Program, schedule: Schedule, options: Mapping[str, Any]) -> str | None:
+def measured_slower(site: NetworkSite, excerpt: Excerpt, options: Mapping[str, Any]) -> str | None:
     """The reason why Inductor with these options does as well, or None. The times are kept on disk."""
-    candidates = [cut(site, program, schedule) for cut in (excerpt.rewritten, excerpt.original)]
-    device, autocast = site.device, program.autocast[site.node].get(site.device.type)
+    candidates, inputs = [excerpt.rewritten(fixed=True), excerpt.original(fixed=True)], excerpt.example_inputs()
+    device, autocast = site.device, excerpt.autocast
     settings = {**options, "max_autotune": True, "triton.cudagraphs": False}
 
     def measure(path: Path) -> None:
@@ -36,7 +35,7 @@ def measured_slower(site: NetworkSite, program: Program, schedule: Schedule, opt
             torch.set_grad_enabled(site.tracked),
             torch.autocast(device.type, autocast, enabled=autocast is not None, cache_enabled=False),
         ):
-            times = [gpu_microseconds(_step(each, settings, device), device) for each in candidates]
+            times = [gpu_microseconds(_step(each, inputs, settings, device), device) for each in candidates]
         path.write_text(json.dumps(times))
 
     ingredients = [
@@ -45,8 +44,8 @@ def measured_slower(site: NetworkSite, program: Program, schedule: Schedule, opt
         registry.fingerprint(),
         repr((site.network, site.tracked, autocast, sorted(settings.items()))),
         repr(torch.are_deterministic_algorithms_enabled()),
-        *(repr((x.shape, x.strides, x.dtype, x.requires_grad)) for each in candidates for x in each.inputs),
-        *(f"{node.target} {_constants(node)}" for each in candidates for node in each.module.graph.nodes),
+        *(repr((x.shape, x.strides, x.dtype, x.requires_grad)) for x in inputs),
+        *(f"{node.target} {_constants(node)}" for each in candidates for node in each.graph.nodes),
     ]
     try:
         fused, inductor = json.loads(cached("times.json", ingredients, measure).read_text())
@@ -60,11 +59,13 @@ def _constants(node: torch.fx.Node) -> str:
     return repr(torch.fx.map_arg((node.args, node.kwargs), lambda _: None))
 
 
-def _step(candidate: excerpt.Excerpt, settings: Mapping[str, Any], device: torch.device) -> Callable[[], None]:
+def _step(
+    module: torch.fx.GraphModule, kinds: Sequence[TensorFacts], settings: Mapping[str, Any], device: torch.device
+) -> Callable[[], None]:
     """Compiles the excerpt. The result runs it on random tensors, backwards too if there are gradients."""
     generator = torch.Generator(device).manual_seed(0)
-    inputs = [_random(facts, generator) for facts in candidate.inputs]
-    function = private.inductor(None, settings)(candidate.module, inputs)
+    inputs = [_random(facts, generator) for facts in kinds]
+    function = private.inductor(None, settings)(module, inputs)
     leaves = [x for x in inputs if x.requires_grad]
     gradients = [torch.ones_like(y) for y in function(*inputs) if y.requires_grad]
 

@@ -49,6 +49,7 @@ class Writer:
         """With `idle`, a replacement has the node's effects, and the copy goes unless something needs its value."""
         copy = self._copies[node] = self._new.graph.node_copy(node, self._copies.__getitem__)
         private.copy_dynamo_source(node, copy)
+        self._new.facts[copy], self._new.origins[copy] = self.old.facts[node], node
         if idle or node in self.old.pure:
             self._new.pure.add(copy)
         if aten_name(node.target) in CONVOLUTIONS and node.args[0] in self._unconformed:
@@ -59,14 +60,19 @@ class Writer:
         copy.update_arg(0, self._unconformed[node.all_input_nodes[0]][0])
         channels_last = sizes.equal(self.old.facts[node].strides[1], 1)
         layout: dict[str, Any] = {"memory_format": torch.channels_last if channels_last else torch.contiguous_format}
-        self._copies[node] = self._new.graph.call_function(torch.ops.aten.contiguous.default, (copy,), layout)
-        inherit_meta(node, self._copies[node])
+        self._copies[node] = self._call(node, torch.ops.aten.contiguous.default, (copy,), layout, self.old.facts[node])
+
+    def _call(self, origin: fx.Node, target: Any, args: Any, kwargs: Any, facts: Any) -> fx.Node:
+        node = self._new.graph.call_function(target, args, kwargs)
+        inherit_meta(origin, node)
+        self._new.facts[node], self._new.origins[node] = facts, origin
+        return node
 
     def declare(self, node: fx.Node) -> None:
         """Makes the node an input of the new graph."""
         self._copies[node] = self._new.graph.placeholder(f"input_{len(self._copies)}")
 
-    def fix(self, node: fx.Node, value: int | None) -> None:
+    def fix(self, node: fx.Node, value: float | None) -> None:
         """Writes a number wherever the node is used."""
         self._copies[node] = value
 
@@ -122,12 +128,12 @@ class Writer:
         for node in trace.nodes:
             if node.op == "call_function":
                 args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
-                given[node] = self._new.graph.call_function(node.target, args, kwargs)
-                inherit_meta(origin, given[node])
+                value = private.tree_map_only(Tensor, TensorFacts.of, node.meta.get("val"))
+                given[node] = self._call(origin, node.target, args, kwargs, value)
         results = [given[node] for node in trace.output_node().args[0]]  # type: ignore[union-attr, index]
         return list(zip(results, facts, strict=True))
 
-    def finish(self, outputs: Sequence[fx.Node] = ()) -> fx.Graph:
+    def finish(self, outputs: Sequence[fx.Node] = ()) -> Program:
         """`outputs` are for a graph to which the old one's output node was not copied."""
         if outputs:
             self._new.graph.output(tuple(self._copies[node] for node in outputs))
@@ -136,4 +142,4 @@ class Writer:
             if node not in live:
                 graph.erase_node(node)
         graph.lint()
-        return graph
+        return self._new

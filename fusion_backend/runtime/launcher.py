@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import logging
 import os
 import shlex
 import subprocess
@@ -14,6 +15,7 @@ import torch
 from .cache import cached
 from .toolchain import BuildError, cuda_headers, source_folder
 
+_log = logging.getLogger(__name__)
 _installed: set[str] = set()
 _installing = threading.Lock()
 
@@ -30,6 +32,7 @@ def build_launcher() -> Path:
     ]
 
     def build(target: Path) -> None:
+        _log.debug("building the launcher: %s", shlex.join(command))
         rules = f"rule compile\n  command = {ninja.escape(shlex.join(command))} -o $out\nbuild {target.name}: compile\n"
         (target.parent / "build.ninja").write_text(rules, "utf-8")
         done = subprocess.run([Path(ninja.BIN_DIR) / "ninja"], cwd=target.parent, capture_output=True, text=True)

@@ -1,6 +1,8 @@
 """Compiles CUDA source with NVRTC. This needs neither a GPU nor a driver nor a CUDA toolkit."""
 
 import functools
+import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,9 @@ from .cache import cached
 from .toolchain import BuildError, cuda_headers, source_folder
 
 CUDA_TYPES = {torch.float32: "float", torch.float16: "__half", torch.bfloat16: "__nv_bfloat16"}
+
+_INCLUDE = re.compile(r'^#(?:include "(.*)"|pragma once)\n', re.MULTILINE)
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,13 +39,36 @@ def _headers(name: str) -> dict[str, str]:
     return {f"{name}/{path.name}": path.read_text("utf-8") for path in sorted((source_folder() / name).glob("*.cuh"))}
 
 
+def _files(kernel: Kernel) -> tuple[Path, str, dict[str, str]]:
+    """The kernel's file, its text, and the headers that it may include."""
+    path = source_folder() / kernel.source
+    return (
+        path,
+        path.read_text("utf-8"),
+        {**_headers("common"), **_headers(path.parent.name), "config.h": kernel.config},
+    )
+
+
+def whole_source(kernel: Kernel) -> str:
+    """The kernel's file with its configuration and our headers written in, each once."""
+    _, source, headers = _files(kernel)
+    unused = dict(headers)
+
+    def written_in(line: re.Match[str]) -> str:
+        if (name := line[1]) not in headers:
+            return line[0] if name else ""
+        if name not in unused:
+            return ""
+        return f"// ---- {name}\n{_INCLUDE.sub(written_in, unused.pop(name) + chr(10))}// ---- end of {name}\n"
+
+    return _INCLUDE.sub(written_in, source)
+
+
 def compile_kernel(kernel: Kernel, architecture: int) -> bytes:
     """The machine code of the kernel's file, for an architecture such as 90."""
     from cuda.bindings import nvrtc
 
-    path = source_folder() / kernel.source
-    source = path.read_text("utf-8")
-    headers = {**_headers("common"), **_headers(path.parent.name), "config.h": kernel.config}
+    path, source, headers = _files(kernel)
     target = f"sm_{architecture}{'a' * kernel.native}"
     flags = [f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space"]
 
@@ -50,6 +78,7 @@ def compile_kernel(kernel: Kernel, architecture: int) -> bytes:
         return results[0] if len(results) == 1 else results
 
     def build(target: Path) -> None:
+        _log.debug("compiling %s for sm_%d", path.name, architecture)
         texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
         program = check(*nvrtc.nvrtcCreateProgram(source.encode(), path.name.encode(), len(names), texts, names))
         try:

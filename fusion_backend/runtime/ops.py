@@ -1,6 +1,8 @@
 """Defines ops in `torch.ops.fusion`."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +16,20 @@ _ALIGNMENT = 16  # the launcher tells signatures apart by addresses modulo this
 
 _ops = torch.library.Library("fusion", "FRAGMENT")
 _planners = torch.library.Library("fusion_plan", "FRAGMENT")
+
+# Gives the launches for a GPU and an op's arguments, with meta tensors among them.
+Planner = Callable[..., Sequence[Launch]]
+_watcher: ContextVar[Callable[[Planner, Sequence[Any]], None] | None] = ContextVar("watcher", default=None)
+
+
+@contextlib.contextmanager
+def watching(watcher: Callable[[Planner, Sequence[Any]], None]) -> Iterator[None]:
+    """Tells `watcher` of each call of a kernel op on fake tensors."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 def kernel_op(
@@ -48,10 +64,18 @@ def kernel_op(
         buffers, program = encode(_tensors(arguments), returns, launches, lambda k: driver.load_kernel(k, device))
         return buffers, [driver.primary_context(device), *program]
 
+    def launches_for(gpu: Gpu, *arguments: Any) -> Sequence[Launch]:
+        return plan(gpu, fake(*arguments), *arguments)
+
+    def watched_fake(*arguments: Any) -> Any:
+        if watcher := _watcher.get():
+            watcher(launches_for, arguments)
+        return fake(*arguments)
+
     _ops.impl(name, implementation, "CompositeExplicitAutograd")
     # The default autograd fallback would cost each call microseconds, only to warn in a backward pass.
     _ops.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(op, fake, lib=_ops)
+    torch.library.register_fake(op, watched_fake, lib=_ops)
     _planners.define(f"{schema.rpartition('->')[0]} -> (Tensor[], int[])")
     _planners.impl(name, planner, "CompositeExplicitAutograd")
     _planners.impl(name, torch.library.fallthrough_kernel, "Autograd")

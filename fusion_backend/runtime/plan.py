@@ -30,6 +30,11 @@ class Gpu:
         card: Any = torch.cuda.get_device_properties(device)
         return Gpu(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
+    @staticmethod
+    def for_reports(device: torch.device) -> Gpu:
+        """Off CUDA, reports and dumps describe an H100."""
+        return Gpu.of(device.index) if device.type == "cuda" else Gpu(90, 132, 227 << 10)
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -10,7 +10,6 @@ from ..linear.precision import PRECISIONS
 from ..linear.program import MAX_WIDTH
 from ..linear.wide import wide_tiling
 
-_H100 = Gpu(90, 132, 227 << 10)  # for a report that is made off CUDA
 _LOSING_SHARE = 0.1  # of the weights
 _MOST_WEIGHTS = 1 << 19  # of a layer in 16 bits, beyond which cuBLAS gains more than the fusion saves
 
@@ -20,8 +19,7 @@ def slower(network: Network) -> str | None:
         return "with no linear layer next to it, Inductor makes as few kernels of it"
     if policy.widest(network) <= MAX_WIDTH:
         return auto.slower(network)
-    gpu = Gpu.of(network.device.index) if network.device.type == "cuda" else _H100
-    return auto.slower(network, functools.partial(_obstacle, gpu))
+    return auto.slower(network, functools.partial(_obstacle, Gpu.for_reports(network.device)))
 
 
 def _obstacle(gpu: Gpu, work: Work, rows: int) -> str | None:

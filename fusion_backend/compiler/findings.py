@@ -1,0 +1,77 @@
+"""What the search of one graph found."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import fx
+
+from ..report import Coverage, Fusion, Miss, Part
+from ..torch_private import tree_leaves
+from . import sizes
+from .choose import AnySite
+from .effects import Schedule, has_effect, live_nodes, written_arguments
+from .excerpt import Excerpt
+from .program import Program, TensorFacts, op_name, source_of
+from .terms import Terms
+
+
+@dataclass(frozen=True)
+class Findings:
+    program: Program
+    terms: Terms
+    schedule: Schedule
+    sites: dict[AnySite, str]  # in the graph's order, each with the reason why it is not rewritten, or ""
+    misses: list[tuple[fx.Node, Miss]]
+
+    @property
+    def applied(self) -> list[AnySite]:
+        return [site for site, reason in self.sites.items() if not reason]
+
+    @property
+    def matches(self) -> list[Fusion]:
+        return [Fusion(x.pattern.family, x.source, reason, not reason, x.summary) for x, reason in self.sites.items()]
+
+    @property
+    def written_inputs(self) -> list[int]:
+        placeholders, writes = self.program.graph.find_nodes(op="placeholder"), self.schedule.writes
+        return [i for i, node in enumerate(placeholders) if any(writes[x] for x in self.program.storages(node))]
+
+    def excerpt(self, site: AnySite) -> Excerpt:
+        return Excerpt(site, self.program, self.terms, self.schedule)
+
+    def owners(self, sites: Sequence[AnySite]) -> dict[fx.Node, AnySite]:
+        """The nodes that go if these sites are rewritten, each with the site that takes over its work."""
+        program, live = self.program, live_nodes(self.program)
+        owners = {node: site for site in sites for node in site.replaced}
+        given = {node for site in sites for node in site.given}
+        for node in reversed(program.graph.nodes):
+            users = [user for user in node.users if user in live]
+            removable = program.storages(node) and (node in program.pure or not has_effect(node))
+            if removable and node not in given and users and all(user in owners for user in users):
+                owners.setdefault(node, owners[users[0]])
+        return owners
+
+    def coverage(self) -> Coverage:
+        program, live, fused = self.program, live_nodes(self.program), self.owners(self.applied)
+        calls = [node for node in program.graph.nodes if node.op.startswith("call") and node in live]
+        traffic = {x: _traffic(program, x) for x in calls if program.storages(x) and x.target is not operator.getitem}
+        gone = [moved for node, moved in traffic.items() if node in fused]
+        left = [Part(op_name(x), source_of(x), 1, moved) for x, moved in traffic.items() if x not in fused]
+        return Coverage(len(traffic), len(gone), sum(traffic.values()), sum(gone), Part.gathered(left))
+
+
+def _traffic(program: Program, node: fx.Node) -> int:
+    """The bytes that the call moves in eager PyTorch, if it touches each of its tensors once."""
+    if program.storages(node) <= program.storages(node.all_input_nodes) and not written_arguments(node):
+        return 0  # a view
+    values = tree_leaves([program.facts[x] for x in (node, *node.all_input_nodes)])
+    return sum(_bytes(x) for x in values if isinstance(x, TensorFacts))
+
+
+def _bytes(tensor: TensorFacts) -> int:
+    dims = zip(tensor.shape, tensor.strides, strict=True)
+    return tensor.dtype.itemsize * math.prod(
+        sizes.example(size) or 0 for size, step in dims if sizes.example(step) != 0
+    )

@@ -1,0 +1,1 @@
+"""Writes what happened to each graph to a folder, with one page that shows it all."""

@@ -1,0 +1,79 @@
+"""Writes the folder of one graph. docs/debugging.md has the format."""
+
+import contextlib
+import dataclasses
+import datetime
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch.distributed
+
+from .. import torch_private as private
+from ..compiler.pipeline import Outcome
+from ..compiler.program import frames_of
+from ..runtime.ops import watching
+from .kernels import KernelCalls
+from .nodes import stages
+from .page import write_index
+from .text import as_code, as_dot
+
+VERSION = 1
+
+
+@contextlib.contextmanager
+def dumping(root: Path, outcome: Outcome) -> Iterator[None]:
+    """Dumps the graph, with the kernels that are traced meanwhile. It does so even if the compilation fails."""
+    report, graphs, calls = outcome.report, stages(outcome), KernelCalls()
+    function = next((frames[0][2] for frames in map(frames_of, outcome.captured.nodes) if frames), "graph")
+    folder = _new_folder(root, function)
+    for stage, nodes in graphs.items():
+        _write(folder / f"{stage}.py", as_code(nodes, report))
+        _write(folder / f"{stage}.dot", as_dot(nodes, report))
+    _write(folder / "nodes.json", json.dumps(graphs, default=vars))
+    try:
+        with watching(calls.add), private.tracing_anew():
+            yield
+    finally:
+        kernels = {f"kernels/{name}": source for name, source in calls.sources().items()}
+        for name, source in kernels.items():
+            _write(folder / name, source)
+        facts = {
+            "version": VERSION,
+            "function": function,
+            "compile_id": private.compile_id(),
+            "rank": _rank(),
+            "process": os.getpid(),
+            "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+            **{
+                k: v for k, v in dataclasses.asdict(report).items() if k in ("matches", "misses", "skipped", "coverage")
+            },
+            "kernels": list(kernels),
+        }
+        _write(folder / "report.json", json.dumps(facts, indent=2))  # last, since it makes the page list the folder
+        write_index(root)
+
+
+def _new_folder(root: Path, function: str) -> Path:
+    """`mkdir` decides between processes that want the same name."""
+    root.mkdir(parents=True, exist_ok=True)
+    name = re.sub(r"\W", "_", function, flags=re.ASCII)[:40]
+    taken = [int(found[1]) for path in root.iterdir() if (found := re.match(r"(\d{4,})-", path.name))]
+    for number in itertools.count(max(taken, default=-1) + 1):
+        with contextlib.suppress(FileExistsError):
+            (folder := root / f"{number:04}-{name}").mkdir()
+            break
+    return folder
+
+
+def _rank() -> int | None:
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_rank() if distributed else None
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text, "utf-8", "backslashreplace")

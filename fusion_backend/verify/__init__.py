@@ -1,0 +1,1 @@
+"""Checks each replacement against the nodes that it replaces, on real inputs."""

@@ -1,0 +1,129 @@
+"""Decides whether two ways to compute the same thing differ by more than rounding.
+
+How much rounding matters depends on the values: sums cancel, and a ReLU or a pool may fall to either side. So the
+model's own code is run again on inputs that are moved by a rounding error, and sets the bar.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..compiler.program import CONVOLUTIONS, aten_name
+
+# How far inputs are moved, relative to their size. That of float32 allows for three-term products and long sums.
+_ROUNDING = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+_TF32_ROUNDING = _ROUNDING[torch.float16]
+_FACTOR = 4  # a replacement may be this many times as far off as the moved runs are
+_PAIRS = 2  # of runs whose inputs are moved in opposite ways, so that one of the two crosses a nearby kink
+
+
+@dataclass(frozen=True)
+class Trial:
+    original: fx.GraphModule
+    rewritten: fx.GraphModule
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    tracked: Sequence[bool]  # for each input, whether it gets a gradient
+    differentiated: Sequence[bool]  # for each output, whether it is given one
+    device: torch.device
+
+
+def disagreement(trial: Trial, inputs: Sequence[Any]) -> str:
+    """The first output, written input or gradient that is off, with the size of the error, or ""."""
+    expected = _results(trial, trial.original, inputs)
+    actual = _results(trial, trial.rewritten, inputs)
+    rounding = _rounding(trial, [*inputs, *expected.values()])
+    moved = dict.fromkeys(expected, 0.0)
+    for each in _moved_inputs(inputs, rounding, trial.device):
+        for name, value in _results(trial, trial.original, each).items():
+            moved[name] = max(moved.get(name, 0.0), _norm(value - expected.get(name, value)))
+
+    for name, true in expected.items():
+        got, finite = actual[name], true.isfinite()
+        if (got.shape, got.dtype) != (true.shape, true.dtype):
+            return f"{name} is {got.dtype} {list(got.shape)}, and should be {true.dtype} {list(true.shape)}"
+        if count := int((finite & ~got.isfinite()).sum()):
+            return f"{name} has {count} values that are NaN or infinite, where the model's are finite"
+        # Half precision may overflow in the model alone, and whether a NaN reaches a gradient depends on the algebra.
+        strict = name.startswith("the result") and rounding < _TF32_ROUNDING
+        if strict and (count := int((~finite & got.isfinite()).sum())):
+            return f"{name} has {count} finite values where the model's are NaN or infinite"
+        difference, size = got.double() - true.double(), _norm(true)
+        error, allowed = _norm(difference), _FACTOR * max(moved[name], rounding * size)
+        if error > allowed:
+            return (
+                f"{name} is off by up to {float(_finite(difference).abs().max()):.3g}. The error's norm is {error:.3g}"
+                f" against {size:.3g} for the values, and rounding explains {allowed:.3g}"
+            )
+    return ""
+
+
+def _results(trial: Trial, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Any]) -> dict[str, Tensor]:
+    """The outputs, the inputs as they are left, and the gradients, by names that a message can use."""
+    copies = [_copy(x, tracked) for x, tracked in zip(inputs, trial.tracked, strict=True)]
+    outputs = function(*copies)
+    results = {f"the result `{name}`": y for name, y in zip(trial.outputs, outputs, strict=True)}
+    tensors = {name: x for name, x in zip(trial.inputs, copies, strict=True) if isinstance(x, Tensor)}
+    results |= {f"`{name}` after the call": x for name, x in tensors.items() if x.is_floating_point()}
+
+    leaves = {name: x for name, x in tensors.items() if x.requires_grad and torch.is_grad_enabled()}
+    gradients: Sequence[Tensor] = [torch.zeros_like(x) for x in leaves.values()]
+    generator = torch.Generator(trial.device).manual_seed(0)
+    weights = [torch.randn(y.shape, generator=generator, device=trial.device).to(y) for y in outputs]
+    graded = [i for i, y in enumerate(outputs) if trial.differentiated[i] and y.requires_grad]
+    if leaves and graded:
+        with torch.autocast(trial.device.type, enabled=False):
+            gradients = torch.autograd.grad(
+                [outputs[i] for i in graded], [*leaves.values()], [weights[i] for i in graded], materialize_grads=True
+            )
+    results |= {f"the gradient of `{name}`": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+    return {name: value.detach() for name, value in results.items()}
+
+
+def _copy(x: Any, tracked: bool) -> Any:
+    """With the same strides and alignment, which choose a kernel."""
+    if not isinstance(x, Tensor):
+        return x
+    memory = x.untyped_storage().clone()
+    return x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride()).requires_grad_(tracked)
+
+
+def _rounding(trial: Trial, values: Sequence[Any]) -> float:
+    """That of the lowest precision at work."""
+    kind = trial.device.type
+    dtypes = {x.dtype for x in values if isinstance(x, Tensor)}
+    dtypes |= {torch.get_autocast_dtype(kind)} if torch.is_autocast_enabled(kind) else set()
+    nodes = trial.original.graph.nodes
+    dtypes |= {x for node in nodes for x in (*node.args, *node.kwargs.values()) if isinstance(x, torch.dtype)}
+    convolves = any(aten_name(node.target) in CONVOLUTIONS for node in nodes) and torch.backends.cudnn.allow_tf32
+    tf32 = kind == "cuda" and (convolves or torch.get_float32_matmul_precision() != "highest")
+    return max(_TF32_ROUNDING * tf32, *(_ROUNDING.get(dtype, 0.0) for dtype in dtypes))
+
+
+def _moved_inputs(inputs: Sequence[Any], rounding: float, device: torch.device) -> Iterator[list[Any]]:
+    """Values only move toward zero, so that a probability stays one."""
+
+    def moved(x: Any, side: bool, generator: torch.Generator) -> Any:
+        if not (isinstance(x, Tensor) and x.is_floating_point()):
+            return x
+        result = _copy(x, False)
+        memory = result.new_empty(0).set_(result.untyped_storage())
+        chosen = torch.rand(memory.shape, generator=generator, device=device).to(x.device) < 0.5
+        memory.copy_(memory.where(chosen == side, memory * (1 - 2 * rounding)))
+        return result
+
+    for seed in range(_PAIRS):
+        for side in (False, True):
+            generator = torch.Generator(device).manual_seed(seed)
+            yield [moved(x, side, generator) for x in inputs]
+
+
+def _finite(x: Tensor) -> Tensor:
+    return x.nan_to_num(0.0, 0.0, 0.0)
+
+
+def _norm(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(_finite(x.double())))

@@ -1,0 +1,86 @@
+"""Runs a graph as the model wrote it, and stops at each site to hold its replacement against its nodes."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ..compiler.choose import AnySite
+from ..compiler.findings import Findings
+from .compare import Trial, disagreement
+
+
+class VerificationError(RuntimeError):
+    """A replacement disagrees with the nodes that it replaces."""
+
+
+class Verifier:
+    """Make it while the graph is being compiled. It keeps no fake tensors."""
+
+    def __init__(self, module: fx.GraphModule, findings: Findings) -> None:
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        graph.output(graph.graph_copy(findings.program.graph, copies))
+        for site in findings.applied:
+            inputs, check = _check_of(site, findings)
+            with graph.inserting_before(copies[max(site.replaced, key=findings.schedule.position.__getitem__)]):
+                graph.call_function(check, tuple(copies[node] for node in inputs))
+        for node in graph.nodes:
+            node.meta = {}
+        self._interpreter, self._written = fx.Interpreter(module, graph=graph), set(findings.written_inputs)
+        self._interpreter.extra_traceback = False
+        self._passed = not findings.applied
+
+    def before_first(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """`compiled`, with the check before each call until it has passed once."""
+
+        def call(*inputs: Any) -> Any:
+            if not self._passed:
+                self._run(inputs)
+                self._passed = True
+            return compiled(*inputs)
+
+        return call
+
+    def _run(self, inputs: Sequence[Any]) -> None:
+        """Leaves the inputs, the random state and the grad mode as they were."""
+        memo: dict[int, Any] = {}  # inputs that share memory have copies that do
+
+        def spare(position: int, x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            if isinstance(x, nn.Parameter) and position not in self._written:
+                return x.detach().requires_grad_(x.requires_grad)
+            spared = copy.deepcopy(x.detach(), memo).requires_grad_(x.requires_grad)
+            return spared if x.is_leaf else spared.clone()
+
+        devices = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
+        # A checkpoint around the model counts the tensors that are saved.
+        unobserved = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+        with torch.random.fork_rng(devices), torch.set_grad_enabled(torch.is_grad_enabled()), unobserved:
+            try:
+                self._interpreter.run(*(spare(*each) for each in enumerate(inputs)))
+            finally:
+                self._interpreter.env.clear()
+
+
+def _check_of(site: AnySite, findings: Findings) -> tuple[list[fx.Node], Callable[..., None]]:
+    excerpt, program = findings.excerpt(site), findings.program
+    tensors = [program.tensor(node) for node in excerpt.inputs]
+    trial = Trial(
+        excerpt.original(),
+        excerpt.rewritten(),
+        [node.name for node in excerpt.inputs],
+        [node.name for node in excerpt.outputs],
+        [bool(facts and facts.requires_grad) for facts in tensors],
+        [excerpt.is_differentiated(node) for node in excerpt.outputs],
+        site.device,
+    )
+    place = f"{site.pattern.family} at {site.source} ({site.summary})"
+
+    def check(*inputs: Any) -> None:
+        if problem := disagreement(trial, inputs):
+            raise VerificationError(f"{place} disagrees with the code that it replaces: {problem}")
+
+    return excerpt.inputs, check
