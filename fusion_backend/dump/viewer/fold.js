@@ -1,6 +1,6 @@
 // Finds blocks of nodes that repeat back to back, such as the layers of an encoder.
 
-const LONGEST_PERIOD = 2000; // the search takes nodes × this many comparisons
+const LONGEST_PERIOD = 2000; // at worst, the search takes this many comparisons for each node
 const FEWEST_HIDDEN = 4; // a fold that hides less is not worth its frame
 
 /** Equal numbers for nodes that look alike. A layer that fused differently differs, so no fold hides it. */
@@ -20,20 +20,29 @@ function signatures(nodes, { matches, misses }) {
 function periodicRuns(items) {
   const runs = [];
   for (let period = 1; period <= Math.min(LONGEST_PERIOD, items.length / 2); period++) {
-    for (let start = 0; start + 2 * period <= items.length; start++) {
-      let end = start + period;
+    // Every such stretch has one of these probes in its first repeat.
+    for (let probe = 0; probe + period < items.length; probe += period) {
+      if (items[probe] !== items[probe + period]) continue;
+      let [start, end] = [probe, probe + period];
+      while (start > 0 && items[start - 1] === items[start - 1 + period]) start--;
       while (end < items.length && items[end] === items[end - period]) end++;
       if (end - start >= Math.max(2 * period, period + FEWEST_HIDDEN)) runs.push({ start, end, period });
-      start = end - period;
+      probe = end - period;
     }
   }
   return runs;
 }
 
+/** How much two neighbours belong together: by their match above all, then by the modules that hold both. */
+function bond(first, second) {
+  const path = second.module.split(".");
+  const shared = first.module.split(".").findIndex((name, depth) => name !== path[depth]);
+  return (first.match !== null && first.match === second.match ? 100 : 0) + (shared < 0 ? path.length : shared);
+}
+
 /** Disjoint blocks {start, period, times} of positions in `nodes`. Those that hide the most are chosen first. */
 function findBlocks(nodes, report) {
   const hidden = ({ start, end, period }) => (Math.floor((end - start) / period) - 1) * period;
-  const cutsMatch = (at) => at > 0 && nodes[at].match !== null && nodes[at].match === nodes[at - 1].match;
   const taken = new Uint8Array(nodes.length);
   const blocks = [];
   for (let { start, end, period } of periodicRuns(signatures(nodes, report)).sort((a, b) => hidden(b) - hidden(a))) {
@@ -42,22 +51,23 @@ function findBlocks(nodes, report) {
     if (clash >= 0) end = start + clash;
     if (hidden({ start, end, period }) < FEWEST_HIDDEN) continue;
 
-    // A run with items to spare can start at several places. Prefer one where a match starts too.
+    // A run with items to spare can start at several places. Take the most natural.
     const times = Math.floor((end - start) / period);
     const starts = Array.from({ length: ((end - start) % period) + 1 }, (_, shift) => start + shift);
-    start = starts.find((at) => !cutsMatch(at)) ?? start;
+    start = least(starts, (at) => bond(nodes[at + period - 1], nodes[at + period]));
     taken.fill(1, start, start + times * period);
     blocks.push({ start, period, times });
   }
   return blocks;
 }
 
-/** One stage's nodes, and which of them are drawn. Parameters never are: the nodes that use them list them. */
+/** Links one stage's nodes, in place. Parameters are not drawn: the details of their users list them. */
 class Stage {
   constructor(nodes, report) {
     this.report = report;
-    this.nodes = nodes.map((node) => ({ ...node, users: [] }));
-    for (const node of this.nodes) {
+    this.nodes = nodes;
+    for (const node of nodes) {
+      node.users = [];
       node.inputs = [...new Set(node.inputs)].map((index) => this.nodes[index]);
       for (const input of node.inputs) input.users.push(node);
     }

@@ -2,11 +2,11 @@
 // An edge that cannot go straight down takes a lane in the gutter between two columns.
 
 const COLUMNS = 3;
-const MIDDLE = 1;
+const ORDERS = [[1, 0, 2], [1, 2, 0], [0, 1, 2], [2, 1, 0], [0, 2, 1], [2, 0, 1]]; // of the columns, best first
 const LANES = 3; // in each gutter; more edges than that share lanes
 const REACH = 8; // rows that a node may rise above the lowest so far, which keeps the program's order readable
 const BOX_HEIGHT = 36;
-const GAP = 20;
+const GAP = 22;
 const FRAME_GAP = 20; // added where a block starts or ends
 
 /** {boxes: a Map from node to box, in reading order; frames; edges; height}. Each y is in pixels. */
@@ -44,15 +44,15 @@ function assignRows(boxes) {
   return rows;
 }
 
-/** A row's cells. A chain keeps its column, and returns to the middle where it is alone or joins another. */
+/** A row's cells, in the order that keeps boxes nearest below their sources. A box that is alone takes the middle. */
 function assignColumns(row) {
+  const strain = (box, column) => [...box.sources].reduce(
+    (sum, source) => sum + Math.abs(source.column - column) / (box.row - source.row), 0,
+  );
+  const cost = (order) => row.reduce((sum, box, at) => sum + strain(box, order[at]), 0);
+  const order = row.length === 1 ? ORDERS[0] : least(ORDERS, cost);
   const cells = Array(COLUMNS).fill(null);
-  for (const box of row) {
-    const wish = row.length > 1 && box.sources.size === 1 ? [...box.sources][0].column : MIDDLE;
-    const free = [...cells.keys()].filter((column) => !cells[column]);
-    box.column = least(free, (column) => Math.abs(column - wish));
-    cells[box.column] = box;
-  }
+  row.forEach((box, at) => (cells[(box.column = order[at])] = box));
   return cells;
 }
 
@@ -68,7 +68,7 @@ function stack(rows) {
       frames.push({ block, first: row[0].node, top: y - GAP / 4 });
       y += FRAME_GAP;
     }
-    for (const box of row) box.y = y;
+    for (const box of row) Object.assign(box, { y, alone: row.length === 1 });
     y += BOX_HEIGHT + GAP;
     if (block) frames.at(-1).bottom = y - GAP / 2;
     previous = block;
@@ -98,4 +98,8 @@ function route(boxes, grid) {
   });
 }
 
-const least = (items, cost) => items.reduce((best, item) => (cost(item) < cost(best) ? item : best));
+/** The first of the items that cost the least. */
+function least(items, cost) {
+  const costs = items.map(cost);
+  return items[costs.indexOf(Math.min(...costs))];
+}

@@ -6,7 +6,7 @@ const radio = (name, value) => document.querySelector(`[name=${name}]${value ? `
 const entries = [...document.querySelectorAll("script.entry")].map((script) => JSON.parse(script.textContent));
 const before = new Pane(byId("before"), pick);
 const after = new Pane(byId("after"), pick);
-let graph; // {report, stages, code, kernels}
+let graph; // {report, nodes, code, kernels}, and the stages shown so far
 let selected;
 
 function label({ name, report }) {
@@ -31,14 +31,12 @@ function openGraph(index) {
   complain(error ? `${name} is unreadable. ${error}` : "");
   if (error) return;
   try {
-    const { nodes, code, kernels } = embedded("body", index);
-    const stages = Object.entries(nodes).map(([stage, list]) => [stage, new Stage(list, report)]);
-    graph = { report, code, kernels, stages: Object.fromEntries(stages) };
+    graph = { ...embedded("body", index), report, stages: {} };
     selected = null;
     byId("legend").replaceChildren(...legend(report));
     byId("report").replaceChildren(...reportView(report, goTo));
     byId("kernels").replaceChildren(...report.kernels.map((path) => element("option", path)));
-    byId("kernels").hidden = !kernels.length;
+    byId("kernels").hidden = !report.kernels.length;
     loadPane(after, "rewritten");
     showStage();
   } catch (failure) {
@@ -47,7 +45,7 @@ function openGraph(index) {
 }
 
 function loadPane(pane, name) {
-  const stage = graph.stages[name];
+  const stage = (graph.stages[name] ??= new Stage(graph.nodes[name], graph.report));
   pane.load(stage);
   byId(`${pane.root.id}-count`).textContent = count(stage.nodes.filter((node) => node.kind === "call").length, "op");
 }
@@ -55,26 +53,32 @@ function loadPane(pane, name) {
 function showStage() {
   const old = before.stage?.nodes.includes(selected) ? selected : null;
   loadPane(before, radio("stage").value);
-  showView();
   search();
   select(old ? counterparts(old, before.stage)[0] : selected);
+  showView();
 }
 
 function showView() {
   const view = radio("view").value;
   for (const part of document.querySelectorAll("[data-views]")) part.hidden = !part.dataset.views.includes(view);
   if (view === "code") {
-    showCode("before-code", graph.code[radio("stage").value]);
-    showCode("after-code", graph.code.rewritten);
+    showCode("before-code", graph.code[radio("stage").value], before.current);
+    showCode("after-code", graph.code.rewritten, after.current);
   } else if (view === "cuda") {
     const source = graph.kernels[byId("kernels").selectedIndex];
     showCode("cuda-code", source === undefined ? "// This graph has no CUDA source." : embedded("cuda", source));
   }
 }
 
-function showCode(id, text) {
-  const numbers = text.trimEnd().split("\n").map((_, index) => index + 1).join("\n");
-  byId(id).replaceChildren(element("pre.numbers", numbers), element("pre", text));
+/** Marks the line that defines `node`, if there is one, and scrolls to it. */
+function showCode(id, text, node) {
+  const lines = text.trimEnd().split("\n");
+  const at = node ? lines.findIndex((line) => /^\s+([^\s:]+)(:| =)/.exec(line)?.[1] === node.name) : -1;
+  const mark = element("mark", lines[at]);
+  const parts = at < 0 ? [text] : [lines.slice(0, at).join("\n"), "\n", mark, "\n", lines.slice(at + 1).join("\n")];
+  const numbers = lines.map((_, index) => index + 1).join("\n");
+  byId(id).replaceChildren(element("pre.numbers", numbers), element("pre", ...parts));
+  byId(id).scrollTo(0, mark.offsetTop - byId(id).clientHeight / 3);
 }
 
 /** The nodes of `stage` that stand for `node`: its match, its near miss, or the same op. The most alike come first. */
@@ -88,7 +92,7 @@ function counterparts(node, stage) {
     sameOp,
     fromSameLine,
   ];
-  const rank = (other) => (sameOp(other) ? 2 + (other.name === node.name) : Number(other.op.startsWith("fusion.")));
+  const rank = (other) => (sameOp(other) ? 2 + (other.name === node.name) : Number(isFusedOp(other)));
   const found = tests.map((test) => stage.nodes.filter(test)).find((nodes) => nodes.length) ?? [];
   return found.sort((a, b) => rank(b) - rank(a));
 }

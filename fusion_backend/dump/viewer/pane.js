@@ -6,6 +6,7 @@ const WIDEST_BOX = 230;
 
 const shortValue = (value) => value.replace(/\b(b?f|u?i)(?:loat|nt)(\d+)/g, "$1$2");
 const shortOp = (op) => op.replace(/^aten\./, "");
+const isFusedOp = (node) => node.op.startsWith("fusion.");
 
 class Pane {
   /** Calls `onPick(node)` when the user picks a node. */
@@ -18,7 +19,7 @@ class Pane {
   }
 
   load(stage) {
-    Object.assign(this, { stage, selected: null, related: new Set() });
+    Object.assign(this, { stage, selected: null, current: null, related: new Set() });
     this.arrange();
     this.root.scrollTop = 0;
     this.paint();
@@ -34,6 +35,7 @@ class Pane {
     const drawn = (node) => (node?.kind === "parameter" ? node.users[0] : node);
     this.selected = drawn(selected);
     const target = this.selected ?? drawn(related[0]);
+    this.current = target; // whose line the code view shows
     if (target && standIn(target) !== target) {
       target.block.folded = false;
       this.arrange();
@@ -90,19 +92,24 @@ class Pane {
     );
   }
 
-  drawBox({ node, column, y }) {
+  centre(column) {
+    return this.left + (column + 0.5) * this.pitch;
+  }
+
+  drawBox({ node, column, y, alone }) {
     const match = this.stage.report.matches[node.match];
     const title = element("b", shortOp(node.op));
-    const value = element("small", node.kind === "input" && "input ", shortValue(node.value));
+    const value = element("small", shortValue(node.value));
     const box = element("div.node", title, value, node.misses.length > 0 && missBadge());
     box.classList.toggle("terminal", node.kind !== "call");
+    box.classList.toggle("kernel", isFusedOp(node));
+    box.classList.toggle("alone", alone);
     box.classList.toggle("related", this.related.has(node));
     Object.assign(box, { role: "option", ariaSelected: node === this.selected, onclick: () => this.onPick(node) });
     box.title = joined(node.op, node.value, node.module, match?.family);
     if (node === this.selected) this.root.setAttribute("aria-activedescendant", (box.id = `${this.root.id}-node`));
     if (match) marked(box, match);
-    const left = this.left + column * this.pitch + GUTTER / 2;
-    return styled(box, pixels({ left, top: y, width: this.pitch - GUTTER, height: BOX_HEIGHT }));
+    return styled(box, pixels({ left: this.centre(column), top: y, width: this.pitch - GUTTER, height: BOX_HEIGHT }));
   }
 
   drawFrame({ block, top, bottom }) {
@@ -120,7 +127,11 @@ class Pane {
       for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
       return made;
     };
-    const path = (kind, some) => svg("path", { class: kind, d: [...new Set(some.flatMap(this.trace, this))].join("") });
+    const path = (kind, some) => {
+      const pieces = new Set();
+      for (const edge of some) for (const piece of this.trace(edge)) pieces.add(piece);
+      return svg("path", { class: kind, d: [...pieces].join("") });
+    };
     const touching = edges.filter(({ source, target }) => [source.node, target.node].includes(this.selected));
     const [width, height] = [this.root.clientWidth, this.bottom - this.top];
     const picture = svg("svg", { width, height, viewBox: `0 ${this.top} ${width} ${height}`, "aria-hidden": true });
@@ -130,10 +141,10 @@ class Pane {
 
   /** An edge's pieces near the viewport. The many edges that only pass by give the same few lines. */
   trace({ source, target, track }) {
-    const [from, to] = [source, target].map((box) => this.left + (box.column + 0.5) * this.pitch);
-    const x = track ? this.left + track.gutter * this.pitch + [0, -5, 5][track.lane] : from;
+    const [from, to] = [this.centre(source.column), this.centre(target.column)];
+    const x = track ? this.centre(track.gutter - 0.5) + [0, -5, 5][track.lane] : from;
     const [start, end] = [source.y + BOX_HEIGHT, target.y];
-    const bend = (x0, y, x1, drop) => `M${x0} ${y}C${x0} ${y + drop} ${x1} ${y} ${x1} ${y + drop}`;
+    const bend = (x0, y, x1, drop) => `M${x0} ${y}C${x0} ${y + drop / 2} ${x1} ${y + drop / 2} ${x1} ${y + drop}`;
     return [
       track && start > this.top ? bend(from, start, x, GAP) : "",
       `M${x} ${Math.max(this.top, track ? start + GAP : start)}V${Math.min(this.bottom, end - GAP)}`,

@@ -3,6 +3,9 @@
 const heading = (title, number) => element("h2", title, element("span.dim", ` ${digits(number)}`));
 const place = (source) => Object.assign(element("span.dim.place", fileName(source)), { title: source });
 
+/** The report may leave out an op's namespace, and says "unknown" where a node has no source. */
+const isPart = (node, op, source) => `.${node.op}`.endsWith(`.${op}`) && (node.source || "unknown") === source;
+
 /** `goTo(test)` shows the nodes that pass `test`. */
 function reportView(report, goTo) {
   const { coverage, matches, misses, skipped } = report;
@@ -26,7 +29,7 @@ function reportView(report, goTo) {
   };
   const part = ({ op, source, nodes, traffic }) => button(
     "row",
-    () => goTo((node) => node.op === op && node.source === source && !matches[node.match]?.applied),
+    () => goTo((node) => isPart(node, op, source) && !matches[node.match]?.applied),
     element("span.title", element("b", op), place(source)),
     element("span", joined(bytes(traffic), count(nodes, "node"))),
   );
@@ -59,8 +62,8 @@ function resultsView(query, stages, pick) {
   const words = query.toLowerCase().split(/\s+/);
   return Object.entries(stages).flatMap(([side, { nodes, report }]) => {
     const found = nodes.filter(({ name, op, value, module, source, line, match }) => {
-      const fields = [name, op, value, shortValue(value), module, fileName(source), line, report.matches[match]?.family];
-      const text = fields.join(" ").toLowerCase();
+      const family = report.matches[match]?.family;
+      const text = joined(name, op, value, shortValue(value), module, fileName(source), line, family).toLowerCase();
       return words.every((word) => text.includes(word));
     });
     const row = (node) => button(
@@ -90,6 +93,7 @@ function detailsView(node, { matches, misses }, pick) {
     Inputs: links(node.inputs.filter((input) => input.kind !== "parameter")),
     Parameters: links(node.inputs.filter((input) => input.kind === "parameter")),
     "Used by": links(node.users),
+    Arguments: node.kind === "call" && node.arguments,
   };
   return [
     element("h3", node.op),
