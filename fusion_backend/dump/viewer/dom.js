@@ -35,7 +35,7 @@ function paged(items, row, step) {
   return list;
 }
 
-const digits = (number) => number.toLocaleString("en");
+const digits = new Intl.NumberFormat("en").format;
 const count = (number, noun) => `${digits(number)} ${noun}${number === 1 ? "" : "s"}`;
 const joined = (...parts) => parts.filter(Boolean).join(" · ");
 const fileName = (source) => source.split(/[\\/]/).at(-1);

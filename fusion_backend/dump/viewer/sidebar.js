@@ -3,8 +3,11 @@
 const heading = (title, number) => element("h2", title, element("span.dim", ` ${digits(number)}`));
 const place = (source) => Object.assign(element("span.dim.place", fileName(source)), { title: source });
 
-/** The report may leave out an op's namespace, and says "unknown" where a node has no source. */
-const isPart = (node, op, source) => `.${node.op}`.endsWith(`.${op}`) && (node.source || "unknown") === source;
+/** The report leaves out an op's namespace, and names the module of a node that has no source. */
+function isPart(node, op, source) {
+  const where = node.source || (node.module ? `module ${node.module}` : "unknown");
+  return where === source && `.${node.op}`.endsWith(`.${op}`);
+}
 
 /** `goTo(test)` shows the nodes that pass `test`. */
 function reportView(report, goTo) {
