@@ -12,9 +12,12 @@ from .compiler.view import View
 from .expression.cuda import device_function
 from .expression.program import Expression
 from .expression.tracing import vjp
+from .registry import register
+from .replacing import replaces
 from .runtime.nvrtc import CUDA_TYPES, Kernel
 from .runtime.ops import composite_op, kernel_op
 from .runtime.plan import Argument, Gpu, Launch
+from .runtime.recompute import differentiable_op
 
 __all__ = [
     "CUDA_TYPES",
@@ -45,12 +48,15 @@ __all__ = [
     "composite_op",
     "constant",
     "device_function",
+    "differentiable_op",
     "either",
     "extent",
     "formula",
     "free",
     "kernel_op",
     "optional",
+    "register",
+    "replaces",
     "size_hint",
     "vjp",
 ]

@@ -1,11 +1,12 @@
-"""The installed patterns, found through the entry-point group `fusion_backend.patterns`."""
+"""The known patterns: those of the entry-point group `fusion_backend.patterns`, and those that were registered."""
 
 import functools
 import inspect
+import uuid
 from contextlib import AbstractContextManager
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.compiler.config
 
@@ -17,11 +18,37 @@ from .runtime.toolchain import source_folder
 # Options may name these whether or not they have patterns, so that a setting means the same in every release.
 _BUILT_IN_FAMILIES = ("linear", "vae", "conv_norm", "attention", "planar_flow")
 
+_Kind = TypeVar("_Kind", bound=AnyPattern)
+_registered: dict[tuple[str, str, str], AnyPattern] = {}
+
+
+def register(pattern: _Kind) -> _Kind:
+    """Has all later compilations look for the pattern. Running its definition again replaces it."""
+    if not isinstance(pattern, AnyPattern):
+        raise TypeError(f"only a pattern can be registered, and {pattern!r} is none")
+    code = _code_of(pattern)
+    _registered[pattern.family, code.__module__, getattr(code, "__qualname__", "")] = pattern
+    fingerprint.cache_clear()
+    return pattern
+
+
+def patterns() -> tuple[AnyPattern, ...]:
+    installed = _installed()  # which may register themselves as they load
+    return tuple({id(pattern): pattern for pattern in (*installed, *_registered.values())}.values())
+
 
 @functools.cache
-def patterns() -> tuple[AnyPattern, ...]:
-    entries = sorted(metadata.entry_points(group="fusion_backend.patterns"), key=lambda entry: entry.name)
-    return tuple(entry.load() for entry in entries)
+def _installed() -> list[AnyPattern]:
+    found = []
+    for entry in sorted(metadata.entry_points(group="fusion_backend.patterns"), key=lambda entry: entry.name):
+        found.append(entry.load())
+        if not isinstance(found[-1], AnyPattern):
+            raise TypeError(f"the entry point {entry.name} = {entry.value} does not name a pattern")
+    return found
+
+
+def _code_of(pattern: AnyPattern) -> Any:
+    return inspect.unwrap(pattern.read if isinstance(pattern, ReaderPattern) else pattern.rewrite)
 
 
 def families() -> list[str]:
@@ -33,8 +60,10 @@ def fingerprint() -> str:
     """Changes with the code behind the ops, such as a backward formula, which PyTorch's caches do not see."""
     files = {*Path(__file__).parent.rglob("*.py"), *source_folder().rglob("*.cu*")}
     for pattern in patterns():
-        code = pattern.read if isinstance(pattern, ReaderPattern) else pattern.rewrite
-        files.update(Path(inspect.getfile(code)).parent.glob("*.py"))
+        file = Path(getattr(inspect.getmodule(_code_of(pattern)), "__file__", ""))
+        if not file.is_file():  # it was typed in, and may differ from any that the caches know
+            return uuid.uuid4().hex
+        files.update(file.parent.glob("*.py"))
     return digest(path.read_bytes().hex() for path in sorted(files))
 
 

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from fusion_backend import registry
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -12,3 +14,9 @@ def pytest_collection_modifyitems(items):
 def fresh_state():
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """Patterns that a test registers are gone after it."""
+    monkeypatch.setattr(registry, "_registered", {})

@@ -14,6 +14,7 @@ from .choose import AnySite
 from .effects import Schedule, has_effect, live_nodes, written_arguments
 from .excerpt import Excerpt
 from .program import Program, TensorFacts, op_name, source_of
+from .sequence_site import SequenceSite
 from .terms import Terms
 
 
@@ -55,10 +56,15 @@ class Findings:
 
     def coverage(self) -> Coverage:
         program, live, fused = self.program, live_nodes(self.program), self.owners(self.applied)
+        for site in (site for site in self.applied if isinstance(site, SequenceSite)):
+            # A replacement may make one of the calls itself, as when a convolution stays in cuDNN.
+            kept = {node.target for node in self.excerpt(site).rewritten().graph.nodes}
+            for node in (node for node in site.members if node.target in kept):
+                del fused[node]
         calls = [node for node in program.graph.nodes if node.op.startswith("call") and node in live]
         traffic = {x: _traffic(program, x) for x in calls if program.storages(x) and x.target is not operator.getitem}
         gone = [moved for node, moved in traffic.items() if node in fused]
-        left = [Part(op_name(x), source_of(x), 1, moved) for x, moved in traffic.items() if x not in fused]
+        left = [Part(op_name(x), source_of(x), 1, moved) for x, moved in traffic.items() if moved and x not in fused]
         return Coverage(len(traffic), len(gone), sum(traffic.values()), sum(gone), Part.gathered(left))
 
 

@@ -108,6 +108,23 @@ class Sum(Form):
         self.roles = tuple(other for other in operand.roles if other != role)
 
 
+class Group(Form):
+    """A sum or a product, grouped in any way. An inverse part is subtracted, or divided by."""
+
+    def __init__(self, function: str, parts: Sequence[tuple[Form, bool]]) -> None:
+        self.function = function  # "add" or "mul"
+        self.parts, self.inverse = tuple(part for part, _ in parts), tuple(inverse for _, inverse in parts)
+        self.roles = _roles_of(self.parts)
+
+
+class Along(Form):
+    """An op that mixes values along some axes: "softmax", or "layer_norm" with its gain, shift and eps."""
+
+    def __init__(self, function: str, over: Sequence[str], parts: Sequence[Form]) -> None:
+        self.function, self.over, self.parts = function, tuple(over), tuple(parts)
+        self.roles = _roles_of(self.parts)
+
+
 class Either(Form):
     def __init__(self, *choices: Form) -> None:
         self.parts, self.roles = choices, _roles_of(choices)
@@ -152,9 +169,7 @@ class Formula:
     """What a pattern computes. `formula` makes one."""
 
     def __init__(self, function: Callable[..., Mapping[str, Form | Output]], axes: Mapping[str, str]) -> None:
-        names = list(inspect.signature(function).parameters)
-        if set(names) != set(axes):
-            raise TypeError(f"{function.__name__} takes {names}, but axes are given for {list(axes)}")
+        names = list(axes)
         self.inputs = {name: Capture(name, axes[name]) for name in names}
         self.outputs = {
             name: result if isinstance(result, Output) else Output(result)
@@ -175,4 +190,11 @@ def formula(**axes: str) -> Callable[[Callable[..., Mapping[str, Form | Output]]
     The first tensor is the stream: nothing computed from it may be used outside a match, except as an
     output. Matching starts at the first output and reads operands from left to right.
     """
-    return lambda function: Formula(function, axes)
+
+    def made_of(function: Callable[..., Mapping[str, Form | Output]]) -> Formula:
+        names = list(inspect.signature(function).parameters)
+        if set(names) != set(axes):
+            raise TypeError(f"{function.__name__} takes {names}, but axes are given for {list(axes)}")
+        return Formula(function, {name: axes[name] for name in names})
+
+    return made_of

@@ -71,9 +71,15 @@ class Match:
         outputs = (x.term for step in self._steps for x in step.outputs.values())
         return any(holder.facts.requires_grad for term in outputs for holder in term.producers)
 
-    def dtype(self, output: str) -> torch.dtype:
-        """The dtype that the model has for an output. It may be wider than those of the tensors."""
-        values = [self._totals[output].result] if self.summed(output) else [s.outputs[output] for s in self._steps]
+    @property
+    def device(self) -> torch.device:
+        return self._steps[0].inputs[self._formula.stream].term.holders[0].facts.device
+
+    def dtype(self, name: str) -> torch.dtype:
+        """The dtype that the model has for a tensor or an output. An output's may be wider than the tensors'."""
+        if name not in self._steps[0].outputs:
+            return self._steps[0].inputs[name].term.holders[0].facts.dtype
+        values = [self._totals[name].result] if self.summed(name) else [s.outputs[name] for s in self._steps]
         return functools.reduce(torch.promote_types, (x.term.dtype for x in values))
 
     def size(self, axis: str) -> sizes.Size:
@@ -178,7 +184,7 @@ class Site:
 
     @property
     def device(self) -> torch.device:
-        return next(self.all_feeds()).holder.facts.device
+        return self.match.device
 
     @property
     def summary(self) -> str:

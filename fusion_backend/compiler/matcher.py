@@ -13,6 +13,7 @@ from .terms import Term, Terms
 
 # Variants of a chain by their kind. Each lists its steps from the last to the first.
 _Chains = dict[Hashable, list[Step]]
+_MIXING = ("sum", "softmax", "layer_norm")
 
 
 class Matcher:
@@ -145,4 +146,4 @@ def interrupted(
 
 def _roots(terms: Terms) -> list[Term]:
     """Latest first, so that a chain is met at its end."""
-    return [term for term in reversed(terms.all) if term.holders and (term.pointwise or term.op == "sum")]
+    return [term for term in reversed(terms.all) if term.holders and (term.pointwise or term.op in _MIXING)]

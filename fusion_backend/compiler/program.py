@@ -16,8 +16,10 @@ from ..torch_private import FakeTensorMode, OpOverload, tree_leaves
 from . import sizes
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)', re.MULTILINE)
-# Dynamo writes a module's path as Python: L['self']._modules['layers'][0].linear, or getattr(L['self'], 'a b').
-_PATH_STEP = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|\.(\w+)|\[(\d+)\]""")
+# Dynamo writes a module's path almost as Python: L['self'].layers[0].<any name>, or getattr(L['self'], 'a b').
+_PATH_STEP = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|\[(\d+)\]|\.((?:(?!\[['"\d]|, ['"])[^.])+)""")
+_ESCAPE = re.compile(r"""\\([\\'"])""")
+_CONTAINERS = ("_modules", "_parameters", "_buffers")
 _TORCH = Path(torch.__file__).parent
 
 CONVOLUTIONS = ("conv2d", "conv_transpose2d", "convolution")  # which read their input in either layout
@@ -101,8 +103,13 @@ def source_of(node: fx.Node) -> str:
 def module_of(node: fx.Node) -> str:
     """Its name, as `named_modules` gives it."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    steps = ["".join(groups) for groups in _PATH_STEP.findall(paths[-1])] if paths else []
-    return ".".join(step for step in steps[steps[:1] in (["self"], ["fn"]) :] if step != "_modules")
+    return dotted(paths[-1]) if paths else ""
+
+
+def dotted(path: str) -> str:
+    """Dynamo's path to a module or an input, as a user would write it."""
+    steps = [_ESCAPE.sub(r"\1", "".join(groups)) for groups in _PATH_STEP.findall(path)]
+    return ".".join(step for step in steps[steps[:1] in (["self"], ["fn"]) :] if step not in _CONTAINERS)
 
 
 def frames_of(node: fx.Node) -> list[tuple[str, str, str]]:

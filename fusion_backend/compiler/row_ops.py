@@ -5,6 +5,7 @@ The terms inside one call have no holder. So only a match that takes the whole c
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 
@@ -12,7 +13,7 @@ import torch
 
 from . import sizes
 from .terms import Indexed, Terms
-from .vocabulary import Call, Value, apply_function, pointwise, reshaped, rule
+from .vocabulary import Call, Value, apply_function, averaged, pointwise, reshaped, rule
 
 aten = torch.ops.aten
 
@@ -41,6 +42,19 @@ def _layer_norm(terms: Terms, call: Call) -> Indexed | None:
         return None
     parameters = [each.indexed if each else terms.const(neutral) for each, neutral in ((gain, 1), (shift, 0))]
     return terms.along("layer_norm", [x.indexed, *parameters], over, call.result.dtype, eps)
+
+
+@rule("rms_norm")
+def _rms_norm(terms: Terms, call: Call) -> Indexed | None:
+    x, shape, gain, eps = call.arguments
+    dtype = call.result.dtype
+    # Without an eps, that of a half-precision tensor differs between releases and devices.
+    if not (over := _real(x, range(-len(shape), 0))) or (eps is None and dtype.itemsize < 4):
+        return None
+    apply = functools.partial(apply_function, terms, dtype)
+    mean = averaged(terms, terms.sum(apply("mul", x, x), over, dtype), math.prod(shape), dtype)
+    y = apply("mul", x, apply("rsqrt", apply("add", mean, torch.finfo(dtype).eps if eps is None else eps)))
+    return apply("mul", y, gain) if gain else y
 
 
 @rule("amax max")

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 
 from .axes import Axis
-from .formula import Capture, Constant, Either, Form, Formula, Free
+from .formula import Capture, Constant, Either, Form, Formula, Free, Group
 from .program import describe
 from .terms import Indexed, Term, Terms
 from .unify import MAX_EXPRESSION, Binding, Unifier, arrangements
@@ -180,6 +180,10 @@ def _near(form: Form, binding: Binding) -> dict[Term, None]:
         return {term: None for choice in form.parts for term in _near(choice, binding)}
     inner = next(filter(None, (_near(part, binding) for part in form.parts)), {})
     if isinstance(form, Free) or binding.roles.get(getattr(form, "role", "")) == ():
+        return inner
+    if isinstance(form, Group):  # any of its parts may be as deep as it has parts, with a cast or an inverse at each
+        for _ in range(3 * len(form.parts)):
+            inner = inner | {user: None for term in inner for user in term.users if user.pointwise}
         return inner
     op = getattr(form, "function", "sum")
     return {user: None for term in inner for user in term.users if user.op == op}

@@ -11,12 +11,15 @@ from ..expression.functions import COMMUTATIVE, FUNCTIONS
 from ..expression.program import Builder, Expression, Operand
 from . import sizes
 from .axes import Axis
-from .formula import Apply, Capture, Constant, Either, Form, Free, Literal, Sum
+from .formula import Along, Apply, Capture, Constant, Either, Form, Free, Group, Literal, Sum
 from .program import describe
 from .terms import Indexed, Term, Terms
+from .vocabulary import ROUNDINGS
 
 # Bounds the search for a free expression, and the code that is printed for it.
 MAX_EXPRESSION = 128
+# For a sum and a product: the function that takes its second operand's inverse, the one that gives it, and the unit.
+_INVERSES = {"add": ("sub", "neg", 0), "mul": ("div", "reciprocal", 1)}
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,11 @@ class Unifier:
                 yield from self._fit_apply(form, x, binding)
             case Sum():
                 yield from self._fit_sum(form, x, binding)
+            case Group():
+                parts = list(zip(form.parts, form.inverse, strict=True))
+                yield from self._fit_group(form.function, parts, x, _fitted(form, binding))
+            case Along():
+                yield from self._fit_along(form, x, binding)
             case Free():
                 if set(x.axes) <= set(binding.axes(form.roles)):
                     yield from self._fit_free(form, x, _fitted(form, binding))
@@ -91,6 +99,46 @@ class Unifier:
             return
         for partial in self.fit(forms[0], operands[0], binding):
             yield from self._fit_all(forms[1:], operands[1:], partial)
+
+    def _fit_group(
+        self, function: str, parts: Sequence[tuple[Form, bool]], x: Indexed, binding: Binding
+    ) -> Iterator[Binding]:
+        """Deals the parts to the operands of `x`. Casts to half precision between them are passed over."""
+        (opposite, inversion, unit), op = _INVERSES[function], x.term.op
+        flipped = [(form, not inverse) for form, inverse in parts]
+        operands = x.operands() if x.term.pointwise else []
+        if op == opposite and operands[0].term.op == "const" and float(operands[0].term.detail) == unit:
+            op, operands = inversion, operands[1:]
+        if len(parts) == 1:
+            yield from self._fit_part(function, *parts[0], x, binding)
+        if op in ROUNDINGS.values():
+            yield from self._fit_group(function, parts, operands[0], binding)
+        elif op == inversion:
+            yield from self._fit_group(function, flipped, operands[0], binding)
+        elif op in (function, opposite) and len(parts) > 1:
+            sides = [parts, flipped if op == opposite else parts]
+            for dealt in itertools.product((0, 1), repeat=len(parts)):
+                hands = [[part for part, to in zip(sides[i], dealt, strict=True) if to == i] for i in (0, 1)]
+                first, second = dealt[0], 1 - dealt[0]
+                for partial in self._fit_group(function, hands[first], operands[first], binding) if all(hands) else ():
+                    yield from self._fit_group(function, hands[second], operands[second], partial)
+        elif len(parts) > 1:
+            self._fail(binding, f"it needs `{function}` where the model has {describe(x.term.node)}")
+
+    def _fit_part(self, function: str, form: Form, inverse: bool, x: Indexed, binding: Binding) -> Iterator[Binding]:
+        if not inverse:
+            yield from self.fit(form, x, binding)
+        elif x.term.op == "const" and (number := float(x.term.detail)):
+            yield from self.fit(form, self.terms.const(-number if function == "add" else 1 / number), binding)
+        elif (function, x.term.op) == ("mul", "rsqrt") and isinstance(form, Apply) and form.function == "sqrt":
+            yield from self._fit_all(form.parts, x.operands(), _fitted(form, binding))
+
+    def _fit_along(self, form: Along, x: Indexed, binding: Binding) -> Iterator[Binding]:
+        if x.term.op != form.function or x.term.detail[1] == "safe":
+            self._fail(binding, f"it needs `{form.function}` where the model has {describe(x.term.node)}")
+        elif set(x.axes[: x.term.detail[0]]) == set(binding.axes(form.over)):
+            numbers = [self.terms.const(x.term.detail[1])] if form.function == "layer_norm" else []
+            yield from self._fit_all(form.parts, [*x.operands(), *numbers], _fitted(form, binding))
 
     def _fit_sum(self, form: Sum, x: Indexed, binding: Binding) -> Iterator[Binding]:
         known = binding.roles.get(form.role)

@@ -20,11 +20,15 @@ _installed: set[str] = set()
 _installing = threading.Lock()
 
 
+def compiler_command() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
 def build_launcher() -> Path:
     source = source_folder() / "launcher" / "launcher.cpp"
     torch_folder = Path(torch.__file__).parent
     command = [
-        *shlex.split(os.environ.get("CXX", "c++")),
+        *compiler_command(),
         *("-std=c++20", "-O2", "-fPIC", "-shared", "-fvisibility=hidden"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *("-isystem", str(torch_folder / "include"), "-isystem", cuda_headers()),
