@@ -10,11 +10,17 @@ import torch
 
 from .bench import race
 from .bench.demo import demo
+from .bench.factory import FactoryError, FactoryTask
 from .bench.task import PASSES, PRECISIONS, Task
 from .bench.workloads import WORKLOADS
+from .doctor import doctor
+from .explanation import explain
+from .verify.verifier import VerificationError
 
 
 def _workloads(name: str) -> list[str]:
+    if ".py" in name:
+        return [name]
     found = [workload for workload in WORKLOADS if name in (workload, workload.partition("-")[0])]
     if not found:
         raise argparse.ArgumentTypeError(f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}")
@@ -27,12 +33,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="compile the reference models, say what fused, and check the results")
+    commands.add_parser("doctor", help="show the GPU, NVRTC, the compiler and the cache, and how to mend them")
+    report = commands.add_parser("explain", help="say what would be fused in your model, and why not the rest")
+    report.add_argument("model", metavar="file.py:factory", help="a function that returns the model and its inputs")
+    report.add_argument("--pass", dest="run", choices=PASSES, help="(default: the model's own mode, with gradients)")
+    report.add_argument("--precision", choices=PRECISIONS, default="fp32", help="bf16 means autocast (default: fp32)")
+    report.add_argument("--fuse", choices=["auto", "always"], default="auto", help="always also applies without a GPU")
+    report.add_argument("--dump", type=Path, metavar="FOLDER", help="also write the graphs and index.html there")
+    report.add_argument("--verify", action="store_true", help="run each replacement against the code it replaces")
     bench = commands.add_parser("bench", help="race against eager PyTorch and Inductor on a GPU")
     bench.add_argument(
         "workloads",
         nargs="*",
         type=_workloads,
-        help="such as planar-small, or planar for both sizes (default: all ten)",
+        help="your file.py:factory, or such as planar-small, or planar for both sizes (default: our ten)",
     )
     bench.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES)
     bench.add_argument(
@@ -44,9 +58,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _explain(arguments: argparse.Namespace) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    task = FactoryTask(arguments.model, arguments.run or "", arguments.precision)
+    model, inputs = task.build(device)
+    options = {"fuse": arguments.fuse, "verify": arguments.verify} | (
+        {"dump": arguments.dump} if arguments.dump else {}
+    )
+    with task.settings(), torch.autocast(device, torch.bfloat16, enabled=task.precision == "bf16"):
+        report = explain(model, *inputs, fusion_options=options)
+    print(report)
+    if arguments.verify:
+        print(f"\nReplacements that were run and agree: {sum(match.applied for match in report.matches)}")
+    if arguments.dump and report.graphs:
+        print(f"\nThe graphs are in {arguments.dump / 'index.html'}")
+
+
 def _bench(arguments: argparse.Namespace) -> None:
     workloads = dict.fromkeys(itertools.chain(*arguments.workloads)) or WORKLOADS
-    tasks = list(itertools.starmap(Task, itertools.product(workloads, arguments.passes, arguments.precisions)))
+    rows_asked = itertools.product(workloads, arguments.passes, arguments.precisions)
+    tasks = [(Task if name in WORKLOADS else FactoryTask)(name, *rest) for name, *rest in rows_asked]
     contenders = [*arguments.peers, *race.OURS]
     if arguments.jobs > 1:
         race.precompile(tasks, contenders, arguments.jobs)
@@ -67,7 +98,21 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"--json: there is no folder {arguments.json.parent}")
     if arguments.command == "bench" and not torch.cuda.is_available():
         parser.exit(1, "fusion-backend bench needs an NVIDIA GPU; `fusion-backend demo` runs without one.\n")
+    if arguments.command == "explain" and arguments.dump and arguments.dump.is_file():
+        parser.error(f"--dump: {arguments.dump} is a file, and not a folder")
     try:
-        demo() if arguments.command == "demo" else _bench(arguments)
+        match arguments.command:
+            case "demo":
+                demo()
+            case "doctor" if not doctor():
+                parser.exit(1)
+            case "explain":
+                _explain(arguments)
+            case "bench":
+                _bench(arguments)
+    except FactoryError as error:
+        parser.error(str(error))
+    except VerificationError as error:
+        parser.exit(1, f"{error}\n")
     except race.WrongResult as error:
         parser.exit(1, f"wrong result in {error}\n")

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from . import registry
 from .compiler.pipeline import transform
 from .compiler.program import user_frame
+from .cures import cure
 from .dump.folder import dumping
 from .options import Options
 from .report import GraphBreak, Report
@@ -54,9 +55,14 @@ def explain(
             torch.compile(model, backend=backend)(*args, **kwargs)
         for found in graph_break_reasons:
             source = user_frame([(frame.filename, str(frame.lineno)) for frame in found.user_stack])
-            graph_break = GraphBreak(source, found.reason.strip().partition("\n")[0])
-            if graph_break not in report.graph_breaks:  # Dynamo meets one again in each frame that it is nested in
+            graph_break = GraphBreak(
+                source, found.reason.strip().partition("\n")[0], cure(found.reason, found.user_stack)
+            )
+            # Dynamo meets one again in each frame that it is nested in, and has two names for a branch.
+            if all(other.source != source for other in report.graph_breaks):
                 report.graph_breaks.append(graph_break)
+    if not report.graphs and not report.graph_breaks:
+        report.skipped.append("Dynamo captured no graph; run with TORCH_LOGS=graph_breaks to see why")
     return report
 
 

@@ -89,7 +89,7 @@ class Coverage:
     def __str__(self) -> str:
         nodes = f"{self.fused_nodes} of {_count(self.nodes, 'node', 'nodes')} ({_share(self.fused_nodes, self.nodes)})"
         lines = [f"{nodes} and {_share(self.fused_traffic, self.traffic)} of the memory traffic are fused"]
-        for x in filter(lambda part: part.traffic, self.left[:_PARTS_SHOWN]):
+        for x in self.left[:_PARTS_SHOWN]:
             calls = _count(x.nodes, "call", "calls")
             lines.append(f"left: {x.op} at {x.source} ({calls}), {_share(x.traffic, self.traffic)} of the traffic")
         return "\n".join(lines)

@@ -158,6 +158,12 @@ def copy_dynamo_source(source: fx.Node, destination: fx.Node) -> None:
         destination._dynamo_source = source._dynamo_source  # type: ignore[attr-defined]
 
 
+def input_path(node: fx.Node) -> str:
+    """The Python code by which Dynamo reaches a placeholder's value, or ""."""
+    source = getattr(node, "_dynamo_source", None)
+    return str(source.name) if source else ""
+
+
 def copy_size_marks(source: torch.Tensor, target: torch.Tensor) -> None:
     """Those that `mark_dynamic` and its kin leave on a tensor."""
     vars(target).update((name, x) for name, x in vars(source).items() if name.startswith("_dynamo_"))

@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from playwright.sync_api import expect, sync_playwright
 from torch import nn
 
 from fusion_backend.dump.page import write_index
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect, sync_playwright = playwright.expect, playwright.sync_playwright
 
 AWKWARD = ["<script>", "</script><img src=x>", 'a"b', "<!--<script>", "__proto__", "${data}", "层é\u2028😀", "a\ud800b"]
 

@@ -1,6 +1,7 @@
 """`explain`: what it reports, and what it leaves alone."""
 
 import inspect
+import logging
 
 import pytest
 import torch
@@ -134,6 +135,44 @@ def test_a_graph_break_is_listed_with_the_pieces_that_it_leaves():
     report = report_on(*planar(run=run))
     assert [each.source for each in report.graph_breaks] == [line_of(run, "halfway")]
     assert report.graphs == 2 and [match.summary.split(",")[0] for match in report.matches] == ["2 steps", "1 step"]
+
+
+LOG = logging.getLogger(__name__)
+
+
+def logged(x, cured):
+    if not (cured and torch.compiler.is_compiling()):
+        LOG.debug("halfway")
+    return x
+
+
+def printed(x, cured):
+    if not (cured and torch.compiler.is_compiling()):
+        print("halfway")
+    return x
+
+
+NORMS = nn.BatchNorm1d(4, momentum=None), nn.BatchNorm1d(4)
+BREAKS = {
+    "validate_args": lambda x, cured: torch.distributions.Normal(x, x.exp(), validate_args=not cured).log_prob(x),
+    "a momentum": lambda x, cured: NORMS[1 if cured else 0](x),
+    "keep the value a tensor": lambda x, cured: x * (x.max() if cured else x.max().item()),
+    "keep the shape": lambda x, cured: (x.where(x > 0, 0) if cured else x[x > 0]).sum(),
+    "choose with torch.where": lambda x, cured: x.where(x.sum() > 0, -x) if cured else x if x.sum() > 0 else -x,
+    "log outside": logged,
+    "print outside": printed,
+}
+
+
+@pytest.mark.parametrize("words", BREAKS)
+def test_a_known_graph_break_comes_with_a_cure_that_works(words):
+    broken, cured = (
+        fusion_backend.explain(lambda x, flag: BREAKS[words](x.sin(), flag).cos(), torch.randn(3, 4), flag)
+        for flag in (False, True)
+    )
+    assert broken.graph_breaks and all(words in each.cure for each in broken.graph_breaks)
+    assert f"cure: {broken.graph_breaks[0].cure}" in str(broken)
+    assert cured.graphs == 1 and not cured.graph_breaks
 
 
 @pytest.mark.parametrize("through_function", [False, True])

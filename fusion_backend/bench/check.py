@@ -1,10 +1,13 @@
 """Checks a contender's results, with eager PyTorch in float64 as the truth."""
 
 import copy
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..torch_private import tree_map_only
 from .task import Runner, Task
 
 # A result may be this many times as far from the truth as eager is, or within the floor of its precision.
@@ -15,22 +18,46 @@ _DRAWS = 6
 # In a large batch, rounding decides the side of a kink such as ReLU's for a few values, and those few are most of a
 # gradient's error. So each draw also moves the inputs by about the rounding error of a product.
 _JITTER = 1e-6
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def _changed(inputs: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """The inputs with their floating tensors changed."""
+
+    def leaf(x: Tensor) -> Tensor:
+        return change(x.detach()).requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+    return tree_map_only(Tensor, leaf, inputs)
+
+
+def _jittered(x: Tensor) -> Tensor:
+    """Whole numbers stay, since they may be labels, or probabilities at their limit."""
+    return x.where(x == x.round(), x * (1 + _JITTER * torch.randn_like(x)))
+
+
+def _norm(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(x.nan_to_num(0, 0, 0)))
+
+
+def _distance(result: Tensor, truth: Tensor) -> float:
+    """Equal infinities, as in masked logits, are no error."""
+    return float(torch.linalg.vector_norm((result.double() - truth).where(result != truth, 0)))
 
 
 class Checker:
-    def __init__(self, task: Task, model: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        wide = Runner(Task(task.workload, task.run), copy.deepcopy(model).double(), tuple(x.double() for x in inputs))
-        self._truth = wide.results()
+    def __init__(self, task: Task, model: nn.Module, inputs: tuple[Any, ...]) -> None:
+        wide = Runner(Task(task.workload, task.run), copy.deepcopy(model).double(), _changed(inputs, Tensor.double))
+        self._truth = {name: value.double() for name, value in wide.results().items()}
         eager = Runner(task, model, inputs)
         draws = []
         for _ in range(_DRAWS):
-            eager.inputs = tuple(x.detach() * (1 + _JITTER * torch.randn_like(x)) for x in inputs)
+            eager.inputs = _changed(inputs, _jittered)
             draws.append(self._errors(eager.results()))
-        sizes = {name: float(torch.linalg.vector_norm(value)) for name, value in self._truth.items()}
+        sizes = {name: _norm(value) for name, value in self._truth.items()}
         # A gradient that is zero on paper is only the rounding noise of the others.
         noise = 0.1 * max((size for name, size in sizes.items() if name.startswith("gradient")), default=0.0)
         # cuDNN may convolve in TF32, and whether it does depends on the layout that a contender chooses.
-        convolves = any(isinstance(module, nn.Conv2d | nn.ConvTranspose2d) for module in model.modules())
+        convolves = any(isinstance(module, _CONVOLUTIONS) for module in model.modules())
         floor = max(_FLOOR[task.precision], _FLOOR["tf32"] * (convolves and torch.backends.cudnn.allow_tf32))
         self._allowed = {
             name: max(
@@ -41,7 +68,7 @@ class Checker:
         }
 
     def _errors(self, results: dict[str, Tensor]) -> dict[str, float]:
-        return {name: float(torch.linalg.vector_norm(results[name] - value)) for name, value in self._truth.items()}
+        return {name: _distance(results[name], value) for name, value in self._truth.items()}
 
     def disagreement(self, runner: Runner) -> str:
         """What is wrong with the runner's results, or ""."""

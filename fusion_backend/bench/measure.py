@@ -11,8 +11,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..torch_private import tree_leaves
-from .task import Runner, Task
+from .task import Runner, Task, tensors_in
 
 Call = Callable[[], Any]
 
@@ -78,7 +77,7 @@ def hardware_limit(task: Task, eager: Runner) -> float:
     """The time in µs that the task's unavoidable bytes or its products need, whichever is more."""
     with torch.enable_grad(), FlopCounterMode(display=False) as counter:  # fast paths would hide products
         outputs = eager()
-    moved = sum(tensor.nbytes for tensor in (*eager.inputs, *eager.model.parameters(), *tree_leaves(outputs)))
+    moved = sum(tensor.nbytes for tensor in (*eager.model.parameters(), *tensors_in((eager.inputs, outputs))))
     # Backward reads the inputs again and the outputs' gradients, and writes the parameters'.
     moved *= 2 if task.run == "train" else 1
     # TF32 runs at half of bfloat16's rate, and full precision takes three TF32 products.

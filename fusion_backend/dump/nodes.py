@@ -1,6 +1,7 @@
 """The three stages of a graph as plain data, from which the code, the DOT and the page are made."""
 
 import linecache
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from torch import Tensor, fx, nn
 
 from .. import torch_private as private
 from ..compiler.pipeline import Outcome
-from ..compiler.program import TensorFacts, frames_of, module_of, op_name, source_of
+from ..compiler.program import TensorFacts, dotted, frames_of, module_of, op_name, source_of
+
+_IN_MODULE = re.compile(r"\['self'\]|\._modules\[|\._buffers\[")
 
 
 @dataclass(frozen=True)
@@ -87,11 +90,14 @@ def _nodes(graph: fx.Graph, values: Mapping[fx.Node, Any], marks: _Marks) -> lis
 
 def _kind(node: fx.Node) -> str:
     if node.op == "placeholder":
-        return "parameter" if isinstance(node.meta.get("example_value"), nn.Parameter) else "input"
+        held = isinstance(node.meta.get("example_value"), nn.Parameter) or _IN_MODULE.search(private.input_path(node))
+        return "parameter" if held else "input"
     return {"get_attr": "parameter", "output": "output"}.get(node.op, "call")
 
 
 def _op(node: fx.Node) -> str:
+    if node.op == "placeholder":
+        return dotted(private.input_path(node)) or node.name
     if isinstance(node.target, private.OpOverload):
         return f"{node.target.namespace}.{op_name(node)}"
     return f"Tensor.{node.target}" if node.op == "call_method" else op_name(node)

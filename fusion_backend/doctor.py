@@ -1,0 +1,96 @@
+"""`fusion-backend doctor`: tries each thing that the kernels need, and says how to mend what is missing."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+import textwrap
+from collections.abc import Callable
+
+import torch
+
+from . import registry
+from .runtime.cache import cache_folder
+from .runtime.launcher import build_launcher, compiler_command
+from .runtime.support import why_no_kernels
+from .runtime.toolchain import BuildError, cuda_headers
+
+_CUDA_WHEEL = "install a CUDA build of PyTorch (https://pytorch.org/get-started); it brings NVRTC and the headers"
+
+
+def _pytorch() -> str:
+    if torch.version.cuda is None:
+        raise BuildError(f"{torch.__version__} is built without CUDA")
+    return f"{torch.__version__} for CUDA {torch.version.cuda}, on Python {platform.python_version()}"
+
+
+def _gpus() -> str:
+    if not torch.cuda.is_available():
+        raise BuildError("PyTorch sees none")
+    devices = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+    reasons = [why_no_kernels(device, build=False) for device in devices]
+    names = [
+        f"{x}: {torch.cuda.get_device_name(x)}, sm_{''.join(map(str, torch.cuda.get_device_capability(x)))}"
+        for x in devices
+    ]
+    text = "\n".join(f"{name} ({reason})" if reason else name for name, reason in zip(names, reasons, strict=True))
+    if all(reasons):
+        raise BuildError(text)
+    return text
+
+
+def _nvrtc() -> str:
+    from cuda.bindings import nvrtc
+
+    _, major, minor = nvrtc.nvrtcVersion()
+    return f"{major}.{minor}, with the headers in {cuda_headers()}"
+
+
+def _compiler() -> str:
+    command = compiler_command()
+    if not shutil.which(command[0]):
+        raise BuildError(f"there is no {command[0]}")
+    version = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True).stdout
+    return f"{shlex.join(command)}: {version.partition(os.linesep)[0]}"
+
+
+def _cache() -> str:
+    (folder := cache_folder()).mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+    sizes = [path.stat().st_size for path in folder.iterdir() if path.is_file()]
+    return f"{folder}, {len(sizes)} files, {sum(sizes) / 2**20:.1f} MiB"
+
+
+# For each part: what describes it or raises, the cure, and the parts without which it is not tried.
+_PARTS: dict[str, tuple[Callable[[], object], str, tuple[str, ...]]] = {
+    "PyTorch": (_pytorch, _CUDA_WHEEL, ()),
+    "GPU": (
+        _gpus,
+        "the kernels need an NVIDIA GPU from sm_80 on; check nvidia-smi and CUDA_VISIBLE_DEVICES. Without one,"
+        " Inductor runs everything, and explain still works",
+        (),
+    ),
+    "NVRTC": (_nvrtc, _CUDA_WHEEL, ()),
+    "Compiler": (_compiler, "install g++ 10 or newer, or set CXX to a C++20 compiler", ()),
+    "Cache": (_cache, "set FUSION_CACHE to a folder that you can write to", ()),
+    "Launcher": (build_launcher, "set CXX to a C++20 compiler", ("PyTorch", "NVRTC", "Compiler", "Cache")),
+    "Patterns": (lambda: ", ".join(registry.families()), "mend or uninstall the package that the error names", ()),
+}
+
+
+def doctor() -> bool:
+    """Prints a line for each part, and says whether all are there."""
+    missing: list[str] = []
+    for name, (describe, cure, needs) in _PARTS.items():
+        if lacking := [other for other in needs if other in missing]:
+            state, text = "skipped", f"it needs {' and '.join(lacking)}"
+        else:
+            try:
+                state, text = "ok", str(describe())
+            except Exception as error:  # whatever a broken installation raises is the diagnosis
+                state, text = "MISSING", f"{error}\nto mend: {cure}"
+                missing.append(name)
+        print(f"{name:<10}{state:<9}{textwrap.indent(text, ' ' * 19).lstrip()}", flush=True)
+    return not missing

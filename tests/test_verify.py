@@ -1,0 +1,119 @@
+"""The option `verify`: it catches patterns that are wrong on purpose, and passes the five families."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ALWAYS, DEVICE, check_agrees, compiled, ops_run
+from test_explain import line_of
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fusion_backend import VerificationError, explain
+from fusion_backend.bench.task import Task
+from fusion_backend.pattern import SequencePattern, register, replaces
+from fusion_backend.verify import verifier
+
+VERIFY = {**ALWAYS, "verify": True}
+
+pytestmark = pytest.mark.usefixtures("own_registry")
+
+
+def softened(x, gain):
+    return torch.tanh(x * gain)
+
+
+def model(x, gain):
+    return (gain * x.log()).tanh().sum(0)
+
+
+def replace_with(replacement):
+    replaces(softened, {"x": "*rows width", "gain": "width"})(replacement)
+    return [torch.rand(shape, device=DEVICE).requires_grad_() for shape in ((7, 5), 5)]
+
+
+@pytest.mark.parametrize(
+    ("replacement", "message"),
+    [
+        (lambda x, gain: softened(x, gain) + 0.002, r"the result `tanh\w*` is off by up to 0.002\."),
+        (lambda x, gain: softened(x, gain.detach()), "the gradient of `l_gain_` is off by up to"),
+        (lambda x, gain: softened(x + 0.01 * (x - x.detach()), gain), r"the gradient of `log\w*` is off"),
+        (lambda x, gain: softened(x, gain) + 0 * x.sqrt(), "35 values that are NaN or infinite"),
+    ],
+    ids=["result", "lost gradient", "gradient", "NaN"],
+)
+def test_a_wrong_pattern_is_caught_with_its_family_line_and_error(replacement, message):
+    inputs, run = replace_with(replacement), compiled(model, VERIFY)
+    for _ in range(2):
+        with pytest.raises(VerificationError, match=message) as caught:
+            run(*inputs)
+        assert str(caught.value).startswith(f"softened at {line_of(model, 'tanh')} (rows 7, width 5)")
+
+
+def test_the_inputs_are_the_real_ones():
+    x, gain = replace_with(lambda x, gain: softened(x.nan_to_num(), gain))
+    compiled(model, VERIFY)(x, gain)
+    with pytest.raises(VerificationError, match="35 finite values where the model's are NaN"):
+        compiled(model, VERIFY)(-x, gain)
+
+
+def test_explain_verifies_too():
+    inputs = replace_with(lambda x, gain: 2 * softened(x, gain))
+    assert explain(model, *inputs, fusion_options=ALWAYS).matches
+    with pytest.raises(VerificationError):
+        explain(model, *inputs, fusion_options=VERIFY)
+
+
+def test_a_write_that_a_replacement_forgets_is_caught():
+    def rewrite(sequence, x):
+        return F.batch_norm(x, None, None, training=True).softmax(1)
+
+    register(SequencePattern("forgetful", ["batch_norm"], ["softmax"], lambda sequence: None, rewrite))
+    layers = nn.Sequential(nn.BatchNorm1d(3, affine=False), nn.Softmax(1)).to(DEVICE)
+    with pytest.raises(VerificationError, match=r"running_\w+` after the call is off"):
+        compiled(layers, VERIFY)(torch.randn(8, 3, device=DEVICE))
+
+
+def test_only_the_first_call_is_checked():
+    inputs, run = replace_with(lambda x, gain: 2 * torch.sigmoid(2 * x * gain) - 1), compiled(model, VERIFY)
+    assert "aten::tanh" in ops_run(lambda: run(*inputs))
+    later = ops_run(lambda: run(*inputs))
+    assert "aten::sigmoid" in later and "aten::tanh" not in later
+
+
+@pytest.mark.parametrize(("run", "precision"), [("train", "fp32"), ("infer", "bf16")])
+@pytest.mark.parametrize("name", ["cvae", "cvit", "convt", "planar", "mlp"])
+def test_the_five_models_pass(name, run, precision):
+    task = Task(f"{name}-small", run, precision)
+    model, inputs = task.build(DEVICE)
+    spy = mock.patch.object(verifier, "disagreement", wraps=verifier.disagreement)
+    with task.settings(), torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "bf16"), spy as compare:
+        report = explain(model, *(x[:6] for x in inputs), fusion_options=VERIFY)
+    assert compare.call_count == len(report.matches) > 0
+
+
+def test_buffers_inputs_and_random_numbers_are_as_without_it():
+    layers = nn.LeakyReLU(inplace=True), nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(), nn.Linear(4, 2)
+    inputs = (torch.randn(10, 3, 6, 6),)
+    check_agrees(nn.Sequential(*layers), inputs, grad=False, options=VERIFY, dynamic=True, batches=(10, 7))
+    check_agrees(nn.Sequential(*layers[1:]), inputs, options=VERIFY)
+
+
+def test_what_the_model_computes_twice_raises_no_false_alarm():
+    def twice(x, w):
+        return torch.tanh(F.linear(x.sort().values.exp(), w[0])) @ w[0] + F.linear(x.exp(), w[1]).sin() * x.exp()
+
+    inputs = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in ((5, 4), (2, 4, 4))]
+    assert any(match.applied for match in explain(twice, *inputs, fusion_options=VERIFY).matches)
+
+
+def test_it_works_inside_a_checkpoint():
+    x, gain = replace_with(softened)
+    actual = torch.autograd.grad(checkpoint(compiled(model, VERIFY), x, gain, use_reentrant=False).sum(), x)
+    torch.testing.assert_close(actual, torch.autograd.grad(model(x, gain).sum(), x))
+
+
+def test_the_option_is_a_bool():
+    with pytest.raises(ValueError, match="'verify' must be True or False"):
+        explain(model, fusion_options={"verify": "no"})
