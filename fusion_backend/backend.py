@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import fx
@@ -10,8 +11,15 @@ from . import registry, torch_private
 from .compiler.direct import direct_call
 from .compiler.pipeline import example_tensors, is_reported, log, transform
 from .dump.folder import dumping
+from .kernel_calls import KernelCalls
 from .options import Options
+from .runtime.cache import cached, is_cached
+from .runtime.ops import watching
+from .runtime.support import warn_once
+from .runtime.toolchain import BuildError
 from .verify.verifier import Verifier
+
+_FAILED = "failed-build"  # an empty entry of the cache
 
 
 class _Backend:
@@ -40,12 +48,16 @@ class _Backend:
         with dumping(settings.dump, outcome) if settings.dump else contextlib.nullcontext():
             if outcome.rewritten is None:
                 return remainder(module, inputs)
-            module.graph = outcome.rewritten.graph
-            # A mode or an option of Inductor's may ask for more than code, such as CUDA graphs.
-            call = direct_call(module, inputs) if mode in (None, "default") and not settings.inductor else None
-            if call is None:
-                with registry.tagged_caches():
-                    call = remainder(module, inputs)
+            module.graph, kernels = outcome.rewritten.graph, KernelCalls()
+            with watching(kernels.add), _after_failed_builds():
+                # A mode or an option of Inductor's may ask for more than code, such as CUDA graphs.
+                call = direct_call(module, inputs) if mode in (None, "default") and not settings.inductor else None
+                if call is None:
+                    with registry.tagged_caches():
+                        call = remainder(module, inputs)
+            if settings.fuse == "auto" and not _builds(kernels):
+                module.graph = outcome.captured
+                return remainder(module, inputs)
             return verifier.before_first(call) if verifier else call
 
     def _remainder(self, mode: str | None, settings: Options) -> torch_private.Compiler:
@@ -58,6 +70,23 @@ class _Backend:
         """Called by `torch.compiler.reset()`. Inductor then drops its CUDA graphs."""
         while self._remainders:
             self._remainders.pop().reset()
+
+
+def _builds(kernels: KernelCalls) -> bool:
+    """Builds the kernels while the graph can still do without them."""
+    try:
+        kernels.build()
+    except BuildError as error:
+        cached(_FAILED, [registry.fingerprint()], Path.touch)
+        warn_once(f"a kernel does not build. Please report this; the option skip leaves its family out.\n{error}")
+        return False
+    return True
+
+
+def _after_failed_builds() -> contextlib.AbstractContextManager[None]:
+    """A graph from PyTorch's cache is not traced, so its kernels are not seen. That is only safe if none has failed."""
+    failed = is_cached(_FAILED, [registry.fingerprint()])
+    return torch_private.tracing_anew() if failed else contextlib.nullcontext()
 
 
 backend = _Backend()

@@ -14,8 +14,9 @@ import torch
 from . import registry
 from .runtime.cache import cache_folder
 from .runtime.launcher import build_launcher, compiler_command
-from .runtime.support import why_no_kernels
-from .runtime.toolchain import BuildError, cuda_headers
+from .runtime.plan import Gpu
+from .runtime.support import OLDEST_ARCHITECTURE
+from .runtime.toolchain import BuildError, cuda_headers, nvrtc_version
 
 _CUDA_WHEEL = "install a CUDA build of PyTorch (https://pytorch.org/get-started); it brings NVRTC and the headers"
 
@@ -29,22 +30,15 @@ def _pytorch() -> str:
 def _gpus() -> str:
     if not torch.cuda.is_available():
         raise BuildError("PyTorch sees none")
-    devices = [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
-    reasons = [why_no_kernels(device, build=False) for device in devices]
-    names = [
-        f"{x}: {torch.cuda.get_device_name(x)}, sm_{''.join(map(str, torch.cuda.get_device_capability(x)))}"
-        for x in devices
-    ]
-    text = "\n".join(f"{name} ({reason})" if reason else name for name, reason in zip(names, reasons, strict=True))
-    if all(reasons):
+    architectures = [Gpu.of(i).architecture for i in range(torch.cuda.device_count())]
+    text = "\n".join(f"cuda:{i}: {torch.cuda.get_device_name(i)}, sm_{x}" for i, x in enumerate(architectures))
+    if max(architectures) < OLDEST_ARCHITECTURE:
         raise BuildError(text)
     return text
 
 
 def _nvrtc() -> str:
-    from cuda.bindings import nvrtc
-
-    _, major, minor = nvrtc.nvrtcVersion()
+    major, minor = nvrtc_version()
     return f"{major}.{minor}, with the headers in {cuda_headers()}"
 
 

@@ -205,7 +205,7 @@ def test_a_failed_build_leaves_no_entry(tmp_path, monkeypatch):
 
     with pytest.raises(KeyboardInterrupt):
         cached("file", ["key"], fail)
-    assert cached("file", ["key"], lambda target: target.write_text("whole")).read_text() == "whole"
+    assert cached("file", ["key"], lambda target: target.write_text("whole")).content == b"whole"
 
 
 def test_the_backend_needs_no_import_and_is_not_shadowed(tmp_path):

@@ -10,6 +10,7 @@ from torch import nn
 import fusion_backend
 from fusion_backend.bench.workloads import ConditionalVAE
 from fusion_backend.compiler import pipeline, tuning
+from fusion_backend.kernel_calls import KernelCalls
 from fusion_backend.options import Options
 
 TUNE = {"max_autotune": True}
@@ -24,6 +25,7 @@ def timed(monkeypatch, tmp_path):
     """Sets the times that the candidates take. Gives the list that the ops of each timed step go to."""
     monkeypatch.setenv("FUSION_CACHE", str(tmp_path))
     monkeypatch.setattr(pipeline, "why_no_kernels", lambda device, build: "")
+    monkeypatch.setattr(KernelCalls, "build", lambda self: None)
 
     def timed(fused, inductor):
         steps = []

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from ..options import Options
 from ..report import Report
-from ..runtime.support import why_no_kernels
+from ..runtime.support import require_kernels, why_no_kernels
 from ..torch_private import is_functorch_wrapper, is_tensor_subclass, tree_leaves, uses_forward_ad
 from . import sizes
 from .choose import AnyPattern, AnySite, choose
@@ -104,6 +104,8 @@ def _search(
         if reason := options.excludes(site.pattern.family):
             return reason
         if options.fuse == "always":
+            if build:
+                require_kernels(site.device)
             return ""
         if reason := why_no_kernels(site.device, build):
             return reason

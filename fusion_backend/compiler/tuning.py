@@ -48,7 +48,7 @@ def measured_slower(site: NetworkSite, excerpt: Excerpt, options: Mapping[str, A
         *(f"{node.target} {_constants(node)}" for each in candidates for node in each.graph.nodes),
     ]
     try:
-        fused, inductor = json.loads(cached("times.json", ingredients, measure).read_text())
+        fused, inductor = json.loads(cached("times.json", ingredients, measure).content)
     except torch.OutOfMemoryError:  # the model itself may still fit
         return site.slower()
     return f"it took {fused:.1f} µs on this GPU, and Inductor {inductor:.1f} µs" if fused >= inductor else None

@@ -15,8 +15,10 @@ import torch.distributed
 from .. import torch_private as private
 from ..compiler.pipeline import Outcome
 from ..compiler.program import frames_of
+from ..kernel_calls import KernelCalls
+from ..runtime.cache import digest
+from ..runtime.nvrtc import whole_source
 from ..runtime.ops import watching
-from .kernels import KernelCalls
 from .nodes import stages
 from .page import write_index
 from .text import as_code, as_dot
@@ -38,7 +40,8 @@ def dumping(root: Path, outcome: Outcome) -> Iterator[None]:
         with watching(calls.add), private.tracing_anew():
             yield
     finally:
-        kernels = {f"kernels/{name}": source for name, source in calls.sources().items()}
+        sources = ((Path(kernel.source).stem, whole_source(kernel)) for kernel in calls.kernels())
+        kernels = {f"kernels/{name}-{digest([source])[:8]}.cu": source for name, source in sources}
         for name, source in kernels.items():
             _write(folder / name, source)
         facts = {

@@ -1,10 +1,19 @@
 """The disk cache of built files. An entry is named after everything that went into it, so none goes stale."""
 
+import functools
 import hashlib
 import os
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
+
+_CHECKSUM_BYTES = 32
+
+
+class Entry(NamedTuple):
+    path: Path  # of a file that has the content and then its checksum, which a library's loader does not mind
+    content: bytes
 
 
 def cache_folder() -> Path:
@@ -16,17 +25,52 @@ def digest(parts: Iterable[str]) -> str:
     return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:32]
 
 
-def cached(name: str, ingredients: Iterable[str], build: Callable[[Path], None]) -> Path:
-    """The file made from `ingredients`. If it is missing, `build` writes it to the path that it is given.
+def cached(name: str, ingredients: Iterable[str], build: Callable[[Path], None]) -> Entry:
+    """The file made from `ingredients`. If it is missing or damaged, `build` writes it to the path that it is given.
 
     A build happens in a fresh folder and ends with a rename. So processes that race or are killed
     need no lock, and never leave half a file.
     """
-    path = cache_folder() / f"{digest(ingredients)}-{name}"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="building-", dir=path.parent) as folder:
-            built = Path(folder) / name
-            build(built)
-            built.replace(path)
-    return path
+    file = f"{digest(ingredients)}-{name}"
+    if entry := _read(cache_folder() / file):
+        return entry
+    folder = _writable(cache_folder())
+    if entry := _read(folder / file):
+        return entry
+    with tempfile.TemporaryDirectory(prefix="building-", dir=folder) as scratch:
+        build(built := Path(scratch) / name)
+        content = built.read_bytes()
+        built.write_bytes(content + _checksum(content))
+        return Entry(built.replace(folder / file), content)
+
+
+def is_cached(name: str, ingredients: Iterable[str]) -> bool:
+    return (cache_folder() / f"{digest(ingredients)}-{name}").exists()
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
+
+
+def _read(path: Path) -> Entry | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    content, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+    return Entry(path, content) if checksum == _checksum(content) else None
+
+
+def _writable(folder: Path) -> Path:
+    """In the place of a cache that is read-only, a folder that lasts as long as the process."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return Path(_spare_folder().name)
+    return folder
+
+
+@functools.cache
+def _spare_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="fusion-backend-")

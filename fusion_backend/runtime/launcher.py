@@ -45,7 +45,8 @@ def build_launcher() -> Path:
                 f"the launcher needs a C++20 compiler (set CXX to choose one):\n{done.stdout}{done.stderr}"
             )
 
-    return cached("launcher.so", [source.read_text("utf-8"), torch.__version__, torch.version.git_version], build)
+    ingredients = [source.read_text("utf-8"), torch.__version__, torch.version.git_version]
+    return cached("launcher.so", ingredients, build).path
 
 
 @functools.cache

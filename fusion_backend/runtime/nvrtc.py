@@ -95,4 +95,4 @@ def compile_kernel(kernel: Kernel, architecture: int) -> bytes:
             nvrtc.nvrtcDestroyProgram(program)
 
     ingredients = [source, repr(headers), *flags, repr(check(*nvrtc.nvrtcVersion()))]
-    return cached(f"{path.stem}.cubin", ingredients, build).read_bytes()
+    return cached(f"{path.stem}.cubin", ingredients, build).content

@@ -19,17 +19,18 @@ _planners = torch.library.Library("fusion_plan", "FRAGMENT")
 
 # Gives the launches for a GPU and an op's arguments, with meta tensors among them.
 Planner = Callable[..., Sequence[Launch]]
-_watcher: ContextVar[Callable[[Planner, Sequence[Any]], None] | None] = ContextVar("watcher", default=None)
+_Watcher = Callable[[Planner, Sequence[Any]], None]
+_watchers: ContextVar[tuple[_Watcher, ...]] = ContextVar("watchers", default=())
 
 
 @contextlib.contextmanager
-def watching(watcher: Callable[[Planner, Sequence[Any]], None]) -> Iterator[None]:
+def watching(watcher: _Watcher) -> Iterator[None]:
     """Tells `watcher` of each call of a kernel op on fake tensors."""
-    token = _watcher.set(watcher)
+    token = _watchers.set((*_watchers.get(), watcher))
     try:
         yield
     finally:
-        _watcher.reset(token)
+        _watchers.reset(token)
 
 
 def kernel_op(
@@ -68,7 +69,7 @@ def kernel_op(
         return plan(gpu, fake(*arguments), *arguments)
 
     def watched_fake(*arguments: Any) -> Any:
-        if watcher := _watcher.get():
+        for watcher in _watchers.get():
             watcher(launches_for, arguments)
         return fake(*arguments)
 

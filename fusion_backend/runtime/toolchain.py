@@ -13,6 +13,16 @@ def source_folder() -> Path:
     return Path(str(resources.files("fusion_kernels")))
 
 
+def nvrtc_version() -> tuple[int, int]:
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:  # the bindings are missing, or the library behind them
+        raise BuildError(f"NVRTC is missing ({error}); install a CUDA build of PyTorch, which brings it") from error
+    return major, minor
+
+
 @functools.cache
 def cuda_headers() -> str:
     from cuda.pathfinder import find_nvidia_header_directory

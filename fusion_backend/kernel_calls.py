@@ -1,19 +1,21 @@
-"""Finds the kernels of a graph while it is compiled, although they are only built when they first run."""
+"""Finds the kernels of a graph while it is compiled, before any of them runs."""
 
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import torch_private as private
-from ..compiler import sizes
-from ..runtime.cache import digest
-from ..runtime.nvrtc import whole_source
-from ..runtime.ops import Planner
-from ..runtime.plan import Gpu
+from . import torch_private as private
+from .compiler import sizes
+from .runtime.nvrtc import Kernel, compile_kernel
+from .runtime.ops import Planner
+from .runtime.plan import Gpu
+
+_BUILDERS = 8
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,23 @@ class KernelCalls:
         arguments = private.tree_map(_example, arguments)
         self._calls[planner, repr(arguments)] = arguments
 
-    def sources(self) -> dict[str, str]:
-        """By file name."""
-        found = {}
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(kernel for kernel, _ in self._planned()))
+
+    def build(self) -> None:
+        """Compiles them side by side into the cache."""
+        planned = self._planned()
+        with ThreadPoolExecutor(min(_BUILDERS, len(os.sched_getaffinity(0)))) as pool:
+            for future in [pool.submit(compile_kernel, kernel, gpu.architecture) for kernel, gpu in planned]:
+                future.result()
+
+    def _planned(self) -> dict[tuple[Kernel, Gpu], None]:
+        found: dict[tuple[Kernel, Gpu], None] = {}
         with private.unset_fake_temporarily():
             for (planner, _), arguments in self._calls.items():
                 gpu = Gpu.for_reports(next(x.device for x in private.tree_leaves(arguments) if isinstance(x, _Layout)))
-                for launch in planner(gpu, *private.tree_map_only(_Layout, _Layout.on_meta, arguments)):
-                    if all(launch.grid):
-                        source = whole_source(launch.kernel)
-                        found[f"{Path(launch.kernel.source).stem}-{digest([source])[:8]}.cu"] = source
+                launches = planner(gpu, *private.tree_map_only(_Layout, _Layout.on_meta, arguments))
+                found |= {(launch.kernel, gpu): None for launch in launches if all(launch.grid)}
         return found
 
 
