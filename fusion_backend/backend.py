@@ -9,7 +9,7 @@ from torch import fx
 
 from . import registry, torch_private
 from .compiler.direct import direct_call
-from .compiler.pipeline import example_tensors, is_reported, log, transform
+from .compiler.pipeline import Outcome, example_tensors, is_reported, log, transform
 from .dump.folder import dumping
 from .kernel_calls import KernelCalls
 from .options import Options
@@ -49,7 +49,7 @@ class _Backend:
             if outcome.rewritten is None:
                 return remainder(module, inputs)
             module.graph, kernels = outcome.rewritten.graph, KernelCalls()
-            with watching(kernels.add), _after_failed_builds():
+            with watching(kernels.add), _cache_policy(outcome):
                 # A mode or an option of Inductor's may ask for more than code, such as CUDA graphs.
                 call = direct_call(module, inputs) if mode in (None, "default") and not settings.inductor else None
                 if call is None:
@@ -83,10 +83,14 @@ def _builds(kernels: KernelCalls) -> bool:
     return True
 
 
-def _after_failed_builds() -> contextlib.AbstractContextManager[None]:
-    """A graph from PyTorch's cache is not traced, so its kernels are not seen. That is only safe if none has failed."""
+def _cache_policy(outcome: Outcome) -> contextlib.AbstractContextManager[None]:
+    """A graph from AOTAutograd's cache is not traced.
+
+    That hides a change in the code behind an outside pattern's ops, and the kernels, which matters once one has failed.
+    """
+    outside = outcome.findings and not all(registry.is_built_in(site.pattern) for site in outcome.findings.applied)
     failed = is_cached(_FAILED, [registry.fingerprint()])
-    return torch_private.tracing_anew() if failed else contextlib.nullcontext()
+    return torch_private.tracing_anew() if outside or failed else contextlib.nullcontext()
 
 
 backend = _Backend()

@@ -69,7 +69,11 @@ def _explain(arguments: argparse.Namespace) -> None:
         report = explain(model, *inputs, fusion_options=options)
     print(report)
     if arguments.verify:
-        print(f"\nReplacements that were run and agree: {sum(match.applied for match in report.matches)}")
+        count = sum(match.applied for match in report.matches)
+        print(
+            f"\nReplacements that were run and agree: {count}"
+            + "; --fuse always runs all" * (count < len(report.matches))
+        )
     if arguments.dump and report.graphs:
         print(f"\nThe graphs are in {arguments.dump / 'index.html'}")
 
@@ -98,8 +102,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"--json: there is no folder {arguments.json.parent}")
     if arguments.command == "bench" and not torch.cuda.is_available():
         parser.exit(1, "fusion-backend bench needs an NVIDIA GPU; `fusion-backend demo` runs without one.\n")
-    if arguments.command == "explain" and arguments.dump and arguments.dump.is_file():
-        parser.error(f"--dump: {arguments.dump} is a file, and not a folder")
+    if arguments.command == "explain" and arguments.dump:
+        for file in filter(Path.is_file, (arguments.dump, *arguments.dump.parents)):
+            parser.error(f"--dump: {file} is a file, and not a folder")
     try:
         match arguments.command:
             case "demo":

@@ -70,7 +70,11 @@ _PARTS: dict[str, tuple[Callable[[], object], str, tuple[str, ...]]] = {
     "Compiler": (_compiler, "install g++ 10 or newer, or set CXX to a C++20 compiler", ()),
     "Cache": (_cache, "set FUSION_CACHE to a folder that you can write to", ()),
     "Launcher": (build_launcher, "set CXX to a C++20 compiler", ("PyTorch", "NVRTC", "Compiler", "Cache")),
-    "Patterns": (lambda: ", ".join(registry.families()), "mend or uninstall the package that the error names", ()),
+    "Patterns": (
+        lambda: ", ".join(registry.families()),
+        "reinstall or remove the package that has this entry point",
+        (),
+    ),
 }
 
 

@@ -72,8 +72,8 @@ def _folder(value: Any) -> Path | None:
     if not isinstance(value, str | os.PathLike) or value == "":
         raise ValueError(f"option 'dump' must be the path of a folder, not {value!r}")
     folder = Path(value).expanduser().absolute()
-    if folder.is_file():
-        raise ValueError(f"cannot dump into {folder}: it is a file, and not a folder")
+    for file in filter(Path.is_file, (folder, *folder.parents)):
+        raise ValueError(f"cannot dump into {folder}: {file} is a file, and not a folder")
     return folder
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-import uuid
+from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
 from importlib import metadata
 from pathlib import Path
@@ -19,17 +19,25 @@ from .runtime.toolchain import source_folder
 _BUILT_IN_FAMILIES = ("linear", "vae", "conv_norm", "attention", "planar_flow")
 
 _Kind = TypeVar("_Kind", bound=AnyPattern)
-_registered: dict[tuple[str, str, str], AnyPattern] = {}
+_registered: dict[Hashable, AnyPattern] = {}
 
 
 def register(pattern: _Kind) -> _Kind:
     """Has all later compilations look for the pattern. Running its definition again replaces it."""
     if not isinstance(pattern, AnyPattern):
         raise TypeError(f"only a pattern can be registered, and {pattern!r} is none")
-    code = _code_of(pattern)
-    _registered[pattern.family, code.__module__, getattr(code, "__qualname__", "")] = pattern
-    fingerprint.cache_clear()
+    add(pattern, [_code_of(pattern)])
     return pattern
+
+
+def add(pattern: AnyPattern, functions: Iterable[Any], detail: str = "") -> None:
+    """It takes the place of one of its family with the same detail and with functions of the same names."""
+
+    def name(function: Any) -> Hashable:
+        own = getattr(function, "__qualname__", repr(function))
+        return getattr(function, "__module__", ""), function.__code__ if own.endswith("<lambda>") else own
+
+    _registered[pattern.family, detail, *map(name, functions)] = pattern
 
 
 def patterns() -> tuple[AnyPattern, ...]:
@@ -41,14 +49,23 @@ def patterns() -> tuple[AnyPattern, ...]:
 def _installed() -> list[AnyPattern]:
     found = []
     for entry in sorted(metadata.entry_points(group="fusion_backend.patterns"), key=lambda entry: entry.name):
-        found.append(entry.load())
+        try:
+            found.append(entry.load())
+        except Exception as error:
+            raise ImportError(
+                f"the pattern of the entry point {entry.name} = {entry.value} fails: {error!r}"
+            ) from error
         if not isinstance(found[-1], AnyPattern):
             raise TypeError(f"the entry point {entry.name} = {entry.value} does not name a pattern")
     return found
 
 
 def _code_of(pattern: AnyPattern) -> Any:
-    return inspect.unwrap(pattern.read if isinstance(pattern, ReaderPattern) else pattern.rewrite)
+    return pattern.read if isinstance(pattern, ReaderPattern) else pattern.rewrite
+
+
+def is_built_in(pattern: AnyPattern) -> bool:
+    return str(getattr(_code_of(pattern), "__module__", "")).startswith("fusion_patterns.")
 
 
 def families() -> list[str]:
@@ -57,13 +74,10 @@ def families() -> list[str]:
 
 @functools.cache
 def fingerprint() -> str:
-    """Changes with the code behind the ops, such as a backward formula, which PyTorch's caches do not see."""
+    """Changes with the code behind our ops, such as a backward formula, which PyTorch's caches do not see."""
     files = {*Path(__file__).parent.rglob("*.py"), *source_folder().rglob("*.cu*")}
-    for pattern in patterns():
-        file = Path(getattr(inspect.getmodule(_code_of(pattern)), "__file__", ""))
-        if not file.is_file():  # it was typed in, and may differ from any that the caches know
-            return uuid.uuid4().hex
-        files.update(file.parent.glob("*.py"))
+    for pattern in filter(is_built_in, _installed()):
+        files.update(Path(inspect.getfile(_code_of(pattern))).parent.glob("*.py"))
     return digest(path.read_bytes().hex() for path in sorted(files))
 
 

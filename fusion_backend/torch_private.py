@@ -10,6 +10,7 @@ from torch._C import FunctionSchema
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.registry import lookup_backend
+from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.utils import (
     _disable_saved_tensors_hooks_during_tracing,
     graph_break_reasons,
@@ -32,6 +33,7 @@ __all__ = [
     "FakeTensorMode",
     "OpOverload",
     "OpOverloadPacket",
+    "RestartAnalysis",
     "TorchDispatchMode",
     "get_decompositions",
     "graph_break_reasons",
@@ -64,6 +66,11 @@ def inside_functorch_transform() -> bool:
 
 def is_functorch_wrapper(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """The number of writes to it."""
+    return tensor._version
 
 
 def untracked_view(tensor: torch.Tensor) -> torch.Tensor:

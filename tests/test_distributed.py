@@ -15,10 +15,21 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 
+class Model(torch.nn.Module):
+    """Under DDP, Dynamo compiles nothing of a model that has only PyTorch's own code, such as a bare Sequential."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *inputs):
+        return self.inner(*inputs)
+
+
 def check_rank(name, wrapper):
     eager, inputs = tiny(name)
     inputs = [x.chunk(dist.get_world_size())[dist.get_rank()].to(DEVICE) for x in inputs]
-    model = copy.deepcopy(eager.to(DEVICE))
+    model = Model(copy.deepcopy(eager.to(DEVICE)))
     if wrapper == "DDP":
         run = compiled(DistributedDataParallel(model))
     else:

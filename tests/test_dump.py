@@ -133,7 +133,9 @@ def test_a_modules_name_stays_text(name, tmp_path):
         assert all(re.fullmatch(statement, x) for x in (graph / f"{stage}.dot").read_text("utf-8").splitlines()[2:-1])
 
 
-@pytest.mark.parametrize(("value", "message"), [(True, "must be the path of a folder"), (__file__, "it is a file")])
+@pytest.mark.parametrize(
+    ("value", "message"), [(True, "must be the path of a folder"), (__file__, "is a file, and not a folder")]
+)
 def test_a_bad_folder_is_named(value, message):
     with pytest.raises(ValueError, match=message):
         explain(torch.sin, torch.ones(2), fusion_options={"dump": value})

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ALWAYS, DEVICE, check_agrees, forward_ops, needs_cuda_build, report_on
+from support import ALWAYS, DEVICE, check_agrees, compiled, forward_ops, needs_cuda_build, ops_run, report_on
 from torch import nn
 
 from fusion_backend import explain, registry
@@ -211,12 +211,79 @@ def test_what_a_function_may_use(function, axes, model, shapes):
     assert sum(match.applied for match in assert_fuses(function.__name__, model, *inputs).matches) == 1
 
 
-def test_a_replacement_without_a_derivative_serves_inference_alone():
-    replaces(cooled, ROWS)(lambda x, temperature: cooled(x, temperature).detach())
+@torch.library.custom_op("outside::cooled", mutates_args=())
+def cooled_op(x: torch.Tensor, temperature: float) -> torch.Tensor:
+    return cooled(x, temperature)
+
+
+cooled_op.register_fake(lambda x, temperature: torch.empty_like(x))
+LIBRARY = torch.library.Library("outside", "FRAGMENT")
+LIBRARY.define("bare(Tensor x, float temperature) -> Tensor")
+LIBRARY.impl("bare", lambda x, temperature: cooled(x.detach(), temperature), "CompositeExplicitAutograd")
+
+
+@pytest.mark.parametrize("op", [cooled_op, torch.ops.outside.bare], ids=["custom_op", "Library"])
+def test_an_op_without_a_derivative_serves_inference_alone(op):
+    replaces(cooled, ROWS)(op)
     x = torch.randn(4, 6, device=DEVICE)
     assert_fuses("cooled", lambda x: cooled(x, 2), x)
-    with pytest.raises(AssertionError, match="the replacement has no derivative"):
+    with pytest.raises(AssertionError, match="has no derivative for x"):
         assert_fuses("cooled", lambda x: cooled(x, 2), x.requires_grad_())
+
+
+def test_an_autograd_function_keeps_its_backward_and_no_cache_keeps_an_old_one():
+    class Cooled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, temperature):
+            return cooled_op(x, temperature) * torch.tensor(1.0)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return factor * gradient, None
+
+    replaces(cooled, ROWS)(Cooled.apply)
+    for factor in (3, 5):
+        x = torch.randn(4, 6, device=DEVICE, requires_grad=True)
+        compiled(lambda x: cooled(x, 2), {"fuse": "always"})(x).sum().backward()
+        assert x.grad.unique().tolist() == [factor]
+
+
+@pytest.mark.parametrize("norm", [upcast, lambda x, g: F.rms_norm(x, g.shape, g)], ids=["written out", "built in"])
+def test_a_function_without_casts_gets_float32_where_the_model_has_it(norm):
+    def naive(x, gain, eps):
+        return x * torch.rsqrt(mean_square(x) + eps) * gain
+
+    replaces(naive, {**ROWS, "gain": "width"})(naive)
+    x = torch.tensor([[300, 1, 2, 3], [1e-3, 0, 0, 0]], dtype=torch.float16, device=DEVICE)
+    assert_fuses("naive", Norm(norm, 4).to(x), x)
+
+
+def test_a_mean_over_a_dynamic_axis():
+    def error(x, y):
+        return (x - y).square().mean()
+
+    replaces(error, {"x": "elements", "y": "elements"})(lambda x, y: torch.dist(x, y) ** 2 / x.shape[0])
+    run = compiled(F.mse_loss, dynamic=True)
+    for rows in (5, 7):
+        x, y = torch.randn(rows, 3, device=DEVICE), torch.randn(rows, 3, device=DEVICE)
+        torch.testing.assert_close(run(x, y), F.mse_loss(x, y))
+    assert "aten::dist" in ops_run(lambda: run(x, y))
+
+
+def test_a_whole_number_arrives_as_one():
+    def scaled(x, times: int):
+        return x.sin() * times
+
+    replaces(scaled, ROWS)(lambda x, times: sum(x.sin() for _ in range(times)))
+    x = torch.randn(4, 6, device=DEVICE)
+    assert_fuses("scaled", lambda x: scaled(x, 3), x)
+    assert "has to be whole" in explain(lambda x: scaled(x, 2.5), x).misses[0].reason
+
+
+def test_a_replacement_may_not_write_to_its_arguments():
+    replaces(cooled, ROWS)(lambda x, temperature: x.div_(temperature).softmax(-1))
+    with pytest.raises(RuntimeError, match="writes to x"):
+        explain(lambda x: cooled(x, 2), torch.randn(4, 6))
 
 
 def test_a_check_of_a_dynamic_size_holds_for_later_calls():
@@ -230,8 +297,10 @@ def test_a_check_of_a_dynamic_size_holds_for_later_calls():
 
 
 def test_defining_a_pattern_again_replaces_it():
+    replaces(cooled, {"x": "rows width"}, check=lambda *_: "other axes", family="mine")(cooled)
     for reason in ("first", "second"):
         replaces(cooled, ROWS, check=lambda *_, reason=reason: reason, family="mine")(cooled)
+    assert registry.families().count("mine") == 1 and len(registry._registered) == 2
     report = explain(lambda x: cooled(x, 2), torch.randn(4, 6))
     assert [(miss.family, miss.reason) for miss in report.misses] == [("mine", "second")]
 
@@ -250,6 +319,9 @@ def test_a_replacement_of_the_wrong_shape_is_named():
         (lambda x: x.flatten().exp(), ROWS, "merges or repeats an axis"),
         (lambda x: x / x.shape[1] ** 0.5, ROWS, "Python arithmetic on a size"),
         (lambda x, eps: x.exp(), ROWS, "does not depend on eps"),
+        (lambda x: x + torch.finfo(x.dtype).eps, ROWS, "a size, a dtype"),
+        (lambda x, p: x.tanh() * p if p < 1 else x * p, ROWS, "may not branch"),
+        (lambda x, *, p: x * p, ROWS, "only have positional"),
         (lambda x: x.T, ROWS, "only a view"),
         (lambda x: x.exp().sum(), ROWS, "one name may stand for both"),
         (lambda x: x.exp(), {"x": "rows?"}, "none optional"),

@@ -36,8 +36,8 @@ def replace_with(replacement):
 @pytest.mark.parametrize(
     ("replacement", "message"),
     [
-        (lambda x, gain: softened(x, gain) + 0.002, r"the result `tanh\w*` is off by up to 0.002\."),
-        (lambda x, gain: softened(x, gain.detach()), "the gradient of `l_gain_` is off by up to"),
+        (lambda x, gain: softened(x, gain) + 0.002, r"the result `tanh\w*` is off by up to 0.002,"),
+        (lambda x, gain: softened(x, gain.detach() + 0 * gain), "the gradient of `l_gain_` is off by up to"),
         (lambda x, gain: softened(x + 0.01 * (x - x.detach()), gain), r"the gradient of `log\w*` is off"),
         (lambda x, gain: softened(x, gain) + 0 * x.sqrt(), "35 values that are NaN or infinite"),
     ],
@@ -54,8 +54,33 @@ def test_a_wrong_pattern_is_caught_with_its_family_line_and_error(replacement, m
 def test_the_inputs_are_the_real_ones():
     x, gain = replace_with(lambda x, gain: softened(x.nan_to_num(), gain))
     compiled(model, VERIFY)(x, gain)
-    with pytest.raises(VerificationError, match="35 finite values where the model's are NaN"):
+    with pytest.raises(VerificationError, match="35 other values where the model's are NaN"):
         compiled(model, VERIFY)(-x, gain)
+
+
+@pytest.mark.parametrize(
+    ("fill", "dtype", "spoil"),
+    [
+        (-1e9, torch.float32, lambda y: y.where(y < 0, y * 1.01)),
+        (-torch.inf, torch.float32, lambda y: y.abs()),
+        (-torch.inf, torch.bfloat16, lambda y: y.nan_to_num(neginf=0)),
+        (0.0, torch.bfloat16, lambda y: F.pad(y[:-1], (0, 0, 0, 1))),
+    ],
+    ids=["beside a mask", "an infinity's sign", "a lost infinity", "the last row"],
+)
+def test_an_error_is_not_hidden_by_the_other_values(fill, dtype, spoil):
+    def masked(x):
+        return torch.where(x > 0, 2 * x, fill)
+
+    replaces(masked, {"x": "rows width"})(lambda x: spoil(masked(x)))
+    with pytest.raises(VerificationError):
+        explain(masked, torch.randn(1024, 16, dtype=dtype, device=DEVICE), fusion_options=VERIFY)
+
+
+def test_autocast_does_not_lower_the_bar_for_float32():
+    inputs = replace_with(lambda x, gain: 1.02 * softened(x, gain))
+    with torch.autocast(DEVICE, torch.bfloat16), pytest.raises(VerificationError):
+        explain(model, *inputs, fusion_options=VERIFY)
 
 
 def test_explain_verifies_too():

@@ -1,6 +1,7 @@
 """A user's model, named on the command line as `file.py:factory`."""
 
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,6 +36,10 @@ def load_factory(name: str) -> Callable[[], Any]:
     factory: Callable[[], Any] | None = getattr(sys.modules[module_name], function, None)
     if not callable(factory):
         raise FactoryError(f"{file} has no function {function!r}")
+    try:
+        inspect.signature(factory).bind()
+    except TypeError as error:
+        raise FactoryError(f"{name} is called without arguments, and is {error}") from None
     return factory
 
 

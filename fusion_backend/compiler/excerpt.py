@@ -63,6 +63,11 @@ class Excerpt:
         tensors = filter(None, map(self._program.tensor, self.inputs))
         return [replace(x, shape=numbers(x.shape), strides=numbers(x.strides)) for x in tensors]
 
+    def dtypes(self) -> set[torch.dtype]:
+        """Of all that the model's nodes read and compute."""
+        values = private.tree_leaves([self._program.facts[node] for node in (*self.inputs, *self._inner)])
+        return {x.dtype for x in values if isinstance(x, TensorFacts)}
+
     def is_differentiated(self, output: fx.Node) -> bool:
         """Whether the model may send a gradient to this output. If it does not, the replacement need not take one."""
         term = self._term(output)

@@ -93,6 +93,10 @@ class Constant(Form):
         self.name = name
 
 
+class Count(Constant):
+    """A number, or a size that may be symbolic."""
+
+
 class Apply(Form):
     def __init__(self, function: str, *operands: Form | float) -> None:
         self.function = function

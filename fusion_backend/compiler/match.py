@@ -63,7 +63,7 @@ class Match:
     def dtypes(self) -> set[torch.dtype]:
         """The floating dtypes of the tensors, and of everything that the model computes from them."""
         terms = [*self._inner, *(x.term for step in self._steps for x in step.inputs.values())]
-        return {term.dtype for term in terms if term.dtype.is_floating_point}
+        return {term.dtype for term in terms if term.dtype.is_floating_point and term.op != "size"}
 
     @property
     def requires_grad(self) -> bool:
@@ -96,7 +96,7 @@ class Match:
     def constant(self, name: str) -> float:
         value = self._steps[0].binding.values[name]
         assert value is not None
-        return float(value.term.detail)
+        return value.term.summed[0] if value.term.op == "size" else float(value.term.detail)  # type: ignore[return-value]
 
     def expression(self, name: str) -> Expression:
         return self._steps[0].binding.expressions[name]

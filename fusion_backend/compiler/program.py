@@ -97,7 +97,11 @@ def aten_name(target: Any) -> str:
 def source_of(node: fx.Node) -> str:
     """The user's `file:line`. A model that is only made of PyTorch's own modules has none, and the module is named."""
     frames, module = [(file, line) for file, line, _ in frames_of(node)], module_of(node)
-    return f"module {module}" if module and not frames else user_frame(frames)
+    return (
+        f"module {module}"
+        if module and all(Path(file).is_relative_to(_TORCH) for file, _ in frames)
+        else user_frame(frames)
+    )
 
 
 def module_of(node: fx.Node) -> str:

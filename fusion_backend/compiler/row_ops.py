@@ -13,7 +13,7 @@ import torch
 
 from . import sizes
 from .terms import Indexed, Terms
-from .vocabulary import Call, Value, apply_function, averaged, pointwise, reshaped, rule
+from .vocabulary import ROUNDINGS, Call, Value, apply_function, averaged, pointwise, reshaped, rule
 
 aten = torch.ops.aten
 
@@ -46,15 +46,18 @@ def _layer_norm(terms: Terms, call: Call) -> Indexed | None:
 
 @rule("rms_norm")
 def _rms_norm(terms: Terms, call: Call) -> Indexed | None:
+    """Half precision is computed in float32, and has that one's default eps."""
     x, shape, gain, eps = call.arguments
-    dtype = call.result.dtype
-    # Without an eps, that of a half-precision tensor differs between releases and devices.
-    if not (over := _real(x, range(-len(shape), 0))) or (eps is None and dtype.itemsize < 4):
+    if not (over := _real(x, range(-len(shape), 0))):
         return None
+    dtype = torch.promote_types(call.result.dtype, torch.float32)
     apply = functools.partial(apply_function, terms, dtype)
     mean = averaged(terms, terms.sum(apply("mul", x, x), over, dtype), math.prod(shape), dtype)
     y = apply("mul", x, apply("rsqrt", apply("add", mean, torch.finfo(dtype).eps if eps is None else eps)))
-    return apply("mul", y, gain) if gain else y
+    y = apply("mul", y, gain) if gain else y
+    return (
+        y if dtype == call.result.dtype else apply_function(terms, call.result.dtype, ROUNDINGS[call.result.dtype], y)
+    )
 
 
 @rule("amax max")

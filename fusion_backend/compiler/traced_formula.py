@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import sympy
 import torch
@@ -12,39 +12,63 @@ from .. import torch_private as private
 from ..expression.functions import FUNCTIONS
 from .effects import Schedule
 from .expand import expand
-from .formula import Along, Apply, Capture, Constant, Form, Formula, Group, Literal, Sum
+from .formula import Along, Apply, Capture, Constant, Count, Form, Formula, Group, Literal, Sum
 from .functionalise import functionalise
 from .lift import lift
 from .program import op_name
 from .terms import Indexed
 
 _MOST_PARTS = 6  # of a group, whose ways to fit grow exponentially
+_DTYPES = (torch.float32, torch.bfloat16)  # of the two traces, whose sizes and numbers differ too
 
 
 class TracedFormula(Formula):
     """The function's parameters without axes are numbers. Those, and each axis's size, are constants of the formula."""
 
     def __init__(self, function: Callable[..., Any], axes: Mapping[str, str]) -> None:
-        self.parameters = list(inspect.signature(function).parameters)
+        declared = inspect.signature(function).parameters
+        self.parameters = list(declared)
+        if any(x.kind not in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD) for x in declared.values()):
+            raise TypeError(f"{function.__name__} may only have positional parameters")
         if not axes or not axes.keys() <= set(self.parameters):
             raise TypeError(f"{function.__name__} takes {self.parameters}, but axes are given for {list(axes)}")
         for name, text in axes.items():
             if "?" in text or len(set(text.split())) < len(text.split()):
                 raise ValueError(f"the axes of {name} must be different names, and none optional, not {text!r}")
         axes = {name: axes[name] for name in self.parameters if name in axes}
-        first, second = (_Trace(function, self.parameters, axes, trial) for trial in (0, 1))
+        first, second = (_Trace(function, self.parameters, axes, trial) for trial in range(len(_DTYPES)))
         super().__init__(first.read, axes)
         second.read(**self.inputs)
-        if first.literals != second.literals:
+        if set(first.literals) - {0, 1} != set(second.literals) - {0, 1}:
             raise ValueError(
-                f"{function.__name__} does Python arithmetic on a size or on one of its numbers, which cannot be"
-                " recognised in a model. Make the result a parameter, and check it."
+                f"{function.__name__} does Python arithmetic on a size, a dtype or one of its numbers, which cannot"
+                " be recognised in a model. Make the result a parameter, and check it."
             )
+        if unused := [name for name in self.parameters if name not in self.outputs[self.main].form.names]:
+            raise ValueError(f"the first result of {function.__name__} does not depend on {', '.join(unused)}")
         used = frozenset().union(*(output.form.names for output in self.outputs.values()))
-        if unused := [name for name in self.parameters if name not in used]:
-            raise ValueError(f"the result of {function.__name__} does not depend on {', '.join(unused)}")
+        self.integers = [name for name, x in declared.items() if name not in axes and x.annotation in (int, "int")]
+        self.differentiated = {name for output in self.outputs.values() for name in _differentiated(output.form)}
+        self.widens = second.widens  # whether it casts half precision to float32
         self.units = first.units  # for each result, the dims of size 1 that the function gives it
         self.sizes = {name: role for role in first.size if (name := _size_name(role)) in used}
+
+
+def _differentiated(form: Form) -> set[str]:
+    if isinstance(form, Capture):
+        return {form.name}
+    stops = isinstance(form, Apply) and (form.function == "detach" or FUNCTIONS[form.function].boolean)
+    return set() if stops else set().union(*map(_differentiated, form.parts))
+
+
+class _Number(float):
+    """A trace would hold only for one side of a comparison."""
+
+    def _compared(self, *_: Any) -> NoReturn:
+        raise ValueError("a function may not branch on one of its numbers; write one for each case, with a check")
+
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __bool__ = _compared
+    __hash__ = float.__hash__
 
 
 def _size_name(role: str) -> str:
@@ -62,24 +86,25 @@ class _Trace:
         roles = dict.fromkeys(role for each in self._roles.values() for role in each)
         self.size = {role: int(sympy.prime(200 + 100 * trial + i)) for i, role in enumerate(roles)}
         numbers = {name: 0.1 + 0.3 * trial + i / 97 for i, name in enumerate(parameters) if name not in axes}
-        self._constants = {float(size): Constant(_size_name(role)) for role, size in self.size.items()}
+        self._constants: dict[float, Form] = {float(size): Count(_size_name(role)) for role, size in self.size.items()}
         self._constants |= {number: Constant(name) for name, number in numbers.items()}
 
         def call(*tensors: Tensor) -> list[Tensor]:
-            given = numbers | dict(zip(axes, tensors, strict=True))
+            given = {name: _Number(x) for name, x in numbers.items()} | dict(zip(axes, tensors, strict=True))
             result = function(*(given[name] for name in parameters))
             return private.tree_leaves(result)
 
         with private.separate_compilation(), torch.autocast("cpu", enabled=False):
             with private.faking(private.fake_mode_like([])):
                 shapes = [[self.size[role] for role in each] for each in self._roles.values()]
-                tensors = [torch.empty(shape, dtype=torch.float32, device="cpu") for shape in shapes]
+                tensors = [torch.empty(shape, dtype=_DTYPES[trial], device="cpu") for shape in shapes]
                 graph = private.trace(call, tensors)
             if graph.find_nodes(op="get_attr", sort=False):
                 raise ValueError(f"{self._name} uses a tensor that is none of its parameters")
             for node in graph.nodes:
                 node.meta["example_value"] = node.meta.get("val")
             self._program = expand(fx.GraphModule({}, graph), tensors)
+        self.widens = any(x and x.dtype == torch.float32 for x in map(self._program.tensor, self._program.graph.nodes))
         functionalise(self._program)
         self._terms = lift(self._program, Schedule(self._program))
 

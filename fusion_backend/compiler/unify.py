@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from ..expression.functions import COMMUTATIVE, FUNCTIONS
 from ..expression.program import Builder, Expression, Operand
 from . import sizes
 from .axes import Axis
-from .formula import Along, Apply, Capture, Constant, Either, Form, Free, Group, Literal, Sum
+from .formula import Along, Apply, Capture, Constant, Count, Either, Form, Free, Group, Literal, Sum
 from .program import describe
 from .terms import Indexed, Term, Terms
 from .vocabulary import ROUNDINGS
@@ -54,6 +56,8 @@ class Unifier:
             case Capture():
                 if _can_capture(form, x, binding):
                     yield _fitted(form, binding).with_values({form.name: x})
+            case Count() if x.term.op == "size" and isinstance(x.term.summed[0], torch.SymInt):
+                yield _fitted(form, binding).with_values({form.name: x})
             case Constant() | Literal() if x.term.op != "const":
                 self._fail(binding, f"it needs a number where the model has {describe(x.term.node)}")
             case Constant():

@@ -123,6 +123,8 @@ class Writer:
             return results
 
         trace = private.trace(traced, [*map(self.old.facts.get, known), *(x.stand_in() for _, x in sources)])
+        if trace.find_nodes(op="get_attr", sort=False):
+            raise ValueError("a pattern's rewrite has a constant tensor; use numbers, or make it inside a composite_op")
         nodes = [*(self._copies[node] for node in known), *(node for node, _ in sources)]
         given = dict(zip(trace.find_nodes(op="placeholder"), nodes, strict=True))
         for node in trace.nodes:

@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch.distributed
@@ -17,9 +17,9 @@ from ..compiler.pipeline import Outcome
 from ..compiler.program import frames_of
 from ..kernel_calls import KernelCalls
 from ..runtime.cache import digest
-from ..runtime.nvrtc import whole_source
+from ..runtime.nvrtc import Kernel, whole_source
 from ..runtime.ops import watching
-from .nodes import stages
+from .nodes import Node, stages
 from .page import write_index
 from .text import as_code, as_dot
 
@@ -29,35 +29,41 @@ VERSION = 1
 @contextlib.contextmanager
 def dumping(root: Path, outcome: Outcome) -> Iterator[None]:
     """Dumps the graph, with the kernels that are traced meanwhile. It does so even if the compilation fails."""
-    report, graphs, calls = outcome.report, stages(outcome), KernelCalls()
-    function = next((frames[0][2] for frames in map(frames_of, outcome.captured.nodes) if frames), "graph")
-    folder = _new_folder(root, function)
-    for stage, nodes in graphs.items():
-        _write(folder / f"{stage}.py", as_code(nodes, report))
-        _write(folder / f"{stage}.dot", as_dot(nodes, report))
-    _write(folder / "nodes.json", json.dumps(graphs, default=vars))
+    graphs, calls, restarts = stages(outcome), KernelCalls(), False
     try:
         with watching(calls.add), private.tracing_anew():
             yield
+    except private.RestartAnalysis:  # Dynamo drops this graph, and captures it again with some numbers fixed
+        restarts = True
+        raise
     finally:
-        sources = ((Path(kernel.source).stem, whole_source(kernel)) for kernel in calls.kernels())
-        kernels = {f"kernels/{name}-{digest([source])[:8]}.cu": source for name, source in sources}
-        for name, source in kernels.items():
-            _write(folder / name, source)
-        facts = {
-            "version": VERSION,
-            "function": function,
-            "compile_id": private.compile_id(),
-            "rank": _rank(),
-            "process": os.getpid(),
-            "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
-            **{
-                k: v for k, v in dataclasses.asdict(report).items() if k in ("matches", "misses", "skipped", "coverage")
-            },
-            "kernels": list(kernels),
-        }
-        _write(folder / "report.json", json.dumps(facts, indent=2))  # last, since it makes the page list the folder
-        write_index(root)
+        if not restarts:
+            _write_graph(root, outcome, graphs, calls.kernels())
+            write_index(root)
+
+
+def _write_graph(root: Path, outcome: Outcome, graphs: Mapping[str, list[Node]], kernels: Iterable[Kernel]) -> None:
+    function = next((frames[0][2] for frames in map(frames_of, outcome.captured.nodes) if frames), "graph")
+    folder, report = _new_folder(root, function), dataclasses.asdict(outcome.report)
+    for stage, nodes in graphs.items():
+        _write(folder / f"{stage}.py", as_code(nodes, outcome.report))
+        _write(folder / f"{stage}.dot", as_dot(nodes, outcome.report))
+    _write(folder / "nodes.json", json.dumps(graphs, default=vars))
+    sources = ((Path(kernel.source).stem, whole_source(kernel)) for kernel in kernels)
+    files = {f"kernels/{name}-{digest([source])[:8]}.cu": source for name, source in sources}
+    for name, source in files.items():
+        _write(folder / name, source)
+    facts = {
+        "version": VERSION,
+        "function": function,
+        "compile_id": private.compile_id(),
+        "rank": _rank(),
+        "process": os.getpid(),
+        "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+        **{key: report[key] for key in ("matches", "misses", "skipped", "coverage")},
+        "kernels": list(files),
+    }
+    _write(folder / "report.json", json.dumps(facts, indent=2))  # last, since it makes the page list the folder
 
 
 def _new_folder(root: Path, function: str) -> Path:

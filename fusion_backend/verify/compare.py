@@ -28,6 +28,7 @@ class Trial:
     outputs: Sequence[str]
     tracked: Sequence[bool]  # for each input, whether it gets a gradient
     differentiated: Sequence[bool]  # for each output, whether it is given one
+    dtypes: set[torch.dtype]
     device: torch.device
 
 
@@ -35,28 +36,38 @@ def disagreement(trial: Trial, inputs: Sequence[Any]) -> str:
     """The first output, written input or gradient that is off, with the size of the error, or ""."""
     expected = _results(trial, trial.original, inputs)
     actual = _results(trial, trial.rewritten, inputs)
-    rounding = _rounding(trial, [*inputs, *expected.values()])
-    moved = dict.fromkeys(expected, 0.0)
+    rounding, moved = _rounding(trial), {name: torch.zeros_like(x, dtype=torch.float64) for name, x in expected.items()}
     for each in _moved_inputs(inputs, rounding, trial.device):
         for name, value in _results(trial, trial.original, each).items():
-            moved[name] = max(moved.get(name, 0.0), _norm(value - expected.get(name, value)))
+            moved[name] = moved[name].maximum(_finite(value.double() - expected[name].double()).abs())
 
     for name, true in expected.items():
-        got, finite = actual[name], true.isfinite()
-        if (got.shape, got.dtype) != (true.shape, true.dtype):
-            return f"{name} is {got.dtype} {list(got.shape)}, and should be {true.dtype} {list(true.shape)}"
-        if count := int((finite & ~got.isfinite()).sum()):
-            return f"{name} has {count} values that are NaN or infinite, where the model's are finite"
-        # Half precision may overflow in the model alone, and whether a NaN reaches a gradient depends on the algebra.
-        strict = name.startswith("the result") and rounding < _TF32_ROUNDING
-        if strict and (count := int((~finite & got.isfinite()).sum())):
-            return f"{name} has {count} finite values where the model's are NaN or infinite"
-        difference, size = got.double() - true.double(), _norm(true)
-        error, allowed = _norm(difference), _FACTOR * max(moved[name], rounding * size)
-        if error > allowed:
+        # float16 may overflow in the model alone, and whether a NaN reaches a gradient depends on the algebra.
+        strict = name.startswith("the result") and torch.float16 not in trial.dtypes
+        if problem := _special_values(actual[name], true, strict) or _error(actual[name], true, moved[name], rounding):
+            return f"{name} {problem}"
+    return ""
+
+
+def _special_values(got: Tensor, true: Tensor, strict: bool) -> str:
+    if (got.shape, got.dtype) != (true.shape, true.dtype):
+        return f"is {got.dtype} {list(got.shape)}, and should be {true.dtype} {list(true.shape)}"
+    if count := int((true.isfinite() & ~got.isfinite()).sum()):
+        return f"has {count} values that are NaN or infinite, where the model's are finite"
+    if strict and (count := int(((true.isnan() & got.isfinite()) | (true.isinf() & (got != true))).sum())):
+        return f"has {count} other values where the model's are NaN or infinite"
+    return ""
+
+
+def _error(got: Tensor, true: Tensor, moved: Tensor, rounding: float) -> str:
+    """Equal values are left out, so that a large constant such as a mask's hides nothing."""
+    differs = true.isfinite() & (got != true)
+    got, true, moved = (x[differs].double() for x in (got, true, moved))
+    for order, measure in ((torch.inf, "up to"), (2, "a norm of")) if len(true) else ():
+        error, size, shift = (float(torch.linalg.vector_norm(x, order)) for x in (got - true, true, moved))
+        if error > (allowed := _FACTOR * max(shift, rounding * size)):
             return (
-                f"{name} is off by up to {float(_finite(difference).abs().max()):.3g}. The error's norm is {error:.3g}"
-                f" against {size:.3g} for the values, and rounding explains {allowed:.3g}"
+                f"is off by {measure} {error:.3g}, in values of {measure} {size:.3g}; rounding explains {allowed:.3g}"
             )
     return ""
 
@@ -91,16 +102,11 @@ def _copy(x: Any, tracked: bool) -> Any:
     return x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride()).requires_grad_(tracked)
 
 
-def _rounding(trial: Trial, values: Sequence[Any]) -> float:
+def _rounding(trial: Trial) -> float:
     """That of the lowest precision at work."""
-    kind = trial.device.type
-    dtypes = {x.dtype for x in values if isinstance(x, Tensor)}
-    dtypes |= {torch.get_autocast_dtype(kind)} if torch.is_autocast_enabled(kind) else set()
-    nodes = trial.original.graph.nodes
-    dtypes |= {x for node in nodes for x in (*node.args, *node.kwargs.values()) if isinstance(x, torch.dtype)}
-    convolves = any(aten_name(node.target) in CONVOLUTIONS for node in nodes) and torch.backends.cudnn.allow_tf32
-    tf32 = kind == "cuda" and (convolves or torch.get_float32_matmul_precision() != "highest")
-    return max(_TF32_ROUNDING * tf32, *(_ROUNDING.get(dtype, 0.0) for dtype in dtypes))
+    convolves = any(aten_name(node.target) in CONVOLUTIONS for node in trial.original.graph.nodes)
+    tf32 = (convolves and torch.backends.cudnn.allow_tf32) or torch.get_float32_matmul_precision() != "highest"
+    return max(_TF32_ROUNDING * (tf32 and trial.device.type == "cuda"), *(_ROUNDING.get(x, 0.0) for x in trial.dtypes))
 
 
 def _moved_inputs(inputs: Sequence[Any], rounding: float, device: torch.device) -> Iterator[list[Any]]:
@@ -123,7 +129,3 @@ def _moved_inputs(inputs: Sequence[Any], rounding: float, device: torch.device) 
 
 def _finite(x: Tensor) -> Tensor:
     return x.nan_to_num(0.0, 0.0, 0.0)
-
-
-def _norm(x: Tensor) -> float:
-    return float(torch.linalg.vector_norm(_finite(x.double())))

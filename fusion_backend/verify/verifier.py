@@ -22,7 +22,8 @@ class Verifier:
     def __init__(self, module: fx.GraphModule, findings: Findings) -> None:
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         graph.output(graph.graph_copy(findings.program.graph, copies))
-        for site in findings.applied:
+        sites = [site for site in findings.applied if site.device.type != "meta"]
+        for site in sites:
             inputs, check = _check_of(site, findings)
             with graph.inserting_before(copies[max(site.replaced, key=findings.schedule.position.__getitem__)]):
                 graph.call_function(check, tuple(copies[node] for node in inputs))
@@ -30,7 +31,7 @@ class Verifier:
             node.meta = {}
         self._interpreter, self._written = fx.Interpreter(module, graph=graph), set(findings.written_inputs)
         self._interpreter.extra_traceback = False
-        self._passed = not findings.applied
+        self._passed = not sites
 
     def before_first(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """`compiled`, with the check before each call until it has passed once."""
@@ -75,6 +76,7 @@ def _check_of(site: AnySite, findings: Findings) -> tuple[list[fx.Node], Callabl
         [node.name for node in excerpt.outputs],
         [bool(facts and facts.requires_grad) for facts in tensors],
         [excerpt.is_differentiated(node) for node in excerpt.outputs],
+        excerpt.dtypes(),
         site.device,
     )
     place = f"{site.pattern.family} at {site.source} ({site.summary})"
