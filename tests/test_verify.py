@@ -77,6 +77,15 @@ def test_an_error_is_not_hidden_by_the_other_values(fill, dtype, spoil):
         explain(masked, torch.randn(1024, 16, dtype=dtype, device=DEVICE), fusion_options=VERIFY)
 
 
+def test_a_replacement_may_be_more_exact_than_the_model():
+    def naive(x):
+        return torch.log(1 + x.exp()) * (1 - x.tanh() ** 2)
+
+    replaces(naive, {"x": "elements"})(lambda x: F.softplus(x) / x.cosh() ** 2)
+    x = torch.linspace(9, 12, 50, device=DEVICE, requires_grad=True)
+    assert explain(naive, x, fusion_options=VERIFY).matches
+
+
 def test_autocast_does_not_lower_the_bar_for_float32():
     inputs = replace_with(lambda x, gain: 1.02 * softened(x, gain))
     with torch.autocast(DEVICE, torch.bfloat16), pytest.raises(VerificationError):

@@ -4,6 +4,7 @@ How much rounding matters depends on the values: sums cancel, and a ReLU or a po
 model's own code is run again on inputs that are moved by a rounding error, and sets the bar.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from ..compiler.program import CONVOLUTIONS, aten_name
+from ..torch_private import tree_map
 
 # How far inputs are moved, relative to their size. That of float32 allows for three-term products and long sums.
 _ROUNDING = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -41,12 +43,29 @@ def disagreement(trial: Trial, inputs: Sequence[Any]) -> str:
         for name, value in _results(trial, trial.original, each).items():
             moved[name] = moved[name].maximum(_finite(value.double() - expected[name].double()).abs())
 
-    for name, true in expected.items():
+    def problem(name: str, true: Tensor) -> str:
         # float16 may overflow in the model alone, and whether a NaN reaches a gradient depends on the algebra.
         strict = name.startswith("the result") and torch.float16 not in trial.dtypes
-        if problem := _special_values(actual[name], true, strict) or _error(actual[name], true, moved[name], rounding):
-            return f"{name} {problem}"
-    return ""
+        return _special_values(actual[name], true, strict) or _error(actual[name], true, moved[name], rounding)
+
+    problems = {name: found for name, true in expected.items() if (found := problem(name, true))}
+    # The replacement may be the more exact of the two.
+    exact = _results(trial, _in_float64(trial.original), tree_map(_widened, inputs)) if problems else {}
+    wrong = (name for name in problems if problem(name, exact[name].to(expected[name].dtype)))
+    return next((f"{name} {problems[name]}" for name in wrong), "")
+
+
+def _widened(x: Any) -> Any:
+    if isinstance(x, torch.dtype):
+        return torch.float64 if x.is_floating_point else x
+    return x.detach().to(_widened(x.dtype)) if isinstance(x, Tensor) else x
+
+
+def _in_float64(module: fx.GraphModule) -> fx.GraphModule:
+    graph = copy.deepcopy(module.graph)
+    for node in graph.nodes:
+        node.args, node.kwargs = tree_map(_widened, (node.args, node.kwargs))
+    return fx.GraphModule({}, graph)
 
 
 def _special_values(got: Tensor, true: Tensor, strict: bool) -> str:
