@@ -46,11 +46,11 @@ class _Patches(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
-        """The compiler drops the calls whose results are not needed."""
+        """The compiler drops the calls whose results are not needed, but their kernels would still be built."""
         between, images, weight, bias, projection, _ = ctx.saved_tensors
-        text, precision = ctx.text, Tiling.parse(ctx.text).precision
+        text, precision, for_images = ctx.text, Tiling.parse(ctx.text).precision, ctx.needs_input_grad[3]
         if ctx.folds:
-            grad_images = calls.product(precision, images.dtype, grad, between.T)
+            grad_images = calls.product(precision, images.dtype, grad, between.T) if for_images else None
             grad_folded, grad_shift = calls.sums(
                 precision, [calls.Sum(between, grad, images), calls.Sum(between, grad)]
             )
@@ -59,7 +59,7 @@ class _Patches(torch.autograd.Function):
         else:
             # The maps' gradient is gone before the projection's, which is the largest tensor, is made.
             grad_maps = calls.product(precision, between.dtype, grad, projection.T)
-            grad_images = transpose_op(grad_maps, weight, None, None, text)[0]
+            grad_images = transpose_op(grad_maps, weight, None, None, text)[0] if for_images else None
             of_convolution = _parameter_grads(grad_maps, images, None, text)
             sums = [calls.Sum(projection, grad, between), calls.Sum(projection, grad)]
             grad_projection, grad_shift = calls.sums(precision, sums)
