@@ -43,12 +43,13 @@ class _Backend:
         if not (patterns and can_run) and not is_reported(settings):
             return remainder(module, inputs)
         outcome = transform(module, inputs, patterns, settings)
-        log.info("graph %s: %s", torch_private.compile_id(), outcome.report)
-        verifier = Verifier(module, outcome.findings) if settings.verify and outcome.findings else None
+        log.info("graph %s: %s", torch_private.compile_id(), outcome.whole_report)
+        verifier = Verifier(outcome) if settings.verify else None
         with dumping(settings.dump, outcome) if settings.dump else contextlib.nullcontext():
-            if outcome.rewritten is None:
+            if not outcome.applied:
                 return remainder(module, inputs)
-            module.graph, kernels = outcome.rewritten.graph, KernelCalls()
+            outcome.install(rewritten=True)
+            kernels = KernelCalls()
             with watching(kernels.add), _cache_policy(outcome):
                 # A mode or an option of Inductor's may ask for more than code, such as CUDA graphs.
                 call = direct_call(module, inputs) if mode in (None, "default") and not settings.inductor else None
@@ -56,7 +57,7 @@ class _Backend:
                     with registry.tagged_caches():
                         call = remainder(module, inputs)
             if settings.fuse == "auto" and not _builds(kernels):
-                module.graph = outcome.captured
+                outcome.install(rewritten=False)
                 return remainder(module, inputs)
             return verifier.before_first(call) if verifier else call
 
@@ -88,7 +89,7 @@ def _cache_policy(outcome: Outcome) -> contextlib.AbstractContextManager[None]:
 
     That hides a change in the code behind an outside pattern's ops, and the kernels, which matters once one has failed.
     """
-    outside = outcome.findings and not all(registry.is_built_in(site.pattern) for site in outcome.findings.applied)
+    outside = not all(registry.is_built_in(site.pattern) for site in outcome.applied)
     failed = is_cached(_FAILED, [registry.fingerprint()])
     return torch_private.tracing_anew() if outside or failed else contextlib.nullcontext()
 

@@ -31,12 +31,9 @@ def explain(
     undo = contextlib.ExitStack()
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        nonlocal report
         outcome = transform(module, inputs, registry.patterns(), options, explaining=True)
-        report.graphs += 1
-        report.matches += outcome.report.matches
-        report.misses += outcome.report.misses
-        report.skipped += outcome.report.skipped
-        report.coverage += outcome.report.coverage
+        report += outcome.whole_report
         if options.dump:
             with dumping(options.dump, outcome):
                 pass  # no kernel is compiled
@@ -44,7 +41,7 @@ def explain(
             return module.forward
         for position in outcome.findings.written_inputs:  # such as the buffers of a module that a function closes over
             undo.callback(inputs[position].data.copy_, inputs[position].detach().clone())
-        return Verifier(module, outcome.findings).before_first(module.forward) if options.verify else module.forward
+        return Verifier(outcome).before_first(module.forward) if options.verify else module.forward
 
     args, kwargs = tree_map_only(Tensor, _copy, (args, kwargs))
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 _PARTS_SHOWN = 5
 
@@ -103,6 +103,9 @@ class Report:
     graph_breaks: list[GraphBreak] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # for each graph or part that was not searched, the reason
     coverage: Coverage = Coverage()
+
+    def __add__(self, other: Report) -> Report:
+        return Report(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))
 
     def __str__(self) -> str:
         fused = sum(match.applied for match in self.matches)

@@ -20,6 +20,7 @@ from torch._dynamo.utils import (
 )
 from torch._functorch import config as aot_config
 from torch._guards import CompileContext, TracingContext, detect_fake_mode, tracing
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
@@ -87,6 +88,11 @@ def uses_forward_ad(graph: fx.Graph) -> bool:
 def reads_data_attribute(node: fx.Node) -> bool:
     """Whether this is how Dynamo writes `tensor.data`."""
     return node.target is torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+
+
+def is_checkpoint(node: fx.Node) -> bool:
+    """Whether this is how Dynamo writes an activation checkpoint: its body, and then the body's inputs."""
+    return node.target is tag_activation_checkpoint
 
 
 def is_encoder_fast_path(target: Any) -> bool:

@@ -6,7 +6,6 @@ import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from models import cases, chain, corrected, plain_step, planar
 from support import DEVICE, check_agrees, compiled, forward_ops, fused_calls, report_on
-from torch.utils.checkpoint import checkpoint
 
 
 def around_a_result_computed_twice_and_then_changed(z, steps):
@@ -187,13 +186,23 @@ def test_a_second_derivative_inside_the_graph_is_left_alone():
     assert "no second derivative" in report_on(model, inputs).skipped[0]
 
 
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z, w, u, b):
+        return plain_step(z, w, u, b)[0]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None, None, None
+
+
 @pytest.mark.parametrize(
     ("run", "reason"),
     [
-        (lambda z, steps: checkpoint(chain, z, steps, use_reentrant=False), "is a graph of its own"),
+        (lambda z, steps: StraightThrough.apply(z, *steps[0].parameters()), "is a graph of its own"),
         (lambda z, steps: torch.vmap(lambda rows: chain(rows, steps))(z.view(2, 5, 6)), "torch.func transform"),
     ],
-    ids=["checkpoint", "vmap"],
+    ids=["autograd.Function", "vmap"],
 )
 def test_code_that_is_not_searched_is_named(run, reason):
     model, inputs = planar(run=run)

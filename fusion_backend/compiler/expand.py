@@ -33,10 +33,10 @@ _INHERITED_META = ("stack_trace", "nn_module_stack", "custom")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def expand(module: fx.GraphModule, inputs: Sequence[Any]) -> Program:
-    """`module` is left as it is."""
-    mode = private.fake_mode_like(inputs)
-    fakes = [mode.from_tensor(x) if isinstance(x, Tensor) else x for x in inputs]
+def expand(module: fx.GraphModule, inputs: Sequence[Any], outer: Program | None = None) -> Program:
+    """`module` is left as it is. If it is a body in an `outer` program, the inputs are that one's fake values."""
+    mode = outer.mode if outer else private.fake_mode_like(inputs)
+    fakes = [mode.from_tensor(x) if isinstance(x, Tensor) and not outer else x for x in inputs]
     expander = _Expander(module, Program(fx.Graph(), mode))
     with private.faking(mode):
         expander.run(*fakes)
@@ -214,6 +214,8 @@ class _Expander(fx.Interpreter):
         copy = self._copies[node] = self.program.graph.node_copy(node, self._copy_of)
         private.copy_dynamo_source(node, copy)
         self._record(node, copy, value)
+        if private.is_checkpoint(node):
+            self.program.checkpoints[copy] = fx.map_arg(copy.args[1:], self._values.__getitem__)
         if pure:
             self.program.pure.add(copy)
         else:

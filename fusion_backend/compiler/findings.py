@@ -62,6 +62,7 @@ class Findings:
             for node in (node for node in site.members if node.target in kept):
                 del fused[node]
         calls = [node for node in program.graph.nodes if node.op.startswith("call") and node in live]
+        calls = [node for node in calls if node not in program.checkpoints]  # whose bodies count for themselves
         traffic = {x: _traffic(program, x) for x in calls if program.storages(x) and x.target is not operator.getitem}
         gone = [moved for node, moved in traffic.items() if node in fused]
         left = [Part(op_name(x), source_of(x), 1, moved) for x, moved in traffic.items() if moved and x not in fused]

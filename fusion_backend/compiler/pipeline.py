@@ -1,8 +1,11 @@
 """Takes one of Dynamo's graphs through the passes."""
 
+from __future__ import annotations
+
+import contextlib
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,7 +14,7 @@ from torch import Tensor, fx
 from ..options import Options
 from ..report import Report
 from ..runtime.support import require_kernels, why_no_kernels
-from ..torch_private import is_functorch_wrapper, is_tensor_subclass, tree_leaves, uses_forward_ad
+from ..torch_private import is_checkpoint, is_functorch_wrapper, is_tensor_subclass, tree_leaves, uses_forward_ad
 from . import sizes
 from .choose import AnyPattern, AnySite, choose
 from .distribute import distribute
@@ -33,10 +36,29 @@ log = logging.getLogger("fusion_backend")
 
 @dataclass(frozen=True)
 class Outcome:
+    module: fx.GraphModule
     captured: fx.Graph
     report: Report
     findings: Findings | None = None  # None if the graph was not searched
     rewritten: Program | None = None  # None if nothing was rewritten
+    bodies: Mapping[fx.Node, Outcome] = field(default_factory=dict)  # of the checkpoints in the findings' program
+
+    def with_bodies(self) -> list[Outcome]:
+        return [self, *(each for body in self.bodies.values() for each in body.with_bodies())]
+
+    @property
+    def applied(self) -> list[AnySite]:
+        return [site for each in self.with_bodies() if each.findings for site in each.findings.applied]
+
+    @property
+    def whole_report(self) -> Report:
+        return sum((each.report for each in self.with_bodies()), Report())
+
+    def install(self, rewritten: bool) -> None:
+        """Gives the module and its bodies their rewritten graphs, or the captured ones back."""
+        for each in self.with_bodies():
+            if each.rewritten:
+                each.module.graph = each.rewritten.graph if rewritten else each.captured
 
 
 def example_tensors(module: fx.GraphModule) -> list[Tensor]:
@@ -61,6 +83,8 @@ def _unsearched(module: fx.GraphModule) -> list[str]:
     reasons = []
     for node in module.graph.nodes:
         value = node.meta.get("example_value")
+        if is_checkpoint(node):
+            continue
         if any(isinstance(getattr(module, str(x.target), None), fx.GraphModule) for x in node.all_input_nodes):
             reasons.append(f"the body of {describe(node)} is a graph of its own")
         elif isinstance(value, Tensor) and is_functorch_wrapper(value):
@@ -76,18 +100,34 @@ def transform(
     patterns: Sequence[AnyPattern],
     options: Options,
     explaining: bool = False,
+    outer: Program | None = None,
 ) -> Outcome:
     """Leaves `module` as it is. `explaining` builds nothing, and rewrites only for a dump."""
+    graphs = int(outer is None)
     if reason := _why_untouchable(module, inputs):
-        return Outcome(module.graph, Report(1, skipped=[reason]))
+        return Outcome(module, module.graph, Report(graphs, skipped=[reason]))
     reporting = explaining or is_reported(options)
-    found = _search(expand(module, inputs), patterns, options, reporting, build=options.tune or not explaining)
-    report = Report(1, found.matches, [miss for _, miss in found.misses])
+    found = _search(expand(module, inputs, outer), patterns, options, reporting, build=options.tune or not explaining)
+    report = Report(graphs, found.matches, [miss for _, miss in found.misses])
     if reporting:
         report.skipped, report.coverage = _unsearched(module), found.coverage()
     rewrites = found.applied and (options.dump or not explaining)
     rewritten = rewrite(found.program, found.schedule, found.applied) if rewrites else None
-    return Outcome(module.graph, report, found, rewritten)
+    bodies = {}
+    for node, values in found.program.checkpoints.items():
+        body = getattr(module, str(node.all_input_nodes[0].target))
+        with _modes_at(found.program, node):
+            bodies[node] = transform(body, values, patterns, options, explaining, found.program)
+    return Outcome(module, module.graph, report, found, rewritten, bodies)
+
+
+@contextlib.contextmanager
+def _modes_at(program: Program, node: fx.Node) -> Iterator[None]:
+    with torch.set_grad_enabled(node not in program.without_grad), contextlib.ExitStack() as modes:
+        for device in ("cpu", "cuda"):
+            dtype = program.autocast[node].get(device)
+            modes.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+        yield
 
 
 def is_reported(options: Options) -> bool:

@@ -71,6 +71,8 @@ class Program:
     literals: dict[fx.Node, float] = field(default_factory=dict)
     # For in-place calls: an op that gives the same values, in a new tensor with the same layout.
     twins: dict[fx.Node, OpOverload] = field(default_factory=dict)
+    # For each activation checkpoint, the fake values that its body is called with.
+    checkpoints: dict[fx.Node, Sequence[Any]] = field(default_factory=dict)
     # For each node, the one in the graph before this that it was written for.
     origins: dict[fx.Node, fx.Node] = field(default_factory=dict)
 

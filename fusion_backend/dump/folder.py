@@ -29,7 +29,7 @@ VERSION = 1
 @contextlib.contextmanager
 def dumping(root: Path, outcome: Outcome) -> Iterator[None]:
     """Dumps the graph, with the kernels that are traced meanwhile. It does so even if the compilation fails."""
-    graphs, calls, restarts = stages(outcome), KernelCalls(), False
+    graphs, calls, restarts = [(each, stages(each)) for each in outcome.with_bodies()], KernelCalls(), False
     try:
         with watching(calls.add), private.tracing_anew():
             yield
@@ -38,7 +38,8 @@ def dumping(root: Path, outcome: Outcome) -> Iterator[None]:
         raise
     finally:
         if not restarts:
-            _write_graph(root, outcome, graphs, calls.kernels())
+            for each, its_stages in graphs:
+                _write_graph(root, each, its_stages, calls.kernels() if each is outcome else [])
             write_index(root)
 
 

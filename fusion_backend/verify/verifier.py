@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 
 from ..compiler.choose import AnySite
 from ..compiler.findings import Findings
+from ..compiler.pipeline import Outcome
 from .compare import Trial, disagreement
 
 
@@ -19,19 +20,10 @@ class VerificationError(RuntimeError):
 class Verifier:
     """Make it while the graph is being compiled. It keeps no fake tensors."""
 
-    def __init__(self, module: fx.GraphModule, findings: Findings) -> None:
-        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-        graph.output(graph.graph_copy(findings.program.graph, copies))
-        sites = [site for site in findings.applied if site.device.type != "meta"]
-        for site in sites:
-            inputs, check = _check_of(site, findings)
-            with graph.inserting_before(copies[max(site.replaced, key=findings.schedule.position.__getitem__)]):
-                graph.call_function(check, tuple(copies[node] for node in inputs))
-        for node in graph.nodes:
-            node.meta = {}
-        self._interpreter, self._written = fx.Interpreter(module, graph=graph), set(findings.written_inputs)
-        self._interpreter.extra_traceback = False
-        self._passed = not sites
+    def __init__(self, outcome: Outcome) -> None:
+        self._checked = _with_checks(outcome)
+        self._written = set(outcome.findings.written_inputs if outcome.findings else ())
+        self._passed = all(site.device.type == "meta" for site in outcome.applied)
 
     def before_first(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """`compiled`, with the check before each call until it has passed once."""
@@ -60,10 +52,30 @@ class Verifier:
         # A checkpoint around the model counts the tensors that are saved.
         unobserved = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
         with torch.random.fork_rng(devices), torch.set_grad_enabled(torch.is_grad_enabled()), unobserved:
-            try:
-                self._interpreter.run(*(spare(*each) for each in enumerate(inputs)))
-            finally:
-                self._interpreter.env.clear()
+            self._checked(*(spare(*each) for each in enumerate(inputs)))
+
+
+def _with_checks(outcome: Outcome) -> Callable[..., Any]:
+    """A function that runs the unfused graph, with a check at each site."""
+    graph, copies, found = fx.Graph(), dict[fx.Node, fx.Node](), outcome.findings
+    graph.output(graph.graph_copy(found.program.graph if found else outcome.captured, copies))
+    if found:
+        for site in (site for site in found.applied if site.device.type != "meta"):
+            inputs, check = _check_of(site, found)
+            with graph.inserting_before(copies[max(site.replaced, key=found.schedule.position.__getitem__)]):
+                graph.call_function(check, tuple(copies[node] for node in inputs))
+    for node, body in outcome.bodies.items():
+        copies[node].target, copies[node].args, copies[node].kwargs = _with_checks(body), copies[node].args[1:], {}
+    for node in graph.nodes:
+        node.meta = {}
+    module = outcome.module
+
+    def run(*inputs: Any) -> Any:
+        interpreter = fx.Interpreter(module, graph=graph)
+        interpreter.extra_traceback = False
+        return interpreter.run(*inputs)
+
+    return run
 
 
 def _check_of(site: AnySite, findings: Findings) -> tuple[list[fx.Node], Callable[..., None]]:
