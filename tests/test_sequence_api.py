@@ -28,7 +28,7 @@ def run(monkeypatch):
         monkeypatch.setattr(registry, "patterns", lambda: [pattern])
         inputs = torch.randn(3, 5, device=DEVICE), torch.randn(5, device=DEVICE)
         torch.testing.assert_close(compiled(function)(*inputs), function(*inputs))
-        return sequences, fusion_backend.explain(function, *inputs, fusion_options=ALWAYS)
+        return list(sequences), fusion_backend.explain(function, *inputs, fusion_options=ALWAYS)
 
     return run
 

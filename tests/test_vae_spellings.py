@@ -173,10 +173,12 @@ def test_no_rows_divided_by_their_number_sum_to_zero():
     check_agrees(Function(lambda y, x: ((y - x).square().sum(1) / len(x)).sum()), torch.ones(2, 0, 3).unbind())
 
 
-def test_a_loss_that_is_computed_twice_stays_two_tensors_under_inductor():
-    run = compiled(lambda y, x: (0.1 * F.mse_loss(y, x), (0.1 * F.mse_loss(y, x)).detach()), {"fuse": "always"})
-    loss, logged = run(*torch.randn(2, 4, 5, device=DEVICE, requires_grad=True))
-    assert loss.requires_grad and not logged.requires_grad and loss.data_ptr() != logged.data_ptr()
+def test_a_loss_that_is_computed_three_times_stays_three_tensors_under_inductor():
+    def losses(y, x):
+        return 0.1 * F.mse_loss(y, x), (0.1 * F.mse_loss(y, x)).detach(), 0.1 * F.mse_loss(y, x)
+
+    results = compiled(losses, {"fuse": "always"})(*torch.randn(2, 4, 5, device=DEVICE, requires_grad=True))
+    assert [x.requires_grad for x in results] == [True, False, True] and len({x.data_ptr() for x in results}) == 3
 
 
 def test_sums_of_every_kind_at_once():

@@ -72,7 +72,7 @@ class Writer:
         """Makes the node an input of the new graph."""
         self._copies[node] = self._new.graph.placeholder(f"input_{len(self._copies)}")
 
-    def fix(self, node: fx.Node, value: float | None) -> None:
+    def fix(self, node: fx.Node, value: Any) -> None:
         """Writes a number wherever the node is used."""
         self._copies[node] = value
 
@@ -95,7 +95,7 @@ class Writer:
         """`tensor`, made from a replacement's `result`, fit to stand for one of the `replaced`. This is traced."""
         # The model's tensors share no memory with each other, or with what the replacement saves.
         if holder is not replaced[0]:
-            return tensor * 1  # Inductor would remove a clone
+            return tensor.neg().neg()  # an exact copy; Inductor would remove a clone, or a product with 1
         if self.is_written_later(holder):
             return tensor.clone()
         # AOTAutograd rebuilds outputs that share memory by replaying views, and would replay ours too.
