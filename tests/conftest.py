@@ -1,13 +1,44 @@
+import gc
+import math
+import zlib
+from collections import defaultdict
+
 import pytest
 import torch
 
 from fusion_backend import registry
 
+gc.set_threshold(200_000)  # by default, a sixth of the time goes into scanning PyTorch's objects
+torch.set_num_threads(1)  # the tests run side by side
 
-def pytest_collection_modifyitems(items):
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the slow tests, and every case of the sampled ones")
+
+
+def left_out(items):
+    """The slow tests, and those cases of each sampled test that are not in its fixed sample."""
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("slow"):
+            yield item
+        elif sampled := item.get_closest_marker("sampled"):
+            cases[item.function, *sampled.args].append(item)
+    for (_, one_in), group in cases.items():
+        yield from sorted(group, key=lambda item: zlib.crc32(item.name.encode()))[math.ceil(len(group) / one_in) :]
+
+
+def pytest_collection_modifyitems(config, items):
+    runnable = []
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        else:
+            runnable.append(item)
+    picked = config.option.keyword or config.option.markexpr or any("::" in x for x in config.args)
+    if not (config.option.all or picked or torch.cuda.is_available()):
+        for item in left_out(runnable):
+            item.add_marker(pytest.mark.skip(reason="runs with --all"))
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,8 @@ from torch import nn
 
 from fusion_backend.bench.workloads import ConvViT
 
+pytestmark = pytest.mark.sampled(4)
+
 CORE, ENCODER, NORM = (f"fusion::attention{part}_forward" for part in ("", "_encoder", "_norm"))
 UNFUSED = {"aten::_softmax", "aten::scaled_dot_product_attention", "aten::_transformer_encoder_layer_fwd"}
 

@@ -90,6 +90,7 @@ def test_kernels_compile_and_fit_the_device(gpu, options):
 
 
 @needs_cuda_build
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("network", NETWORKS)
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 def test_linear_kernels_compile_and_fit_the_device(gpu, network):
@@ -112,6 +113,7 @@ def test_the_totals_kernel_compiles(gpu, parts):
 
 
 @needs_cuda_build
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("images", IMAGES)
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 def test_conv_norm_kernels_compile_and_fit_the_device(gpu, images):
@@ -120,6 +122,7 @@ def test_conv_norm_kernels_compile_and_fit_the_device(gpu, images):
 
 
 @needs_cuda_build
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ATTENTION)
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 def test_attention_kernels_compile_and_fit_the_device(gpu, name):

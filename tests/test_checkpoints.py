@@ -24,6 +24,7 @@ class Checkpointed(nn.Module):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.sampled(3)
 def test_each_model_fuses_inside_a_checkpoint(name, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, inputs = tiny(name)

@@ -9,6 +9,8 @@ from fusion_patterns.conv_norm import pattern
 from support import ALWAYS, DEVICE, check_agrees, compiled, forward_ops, ops_run, report_on
 from torch import nn
 
+pytestmark = pytest.mark.sampled(4)
+
 REPLACED = ("batch_norm", "group_norm", "instance_norm", "pool2d", "tanh", "relu", "silu")
 
 

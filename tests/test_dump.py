@@ -98,6 +98,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_ranks_do_not_overwrite_each_other(tmp_path):
     ranks = [subprocess.Popen([sys.executable, "-c", RANK, tmp_path, rank]) for rank in "01"]
     assert [rank.wait() for rank in ranks] == [0, 0]

@@ -64,6 +64,7 @@ def broken_kernel(monkeypatch, folder):
 
 
 @pytest.mark.parametrize("fault", [no_compiler, no_nvrtc, old_gpu, broken_kernel])
+@pytest.mark.sampled(2)
 def test_a_fault_warns_once_and_the_model_runs_through_inductor(fault, on_a_gpu, monkeypatch, tmp_path):
     message, model = fault(monkeypatch, tmp_path), nn.Sequential(nn.Linear(4, 8), nn.Tanh()).to(DEVICE)
     with pytest.warns(UserWarning, match=message) as caught:

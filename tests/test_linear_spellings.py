@@ -8,6 +8,8 @@ from support import DEVICE, check_agrees, compiled, forward_ops, ops_run, report
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+pytestmark = pytest.mark.sampled(4)
+
 # What is left to PyTorch of a model that is fused whole: views, copies, and the test's own inputs.
 LAYOUT_OPS = (
     "_reshape_alias _to_copy _unsafe_view alias as_strided clone copy_ detach empty empty_like empty_strided expand "

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from models import cases, chain, corrected, plain_step, planar
 from support import check_agrees, compiled, forward_ops, fused_calls, report_on
 
+pytestmark = pytest.mark.sampled(4)
+
 
 def log_det(h, w, u):
     return (1 + (1 - h * h) * (w * u).sum()).abs().log()
@@ -173,6 +175,7 @@ def test_any_number_of_leading_axes(rows):
     check_fuses_whole(*planar(step, rows=rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "calls"), [(256, 1), (258, 2)])
 def test_long_flows(steps, calls):
     def step(z, w, u, b):

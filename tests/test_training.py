@@ -7,6 +7,8 @@ import torch
 from reference_models import FAMILIES, loss_of, ran_fused, tiny
 from support import DEVICE, compiled, ops_run
 
+pytestmark = pytest.mark.sampled(5)
+
 STEPS = 200
 
 

@@ -12,6 +12,8 @@ from torch.distributions import Bernoulli, Independent, Normal
 
 from fusion_backend.bench.workloads import ConditionalVAE, labelled_images
 
+pytestmark = pytest.mark.sampled(4)
+
 
 def divergence(mean, logvar):
     return -0.5 * (1 + logvar - mean.pow(2) - logvar.exp())

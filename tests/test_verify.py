@@ -118,6 +118,7 @@ def test_only_the_first_call_is_checked():
 
 @pytest.mark.parametrize(("run", "precision"), [("train", "fp32"), ("infer", "bf16")])
 @pytest.mark.parametrize("name", ["cvae", "cvit", "convt", "planar", "mlp"])
+@pytest.mark.sampled(2)
 def test_the_five_models_pass(name, run, precision):
     task = Task(f"{name}-small", run, precision)
     model, inputs = task.build(DEVICE)
