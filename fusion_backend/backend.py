@@ -9,6 +9,7 @@ from torch import fx
 
 from . import registry, torch_private
 from .compiler.direct import direct_call
+from .compiler.floats import FloatHistory
 from .compiler.pipeline import Outcome, example_tensors, is_reported, log, transform
 from .dump.folder import dumping
 from .kernel_calls import KernelCalls
@@ -27,6 +28,7 @@ class _Backend:
 
     def __init__(self) -> None:
         self._remainders: list[Any] = []
+        self._floats = FloatHistory()
 
     def __call__(
         self,
@@ -36,18 +38,26 @@ class _Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        settings = Options.parse(options, registry.families(), mode)
+        call = self._compile(module, inputs, mode, Options.parse(options, registry.families(), mode))
+        self._floats.release()
+        return call
+
+    def _compile(
+        self, module: fx.GraphModule, inputs: Sequence[Any], mode: str | None, settings: Options
+    ) -> Callable[..., Any]:
         remainder = self._remainder(mode, settings)
         patterns = [pattern for pattern in registry.patterns() if not settings.excludes(pattern.family)]
         can_run = settings.fuse == "always" or any(tensor.is_cuda for tensor in example_tensors(module))
         if not (patterns and can_run) and not is_reported(settings):
             return remainder(module, inputs)
-        outcome = transform(module, inputs, patterns, settings)
+        fixed = self._floats.unchanged(module)
+        outcome = transform(module, inputs, patterns, settings, fixed)
         log.info("graph %s: %s", torch_private.compile_id(), outcome.whole_report)
         verifier = Verifier(outcome) if settings.verify else None
         with dumping(settings.dump, outcome) if settings.dump else contextlib.nullcontext():
             if not outcome.applied:
                 return remainder(module, inputs)
+            self._floats.hold(fixed)
             outcome.install(rewritten=True)
             kernels = KernelCalls()
             with watching(kernels.add), _cache_policy(outcome):
@@ -69,6 +79,7 @@ class _Backend:
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`. Inductor then drops its CUDA graphs."""
+        self._floats = FloatHistory()
         while self._remainders:
             self._remainders.pop().reset()
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from . import registry
+from .compiler.floats import FloatHistory
 from .compiler.pipeline import transform
 from .compiler.program import user_frame
 from .cures import cure
@@ -32,7 +33,9 @@ def explain(
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal report
-        outcome = transform(module, inputs, registry.patterns(), options, explaining=True)
+        outcome = transform(
+            module, inputs, registry.patterns(), options, FloatHistory().unchanged(module), explaining=True
+        )
         report += outcome.whole_report
         if options.dump:
             with dumping(options.dump, outcome):

@@ -11,6 +11,7 @@ from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._dynamo.utils import (
     _disable_saved_tensors_hooks_during_tracing,
     graph_break_reasons,
@@ -25,7 +26,7 @@ from torch._inductor import config as inductor_config
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException, unset_fake_temporarily
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import make_fx, maybe_enable_thunkify
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -165,6 +166,11 @@ def trace(function: Callable[..., Any], arguments: Sequence[Any], pre_dispatch: 
     return make_fx(lambda *values: function(*values), pre_dispatch=pre_dispatch)(*arguments).graph
 
 
+def lazy_sizes() -> contextlib.AbstractContextManager[None]:
+    """Has the running trace record arithmetic on sizes only if an op is given the result."""
+    return maybe_enable_thunkify()
+
+
 def copy_dynamo_source(source: fx.Node, destination: fx.Node) -> None:
     """AOTAutograd tells parameters from other inputs by this attribute, which `node_copy` drops."""
     if hasattr(source, "_dynamo_source"):
@@ -175,6 +181,25 @@ def input_path(node: fx.Node) -> str:
     """The Python code by which Dynamo reaches a placeholder's value, or ""."""
     source = getattr(node, "_dynamo_source", None)
     return str(source.name) if source else ""
+
+
+def python_float(node: fx.Node) -> torch.SymFloat | None:
+    """The symbol of a placeholder that stands for a Python float, which Dynamo passes in a tensor."""
+    argument = node.meta.get("grapharg")
+    if argument is None or argument.is_tensor or not argument.pass_arg_as_tensor:
+        return None
+    number = argument.fake_tensor.item_memo
+    return number if isinstance(number, torch.SymFloat) else None
+
+
+def let_floats_vary(symbols: set[str]) -> None:
+    """Takes them off the list of floats that Dynamo makes constants of."""
+    TensorifyState.force_specializations -= symbols
+
+
+def static_by_default() -> bool:
+    """False while Dynamo compiles with `dynamic=True`."""
+    return bool(torch._dynamo.config.assume_static_by_default)
 
 
 def copy_size_marks(source: torch.Tensor, target: torch.Tensor) -> None:

@@ -18,6 +18,7 @@ from ..torch_private import OpOverload, OpOverloadPacket, tree_leaves, tree_map,
 from . import sizes
 from .effects import has_effect
 from .fast_paths import written_out
+from .floats import Fixed, fixed_value
 from .plain_calls import as_factory, as_leaky_relu, is_idle_dropout, is_masked_fill
 from .program import Program, TensorFacts
 
@@ -33,11 +34,11 @@ _INHERITED_META = ("stack_trace", "nn_module_stack", "custom")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def expand(module: fx.GraphModule, inputs: Sequence[Any], outer: Program | None = None) -> Program:
+def expand(module: fx.GraphModule, inputs: Sequence[Any], outer: Program | None = None, fixed: Fixed = ()) -> Program:
     """`module` is left as it is. If it is a body in an `outer` program, the inputs are that one's fake values."""
     mode = outer.mode if outer else private.fake_mode_like(inputs)
     fakes = [mode.from_tensor(x) if isinstance(x, Tensor) and not outer else x for x in inputs]
-    expander = _Expander(module, Program(fx.Graph(), mode))
+    expander = _Expander(module, Program(fx.Graph(), mode), fixed)
     with private.faking(mode):
         expander.run(*fakes)
     return expander.program
@@ -111,9 +112,9 @@ def _out_of_place(op: OpOverload) -> OpOverload | None:
 class _Expander(fx.Interpreter):
     """Runs the graph on fake tensors, so that grad mode and autocast are right at every node."""
 
-    def __init__(self, module: fx.GraphModule, program: Program) -> None:
+    def __init__(self, module: fx.GraphModule, program: Program, fixed: Fixed) -> None:
         super().__init__(module, garbage_collect_values=False)
-        self.program = program
+        self.program, self._fixed = program, fixed
         self._copies: dict[fx.Node, Any] = {}  # Dynamo's node -> a new node, a constant, or a tuple of them
         self._values: dict[fx.Node, Any] = {}
         self._overwritten_by: dict[fx.Node, fx.Node] = {}
@@ -127,6 +128,11 @@ class _Expander(fx.Interpreter):
             index: Any = args[1]
             if not any(isinstance(x, fx.Node) for x in tree_leaves(index)):
                 return self._resolve(node, args[0][index])
+        if (
+            node.op != "placeholder"
+            and (number := fixed_value(node.meta.get("example_value"), self._fixed)) is not None
+        ):
+            return self._resolve(node, number)
         if (number := self._numpy_scalar(node)) is not None:
             plain = isinstance(node.meta["example_value"], float)
             return self._resolve(node, number if plain else self._add_literal(node, number))

@@ -22,6 +22,7 @@ from .effects import Schedule
 from .excerpt import Excerpt
 from .expand import expand
 from .findings import Findings
+from .floats import Fixed
 from .functionalise import functionalise
 from .lift import lift
 from .match import Pattern
@@ -99,15 +100,20 @@ def transform(
     inputs: Sequence[Any],
     patterns: Sequence[AnyPattern],
     options: Options,
+    fixed: Fixed = (),
     explaining: bool = False,
     outer: Program | None = None,
 ) -> Outcome:
-    """Leaves `module` as it is. `explaining` builds nothing, and rewrites only for a dump."""
+    """Leaves `module` as it is. `explaining` builds nothing, and rewrites only for a dump.
+
+    A rewritten graph holds only while the `fixed` floats keep their values.
+    """
     graphs = int(outer is None)
     if reason := _why_untouchable(module, inputs):
         return Outcome(module, module.graph, Report(graphs, skipped=[reason]))
     reporting = explaining or is_reported(options)
-    found = _search(expand(module, inputs, outer), patterns, options, reporting, build=options.tune or not explaining)
+    program = expand(module, inputs, outer, fixed)
+    found = _search(program, patterns, options, reporting, build=options.tune or not explaining)
     report = Report(graphs, found.matches, [miss for _, miss in found.misses])
     if reporting:
         report.skipped, report.coverage = _unsearched(module), found.coverage()
@@ -117,7 +123,7 @@ def transform(
     for node, values in found.program.checkpoints.items():
         body = getattr(module, str(node.all_input_nodes[0].target))
         with _modes_at(found.program, node):
-            bodies[node] = transform(body, values, patterns, options, explaining, found.program)
+            bodies[node] = transform(body, values, patterns, options, fixed, explaining, found.program)
     return Outcome(module, module.graph, report, found, rewritten, bodies)
 
 

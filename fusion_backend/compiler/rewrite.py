@@ -35,8 +35,10 @@ def rewrite(program: Program, schedule: Schedule, sites: Sequence[AnySite]) -> P
     writer = Writer(program, schedule)
     replacements = {site: replacement_for(site, writer) for site in sites}
     replaced = {node: replacements[site] for site in sites for node in site.replaced}
+    # Dynamo may declare a size halfway down its graph, and a replacement may need it before.
+    inputs = set(program.graph.find_nodes(op="placeholder"))
     with private.faking(program.mode):
-        for item in schedule.order():
+        for item in sorted(schedule.order(), key=lambda item: item not in inputs):
             if item in replacements:
                 replacements[item].run()
             elif item in replaced:

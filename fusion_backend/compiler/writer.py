@@ -117,7 +117,7 @@ class Writer:
         facts: list[TensorFacts] = []
 
         def traced(*arguments: Any) -> list[Tensor]:
-            with _RebuiltSizes(arguments[: len(known)]):
+            with private.lazy_sizes(), _RebuiltSizes(arguments[: len(known)]):
                 results = list(function(*arguments[len(known) :]))
             facts[:] = map(TensorFacts.of, results)
             return results
