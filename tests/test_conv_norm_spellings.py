@@ -309,3 +309,12 @@ def test_the_backward_pass_can_run_twice():
     names = ops_run(lambda: grads.extend(torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2)))
     assert names.count("fusion::conv_norm_backward") == 4
     torch.testing.assert_close(*grads)
+
+
+def test_a_running_statistic_that_is_also_the_bias():
+    def body(m, x):
+        x = F.conv2d(x, m.conv.weight, m.bn.running_var)
+        return F.max_pool2d(m.bn(x).tanh(), 2)
+
+    check_agrees(Block(body), images(), grad=False)
+    assert any("a second time" in miss.reason for miss in report_on(Block(body), images()).misses)

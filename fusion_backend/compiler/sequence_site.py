@@ -95,8 +95,12 @@ class SequenceSite:
             return self.pattern.check(self.sequence(self._stand_ins)) or self._conflict()
 
     def _conflict(self) -> str | None:
-        """A replacement may save for its backward pass what the model's calls do not."""
+        """A replacement may order its reads and writes otherwise, and save what the model's calls do not."""
         written = [x for node in self.members for x in written_arguments(node)]
+        given = [x for node in self.members for x in private.tree_leaves((node.args, node.kwargs))]
+        for x in written:
+            if sum(self._program.storages(other) == self._program.storages(x) for other in given) > 1:
+                return f"it writes to {describe(x)}, whose memory it uses a second time"
         for x in self.inputs if self._program.facts[self.result].requires_grad else ():
             if x not in written and (writes := self._schedule.writes_after(self._program.facts[x].storage, self.node)):
                 return f"{describe(writes[0])} writes to a tensor that the backward pass would need"
