@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from mutations import traced
 from reference_models import FAMILIES, ran_fused, tiny
 from support import ALWAYS, DEVICE, check_agrees, forward_ops, ops_run
 from torch import nn
@@ -56,3 +57,20 @@ def test_a_size_that_dynamo_declares_after_the_match():
     model, inputs = Hooked(nn.Linear(6, 8), nn.Linear(8, 3)), [torch.randn(9, 6)]
     check_agrees(model, inputs, dynamic=True)
     assert "fusion::linear_forward" in forward_ops(model, inputs, dynamic=True)
+
+
+class OverPixels(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.norm = nn.MultiheadAttention(32, 4), nn.LayerNorm(32)
+
+    def forward(self, x):
+        tokens = x.flatten(2).permute(2, 0, 1)
+        return self.norm(tokens + self.attention(tokens, tokens, tokens)[0]).permute(1, 2, 0).reshape(x.shape)
+
+
+def test_a_size_that_a_guard_fixes_and_that_still_reads_as_a_square():
+    inputs = [torch.randn(3, 32, 2, 2)]
+    model = traced(OverPixels(), inputs)  # which writes the sizes into the views
+    check_agrees(model, inputs, dynamic=True)
+    assert ran_fused(forward_ops(model, inputs, dynamic=True), "cvit")

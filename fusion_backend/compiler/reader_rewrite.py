@@ -39,4 +39,5 @@ class ReaderReplacement:
                 tensor = tensor.detach()
             return [self._writer.standalone(layout.conform(tensor, holder.facts), result, holder, sources(view.term))]
 
-        self._writer.replace(node, *self._writer.splice(finish, [self._results[i]], node, view.lengths))
+        lengths = [*view.lengths, *holder.facts.shape]
+        self._writer.replace(node, *self._writer.splice(finish, [self._results[i]], node, lengths))
