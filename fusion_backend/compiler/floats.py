@@ -20,7 +20,7 @@ class FloatHistory:
     """Remembers the first value of each frame's floats, and which are held for the frame being compiled."""
 
     def __init__(self) -> None:
-        self._first: dict[tuple[str, str], float] = {}
+        self._first: dict[tuple[str, str], object] = {}
         self._held: set[str] = set()
 
     def unchanged(self, module: fx.GraphModule) -> Fixed:
