@@ -8,19 +8,16 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import timm
 import torch
 import torchvision
 import transformers
-from sweep import SLOWEST_RATIO, sweep
+from sweep import SLOWEST_RATIO, auto_matches, sweep
 from torch import Tensor, nn
 
-from fusion_backend import explain
 from fusion_backend.bench.check import Checker
 from fusion_backend.bench.task import PASSES, Runner, Task
-from fusion_backend.compiler import pipeline
 
 IMAGE, TOKENS = (3, 224, 224), 128
 
@@ -67,9 +64,7 @@ class PublicModel(Task):
 
 def fused(task: PublicModel, device: str) -> str:
     """How many of each family's valid matches `fuse="auto"` takes on a GPU."""
-    model, inputs = task.build(device)
-    with task.settings(), mock.patch.object(pipeline, "why_no_kernels", return_value=""):
-        matches = explain(model, *inputs).matches
+    matches = auto_matches(task, device=device)
     valid, taken = Counter(x.family for x in matches), Counter(x.family for x in matches if x.applied)
     return ", ".join(f"{family} {taken[family]} of {valid[family]}" for family in sorted(valid)) or "no match"
 
@@ -84,7 +79,8 @@ def disagreement_on_cpu(task: PublicModel) -> str:
 
 def main() -> None:
     tasks, on_gpu = [PublicModel(name, run) for name in MODELS for run in PASSES], torch.cuda.is_available()
-    figures, failed = sweep(tasks, len(os.sched_getaffinity(0)), "auto") if on_gpu else {}, False
+    figures = sweep(tasks, len(os.sched_getaffinity(0)), "auto") if on_gpu else {}
+    failed = False
     print(f"| Model | Pass | Fused | {'Ratio' if on_gpu else 'Result'} |\n{'| --- ' * 4}|")
     for task in tasks:
         if on_gpu:

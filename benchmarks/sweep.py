@@ -36,12 +36,12 @@ class Figures(NamedTuple):
         return self.inductor_us / self.fused_us
 
 
-def auto_matches(task: Task, family: str, device: str = "meta") -> list[Fusion]:
-    """What `fuse="auto"` would do on a GPU. Autocast has no effect on the meta device."""
+def auto_matches(task: Task, family: str | None = None, device: str = "meta") -> list[Fusion]:
+    """What `fuse="auto"` would do on a GPU, in one family or in all. Autocast has no effect on the meta device."""
     model, inputs = task.build(device)
     autocast = torch.autocast("cpu", torch.bfloat16, enabled=task.precision == "bf16")
     with task.settings(), autocast, mock.patch.object(pipeline, "why_no_kernels", return_value=""):
-        return [x for x in explain(model, *inputs).matches if x.family == family]
+        return [x for x in explain(model, *inputs).matches if family in (None, x.family)]
 
 
 def _prepare(task: Task, fuse: str) -> list[Runner]:

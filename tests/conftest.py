@@ -51,3 +51,9 @@ def fresh_state():
 def own_registry(monkeypatch):
     """Patterns that a test registers are gone after it."""
     monkeypatch.setattr(registry, "_registered", {})
+
+
+@pytest.fixture
+def eagers_noise_and_precision():
+    with torch._inductor.config.patch(fallback_random=True), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

@@ -7,7 +7,6 @@ import os
 from random import Random
 
 import pytest
-import torch
 from agreement import observe
 from mutations import MUTATIONS, mutated, traced
 from reference_models import FAMILIES, ran_fused, tiny
@@ -15,11 +14,7 @@ from support import check_agrees, forward_ops
 
 SEEDS = range(int(os.environ.get("SEEDS", 2)))
 
-
-@pytest.fixture(autouse=True)
-def eagers_noise_and_precision():
-    with torch._inductor.config.patch(fallback_random=True), torch.backends.cudnn.flags(True, allow_tf32=False):
-        yield
+pytestmark = pytest.mark.usefixtures("eagers_noise_and_precision")
 
 
 @pytest.mark.parametrize("name", FAMILIES)

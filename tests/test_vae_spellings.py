@@ -12,7 +12,7 @@ from torch.distributions import Bernoulli, Independent, Normal
 
 from fusion_backend.bench.workloads import ConditionalVAE, labelled_images
 
-pytestmark = pytest.mark.sampled(4)
+pytestmark = [pytest.mark.sampled(4), pytest.mark.usefixtures("eagers_noise_and_precision")]
 
 
 def divergence(mean, logvar):
@@ -104,12 +104,6 @@ LOSSES = {
     "each sample": lambda m, y, x, *s: (y - x).abs().mean(1) + 0.5 * divergence(*s).sum(1),
 }
 IMAGES = torch.rand(9, 12)
-
-
-@pytest.fixture(autouse=True)
-def eagers_noise():
-    with torch._inductor.config.patch(fallback_random=True), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
 
 
 def check_fused(model, inputs, networks=1, endings=1, **keywords):
