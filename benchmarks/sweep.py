@@ -80,7 +80,7 @@ def _work(
     torch.compiler.config.recompile_limit = 2 * len(tasks)
     try:
         prepared = {task: _prepare(task, fuse) for task in tasks}
-        measure.gpu_time(torch.cuda.synchronize)  # the profiler takes seconds to start
+        measure.start_profiler()
     finally:
         compiled.wait()
     with turn:

@@ -2,13 +2,12 @@
 
 import argparse
 import itertools
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from .bench import race
+from .bench import race, side_by_side
 from .bench.demo import demo
 from .bench.factory import FactoryError, FactoryTask
 from .bench.task import PASSES, PRECISIONS, Task
@@ -53,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         "--precisions", nargs="+", choices=PRECISIONS, default=["fp32"], help="bf16 means autocast (default: fp32)"
     )
     bench.add_argument("--peers", nargs="+", choices=list(race.PEERS), default=list(race.PEERS))
-    bench.add_argument("--jobs", type=int, default=1, help="processes that compile side by side before the timing")
+    bench.add_argument("--jobs", type=int, default=1, help="rows that compile side by side, and then take turns")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     return parser
 
@@ -83,16 +82,17 @@ def _bench(arguments: argparse.Namespace) -> None:
     rows_asked = itertools.product(workloads, arguments.passes, arguments.precisions)
     tasks = [(Task if name in WORKLOADS else FactoryTask)(name, *rest) for name, *rest in rows_asked]
     contenders = [*arguments.peers, *race.OURS]
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
     if arguments.jobs > 1:
-        race.precompile(tasks, contenders, arguments.jobs)
-    setup = {"device": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
-    print(f"{setup['device']}, torch {setup['torch']}", flush=True)
+        races = side_by_side.races(dict.fromkeys(tasks, contenders), arguments.jobs)
+    else:
+        races = (race.race(task, race.prepare(task, contenders)) for task in tasks)
     rows = []
-    for task in tasks:
-        rows.append(race.race(task, race.prepare(task, contenders)))
-        print(f"\n{rows[-1]}", flush=True)
+    for row in races:
+        rows.append(row)
+        print(f"\n{row}", flush=True)
         if arguments.json:  # after each row, so that a run that is cut short keeps its figures
-            arguments.json.write_text(json.dumps({**setup, "rows": [row.as_json() for row in rows]}, indent=2), "utf-8")
+            race.save(rows, arguments.json)
     if len(rows) > 1:
         print(f"\n{race.ranking(rows)}")
 

@@ -6,6 +6,9 @@ import re
 import sys
 
 import pytest
+import targets
+
+from fusion_backend.bench import race
 
 SWEEPS = ["attention_sweep", "conv_norm_sweep", "library_forms", "linear_sweep", "norm_blocks", "vae_sweep"]
 
@@ -22,3 +25,25 @@ def test_a_sweep_prints_the_figures_that_it_resumes_from(name, tmp_path, monkeyp
             script.main()
         (cell,) = re.findall(rf"(\(?{30 / ours:.2f}\)?) \|", capsys.readouterr().out)
         assert status.value.code == (slower and "(" not in cell)
+
+
+def test_the_run_of_all_bars_names_what_it_misses(tmp_path, monkeypatch, capsys):
+    def row(task, ours_us, our_bytes=0):
+        figures = {"inductor": race.Figures(100, 100, 9, 8, 0.1), "fusion": race.Figures(ours_us, 10, 1, our_bytes, 1)}
+        return race.Row(task, 1, figures).as_json()
+
+    def run(rows):
+        file.write_text(json.dumps({"rows": rows}))
+        with pytest.raises(SystemExit) as status:
+            targets.main()
+        return status.value.code
+
+    file, (first, second, third, *rest) = tmp_path / "figures.json", targets.BARS
+    monkeypatch.setattr(sys, "argv", ["targets", str(file)])
+    assert run([row(task, 10) for task in targets.BARS]) is None
+    assert "| planar-small infer fp32 | - | 100.0 | - | - | 10.0 | - | 2.5 | 10.00 |" in capsys.readouterr().out
+    assert run([row(second, 50), row(third, 10, 9), *(row(task, 10) for task in rest)]).splitlines() == [
+        f"{first}: not measured",
+        f"{second}: the ratio in GPU time is 2.000, and its bar 4",
+        f"{third}: the peak memory is 1 bytes above Inductor's",
+    ]

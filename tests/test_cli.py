@@ -78,6 +78,16 @@ def test_the_benchmark_writes_a_table_and_json(tmp_path, capsys):
     assert "best peer / ours" in capsys.readouterr().out
 
 
+@pytest.mark.gpu
+def test_rows_that_run_side_by_side_finish_before_a_failure_is_raised(tmp_path, capsys):
+    out, options = tmp_path / "out.json", ["--passes", "infer", "--peers", "eager", "--jobs", "2"]
+    with pytest.raises(SystemExit):
+        main(["bench", f"{tmp_path}/missing.py:factory", "planar-small", *options, "--json", str(out)])
+    (row,) = json.loads(out.read_text())["rows"]
+    assert row["workload"] == "planar-small" and round(row["contenders"]["fusion"]["launches"]) == 1
+    assert "there is no file" in capsys.readouterr().err
+
+
 MODELS = """
 import torch
 from torch import nn

@@ -45,6 +45,11 @@ def gpu_time(call: Call) -> tuple[float, float]:
     return sum(event.device_time for event in events) / _PROFILED_CALLS, len(events) / _PROFILED_CALLS
 
 
+def start_profiler() -> None:
+    """Its first use in a process takes seconds."""
+    gpu_time(torch.cuda.synchronize)
+
+
 def peak_memory(runner: Runner) -> int:
     """The most bytes that one call holds at once, beyond the model and its inputs."""
     runner.zero_grad()

@@ -1,10 +1,10 @@
 """Races the backend against eager PyTorch and Inductor's modes."""
 
-import multiprocessing
+import json
 import sys
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
@@ -24,7 +24,7 @@ OURS: dict[str, dict[str, Any]] = {
     "fusion": {"backend": "fusion"},
     "fusion reduce-overhead": {"backend": "fusion", "mode": "reduce-overhead"},
 }
-_CONTENDERS = PEERS | OURS
+CONTENDERS = PEERS | OURS
 _TIMES = ("gpu_us", "call_us")
 _WARM_UP_CALLS = 4  # CUDA graphs are recorded on the second call and replayed from the third
 
@@ -98,7 +98,7 @@ def progress(message: str) -> None:
 
 def prepare(task: Task, contenders: Sequence[str]) -> dict[str, Runner]:
     torch.compiler.reset()
-    return checked_runners(task, {name: _CONTENDERS[name] for name in contenders})
+    return checked_runners(task, {name: CONTENDERS[name] for name in contenders})
 
 
 def checked_runners(task: Task, contenders: Mapping[str, Mapping[str, Any]]) -> dict[str, Runner]:
@@ -118,28 +118,23 @@ def checked_runners(task: Task, contenders: Mapping[str, Mapping[str, Any]]) -> 
 
 
 def race(task: Task, runners: Mapping[str, Runner]) -> Row:
-    progress(f"{task}: timing")
-    first, figures = next(iter(runners.values())), {}
     with task.settings():
         call_us = measure.call_times(runners)
+    return with_gpu_figures(task, runners, call_us)
+
+
+def with_gpu_figures(task: Task, runners: Mapping[str, Runner], call_us: Mapping[str, float]) -> Row:
+    """The second half of a race. It comes last since the profiler leaves every later launch slower."""
+    first, figures = next(iter(runners.values())), {}
+    with task.settings():
         limit_us = measure.hardware_limit(task, Runner(task, first.model, first.inputs))
         for name, runner in runners.items():
             gpu_us, launches = measure.gpu_time(runner)
-            peak = None if "mode" in _CONTENDERS[name] else measure.peak_memory(runner)
+            peak = None if "mode" in CONTENDERS[name] else measure.peak_memory(runner)
             figures[name] = Figures(gpu_us, call_us[name], launches, peak, limit_us / gpu_us)
     return Row(task, limit_us, figures)
 
 
-def _compile(task: Task, contender: str) -> None:
-    torch.compiler.reset()
-    with task.settings():
-        Runner(task, *task.build("cuda"), **_CONTENDERS[contender])()
-
-
-def precompile(tasks: Sequence[Task], contenders: Sequence[str], jobs: int) -> None:
-    """Fills the disk caches from several processes at once, so that `prepare` has little left to compile."""
-    with ProcessPoolExecutor(jobs, mp_context=multiprocessing.get_context("spawn")) as pool:
-        futures = [pool.submit(_compile, task, name) for task in tasks for name in contenders if _CONTENDERS[name]]
-        for done, future in enumerate(as_completed(futures), 1):
-            future.result()
-            progress(f"compiled {done} of {len(futures)}")
+def save(rows: Sequence[Row], file: Path) -> None:
+    setup = {"device": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
+    file.write_text(json.dumps({**setup, "rows": [row.as_json() for row in rows]}, indent=2), "utf-8")
