@@ -13,7 +13,8 @@ from flows import make_flow
 from fusion_patterns.planar_flow import plan
 from fusion_patterns.vae import totals
 from networks import DROPPED, Net, planned_launches
-from support import needs_cuda_build
+from support import launches_on, needs_cuda_build
+from test_convolve import Case
 
 from fusion_backend.pattern import Gpu, Kernel
 from fusion_backend.runtime.cache import cached
@@ -125,6 +126,18 @@ def test_conv_norm_kernels_compile_and_fit_the_device(gpu, images):
         check_compiles(gpu, launch)
 
 
+def convolving_launches(gpu, precision="tf32"):
+    return launches_on(gpu, Case("upsampling", "upsampling", (128, 32, 32, 32), 64, precision, "meta").fused)
+
+
+@needs_cuda_build
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("precision", ["exact", "tf32", "bfloat16"])
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+def test_the_convolution_compiles_and_fits_the_device(gpu, precision):
+    check_compiles(gpu, convolving_launches(gpu, precision)[0])
+
+
 @needs_cuda_build
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", ATTENTION)
@@ -159,7 +172,7 @@ def test_no_kernel_file_is_left_out_above():
     used = {launch.kernel.source for options in FLOWS for launch in chain(*launches_of(GPUS[0], options))}
     used |= {launch.kernel.source for network in NETWORKS.values() for launch in planned_launches(GPUS[0], *network)}
     used |= {launch.kernel.source for each in IMAGES.values() for launch in stages.planned_launches(GPUS[0], *each)}
-    used |= {launch.kernel.source for launch in conv_norm_inference(GPUS[0])}
+    used |= {launch.kernel.source for launch in conv_norm_inference(GPUS[0]) + convolving_launches(GPUS[0])}
     used |= {x.kernel.source for call in ATTENTION.values() for x in encoders.planned_launches(GPUS[0], call)}
     used.add(totals_launch(GPUS[0], 1).kernel.source)
     assert used == {path.relative_to(source_folder()).as_posix() for path in source_folder().rglob("*.cu")}

@@ -31,7 +31,7 @@ PINNED = {
         "",
     ),
     "convt train": ([("conv_transpose2d conv_norm", BLOCK)], "add_"),  # which counts the batches
-    "convt eval": ([("conv_transpose2d conv_norm", BLOCK)], ""),
+    "convt eval": ([("conv_norm_convolving", BLOCK)], ""),
     "planar": ([("planar_flow", FLOW)], ""),
     "mlp": ([("linear", "linear*5 relu*4")], ""),
 }
@@ -63,7 +63,7 @@ def test_which_ops_replace_what_and_which_nodes_remain(name, mode, tmp_path):
         assert any(op.startswith(f"fusion.{report.matches[i].family}") for op in calls("rewritten", i))
         assert names(calls("captured", i)) == counted(replaced)
     assert names(calls("rewritten", None)) == counted(remaining)
-    in_cudnn = " conv_transpose2d" * (name == "convt")
+    in_cudnn = " conv_transpose2d" * ((name, mode) == ("convt", "train"))
     assert names(part.op for part in report.coverage.left) == counted(remaining + in_cudnn)
 
 

@@ -92,4 +92,4 @@ def test_timing_on_the_gpu_changes_neither_results_nor_random_state(mode, monkey
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
     assert torch.equal(torch.cuda.get_rng_state(), state)
     (times,) = tmp_path.glob("*times.json")
-    assert all(1 < time < 1000 for time in json.loads(times.read_text()))
+    assert all(1 < time < 1000 for time in json.JSONDecoder().raw_decode(times.read_text("latin-1"))[0])

@@ -6,15 +6,18 @@
 
 #include "conv_norm/cells.cuh"
 
+// That of a channel of the slab, or of the last one.
+__device__ __forceinline__ Affine affine_of(const Worker& worker, const StageNorm& norm, int slot) {
+  const int channel = worker.first_channel + min(slot, worker.channels - 1);
+  const i64 group = norm.group(worker.segment, channel);
+  const float mean = norm.mean.get(group, 0.0f), variance = norm.variance.get(group, 0.0f);
+  return norm.normalising(norm.parameters(worker.segment, channel), mean, variance);
+}
+
 // Those of the thread's channels. All threads must call it, and only once.
 __device__ __forceinline__ Array<Affine, kPack> load_affines(const Worker& worker, const StageNorm& norm) {
   __shared__ Affine slab[kSlab];
-  if (threadIdx.x < kSlab) {
-    const int channel = worker.first_channel + min(int(threadIdx.x), worker.channels - 1);
-    const i64 group = norm.group(worker.segment, channel);
-    const float mean = norm.mean.get(group, 0.0f), variance = norm.variance.get(group, 0.0f);
-    slab[threadIdx.x] = norm.normalising(norm.parameters(worker.segment, channel), mean, variance);
-  }
+  if (threadIdx.x < kSlab) slab[threadIdx.x] = affine_of(worker, norm, threadIdx.x);
   __syncthreads();
   return array<kPack>([&](int j) { return slab[worker.slot() + j]; });
 }
@@ -60,10 +63,12 @@ struct Channel {
   }
 
   // The x that a monotone stage picks. With a scale of zero, that is the first, unless another one makes a NaN.
+  // The value is found apart from the index, which only a backward pass needs.
   __device__ Largest extreme() const {
     const float sign = float(affine.scale > 0.0f) - float(affine.scale < 0.0f);
-    const auto [index, value] = find_largest(cell, [&](int k) { return sign * x[k]; });
-    return {index, sign ? sign * value : x[0] + value};
+    float value = sign * x[0];
+    repeat<kWindow - 1>([&](int i) { value = cell.has(i + 1) ? max_or_nan(value, sign * x[i + 1]) : value; });
+    return {find_largest(cell, [&](int k) { return sign * x[k]; }).index, sign ? sign * value : x[0] + value};
   }
 
   __device__ float result() const { return after()({pool().value})[0]; }

@@ -1,8 +1,8 @@
 // The CUDA implementation of every fused op: one boxed kernel that replays launch plans.
 //
-// For a signature it has not seen (dtypes, sizes, strides, alignment and constants), it calls the
-// op of the same name in the namespace `fusion_plan`, which Python implements. That returns meta
-// tensors that describe the buffers to allocate, and a program of integers:
+// For a signature it has not seen (dtypes, sizes, strides, alignment, constants and cuDNN's
+// precision), it calls the op of the same name in the namespace `fusion_plan`, which Python implements.
+// That returns meta tensors that describe the buffers to allocate, and a program of integers:
 //
 //   program := context, count, return..., count, launch...
 //   return  := -1, buffer | count, buffer...                 a tensor or a list of tensors
@@ -15,6 +15,7 @@
 //
 // This file builds without a CUDA toolkit, so it avoids c10/cuda and loads the driver itself.
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -65,6 +66,12 @@ struct Driver {
 struct Signature {
   c10::SmallVector<int64_t, 512> words;
   c10::SmallVector<const at::Tensor*, 64> tensors;
+
+  // Dynamo has no guard on the precision of convolutions, which read it when they run.
+  Signature() {
+    const at::Context& context = at::globalContext();
+    words.push_back(context.userEnabledCuDNN() && context.allowTF32CuDNN(at::Float32Op::CONV));
+  }
 
   void add(const c10::IValue& value) {
     if (value.isTensor()) {

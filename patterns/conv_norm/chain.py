@@ -1,4 +1,4 @@
-"""`fusion::conv_norm`: takes images through the stages, forward and backward, with the kernel ops."""
+"""The ops that the rewrite calls. They take images through the stages, forward and backward, with the kernel ops."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,10 +10,12 @@ from torch import Tensor
 from fusion_backend.pattern import composite_op, size_hint
 
 from ..common.tensors import needs_grad
+from .convolve import convolve_op
 from .ops import backward_op, forward_op, group_op, statistics_op, totals_op
 from .stage import IDENTITY, Incoming, Norm, Operands, Stage, channels_last_format, from_text, to_text
 
 _NORM_SIZE = len(Norm._fields)
+_STAGE_SIZE = _NORM_SIZE + len(Operands._fields)
 
 
 def _split(tensors: Sequence[Any]) -> tuple[Norm, Operands]:
@@ -171,9 +173,36 @@ def _conv_norm(
     return _forward(from_text(text), channels_last, running, x, tensors, keep=False)[0]
 
 
+def _convolving(
+    x: Tensor,
+    filters: Tensor,
+    convolution: str,
+    tensors: Sequence[Tensor | None],
+    running: Sequence[Tensor],
+    text: str,
+    channels_last: bool,
+) -> list[Tensor]:
+    first, *rest = from_text(text)
+    (norm, operands), later = _split(tensors[:_STAGE_SIZE]), tensors[_STAGE_SIZE:]
+    tracked, running = ((None, None), running) if first.momentum is None else (running[:2], running[2:])
+    options = convolution, to_text([first]), channels_last or bool(rest)
+    mean, variance, x = convolve_op(x, filters, *options, *norm, *tracked)
+    if first.norm == "batch":
+        rest = [replace(first.unpooled(), norm="given", momentum=None), *rest]
+        later = [*norm._replace(mean=mean, variance=variance), *operands, *later]
+    return _forward(rest, channels_last, running, x, later, keep=False)[0] if rest else [x]
+
+
 # `tensors` are those of each stage's `Norm` and `Operands`; only the first may have a bias. `running` has a mean and a
 # variance for each stage with a momentum. Gives the skips, which are channels-last, and then the result.
 conv_norm = composite_op(
     "conv_norm(Tensor x, Tensor?[] tensors, Tensor(a!)[] running, str stages, bool channels_last) -> Tensor[]",
     _conv_norm,
+)
+
+# The same after a convolution, with no derivative.
+convolving = composite_op(
+    "conv_norm_convolving(Tensor x, Tensor filters, str convolution, Tensor?[] tensors, Tensor(a!)[] running, "
+    "str stages, bool channels_last) -> Tensor[]",
+    _convolving,
 )

@@ -1,4 +1,4 @@
-"""Calls the model's convolution without its bias, in the way that cuDNN runs it fastest."""
+"""Runs the model's convolution without its bias, in the way that is fastest: on our kernel, or in cuDNN."""
 
 import math
 from collections.abc import Sequence
@@ -8,9 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusion_backend.pattern import Call, size_hint
+from fusion_backend.pattern import Call, Gpu, size_hint
 
-from .stage import channels_last_format
+from ..common.tensors import dtype_name
+from .convolve import Convolution, problem, takes
+from .stage import Stage, channels_last_format
+from .tiling import Problem, best_tiling
 
 CONVOLUTIONS = ("convolution", *(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)))
 
@@ -22,6 +25,11 @@ _IN_2D: dict[str, Any] = {
 }
 _FOR_ONE_ROW = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
 
+# What cuDNN and a pass over its result achieve on a multiprocessor of an H200, in a microsecond.
+_BYTES, _HALF_PRODUCTS, _EXACT_PRODUCTS = 24e3, 2.6e6, 0.2e6
+_SAVED_LAUNCHES_US = 6
+_MARGIN = 1.1
+
 
 def is_transposed(call: Call) -> bool:
     return call.name.startswith("conv_transpose") or bool(call.arguments.get("transposed"))
@@ -32,8 +40,49 @@ def as_images(x: Tensor) -> Tensor:
     return x.unsqueeze(2) if x.dim() == 3 else x
 
 
+def own_convolution(call: Call, stage: Stage, x: Tensor) -> Convolution | None:
+    """For inference, if our kernel can run it with the stage that follows, and is faster than cuDNN and a pass."""
+    filters = call.arguments["weight"]
+    if x.dim() != 4 or not takes(stage) or 0 in map(size_hint, x.shape) or not (convolution := _described(call)):
+        return None
+    gpu, its = Gpu.for_reports(x.device), problem(convolution, stage, x, filters, call.result)
+    if (tiling := best_tiling(gpu, its)) is None or tiling.spills:
+        return None
+    return convolution if _MARGIN * tiling.microseconds < _cudnn_microseconds(gpu, its, x) else None
+
+
+def _cudnn_microseconds(gpu: Gpu, its: Problem, x: Tensor) -> float:
+    """A low estimate, with the pass over the result and any copy of x to channels-last."""
+    cells = its.samples * math.prod(its.cells) * its.outputs
+    read = math.prod(map(size_hint, x.shape)) * its.factor_bytes / _BYTES
+    written = cells * its.down.window * its.across.window * its.factor_bytes / _BYTES
+    products = cells * its.inputs * len(its.down.offsets) * len(its.across.offsets)
+    rate = _EXACT_PRODUCTS if its.exact else 2 * _HALF_PRODUCTS / its.factor_bytes
+    turning = 2 * read * (size_hint(x.stride(1)) != 1)
+    return (turning + max(products / rate, read + written) + written) / gpu.multiprocessors + _SAVED_LAUNCHES_US
+
+
+def _described(call: Call) -> Convolution | None:
+    given, shape = call.arguments, call.arguments["weight"].shape
+
+    def pair(name: str) -> list[Any]:
+        values = given.get(name, [0])
+        return [values[0], values[-1]]
+
+    stride, padding, dilation, extra = map(pair, ("stride", "padding", "dilation", "output_padding"))
+    if given["padding"] in ("valid", "same"):
+        both_sides = [
+            d * (taps - 1) * (given["padding"] == "same") for d, taps in zip(dilation, shape[2:], strict=True)
+        ]
+        padding = [None if n % 2 else n // 2 for n in both_sides]
+    numbers = given["groups"], *shape, *stride, *padding, *dilation, *extra
+    if not all(isinstance(n, int) for n in numbers) or given["groups"] != 1:
+        return None
+    return Convolution(dtype_name(call.result.dtype), is_transposed(call), stride, padding, dilation, extra)
+
+
 def convolve(call: Call, x: Tensor) -> Tensor:
-    """The result is channels-last. Tensor cores want that layout, and cuDNN would otherwise copy to it and back."""
+    """In cuDNN. The result is channels-last, which tensor cores want: cuDNN would otherwise copy to it and back."""
 
     def laid_out(tensor: Tensor) -> Tensor:
         images = as_images(tensor)

@@ -36,20 +36,18 @@ def _define(
         return *from_text(arguments[5]), x, Norm(*arguments[:5]), *arguments[6:]
 
     def fake(*arguments: Any) -> _Outputs:
-        _check(from_text(arguments[6])[0], arguments[0], Norm(*arguments[1:6]))
+        check(from_text(arguments[6])[0], arguments[0], Norm(*arguments[1:6]))
         return empty(*unpack(*arguments))
 
-    def filled(*arguments: Any) -> _Outputs:
-        outputs = fake(*arguments)
-        for output, values in zip(outputs, compute(*unpack(*arguments)), strict=False):
-            output.copy_(values)
-        return outputs
+    def computed(*arguments: Any) -> _Outputs:
+        """A reference also gives the values of outputs that are not wanted."""
+        return compute(*unpack(*arguments))[: len(fake(*arguments))]
 
     def planned(gpu: Gpu, outputs: _Outputs, x: Tensor, *arguments: Any) -> list[Launch]:
         x, copying = plan.channels_last(gpu, x) if from_text(arguments[5])[0].pools else (x, [])
         return [*copying, *launches(gpu, outputs, *unpack(x, *arguments))]
 
-    return kernel_op(f"conv_norm_{name}({_COMMON}{more}) -> {returns}", fake=fake, reference=filled, plan=planned)
+    return kernel_op(f"conv_norm_{name}({_COMMON}{more}) -> {returns}", fake=fake, reference=computed, plan=planned)
 
 
 def _check_each(tensors: Sequence[Tensor | None], shape: Sequence[int], name: str) -> None:
@@ -58,7 +56,7 @@ def _check_each(tensors: Sequence[Tensor | None], shape: Sequence[int], name: st
         _require(x.shape == tuple(shape), f"{name} must have the shape {list(shape)}")
 
 
-def _check(stage: Stage, x: Tensor, norm: Norm) -> None:
+def check(stage: Stage, x: Tensor, norm: Norm) -> None:
     _require(x.dim() in (4, 5) and x.dtype in CUDA_TYPES, "x must be a batch of images in float32, float16 or bfloat16")
     _require(0 < math.prod(stage.window) <= MAX_WINDOW, f"a window has 1 to {MAX_WINDOW} pixels")
     _require(len(stage.window) <= x.dim() - 2, "the window has more dimensions than the images")
@@ -100,7 +98,7 @@ def _residual_grads(x: Tensor, operands: Operands) -> list[Tensor]:
     return [] if operands.residual is None else [_images(x, x.shape, operands.residual.dtype)]
 
 
-def _empty_statistics(stage: Stage, x: Tensor, norm: Norm, *running: Tensor | None) -> _Outputs:
+def empty_statistics(stage: Stage, x: Tensor, norm: Norm, *running: Tensor | None) -> _Outputs:
     _require(all((each is None) == (stage.momentum is None) for each in running), "running statistics need a momentum")
     _check_each(running, stage.statistics_shape(x), "a running statistic")
     return *_statistics(stage, x), _images(x, stage.pooled_shape(x), x.dtype) if stage.is_monotone else x.new_empty(0)
@@ -110,14 +108,14 @@ def _empty_statistics(stage: Stage, x: Tensor, norm: Norm, *running: Tensor | No
 statistics_op = _define(
     "statistics",
     ", Tensor(a!)? running_mean, Tensor(b!)? running_variance",
-    _empty_statistics,
+    empty_statistics,
     reference.statistics,
     plan.statistics,
     "(Tensor, Tensor, Tensor)",  # AOTAutograd takes no list from an op that writes
 )
 
 
-def _empty_forward(
+def empty_forward(
     stage: Stage, x: Tensor, norm: Norm, residual: Tensor | None, slope: Tensor | None, channels_last: bool, keep: bool
 ) -> list[Tensor]:
     _check_operands(stage, x, norm, Operands(residual, slope))
@@ -133,7 +131,7 @@ def _empty_forward(
 forward_op = _define(
     "forward",
     f"{_OPERANDS}, bool channels_last, bool keep",
-    _empty_forward,
+    empty_forward,
     lambda stage, x, norm, *more: reference.forward(stage, x, norm, Operands(*more[:2])),
     lambda gpu, outputs, stage, x, norm, *more: plan.forward(gpu, outputs, stage, x, norm, Operands(*more[:2])),
 )
@@ -151,7 +149,7 @@ def _empty_group(
 ) -> list[Tensor]:
     _require(following.is_unpooled_group, "the second stage must be a group norm with no pool")
     _require(stage.is_simple, "the first stage must have one input and one result")
-    _check(following, x, Norm(weight=weight, shift=shift))
+    check(following, x, Norm(weight=weight, shift=shift))
     shape = stage.pooled_shape(x)
     kept = [_images(x, shape, stage.dtype)] if keep else []
     return [_images(x, shape, following.dtype, channels_last), *_statistics(following, x), *kept]

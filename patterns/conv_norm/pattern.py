@@ -1,4 +1,4 @@
-"""Norms, activations and pools, and any convolution before them. The convolution itself stays PyTorch's."""
+"""Norms, activations and pools, and any convolution before them."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from fusion_backend.pattern import CallSequence, SequencePattern, size_hint
 
 from ..common.checks import Refusal, why_not_dtypes
 from . import auto
-from .chain import conv_norm
-from .convolution import CONVOLUTIONS, as_images, convolve
+from .chain import conv_norm, convolving
+from .convolution import CONVOLUTIONS, as_images, convolve, own_convolution
 from .reading import NORMS, POOLS, read
 from .stage import MAX_PIXELS, channels_last_format, to_text
 
@@ -38,20 +38,23 @@ def _total(biases: Sequence[Tensor]) -> Tensor | None:
 def rewrite(sequence: CallSequence, x: Tensor) -> list[Tensor]:
     chain = read(sequence.calls)
     stages = [*chain.stages[:-1], replace(chain.stages[-1], dtype=sequence.read_as)]
-    images = convolve(chain.convolution, x) if chain.convolution else as_images(x)
-    if not chain.convolution and stages[0].pools:
-        images = images.contiguous(memory_format=channels_last_format(images))
-
     tensors = list[Tensor | None]()
     for norm, (residual, slope) in zip(chain.norms, chain.operands, strict=True):
         tensors += norm
         tensors.append(None if residual is None else as_images(residual))
-        tensors.append(None if slope is None else slope.expand(images.shape[1]))
+        tensors.append(None if slope is None else slope.expand(sequence.calls[0].result.shape[1]))
     tensors[0] = _total(chain.biases)
 
     channels_last = sequence.any_layout or size_hint(sequence.calls[-1].result.stride(1)) == 1
-    results = conv_norm(images, tensors, chain.running, to_text(stages), channels_last)
-    return [y.squeeze(2) if x.dim() == 3 else y for y in results]
+    arguments = tensors, chain.running, to_text(stages), channels_last
+    trains = any(call.result.requires_grad for call in sequence.calls)
+    if chain.convolution and not trains and (own := own_convolution(chain.convolution, stages[0], x)):
+        return list(convolving(x, chain.convolution.arguments["weight"], str(own), *arguments))
+
+    images = convolve(chain.convolution, x) if chain.convolution else as_images(x)
+    if not chain.convolution and stages[0].pools:
+        images = images.contiguous(memory_format=channels_last_format(images))
+    return [y.squeeze(2) if x.dim() == 3 else y for y in conv_norm(images, *arguments)]
 
 
 PATTERN = SequencePattern(

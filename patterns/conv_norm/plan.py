@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import Gpu, Launch
+from fusion_backend.pattern import Argument, Gpu, Launch
 
 from ..common.sizes import WARP, ceil_div
 from . import layout
@@ -31,13 +31,7 @@ def channels_last(gpu: Gpu, x: Tensor) -> tuple[Tensor, list[Launch]]:
 
 
 def statistics(
-    gpu: Gpu,
-    outputs: Sequence[Tensor],
-    stage: Stage,
-    x: Tensor,
-    norm: Norm,
-    running_mean: Tensor | None = None,
-    running_variance: Tensor | None = None,
+    gpu: Gpu, outputs: Sequence[Tensor], stage: Stage, x: Tensor, norm: Norm, *running: Tensor | None
 ) -> list[Launch]:
     mean, variance, *extremes = outputs
     # Of the activation, only the fact that it is monotone counts here.
@@ -47,23 +41,32 @@ def statistics(
     # Beside x and the extremes, a sum for each thread block would raise the peak of memory.
     atomic = not stage.ordered and stage.norm == "batch" and plain.pools and its.parts > 1
     parts = replace(its, parts=1) if atomic else its
-    partials = _partials(parts, x, 2)
+    partials = partial_sums(parts, x, 2)
     clear = [Source(partials[0], partials[0].numel()).launch("clear", 1, _FINISHING_WARPS * WARP)] if atomic else []
     moments = Source.over(its, plain, x, Norm(weight=norm.weight), streams=plain.pools)
     moments.define(kAtomic=atomic)
     moments.add(next(iter(extremes), None), *partials)
+    finish = finish_statistics(parts, partials, stage, x, Norm(norm.bias, mean, variance), *running)
+    return [*clear, moments.launch("moments", its.blocks, its.threads), finish]
 
-    blocks, long_sums = _teams(parts, stage, x)
+
+def finish_statistics(
+    its: Layout,
+    partials: Sequence[Argument],
+    stage: Stage,
+    x: Tensor,
+    norm: Norm,
+    running_mean: Tensor | None = None,
+    running_variance: Tensor | None = None,
+) -> Launch:
+    """Writes the norm's mean and variance."""
+    blocks, long_sums = _teams(its, stage, x)
     finish = Source(*partials)
-    finish.norm("StageNorm", stage, x, Norm(norm.bias, mean, variance))
+    finish.norm("StageNorm", stage, x, norm)
     finish.add(long_sums, stage.count(x) // stage.group_size(x))
     finish.values(RunningMean=running_mean, RunningVariance=running_variance)
     finish.add(float(stage.momentum or 0))
-    return [
-        *clear,
-        moments.launch("moments", its.blocks, its.threads),
-        finish.launch("statistics", blocks, _FINISHING_WARPS * WARP),
-    ]
+    return finish.launch("statistics", blocks, _FINISHING_WARPS * WARP)
 
 
 def forward(
@@ -133,7 +136,7 @@ def backward(
         pack = math.gcd(pack, layout.choose_pack(stage, [grad_skip], backward=True))
     its = layout.streaming(gpu, stage, x, pack, covers=True, turns=turns, backward=True)
     count = max(3, len(grads))
-    partials = _partials(its, x, count) if grads else (None, 0, 0, 0)
+    partials = partial_sums(its, x, count) if grads else (None, 0, 0, 0)
 
     source = Source.over(its, stage, x, norm)
     source.frames(stage)
@@ -182,7 +185,7 @@ def _pack(stage: Stage, tensors: Sequence[Tensor | None], backward: bool = False
     return math.gcd(layout.choose_pack(stage, direct, backward), given[0].shape[1]), len(direct) < len(given)
 
 
-def _partials(its: Layout, x: Tensor, count: int) -> tuple[Tensor, int, int, int]:
+def partial_sums(its: Layout, x: Tensor, count: int) -> tuple[Tensor, int, int, int]:
     shape = its.segments, x.shape[1], its.parts
     return torch.empty(*shape, count, dtype=torch.float64, device="meta"), *shape
 

@@ -88,8 +88,8 @@ def statistics(stage: Stage, x: Tensor, norm: Norm, *running: Tensor | None) -> 
     if stage.is_monotone:
         sign = _spread(norm.weight, x, 1).sign()
         keys = x * sign
-        results.append(_pick(torch.where(keys.isnan(), keys, x), _choices(stage, keys)))
-    return results
+        return [*results, _pick(torch.where(keys.isnan(), keys, x), _choices(stage, keys))]
+    return [*results, x.new_empty(0)]
 
 
 def forward(stage: Stage, x: Tensor, norm: Norm, operands: Operands) -> list[Tensor]:
@@ -100,7 +100,7 @@ def forward(stage: Stage, x: Tensor, norm: Norm, operands: Operands) -> list[Ten
 
 def group(stage: Stage, following: Stage, x: Tensor, norm: Norm, group_norm: Norm) -> list[Tensor]:
     middle = forward(stage, x, norm, Operands())[0]
-    mean, variance = (each.float() for each in statistics(following, middle, Norm()))
+    mean, variance = (each.float() for each in statistics(following, middle, Norm())[:2])
     result = forward(following, middle, group_norm._replace(mean=mean, variance=variance), Operands())[0]
     return [result, mean, variance, middle]
 

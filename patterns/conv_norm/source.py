@@ -23,17 +23,25 @@ class Source(Config):
     family = "conv_norm"
 
     @staticmethod
-    def over(its: Layout, stage: Stage, x: Tensor, norm: Norm, streams: bool = False) -> Source:
-        """For a kernel that passes over x. Its first arguments are the `Grid`, x and the `StageNorm`."""
+    def over(
+        its: Layout, stage: Stage, x: Tensor, norm: Norm, streams: bool = False, reads: Tensor | None = None
+    ) -> Source:
+        """For a kernel that passes over x, or computes it from what it `reads`.
+
+        Its first arguments are the `Grid`, what it reads and the `StageNorm`.
+        """
+        reads = x if reads is None else reads
         size, pooled, cell, cells = map(_in_3d, (x.shape[2:], stage.pooled_shape(x)[2:], its.cell, its.cells))
         if x.shape[0] * max(math.prod(size), math.prod(pooled)) >= MAX_PIXELS:
             raise ValueError("fusion::conv_norm takes images with fewer than 2^31 pixels in all")
-        source = Source(x.shape[1], *size, *pooled, *(word for n in cells for word in _divisor(n)))
-        source.add(its.segment_cells, its.slab_channels, *_divisor(its.slabs), *_divisor(its.parts))
-        source.images(x)
+        source = Source(x.shape[1], *size, *pooled)
+        source.divisors(*cells)
+        source.add(its.segment_cells, its.slab_channels)
+        source.divisors(its.slabs, its.parts)
+        source.images(reads)
         source.norm("StageNorm", stage, x, norm)
         source.define(
-            Input=x.dtype,
+            Input=reads.dtype,
             kThreads=its.threads,
             kBlocksPerSm=its.blocks_per_sm,
             kLanes=its.lanes,
@@ -55,6 +63,11 @@ class Source(Config):
             after_vjp=vjp(stage.after),
         )
         return source
+
+    def divisors(self, *values: int) -> None:
+        for value in values:
+            shift = 31 + (value - 1).bit_length()
+            self.add(value, ceil_div(1 << shift, value), shift)
 
     def images(self, x: Tensor | None) -> None:
         """Adds a `Strided`."""
@@ -84,7 +97,8 @@ class Source(Config):
         )
         types = ", ".join(map(self._vector, norm._replace(bias=bias)))
         self.define(**{name: f"Norm<{types}, {str(norm.by_sample).lower()}>"})
-        self.add(*_divisor(stage.group_size(x)), stage.groups, float(stage.eps), sample_stride)
+        self.divisors(stage.group_size(x))
+        self.add(stage.groups, float(stage.eps), sample_stride)
 
     def _vector(self, x: Tensor | None) -> str:
         self.add(x, 0 if x is None else x.view(-1).stride(0))
@@ -93,8 +107,3 @@ class Source(Config):
 
 def _in_3d(sizes: Sequence[int]) -> tuple[int, ...]:
     return (1, *sizes)[-3:]
-
-
-def _divisor(value: int) -> tuple[int, int, int]:
-    shift = 31 + (value - 1).bit_length()
-    return value, ceil_div(1 << shift, value), shift

@@ -1,0 +1,171 @@
+"""The kernel op that convolves and runs the first stage, for inference."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, kernel_op, size_hint
+
+from ..common.checks import requirement
+from ..common.sizes import WARP, ceil_div
+from ..common.tensors import DTYPES
+from . import ops, plan, reference
+from .layout import Layout
+from .source import Source
+from .stage import Norm, Operands, Stage, from_text, is_channels_last
+from .tiling import WARPS, Axis, Problem, best_tiling
+
+_PACK = _LANES = 4  # as the tensor cores leave a block of results
+_PACKET_BYTES = 16
+
+_require = requirement("conv_norm")
+
+
+class Convolution(NamedTuple):
+    """In two dimensions, with one group."""
+
+    dtype: str  # of the factors and of the result
+    transposed: bool
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    output_padding: Sequence[int]
+
+    @staticmethod
+    def parse(text: str) -> Convolution:
+        return Convolution(*json.loads(text))
+
+    def __str__(self) -> str:
+        return json.dumps(self)
+
+    def by_output(self, filters: Tensor) -> Tensor:
+        return filters.transpose(0, 1) if self.transposed else filters
+
+    def empty_result(self, x: Tensor, filters: Tensor) -> Tensor:
+        def length(n: int, taps: int, stride: int, padding: int, dilation: int, extra: int) -> int:
+            growth = dilation * (taps - 1) - 2 * padding
+            return (n - 1) * stride + growth + extra + 1 if self.transposed else (n - growth - 1) // stride + 1
+
+        size = map(length, x.shape[2:], filters.shape[2:], *self[2:])
+        return x.new_empty((x.shape[0], filters.shape[self.transposed], *size), dtype=DTYPES[self.dtype])
+
+    def axes(self, window: Sequence[int], filters: Tensor) -> list[Axis]:
+        def axis(window: int, taps: int, stride: int, padding: int, dilation: int) -> Axis:
+            steps = (1, -dilation, padding, stride) if self.transposed else (stride, dilation, -padding, 1)
+            return Axis(window, taps, *steps)
+
+        return list(map(axis, window, filters.shape[2:], *self[2:5]))
+
+
+def takes(stage: Stage) -> bool:
+    """Whether the kernel can do without the convolution's whole result."""
+    return stage.is_monotone if stage.norm == "batch" else stage.norm == "given" and stage.pools and stage.is_simple
+
+
+def allows_tf32() -> bool:
+    """The launcher asks for a new plan when this changes."""
+    cudnn: Any = torch.backends.cudnn
+    return bool(cudnn.enabled and cudnn.conv.fp32_precision == "tf32")
+
+
+def problem(convolution: Convolution, stage: Stage, x: Tensor, filters: Tensor, images: Tensor) -> Problem:
+    """`images` are like the convolution's result."""
+    samples, outputs, *size = map(size_hint, images.shape)
+    moments = stage.norm == "batch"
+    cells = map(ceil_div, size, stage.window) if moments else map(size_hint, stage.pooled_shape(images)[2:])
+    down, across = convolution.axes(stage.window, filters)
+    exact = images.dtype == torch.float32 and not allows_tf32()
+    per_register = 4 // x.itemsize if _input_pack(x) > 1 else 1
+    sizes = samples, tuple(cells), size_hint(x.shape[1]), outputs
+    return Problem(down, across, *sizes, images.itemsize, exact, moments, per_register)
+
+
+def _input_pack(x: Tensor) -> int:
+    pack = _PACKET_BYTES // x.itemsize
+    multiples = x.shape[1], x.storage_offset(), x.stride(0), *x.stride()[2:]
+    return pack if size_hint(x.stride(1)) == 1 and all(size_hint(n) % pack == 0 for n in multiples) else 1
+
+
+class _Arguments(NamedTuple):
+    x: Tensor
+    filters: Tensor
+    convolution: Convolution
+    stage: Stage
+    norm: Norm
+    running: Sequence[Tensor | None]
+    channels_last: bool
+
+    @staticmethod
+    def of(x: Tensor, filters: Tensor, convolution: str, stage: str, channels_last: bool, *tensors: Any) -> _Arguments:
+        *norm, running_mean, running_variance = tensors
+        parsed = Convolution.parse(convolution), from_text(stage)[0], Norm(*norm)
+        return _Arguments(x, filters, *parsed, (running_mean, running_variance), channels_last)
+
+
+def _fake(*arguments: Any) -> Sequence[Tensor]:
+    x, filters, convolution, stage, norm, running, channels_last = _Arguments.of(*arguments)
+    _require(x.dim() == filters.dim() == 4, "the kernel convolves batches of 2-D images")
+    _require(x.shape[1] == filters.shape[not convolution.transposed], "the filters are for another number of channels")
+    _require(x.dtype in CUDA_TYPES and filters.dtype in CUDA_TYPES, "there is no kernel for these dtypes")
+    _require(takes(stage), "the stage needs the convolution's whole result")
+    images = convolution.empty_result(x, filters)
+    ops.check(stage, images, norm)
+    if stage.norm == "batch":
+        return ops.empty_statistics(stage, images, norm, *running)
+    (result,) = ops.empty_forward(stage, images, norm, None, None, channels_last, False)
+    return x.new_empty(0), x.new_empty(0), result
+
+
+def _reference(*arguments: Any) -> Sequence[Tensor]:
+    x, filters, convolution, stage, norm, running, _ = _Arguments.of(*arguments)
+    dtype, transposed, stride, padding, dilation, output_padding = convolution
+    x, filters = (each.to(DTYPES[dtype]).float() for each in (x, filters))
+    images = torch.convolution(x, filters, None, stride, padding, dilation, transposed, output_padding, 1)
+    if stage.norm == "batch":
+        return reference.statistics(stage, images, norm, *running)
+    return x.new_empty(0), x.new_empty(0), reference.forward(stage, images, norm, Operands())[0]
+
+
+def _plan(gpu: Gpu, outputs: Sequence[Tensor], *arguments: Any) -> list[Launch]:
+    x, filters, convolution, stage, norm, running, _ = _Arguments.of(*arguments)
+    (mean, variance, output), images = outputs, convolution.empty_result(x, filters)
+    its = problem(convolution, stage, x, filters, images)
+    if (tiling := best_tiling(gpu, its)) is None:
+        raise ValueError("fusion::conv_norm_convolve has no tiling for these filters")
+    shape = stage.window, its.cells, 1, 0, tiling.slab, tiling.slabs, tiling.parts
+    layout = Layout(_PACK, _LANES, 2 * tiling.down, WARPS * WARP, 1, *shape)
+    rows = replace(layout, parts=tiling.parts * tiling.warps_down)
+    partials = plan.partial_sums(rows, images, 2) if its.moments else (None, 0, 0, 0)
+
+    source = Source.over(layout, stage, images, Norm(weight=norm.weight) if its.moments else norm, reads=x)
+    source.add(*x.shape[2:], filters, *convolution.by_output(filters).stride(), tiling.tile_count)
+    source.divisors(*tiling.tiles)
+    source.images(output)
+    source.add(*partials)
+    source.define(Filter=filters.dtype, Factor=images.dtype, Output=output.dtype, kExact=its.exact)
+    source.define(Down=str(its.down), Across=str(its.across), kInputs=its.inputs, kInputPack=_input_pack(x))
+    source.define(kDown=tiling.down, kAcross=tiling.across, kWarpsAcross=tiling.warps_across)
+    source.define(kChunkSteps=tiling.chunk_steps, kMoments=its.moments)
+    source.define(kPacksOutput=is_channels_last(output) and its.outputs % _PACK == 0)
+    launch = source.launch("convolve", layout.blocks, layout.threads, tiling.shared_bytes)
+    if not its.moments:
+        return [launch]
+    return [launch, plan.finish_statistics(rows, partials, stage, images, Norm(norm.bias, mean, variance), *running)]
+
+
+# Under a batch norm it gives what `statistics_op` would of the convolution's result. Else it gives two empty tensors
+# and the stage's result.
+convolve_op = kernel_op(
+    "conv_norm_convolve(Tensor x, Tensor filters, str convolution, str stage, bool channels_last, "
+    "Tensor? bias, Tensor? mean, Tensor? variance, Tensor? weight, Tensor? shift, "
+    "Tensor(a!)? running_mean, Tensor(b!)? running_variance) -> (Tensor, Tensor, Tensor)",
+    fake=_fake,
+    reference=_reference,
+    plan=_plan,
+)
