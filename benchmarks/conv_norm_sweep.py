@@ -48,7 +48,9 @@ LAYOUT_CASES = {
     "RGB": Case((32, 64, 64), channels_last=False, inputs=3),
     "depthwise": Case((32, 256, 32), channels_last=False, inputs=256, groups=256),
 }
-ALL_CASES = CASES | LAYOUT_CASES
+# Without gradients, our own kernel convolves these before a pool.
+SHALLOW_CASES = {"shallow": Case((100, 32, 56), channels_last=False, inputs=16)}
+ALL_CASES = CASES | LAYOUT_CASES | SHALLOW_CASES
 
 
 @dataclass(frozen=True)
@@ -73,10 +75,18 @@ class Point(Task):
         return model, (x.to(memory_format=layout),)
 
 
+def _is_raced(chain: str, run: str, case: str) -> bool:
+    if run == "infer" and "BN" not in chain:
+        return False
+    if case in SHALLOW_CASES:
+        return run != "train" and ("max" in chain or "mean" in chain) and not chain.startswith("conv, GN")
+    return case in CASES or (run != "infer" and chain in list(CHAINS)[:3])
+
+
 POINTS = [
     Point(chain, run, precision, case)
     for chain, run, precision, case in product(CHAINS, ("eval", "infer", "train"), ("fp32", "bf16"), ALL_CASES)
-    if (run != "infer" or "BN" in chain) and (case in CASES or (run != "infer" and chain in list(CHAINS)[:3]))
+    if _is_raced(chain, run, case)
 ]
 
 

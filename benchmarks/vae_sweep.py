@@ -16,7 +16,7 @@ from fusion_backend.bench.workloads import ConditionalVAE
 LABELS = 10
 ROWS = {  # for each number of features, hidden units and latents
     (64, 64, 8): (128, 1 << 16),
-    (784, 400, 20): (16, 128, 1024, 4096, 16384),
+    (784, 400, 20): (16, 128, 1024, 4096, 16384, 1 << 16),
     (2000, 1024, 64): (128, 4096),
 }
 

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from fusion_patterns.linear import calls
 from networks import BIAS, DROPPED, MANY, RELU, SETTINGS, SILU, SOME, TOLERANCE, Net, check, make
 from support import DEVICE
 
@@ -233,3 +234,39 @@ def test_tensors_that_do_not_fit_the_program_are_refused(index, shape, problem):
     net.tensors[index] = torch.zeros(shape, device=DEVICE)
     with torch.no_grad(), pytest.raises((ValueError, RuntimeError), match=problem):
         net.fused()
+
+
+def columns_of(rows, width, dtype, start=0):
+    """A slice of a wider matrix, whose alignment decides how many columns a thread reads at once."""
+    return torch.randn(rows, width + 8, device=DEVICE).to(dtype)[:, start : start + width]
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("left", "right", "start"), [(392, 136, 0), (264, 20, 4), (34, 530, 2), (520, 8, 0), (129, 70, 0)], ids=str
+)
+def test_weight_gradients_in_half_precision(left, right, start, precision):
+    dtype = getattr(torch, precision)
+    a, b, c = (columns_of(MANY, *each, start) for each in ((left, dtype), (right, dtype), (right, torch.float32)))
+    like = torch.empty(left, right)
+    products = calls.sums(precision, [calls.Sum(like, a, b)]) + calls.sums(precision, [calls.Sum(like, a, c)])
+    for got, factor in zip(products, (b, c), strict=True):
+        true = a.double().T @ factor.to(dtype).double()
+        assert (got - true).norm() <= 1e-4 * true.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("rows", "width"), [(1, 5000), (7, 1), (100, 24), (1025, 130), (5000, 301)])
+def test_sums_of_rows_in_any_layout(rows, width, dtype):
+    x = columns_of(rows, width, dtype)
+    layouts = [
+        x,
+        columns_of(rows, width, dtype, 1),
+        x.T.contiguous().T,
+        x[:1].expand(x.shape),
+        x[:, :1].expand(x.shape),
+    ]
+    sums = calls.sums("float32", [calls.Sum(torch.empty(width), each) for each in layouts])
+    torch.testing.assert_close(
+        sums, [each.double().sum(0).float() for each in layouts], rtol=1e-5, atol=1e-5 * rows**0.5
+    )

@@ -31,3 +31,9 @@ def test_a_declined_network_is_listed_once_and_its_layers_are_offered_to_linear(
 def test_a_loss_without_a_layer_is_left_to_inductor():
     ((family, reason),) = verdicts(lambda y, x: F.mse_loss(y, x), (9, 64), (9, 64))
     assert family == "vae" and "no linear layer" in reason
+
+
+def test_it_trains_fused_under_autocast():
+    model, inputs = ConditionalVAE(), (torch.empty(16384, 784), torch.empty(16384, 10))
+    with mock.patch.object(pipeline, "why_no_kernels", return_value=""), torch.autocast("cpu", torch.bfloat16):
+        assert [(x.family, x.reason) for x in fusion_backend.explain(model, *inputs).matches] == [("vae", "")]

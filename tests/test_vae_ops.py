@@ -121,7 +121,7 @@ def test_the_two_heads_are_one_product_and_the_error_is_never_written(rows):
     assert wide and all(x.untyped_storage() is inputs[0].untyped_storage() for x in wide)
 
 
-@pytest.mark.parametrize(("architecture", "rows", "count"), [(90, 16384, 4), (90, 128, 0), (80, 16384, 0)])
+@pytest.mark.parametrize(("architecture", "rows", "count"), [(90, 16384, 7), (90, 128, 0), (80, 16384, 0)])
 def test_hoppers_instructions_are_for_large_products_on_hopper(architecture, rows, count):
     net = Net(rows, device="meta").vae(784, 400, 20)
     launches = planned_launches(Gpu(architecture, 132, 227 << 10), net, False)

@@ -5,7 +5,7 @@
 
 #include "config.h"
 
-extern "C" __global__ void __launch_bounds__(kJobWarps* kWarpSize, 1)
+extern "C" __global__ void __launch_bounds__(kJobThreads, 1)
     linear_jobs(const __grid_constant__ Tensors tensors) {
   run_job(tensors, blockIdx.x);
 }

@@ -1,12 +1,10 @@
 // The kinds of job that the jobs kernel runs. Each is given the index of the thread block among its own.
 #pragma once
 
-#include "common/memory.cuh"
 #include "common/noise.cuh"
 #include "linear/folded.cuh"
 #include "linear/row_norm.cuh"
-
-constexpr int kJobWarps = 8;
+#include "linear/staging.cuh"
 
 // Two weights as one, whose blocks of rows come from each in turn.
 template <class Matrix>
@@ -58,7 +56,7 @@ struct ProductJob {
     if constexpr (kShares == 1) {
       multiply_staged(a, b, depth);
     } else {
-      const int first = split * kShares + warp() / kGrid, stride = kShares * splits;
+      const int first = split * kShares + job_warp() / kGrid, stride = kShares * splits;
       const auto factors = [&](int round) {
         const int k = first + round * stride;
         return request_factors<M, N>([&](int m) { return a.request(first_row + m, k); },
@@ -82,12 +80,12 @@ struct ProductJob {
       });
     } else {
       const Shared<float, 0, M * N> shares;
-      repeat<M, N>([&](int m, int n) { shares.store(warp(), m * N + n, sums.at[m][n]); });
+      repeat<M, N>([&](int m, int n) { shares.store(job_warp(), m * N + n, sums.at[m][n]); });
       __syncthreads();
-      for (int i = warp() / kGrid; i < M * kAcross; i += kShares) {
+      for (int i = job_warp() / kGrid; i < M * kAcross; i += kShares) {
         const auto blocks = array<Weights>([&](int w) {
           Block<float> sum = {};
-          repeat<kShares>([&](int share) { sum += shares.load(share * kGrid + warp() % kGrid, i * Weights + w); });
+          repeat<kShares>([&](int share) { sum += shares.load(share * kGrid + job_warp() % kGrid, i * Weights + w); });
           return sum;
         });
         epilogue(first_row + i / kAcross, first + i % kAcross, blocks);
@@ -96,36 +94,14 @@ struct ProductJob {
   }
 
  private:
-  __device__ static int warp() { return threadIdx.x / kWarpSize % kJobWarps; }
-  __device__ static int row_in_tile() { return warp() % kGrid / WarpColumns * M; }
-  __device__ static int column_in_tile() { return warp() % WarpColumns * N; }
-
-  // One factor's part of a round: `Count` x `Batch` blocks. The warps fetch and cast a few each, and all read them.
-  template <int Count, int Offset, Side Use>
-  struct Stage {
-    static constexpr int kBlocks = Count * Batch, kPerWarp = ceil_div(kBlocks, kJobWarps);
-    static constexpr int kEnd = Offset + 2 * kBlocks * kBlock * kBlock * sizeof(Precision);
-    using Buffers = Shared<Precision, Offset, kBlocks, Use>;  // two rows, used in turns
-
-    template <class Matrix>
-    __device__ static auto request(const Matrix& matrix, int first, int k) {
-      return array<kPerWarp>([&](int i) { return matrix.request(first + index(i) / Batch, k + index(i) % Batch); });
-    }
-
-    template <class Requests>
-    __device__ static void store(int buffer, const Requests& requests) {
-      repeat<kPerWarp>([&](int i) {
-        if (i * kJobWarps + warp() < kBlocks) Buffers().store(buffer, index(i), requests[i].get());
-      });
-    }
-
-    __device__ static int index(int i) { return (i * kJobWarps + warp()) % kBlocks; }
-  };
+  __device__ static int row_in_tile() { return job_warp() % kGrid / WarpColumns * M; }
+  __device__ static int column_in_tile() { return job_warp() % WarpColumns * N; }
 
   template <class A, class B>
   __device__ void multiply_staged(const A& a, const B& b, int depth) {
-    using Left = Stage<M * WarpRows, 0, Side::kLeft>;
-    using Right = Stage<N * WarpColumns, Left::kEnd, Side::kRight>;
+    constexpr int kLeftBytes = 2 * M * WarpRows * Batch * kBlock * kBlock * sizeof(Precision);
+    using Left = Staging<A, Precision, M * WarpRows, Batch, 0, Side::kLeft>;
+    using Right = Staging<B, Precision, N * WarpColumns, Batch, kLeftBytes, Side::kRight>;
     const int top = first_row - row_in_tile(), start = first_column - column_in_tile();
     auto left = Left::request(a, top, split * Batch);
     auto right = Right::request(b, start, split * Batch);
@@ -138,38 +114,44 @@ struct ProductJob {
       right = Right::request(b, start, k);
       __syncthreads();
       repeat<Batch>([&](int i) {
-        ::multiply_add<Precision>(
-            sums, [&](int m) { return typename Left::Buffers().load(buffer, (row_in_tile() + m) * Batch + i); },
-            [&](int n) {
-              return typename Right::Buffers().template load<Side::kRight>(buffer, (column_in_tile() + n) * Batch + i);
-            });
+        ::multiply_add<Precision>(sums, [&](int m) { return Left::load(buffer, row_in_tile() + m, i); },
+                                  [&](int n) { return Right::load(buffer, column_in_tile() + n, i); });
       });
     }
   }
 };
 
-// Sums the rows of `matrix`, in `splits` parts that go to the rows of `sums`. A thread block is `WarpColumns` blocks
-// wide, and its other warps split the rows.
-template <int WarpColumns, int Ahead, class Matrix, class Sums>
+// Sums the rows of `matrix`, in `splits` parts that go to the rows of `sums`. A thread reads its `Pack` columns
+// at once. `Lanes` threads lie along a row, and the others split the rows.
+template <class T, int Pack, int Lanes, int Ahead, class Matrix, class Sums>
 __device__ void sum_rows_job(unsigned block, unsigned splits, const Matrix& matrix, const Sums& sums) {
-  constexpr int kShares = kJobWarps / WarpColumns;
-  const int warp = threadIdx.x / kWarpSize, split = block % splits;
-  const int n = block / splits * WarpColumns + warp % WarpColumns;
-  Block<float> sum = {};
-  const int first = split * kShares + warp / WarpColumns, stride = splits * kShares;
-  pipeline<Ahead>(
-      ceil_div((*matrix.rows + kBlock - 1) / kBlock - first, stride),
-      [&](int round) { return matrix.request(first + round * stride, n); },
-      [&](int round, const auto& x) {
-        const i64 rows = *matrix.rows - i64(first + round * stride) * kBlock;
-        sum += crop(convert<float>(x.get()), Matrix::kRepeatsRow && rows < kBlock ? rows : kBlock, kBlock);
-      });
-  if constexpr (kShares > 1) {
-    const Shared<float, 0, 1> shares;
-    shares.store(warp, 0, sum);
-    __syncthreads();
-    if (warp >= WarpColumns) return;
-    repeat<kShares - 1>([&](int share) { sum += shares.load((share + 1) * WarpColumns + warp, 0); });
+  constexpr int kRows = kJobThreads / Lanes, kWidth = Lanes * Pack;
+  const unsigned split = block % splits, slot = threadIdx.x % Lanes * Pack;
+  const i64 first_column = i64(block / splits) * kWidth, stride = i64(splits) * kRows;
+  const i64 rows = first_column + slot < *matrix.columns ? *matrix.rows : 0;
+  const T* const top = matrix.data + (first_column + slot) * *matrix.column_stride;
+
+  Floats<Pack> own = {};
+#pragma unroll 1
+  for (i64 first = split * kRows + threadIdx.x / Lanes; first < rows; first += Ahead * stride) {
+    // A branch around a load would leave only one in flight, and so rows beyond the end read the first one again.
+    const auto packets = array<Ahead>([&](int i) {
+      const i64 row = first + i * stride;
+      return *reinterpret_cast<const Packet<T, Pack>*>(top + (row < rows ? row : first) * *matrix.row_stride);
+    });
+    repeat<Ahead, Pack>([&](int i, int j) { own[j] += first + i * stride < rows ? float(packets[i].at[j]) : 0.0f; });
   }
-  sums.shifted(split * *sums.columns).store(0, n, column_sums(sum));
+
+  constexpr int kTogether = Lanes < kWarpSize ? kWarpSize : Lanes;  // the threads that leave one row of shares
+  const auto shares = reinterpret_cast<float(*)[kWidth]>(shared_memory());
+  repeat<Pack>([&](int j) {
+    const float share = group_sum<kWarpSize, Lanes>(own[j]);
+    if (threadIdx.x % kTogether < Lanes) shares[threadIdx.x / kTogether][slot + j] = share;
+  });
+  __syncthreads();
+  for (int i = threadIdx.x; i < kWidth && first_column + i < *sums.columns; i += kJobThreads) {
+    float sum = 0.0f;
+    repeat<kJobThreads / kTogether>([&](int k) { sum += shares[k][i]; });
+    sums.data[split * i64(*sums.columns) + first_column + i] = sum;
+  }
 }

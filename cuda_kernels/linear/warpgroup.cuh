@@ -1,4 +1,4 @@
-// Hopper's products by four warps at once, which run while the warps go on. They need the target sm_90a.
+// Hopper's products by four warps at once, and its bulk copies. Both run while the warps go on. They need sm_90a.
 //
 // The left factor is in registers, a block for each warp. The right one is a row of blocks in shared memory.
 #pragma once
@@ -34,3 +34,38 @@ __device__ __forceinline__ void publish_to_products() { asm volatile("fence.prox
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Lives in shared memory, and goes through phases. One ends when its arrivals and its copies are all there.
+struct Barrier {
+  unsigned long long state;
+
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address(this)), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(this)) : "memory"); }
+
+  // Arrives, and starts a copy from global to shared memory.
+  template <class T>
+  __device__ void copy(T& target, const T& source) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], %3, [%0];" ::"r"(address(this)),
+        "r"(address(&target)), "l"(__cvta_generic_to_global(&source)), "n"(sizeof(T))
+        : "memory");
+  }
+
+  // For the end of a phase, which must be the current one or the one before.
+  __device__ void wait(unsigned phase) {
+    unsigned ended;
+    do {
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                   : "=r"(ended)
+                   : "r"(address(this)), "r"(phase % 2)
+                   : "memory");
+    } while (!ended);
+  }
+
+ private:
+  __device__ static unsigned address(const void* x) { return __cvta_generic_to_shared(x); }
+};

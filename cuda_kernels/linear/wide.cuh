@@ -1,8 +1,7 @@
-// A job for large products on Hopper. A thread block's tile is a block of rows for each warp, and N blocks wide.
+// Jobs for large products on Hopper. A thread block's tile is a block of rows for each warp, and N blocks wide.
 //
-// Each warp reads and casts its own rows of the left factor. The warps share that work for the right one, which waits
-// in one of two buffers in shared memory. While the tensor cores take `Batch` blocks of terms, the warps fill the other
-// buffer and ask for the next batch.
+// Each warp reads and casts its own rows of the left factor. The right one waits in shared memory, cast already, and
+// the tensor cores take `Batch` blocks of terms at a time.
 #pragma once
 
 #include "linear/jobs.cuh"
@@ -33,60 +32,34 @@ __device__ __forceinline__ Array<Plane, 4> planes(const Block<Split<__nv_bfloat1
   return {{side == Side::kLeft ? low : short_high, side == Side::kLeft ? short_high : low, high[0], high[1]}};
 }
 
+// A batch of the right factor, as the tensor cores read it.
+template <class Precision, int N, int Batch>
+struct RightBatch {
+  static constexpr int kPlanes = sizeof(planes<Side::kLeft>(Block<Precision>{})) / sizeof(Plane);
+
+  unsigned words[Batch][kPlanes][N][4][kWarpSize];
+
+  template <class T>
+  __device__ void store(int k, int n, const Block<T>& block) {
+    const auto x = planes<Side::kRight>(convert<Precision>(block));
+    repeat<kPlanes, 4>([&](int p, int i) { words[k][p][n][i][lane()] = x[p].words[i / 2][i % 2]; });
+  }
+
+  __device__ static RightBatch* shared() { return reinterpret_cast<RightBatch*>(shared_memory()); }
+};
+
 // `Instructions::multiply(plane, c, a, b, adds)` starts c = a b^T, or c += a b^T, in the type of that plane.
 // Its operands are N blocks of registers, and so patterns/linear/wide.py has to write it.
 template <class Precision, int N, int Batch, class Instructions>
-struct WideJob {
-  static constexpr int kPlanes = sizeof(planes<Side::kLeft>(Block<Precision>{})) / sizeof(Plane);
-  static constexpr int kPerWarp = ceil_div(N * Batch, kJobWarps);
+struct WideTile {
+  using Right = RightBatch<Precision, N, Batch>;
   static constexpr int kEpilogueAhead = 5;
 
-  int row, first_column, split, splits;
+  int row, first_column;
   Tile<float, 1, N> sums = {};
 
-  __device__ WideJob(unsigned block, unsigned across, unsigned splits)
-      : row(block / splits / across * kJobWarps + warp()),
-        first_column(block / splits % across * N),
-        split(block % splits),
-        splits(splits) {}
-
-  // Adds a b^T.
-  template <class A, class B>
-  __device__ void multiply_add(const A& a, const B& b) {
-    const int depth = (*a.columns + kBlock - 1) / kBlock, stride = splits * Batch;
-    const auto request_left = [&](int k) { return array<Batch>([&](int i) { return a.request(row, k + i); }); };
-    const auto request_right = [&](int k) {
-      return array<kPerWarp>([&](int i) { return b.request(first_column + index(i) / Batch, k + index(i) % Batch); });
-    };
-    auto left = request_left(split * Batch);
-    auto right = request_right(split * Batch);
-    stage(right);
-    right = request_right(split * Batch + stride);
-#pragma unroll 1
-    for (int k = split * Batch; k < depth; k += stride) {
-      auto factors = array<Batch>([&](int i) { return planes<Side::kLeft>(convert<Precision>(left[i].get())); });
-      left = request_left(k + stride);
-      __syncthreads();
-
-      // The tensor cores round their sums toward zero, so for all of float32 each batch starts from nothing.
-      Tile<float, 1, N> product;
-      auto& target = kIsSplit<Precision> ? product : sums;
-      repeat<Batch, kPlanes>([&](int i, int p) { pin(factors[i][p]); });
-      repeat<kPlanes, Batch>([&](int p, int i) {
-        if (i == 0 && p % 2 == 0) begin_products();  // again where the type changes
-        const bool adds = !kIsSplit<Precision> || p + i > 0;
-        Instructions::multiply(p, target, factors[i][p], describe_planes(place(i, p, 0)), adds);
-      });
-      end_products();
-
-      buffer ^= 1;
-      stage(right);
-      right = request_right(k + 2 * stride);
-      await_products();
-      repeat<N>([&](int n) { pin(target.at[0][n]); });
-      if (kIsSplit<Precision>) sums += product;
-    }
-  }
+  __device__ WideTile(unsigned tile, unsigned across)
+      : row(tile / across * kJobWarps + job_warp()), first_column(tile % across * N) {}
 
   // For each block of the sum, calls prepare(m, n), which asks for operands, and later what that gives with the block.
   template <int First = 0, class F>
@@ -96,34 +69,90 @@ struct WideJob {
     if constexpr (kEnd < N) finish<kEnd>(prepare);
   }
 
- private:
-  int buffer = 0;
-
-  __device__ static int warp() { return threadIdx.x / kWarpSize % kJobWarps; }
-  __device__ static int index(int i) { return (i * kJobWarps + warp()) % (N * Batch); }
-
-  __device__ unsigned* place(int k, int plane, int n) const {
-    const int planes_before = ((buffer * Batch + k) * kPlanes + plane) * N + n;
-    return reinterpret_cast<unsigned*>(shared_memory() + planes_before * kPlaneBytes);
+ protected:
+  template <class A>
+  __device__ auto request_left(const A& a, int k) const {
+    return array<Batch>([&](int i) { return a.request(row, k + i); });
   }
 
   template <class Requests>
-  __device__ void stage(const Requests& requests) const {
-    repeat<kPerWarp>([&](int i) {
-      if (i * kJobWarps + warp() >= N * Batch) return;
-      const auto x = planes<Side::kRight>(convert<Precision>(requests[i].get()));
-      repeat<kPlanes>([&](int p) {
-        unsigned* const words = place(index(i) % Batch, p, index(i) / Batch) + lane();
-        repeat<2, 2>([&](int h, int j) { words[(2 * h + j) * kWarpSize] = x[p].words[h][j]; });
-      });
-    });
-    publish_to_products();  // here, since it also waits for the loads that are on their way
+  __device__ static auto cast_left(const Requests& requests) {
+    return array<Batch>([&](int i) { return planes<Side::kLeft>(convert<Precision>(requests[i].get())); });
   }
 
+  // Calls meanwhile() while the tensor cores work.
+  template <class Left, class F>
+  __device__ void add_product(Left& left, const Right& right, F meanwhile) {
+    // The tensor cores round their sums toward zero, so for all of float32 each batch starts from nothing.
+    Tile<float, 1, N> product;
+    auto& target = kIsSplit<Precision> ? product : sums;
+    repeat<Batch, Right::kPlanes>([&](int i, int p) { pin(left[i][p]); });
+    repeat<Right::kPlanes, Batch>([&](int p, int i) {
+      if (i == 0 && p % 2 == 0) begin_products();  // again where the type changes
+      const bool adds = !kIsSplit<Precision> || p + i > 0;
+      Instructions::multiply(p, target, left[i][p], describe_planes(right.words[i][p]), adds);
+    });
+    end_products();
+    meanwhile();
+    await_products();
+    repeat<N>([&](int n) { pin(target.at[0][n]); });
+    if (kIsSplit<Precision>) sums += product;
+  }
+
+ private:
   template <int First, int End, class F>
   __device__ void finish_together(F prepare) const {
     const auto epilogue = prepare(row, first_column + End - 1);
     if constexpr (First + 1 < End) finish_together<First, End - 1>(prepare);
     epilogue(Array<Block<float>, 1>{{sums.at[0][End - 1]}});
+  }
+};
+
+// For a weight gradient, whose factors few tiles read. The warps cast the right one into one of two buffers, while the
+// tensor cores read the other. Thread blocks split the terms, `splits` ways.
+template <class Precision, int N, int Batch, class Instructions>
+struct WideJob : WideTile<Precision, N, Batch, Instructions> {
+  using Right = RightBatch<Precision, N, Batch>;
+  static constexpr int kPerWarp = ceil_div(N * Batch, kJobWarps);
+
+  int split, splits;
+
+  __device__ WideJob(unsigned block, unsigned across, unsigned splits)
+      : WideJob::WideTile(block / splits, across), split(block % splits), splits(splits) {}
+
+  // Adds a b^T. A job has only one such term.
+  template <class A, class B>
+  __device__ void multiply_add(const A& a, const B& b) {
+    const int depth = (*a.columns + kBlock - 1) / kBlock, stride = splits * Batch;
+    const auto request_right = [&](int k) {
+      const int first = this->first_column;
+      return array<kPerWarp>([&](int i) { return b.request(first + index(i) / Batch, k + index(i) % Batch); });
+    };
+    auto left = this->request_left(a, split * Batch);
+    auto right = request_right(split * Batch);
+    stage(0, right);
+    right = request_right(split * Batch + stride);
+#pragma unroll 1
+    for (int k = split * Batch, buffer = 0; k < depth; k += stride, buffer ^= 1) {
+      auto factors = this->cast_left(left);
+      left = this->request_left(a, k + stride);
+      __syncthreads();
+      this->add_product(factors, Right::shared()[buffer], [&] {
+        stage(buffer ^ 1, right);
+        right = request_right(k + 2 * stride);
+      });
+    }
+  }
+
+ private:
+  __device__ static int index(int i) { return (i * kJobWarps + job_warp()) % (N * Batch); }
+
+  template <class Requests>
+  __device__ static void stage(int buffer, const Requests& requests) {
+    repeat<kPerWarp>([&](int i) {
+      if (i * kJobWarps + job_warp() >= N * Batch) return;
+      Right::shared()[buffer].store(index(i) % Batch, index(i) / Batch, requests[i].get());
+    });
+    publish_to_products();  // here, since it also waits for the loads that are on their way
   }
 };

@@ -21,7 +21,7 @@ MAX_ATOMIC_BLOCKS = 8192  # of 16 x 16 sums, over all tiles
 WEIGHTS_PER_LAUNCH = 24_000  # that one multiprocessor reads in the time that a small launch takes
 _SLAB_ROWS = 1 << 15
 _MAX_SLABS = 8
-_ROWS_PER_SUM = 2048  # that one thread block adds up for a bias
+_ROWS_PER_SUM = 1024  # that one thread block adds up for a bias
 
 _Folds = Sequence[tuple[Fold, Tensor]]
 _Totals = Sequence[tuple[Total, Tensor]]
@@ -131,7 +131,8 @@ class _Schedule:
     ) -> None:
         self._gpu, self._program, self._values, self._totals = gpu, program, values, totals
         self._rows = len(values[program.inputs[0]])
-        self._precision, self._folds, self._chained, self._wide = precision, folds, chained, wide
+        self._precision, self._folds, self._chained = precision, folds, chained
+        self._casting = Jobs(gpu, precision) if wide else None
 
         self._groups: list[list[Step]] = []
         self._waves: dict[int, int] = {}  # in which each value is computed
@@ -168,7 +169,8 @@ class _Schedule:
             for wave in range(max(self._waves.values(), default=0) + 2):
                 found += self._wave(wave, slab, slice(start, start + rows))
         stacks = ((stack, self._totals[i][1]) for i, stack in self._stacks.items())
-        return found + _adding_up(self._gpu, self._precision, stacks)
+        casting = self._casting.launches() if self._casting else []
+        return casting + found + _adding_up(self._gpu, self._precision, stacks)
 
     def _wave(self, wave: int, slab: int, span: slice) -> list[Launch]:
         gpu, program, rows = self._gpu, self._program, span.stop - span.start
@@ -180,11 +182,10 @@ class _Schedule:
         found = []
         if chained := [step for step in steps if step in self._chained]:
             found += self._chain(Chain(self._precision, rows, chained, values, self._stored, (), folds, span.start))
-        groups = {
-            Group(rows, group, values, self._stored, folds, span.start): sum(_work(step, values) for step in group)
-            for group in self._groups
-            if group[0] in steps
-        }
+        jobs = Jobs(gpu, self._precision, self._casting)
+        due = (Group(rows, x, values, self._stored, folds, span.start) for x in self._groups if x[0] in steps)
+        # A streamed layer has many short thread blocks, which follow the others. The rest share the multiprocessors.
+        groups = {x: 0 if jobs.streamed_tiling(x) else sum(_work(step, values) for step in x.steps) for x in due}
         # Totals wait for the last wave in which there is anything to do, and so share one launch.
         last = max((self._waves.get(x, -1) + 1 for t, _ in self._totals for x in t.values), default=0)
         totals = list(enumerate(self._totals)) if wave == last else []
@@ -193,7 +194,6 @@ class _Schedule:
         def share(part: int) -> int:
             return max(1, gpu.multiprocessors * part // work) if part else gpu.multiprocessors
 
-        jobs = Jobs(gpu, self._precision, self._wide)
         for i, (total, _) in totals:
             self._add_total(jobs, i, slab, values, share(_work(total, values)))
         for group, part in groups.items():
@@ -213,7 +213,7 @@ class _Schedule:
         if pieces:
             itemsize = max(x.itemsize for x in (left, *pieces))
             sizes = len(result), tuple(x.shape[1] for x in pieces), self._slab_rows, itemsize
-            tilings = jobs.tilings(*sizes, multiprocessors, total.most_splits or multiprocessors)
+            tilings = jobs.total_tilings(*sizes, multiprocessors, total.most_splits or multiprocessors)
             splits = tilings[0].splits
         target = _flat(result)
         if (copies := splits * ceil_div(self._rows, self._slab_rows)) > 1:

@@ -23,6 +23,10 @@ class Precision(NamedTuple):
     read_cycles: int  # for a block that is cast already
 
     @property
+    def is_half(self) -> bool:
+        return self.block_bytes == BLOCK_BYTES["__half"]
+
+    @property
     def is_split(self) -> bool:
         return self.type.startswith("Split")
 

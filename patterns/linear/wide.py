@@ -1,4 +1,4 @@
-"""The tiling of a `WideJob`, which cuda_kernels/linear/wide.cuh defines, and the instructions that it is given."""
+"""The tiling of the jobs in cuda_kernels/linear/wide.cuh and streamed.cuh, and the instructions that they are given."""
 
 from typing import NamedTuple
 
@@ -13,13 +13,26 @@ _TILE_ROWS = 8 * BLOCK
 _PLANE_BYTES = 512
 _LEAST_DEPTH, _LEAST_SPLIT_DEPTH = 256, 512  # of a thread block's sum, below which its start and end take too long
 _LEFT_BLOCKS = 8  # that a tile reads for each block of terms, beside one for each of its columns
+_SLOTS = 4
+_BARRIER_BYTES = 8
 
-# The type of each plane, the most blocks in a tile's row, and the blocks of terms in a batch. More would spill.
+INCLUDE = '#include "linear/streamed.cuh"'
+
+
+class _Form(NamedTuple):
+    """Larger numbers would spill."""
+
+    planes: tuple[str, ...]  # their types
+    most_across: int  # blocks in a tile's row
+    batch: int  # blocks of terms
+    ahead: int  # batches of the left factor that are on their way, beside weights that are cast already
+
+
 _FORMS = {
-    "Split<__nv_bfloat16>": (("bf16", "bf16", "tf32", "tf32"), 9, 2),
-    "Tf32": (("tf32", "tf32"), 13, 2),
-    "__half": (("f16",), 13, 3),
-    "__nv_bfloat16": (("bf16",), 13, 3),
+    "Split<__nv_bfloat16>": _Form(("bf16", "bf16", "tf32", "tf32"), 9, 2, 2),
+    "Tf32": _Form(("tf32", "tf32"), 13, 2, 3),
+    "__half": _Form(("f16",), 13, 4, 2),
+    "__nv_bfloat16": _Form(("bf16",), 13, 4, 2),
 }
 
 
@@ -29,13 +42,32 @@ class WideTiling(NamedTuple):
     splits: int
 
     @property
-    def kind(self) -> str:
-        return f"WideJob<{self.precision.type}, {self.across}, {_FORMS[self.precision.type][2]}, Multiply{self.across}>"
+    def _form(self) -> _Form:
+        return _FORMS[self.precision.type]
 
     @property
-    def shared_bytes(self) -> int:
-        planes, _, batch = _FORMS[self.precision.type]
-        return 2 * batch * len(planes) * self.across * _PLANE_BYTES
+    def batch(self) -> int:
+        return self._form.batch
+
+    @property
+    def batch_type(self) -> str:
+        """The arguments of a `RightBatch`."""
+        return f"{self.precision.type}, {self.across}, {self.batch}"
+
+    @property
+    def batch_bytes(self) -> int:
+        return self.batch * len(self._form.planes) * self.across * _PLANE_BYTES
+
+    def batches(self, depth: int) -> int:
+        return ceil_div(blocks_in(depth), self.batch)
+
+    def job(self, streamed: bool) -> tuple[str, int]:
+        """Its type and its shared bytes."""
+        arguments = f"{self.batch_type}, Multiply{self.across}"
+        if streamed:
+            shared_bytes = _SLOTS * (self.batch_bytes + 2 * _BARRIER_BYTES)
+            return f"StreamedJob<{arguments}, {_SLOTS}, {self._form.ahead}>", shared_bytes
+        return f"WideJob<{arguments}>", 2 * self.batch_bytes
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         return ceil_div(rows, _TILE_ROWS), ceil_div(columns, BLOCK * self.across)
@@ -51,7 +83,7 @@ class WideTiling(NamedTuple):
         left = [f'"r"(a.words[{h}][{j}])' for j in (0, 1) for h in (0, 1)]
         count, lines = len(sums), []
         registers = [", ".join(f"%{i}" for i in each) for each in (range(count), range(count, count + 4))]
-        for plane, name in enumerate(_FORMS[self.precision.type][0]):
+        for plane, name in enumerate(self._form.planes):
             shape, options = ("k8", "1, 1") if name == "tf32" else ("k16", "1, 1, 0")
             lines += [
                 f'if (plane == {plane}) asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 5}, 0; "',
@@ -61,7 +93,7 @@ class WideTiling(NamedTuple):
             ]
         parameters = f"int plane, Tile<float, 1, {self.across}>& c, const Plane& a, unsigned long long b, int adds"
         method = [f"__device__ __forceinline__ static void multiply({parameters}) {{", *indented(lines), "}"]
-        return "\n".join(['#include "linear/wide.cuh"', f"struct Multiply{self.across} {{", *indented(method), "};"])
+        return "\n".join([INCLUDE, f"struct Multiply{self.across} {{", *indented(method), "};"])
 
 
 def wide_tiling(
@@ -80,6 +112,6 @@ def wide_tiling(
         time = ceil_div(blocks, multiprocessors) * (_LEFT_BLOCKS + across) / splits
         return time, blocks, WideTiling(precision, across, splits)
 
-    widest = min(_FORMS[precision.type][1], blocks_in(columns))
+    widest = min(_FORMS[precision.type].most_across, blocks_in(columns))
     _, blocks, best = min(map(tiling, range(widest // 2 + 1, widest + 1)))
     return best if 2 * blocks > multiprocessors else None

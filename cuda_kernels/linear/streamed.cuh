@@ -1,0 +1,74 @@
+// A job for a large layer on Hopper. Every row of tiles reads all the weights, so an earlier launch casts them once.
+// They then come from the L2 cache by bulk copies, into a ring of `Slots` batches, and cost the warps no work.
+#pragma once
+
+#include "linear/wide.cuh"
+
+// Casts one term's weights, a block in each warp. `cast` has `batches` for each column of tiles, and the term's are
+// from `first` on.
+template <class Precision, int N, int Batch, class Weights>
+__device__ void cast_weights_job(unsigned block, const Weights& weights, void* cast, int first, int batches) {
+  const int depth = ceil_div(blocks_in(*weights.columns), Batch) * Batch;
+  const int n = (block * kJobWarps + job_warp()) / depth, k = (block * kJobWarps + job_warp()) % depth;
+  if (n >= ceil_div(blocks_in(*weights.rows), N) * N) return;
+  auto& batch = static_cast<RightBatch<Precision, N, Batch>*>(cast)[n / N * batches + first + k / Batch];
+  batch.store(k % Batch, n % N, weights.load(n, k));
+}
+
+template <class Precision, int N, int Batch, class Instructions, int Slots, int Ahead>
+struct StreamedJob : WideTile<Precision, N, Batch, Instructions> {
+  using Right = RightBatch<Precision, N, Batch>;
+
+  __device__ StreamedJob(unsigned block, unsigned across, const void* cast, int batches)
+      : StreamedJob::WideTile(block, across),
+        weights(static_cast<const Right*>(cast) + block % across * batches),
+        batches(batches) {
+    if (threadIdx.x == 0) {
+      repeat<Slots>([&](int slot) {
+        filled(slot).init(1);
+        emptied(slot).init(kJobWarps);
+      });
+      publish_to_products();
+      repeat<Slots - kLag>([&](int batch) { fetch(batch); });
+    }
+    __syncthreads();
+  }
+
+  // Adds the next term, of which `a` is the left factor.
+  template <class A>
+  __device__ void multiply_add(const A& a) {
+    const int count = ceil_div(blocks_in(*a.columns), Batch);
+    auto pending = array<Ahead>([&](int i) { return this->request_left(a, i * Batch); });
+#pragma unroll 1
+    for (int first = 0; first < count; first += Ahead) {
+      repeat<Ahead>([&](int i) {
+        if (first + i >= count) return;
+        auto factors = this->cast_left(pending[i]);
+        pending[i] = this->request_left(a, (first + i + Ahead) * Batch);
+        if (threadIdx.x == 0) fetch(next + Slots - kLag);
+        filled(next % Slots).wait(next / Slots);
+        __syncwarp();
+        this->add_product(factors, Right::shared()[next % Slots], [] {});
+        if (lane() == 0) emptied(next % Slots).arrive();
+        ++next;
+      });
+    }
+  }
+
+ private:
+  // A slot is filled again this many batches after its use, so that one warpgroup can cast while the other multiplies.
+  static constexpr int kLag = 2;
+
+  const Right* weights;
+  int batches;
+  unsigned next = 0;
+
+  __device__ static Barrier& filled(int slot) { return reinterpret_cast<Barrier*>(Right::shared() + Slots)[slot]; }
+  __device__ static Barrier& emptied(int slot) { return filled(Slots + slot); }
+
+  __device__ void fetch(unsigned batch) const {
+    if (batch >= batches) return;
+    if (batch >= Slots) emptied(batch % Slots).wait(batch / Slots - 1);
+    filled(batch % Slots).copy(Right::shared()[batch % Slots], weights[batch]);
+  }
+};
