@@ -125,6 +125,13 @@ def test_the_variance_survives_a_large_mean():
     torch.testing.assert_close(case.fused()[2], 0.25 * variance.float(), rtol=1e-3, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@torch.no_grad()
+def test_flat_images_in_half_precision_stay_flat(dtype):
+    model, x = block(nn.Conv2d(3, 16, 3)).to(DEVICE, dtype), torch.full((4, 3, 16, 16), 2.6, device=DEVICE, dtype=dtype)
+    assert OP in forward_ops(model, [x]) and compiled(model)(x).abs().max() < 1e-3
+
+
 @pytest.mark.parametrize("gpu", [Gpu(80, 108, 163 << 10), Gpu(86, 82, 99 << 10), Gpu(90, 132, 227 << 10)], ids=str)
 def test_the_plan_follows_cudnns_precision_and_fits_the_gpu(gpu):
     for precision in "exact", "tf32":

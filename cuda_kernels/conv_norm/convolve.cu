@@ -72,7 +72,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
       repeat<kDown, 2>([&](int m, int h) {
         const Cell cell = own_cell(worker.images, corner, m, h);
         if (!cell.valid) return;
-        const auto window = array<kWindow>([&](int k) { return &sums[k].at[m][n].at[h][0]; });
+        Floats<kPack> window[kWindow];
+        repeat<kWindow, kPack>([&](int k, int j) {
+          // The moments must see the rounding of the extremes, or a flat channel would be nothing but that error.
+          const float x = sums[k].at[m][n](h, j);
+          window[k][j] = kMoments ? float(Output(x)) : x;
+        });
         repeat<kMoments ? kWindow : 0>([&](int k) {
           if (cell.has(k)) moments[n].add(window[k]);
         });

@@ -46,7 +46,7 @@ __device__ ByColumns<T, Pack, Matrix> by_columns(const Matrix& matrix) {
 // cache. So neighbouring threads fetch along a column, and the blocks are transposed as they leave shared memory.
 template <class T, int Pack, class Matrix, class Precision, int Count, int Batch, int Offset, Side Use>
 struct Staging<ByColumns<T, Pack, Matrix>, Precision, Count, Batch, Offset, Use> {
-  static_assert(sizeof(Precision) == 2 && Pack >= 2);
+  static_assert(sizeof(Precision) == 2 && Pack >= 2 && (Count & (Count - 1)) == 0);
   static constexpr int kPerColumn = Count * kBlock / Pack, kPackets = Batch * kBlock * kPerColumn;
   static constexpr int kPerThread = ceil_div(kPackets, kJobThreads), kQuads = 2 * Count;
   using Packed = Packet<unsigned, Pack * sizeof(T) / sizeof(unsigned)>;
@@ -114,7 +114,7 @@ struct Staging<ByColumns<T, Pack, Matrix>, Precision, Count, Batch, Offset, Use>
   // whose parity is h. The swizzle puts those of 8 lines in different banks.
   __device__ static uint4* quad(int buffer, unsigned line, int h, int m) {
     const int swizzle = line % 8 / ceil_div(8, kQuads);
-    const int index = (buffer * Batch * kBlock + line) * kQuads + (h * Count + m ^ swizzle);
+    const int index = (buffer * Batch * kBlock + line) * kQuads + ((h * Count + m) ^ swizzle);
     return reinterpret_cast<uint4*>(shared_memory() + Offset) + index;
   }
 };

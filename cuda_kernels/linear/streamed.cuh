@@ -58,6 +58,7 @@ struct StreamedJob : WideTile<Precision, N, Batch, Instructions> {
  private:
   // A slot is filled again this many batches after its use, so that one warpgroup can cast while the other multiplies.
   static constexpr int kLag = 2;
+  static_assert(Slots > kLag);
 
   const Right* weights;
   int batches;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from . import ops, plan, reference
 from .layout import Layout
 from .source import Source
 from .stage import Norm, Operands, Stage, from_text, is_channels_last
-from .tiling import WARPS, Axis, Problem, best_tiling
+from .tiling import WARPS, Axis, Problem, Tiling, best_tiling
 
 _PACK = _LANES = 4  # as the tensor cores leave a block of results
 _PACKET_BYTES = 16
@@ -128,18 +129,34 @@ def _reference(*arguments: Any) -> Sequence[Tensor]:
     x, filters = (each.to(DTYPES[dtype]).float() for each in (x, filters))
     images = torch.convolution(x, filters, None, stride, padding, dilation, transposed, output_padding, 1)
     if stage.norm == "batch":
-        return reference.statistics(stage, images, norm, *running)
+        return reference.statistics(stage, images.to(DTYPES[dtype]), norm, *running)
     return x.new_empty(0), x.new_empty(0), reference.forward(stage, images, norm, Operands())[0]
+
+
+def _layout(stage: Stage, tiling: Tiling) -> Layout:
+    return Layout(
+        pack=_PACK,
+        lanes=_LANES,
+        ahead=2 * tiling.down,
+        threads=WARPS * WARP,
+        blocks_per_sm=1,
+        cell=stage.window,
+        cells=tiling.problem.cells,
+        segments=1,
+        segment_cells=tiling.problem.samples * math.prod(tiling.problem.cells),
+        slab_channels=tiling.slab,
+        slabs=tiling.slabs,
+        parts=tiling.parts,
+    )
 
 
 def _plan(gpu: Gpu, outputs: Sequence[Tensor], *arguments: Any) -> list[Launch]:
     x, filters, convolution, stage, norm, running, _ = _Arguments.of(*arguments)
     (mean, variance, output), images = outputs, convolution.empty_result(x, filters)
     its = problem(convolution, stage, x, filters, images)
-    if (tiling := best_tiling(gpu, its)) is None:
+    if (tiling := best_tiling(gpu, its)) is None:  # the rewrite has found one, and sizes do not change that
         raise ValueError("fusion::conv_norm_convolve has no tiling for these filters")
-    shape = stage.window, its.cells, 1, 0, tiling.slab, tiling.slabs, tiling.parts
-    layout = Layout(_PACK, _LANES, 2 * tiling.down, WARPS * WARP, 1, *shape)
+    layout = _layout(stage, tiling)
     rows = replace(layout, parts=tiling.parts * tiling.warps_down)
     partials = plan.partial_sums(rows, images, 2) if its.moments else (None, 0, 0, 0)
 
