@@ -17,6 +17,37 @@ constexpr bool kIsTile = false;
 template <class T, int M, int N>
 constexpr bool kIsTile<Tile<T, M, N>> = true;
 
+// A `Shared` that starts `first` blocks further on. With that outside the type, equal layers compile only once.
+template <class Matrix, bool Transposed = false>
+struct Shifted {
+  Matrix matrix;
+  int first;
+
+  __device__ auto transposed() const {
+    return Shifted<decltype(matrix.transposed()), !Transposed>{matrix.transposed(), first};
+  }
+
+  template <Side side = Side::kLeft>
+  __device__ auto request(int m, int n) const {
+    return matrix.template request<side>(Transposed ? m + first : m, Transposed ? n : n + first);
+  }
+
+  template <Side side = Side::kLeft>
+  __device__ auto load(int m, int n) const {
+    return request<side>(m, n).get();
+  }
+
+  template <class T>
+  __device__ void store(int m, int n, const Block<T>& block) const {
+    matrix.store(m, n + first, block);
+  }
+};
+
+template <class Matrix>
+__device__ Shifted<Matrix> shifted(const Matrix& matrix, int first) {
+  return {matrix, first};
+}
+
 template <class Precision, int WarpRows, int WarpColumns, int RowBlocks, int SummingWarps>
 struct Chain {
   static constexpr int kGridWarps = WarpRows * WarpColumns, kWarps = kGridWarps + SummingWarps;
@@ -279,6 +310,11 @@ struct Chain {
 
   template <class T, int Offset, int Columns, Side Use>
   __device__ int first_block(const Shared<T, Offset, Columns, Use>&) const {
+    return 0;
+  }
+
+  template <class Matrix>
+  __device__ int first_block(const Shifted<Matrix>&) const {
     return 0;
   }
 

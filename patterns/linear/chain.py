@@ -85,6 +85,7 @@ class ChainKernel:
         lines = [
             f"using Layout = Chain<{self._chain.precision.type}, {shape}>;",
             f"constexpr int kBlocksPerSm = {layout.blocks_per_sm};",
+            f"constexpr bool kOneTile = {str(layout.atomic).lower()};",
             *("struct Program {", *indented(program), "};"),
         ]
         kernel = Kernel("linear/chain.cu", "linear_chain", self._source.text(lines))
