@@ -4,10 +4,10 @@ from unittest import mock
 
 import pytest
 import torch
-from fusion_patterns.linear import plan
+from fusion_patterns.linear import cublas, plan
 from fusion_patterns.linear.program import Fold
 from networks import MANY, SETTINGS, Net, check, make, planned_launches
-from support import DEVICE
+from support import DEVICE, ops_run
 
 from fusion_backend import registry
 from fusion_backend.pattern import Gpu
@@ -153,3 +153,22 @@ def test_tensors_that_do_not_fit_an_ending_are_refused(parts, operands, problem)
     tensors = ([torch.ones(shape, device=DEVICE) for shape in shapes] for shapes in (parts, operands))
     with pytest.raises((ValueError, RuntimeError), match=problem):
         torch.ops.fusion.vae_totals(*tensors, [3], WEIGHTED, "float32 " * 3)
+
+
+@pytest.mark.parametrize(
+    ("setting", "sizes", "products"),
+    [
+        ("autocast", (272, 264, 20), 2),
+        ("float16", (272, 264, 20), 2),
+        ("autocast", (272, 263, 20), 0),
+        ("tf32", (272, 264, 20), 0),
+    ],
+    ids=str,
+)
+def test_large_weight_gradients_in_16_bits_go_to_cublas(setting, sizes, products):
+    with mock.patch.object(cublas, "_LEAST_ROWS", 64):
+        net = make(72, setting).vae(*sizes)
+        loss = sum(y.sum() for y in net.fused(False))
+        names = ops_run(loss.backward)
+        assert names.count("aten::mm") == products and "fusion::vae_backward" in names
+        check(net, recompute=False)

@@ -1,13 +1,14 @@
 """Cuts the backward pass of a wide network into programs, so that memory is freed between them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
+from .cublas import Run, run_with_cublas
 from .program import MAX_WIDTH, Program
 
 
-def run_in_stages(program: Program, inputs: Sequence[Tensor], run: Callable[..., Sequence[Tensor]]) -> list[Tensor]:
+def run_in_stages(program: Program, inputs: Sequence[Tensor], run: Run) -> list[Tensor]:
     """A stage ends with a wide step. Each total runs beside the step that follows its last factor."""
     steps, values = program.steps, dict(zip(program.inputs, inputs, strict=True))
     born = {x: i for i, step in enumerate(steps) for x in step.results}
@@ -28,7 +29,7 @@ def run_in_stages(program: Program, inputs: Sequence[Tensor], run: Callable[...,
                 program.precision, tuple(dict.fromkeys([first, *values])), steps[start:end], outputs, totals
             )
             stage = stage.pruned()
-            results = run([values[x] for x in stage.inputs], str(stage))
+            results = run_with_cublas(stage, [values[x] for x in stage.inputs], run)
             values |= zip(outputs, results, strict=False)
             sums |= zip(picked, results[len(outputs) :], strict=True)
     return [*(values[x] for x in program.outputs), *(sums[i] for i in range(len(due)))]
