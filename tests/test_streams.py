@@ -15,7 +15,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", FAMILIES)]
 def setup(name, monkeypatch):
     """The model, a training step that gives the gradients, and a check of those against eager's."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(torch, "randn_like", torch.ones_like)  # threads and graphs draw in an order of their own
+    # Threads and graphs draw in an order of their own. PyTorch's tables of functions would not survive a plain alias.
+    monkeypatch.setattr(torch, "randn_like", lambda x: torch.ones_like(x))
     model, inputs = tiny(name)
     inputs, eager = [x.cuda() for x in inputs], copy.deepcopy(model.cuda())
     expected = torch.autograd.grad(loss_of(eager(*inputs)), list(eager.parameters()))

@@ -93,7 +93,9 @@ LOSSES = {
         (0.5 * ((x - y) / m.log_sigma.exp()) ** 2 + m.log_sigma).sum() + divergence(*s).sum()
     ),
     "log_prob": lambda m, y, x, *s: (
-        divergence(*s).sum(1) - Independent(Bernoulli(logits=y), 1).log_prob(x) - Normal(y, 0.5).log_prob(x).sum(1)
+        divergence(*s).sum(1)
+        - Independent(Bernoulli(logits=y, validate_args=False), 1, validate_args=False).log_prob(x)
+        - Normal(y, 0.5, validate_args=False).log_prob(x).sum(1)
     ).mean(),
     "xlogy": lambda m, y, x, *s: -(torch.xlogy(x, y.sigmoid()) + torch.xlogy(1 - x, 1 - y.sigmoid())).sum(),
     "as images": lambda m, y, x, *s: (
