@@ -12,7 +12,7 @@ from ..linear.wide import wide_tiling
 
 _LOSING_SHARE = 0.1  # of the weights
 _MOST_WEIGHTS = 1 << 19  # of a layer in 16 bits, beyond which cuBLAS gains more than the fusion saves
-_MOST_TRAINED_ROWS = 1 << 16  # in 16 bits, beyond which cuBLAS's weight gradients do
+_MOST_TRAINED_ROWS = 1 << 14  # in 16 bits, beyond which it does in training
 
 
 def slower(network: Network) -> str | None:
