@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
-SETUP = "NVIDIA H100 (planar training: H200), PyTorch 2.11, float32"
+SETUP = "NVIDIA H200, PyTorch 2.11, float32"
 MODELS = {
     "planar-small": "Planar flow, batch 1024",
     "planar-large": "Planar flow, batch 2²⁰",
@@ -44,7 +44,7 @@ def main() -> None:
             axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
     for axes, title in zip(panels, PASSES.values(), strict=True):
         axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(title=title, xticks=[1, 4, 8, 12, 16], xmargin=0.13, ylim=(len(MODELS) - 0.4, -0.6))
+        axes.set(title=title, xticks=[1, 4, 8, 12], xmargin=0.13, ylim=(len(MODELS) - 0.4, -0.6))
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(left=False)
     panels[0].set_yticks(range(len(MODELS)), MODELS.values())
