@@ -15,8 +15,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", FAMILIES)]
 def setup(name, monkeypatch):
     """The model, a training step that gives the gradients, and a check of those against eager's."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    # Threads and graphs draw in an order of their own. PyTorch's tables of functions would not survive a plain alias.
-    monkeypatch.setattr(torch, "randn_like", lambda x: torch.ones_like(x))
+    torch.overrides.get_overridable_functions()  # its first call caches a table, which the alias below would spoil
+    monkeypatch.setattr(torch, "randn_like", torch.ones_like)  # threads and graphs draw in an order of their own
     model, inputs = tiny(name)
     inputs, eager = [x.cuda() for x in inputs], copy.deepcopy(model.cuda())
     expected = torch.autograd.grad(loss_of(eager(*inputs)), list(eager.parameters()))
