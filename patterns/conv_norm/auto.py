@@ -5,13 +5,14 @@ The limits come from benchmarks/conv_norm_sweep.py on an H100, and those in `_LE
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from fusion_backend.pattern import Call, CallSequence, size_hint
 
 from .convolution import is_transposed
+from .convolve import allows_tf32
 from .reading import Chain, read
 
 _FEW_ELEMENTS = 1 << 20  # of the images that go into the first stage
@@ -106,8 +107,7 @@ def slower(sequence: CallSequence) -> str | None:
 def _layout_obstacle(convolution: Call, saves_passes: bool) -> str | None:
     """Why a convolution that the model does not run channels-last is better left so."""
     given = convolution.arguments
-    cudnn: Any = torch.backends.cudnn
-    if not cudnn.enabled or (convolution.result.dtype == torch.float32 and cudnn.conv.fp32_precision != "tf32"):
+    if not (allows_tf32() if convolution.result.dtype == torch.float32 else torch.backends.cudnn.enabled):
         return "channels-last convolutions are slower without cuDNN's tensor-core kernels"
     groups, (first, second) = size_hint(given["groups"]), map(size_hint, given["weight"].shape[:2])
     inputs = first if is_transposed(convolution) else second * groups
