@@ -118,6 +118,7 @@ def checked_runners(task: Task, contenders: Mapping[str, Mapping[str, Any]]) -> 
 
 
 def race(task: Task, runners: Mapping[str, Runner]) -> Row:
+    progress(f"{task}: timing")
     with task.settings():
         call_us = measure.call_times(runners)
     return with_gpu_figures(task, runners, call_us)
