@@ -4,7 +4,6 @@ The launcher is built beforehand. With `--jobs`, both contenders of that many ro
 """
 
 import argparse
-import multiprocessing
 import os
 import shutil
 import tempfile
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from fusion_backend.bench.processes import SPAWN
 from fusion_backend.bench.task import PASSES, Runner, Task
 from fusion_backend.bench.workloads import WORKLOADS
 from fusion_backend.runtime.launcher import build_launcher
@@ -37,8 +37,8 @@ def seconds(task: Task, backend: str, launcher: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1)
-    context, launcher = multiprocessing.get_context("spawn"), build_launcher()
-    with ProcessPoolExecutor(len(BACKENDS) * parser.parse_args().jobs, context, max_tasks_per_child=1) as pool:
+    launcher = build_launcher()
+    with ProcessPoolExecutor(len(BACKENDS) * parser.parse_args().jobs, SPAWN, max_tasks_per_child=1) as pool:
         times = {each: pool.submit(seconds, *each, launcher) for each in product(TASKS, BACKENDS)}
         print(f"| Workload | {' | '.join(BACKENDS)} |\n{'| --- ' * (1 + len(BACKENDS))}|")
         for task in TASKS:

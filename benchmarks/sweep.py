@@ -2,15 +2,11 @@
 
 import argparse
 import json
-import multiprocessing
 import os
-import random
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager
+from functools import partial
 from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +16,7 @@ import torch
 
 from fusion_backend import explain
 from fusion_backend.bench import measure
+from fusion_backend.bench.processes import Processes
 from fusion_backend.bench.race import checked_runners, progress
 from fusion_backend.bench.task import PASSES, Runner, Task
 from fusion_backend.compiler import pipeline
@@ -29,6 +26,8 @@ SLOWEST_RATIO = 0.97  # of a point that fuse="auto" takes
 COLUMNS = list(product(("fp32", "bf16"), PASSES))
 
 T = TypeVar("T", bound=Task)
+
+_runners: dict[Task, list[Runner]] = {}  # in the process that prepared them
 
 
 class Figures(NamedTuple):
@@ -50,55 +49,40 @@ def auto_matches(task: Task, family: str | None = None, device: str = "meta") ->
         return [x for x in explain(model, *inputs).matches if family in (None, x.family)]
 
 
-def _prepare(task: Task, fuse: str) -> list[Runner]:
+def _prepare(task: Task, fuse: str) -> None:
     contenders: dict[str, dict[str, Any]] = {
         "inductor": {"backend": "inductor", "dynamic": False},
         "fusion": {"backend": "fusion", "dynamic": False, "options": {"fuse": fuse}},
     }
+    # Tasks share code objects, and past a limit Dynamo would run them eagerly.
+    torch.compiler.config.recompile_limit = torch.compiler.config.accumulated_recompile_limit = sys.maxsize
     try:
-        return list(checked_runners(task, contenders).values())
-    except Exception:  # the other tasks' figures are still wanted
-        progress(f"{task} failed: {traceback.format_exc()}")
-        return []
+        _runners[task] = list(checked_runners(task, contenders).values())
     finally:
         torch.cuda.empty_cache()
 
 
-def _measure(task: Task, runners: Sequence[Runner]) -> Figures:
+def _measure(task: Task) -> Figures:
+    runners = _runners.pop(task)
     with task.settings():
         theirs, ours = map(measure.peak_memory, runners)
         figures = Figures(measure.gpu_time(runners[0])[0], measure.gpu_time(runners[1])[0], theirs, ours)
-    for runner in runners:
-        runner.zero_grad()
     progress(f"{task}: {figures}")
-    return figures
-
-
-def _work(
-    tasks: Sequence[Task], fuse: str, compiled: threading.Barrier, turn: AbstractContextManager[Any]
-) -> dict[Task, Figures]:
-    torch.compiler.config.recompile_limit = 2 * len(tasks)
-    try:
-        prepared = {task: _prepare(task, fuse) for task in tasks}
-        measure.start_profiler()
-    finally:
-        compiled.wait()
-    with turn:
-        figures = {task: _measure(task, runners) for task, runners in prepared.items() if runners}
-        torch.cuda.empty_cache()
     return figures
 
 
 def sweep(tasks: Sequence[Task], fuse: str = "always") -> dict[Task, Figures]:
     """The figures in the order of the tasks, without those that raised or gave a wrong result."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    context, jobs = multiprocessing.get_context("spawn"), min(len(os.sched_getaffinity(0)), len(tasks))
-    mixed = random.Random(0).sample(tasks, len(tasks))  # so that the processes finish together
-    with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
-        compiled, turn = manager.Barrier(jobs), manager.Lock()
-        shares = [pool.submit(_work, mixed[i::jobs], fuse, compiled, turn) for i in range(jobs)]
-        found = {task: figures for share in shares for task, figures in share.result().items()}
-    return {task: found[task] for task in tasks if task in found}
+    with Processes(min(len(os.sched_getaffinity(0)), len(tasks))) as processes:
+        ready = []
+        for task, prepared in processes.side_by_side(partial(_prepare, fuse=fuse), tasks).items():
+            if error := prepared.exception():
+                progress(f"{task} failed: {''.join(traceback.format_exception(error))}")
+            else:
+                ready.append(task)
+        processes.start_profilers(ready)
+        return {task: processes.submit(_measure, task).result() for task in ready}
 
 
 def resumed_sweep(tasks: Sequence[T], file: Path) -> dict[T, Figures]:

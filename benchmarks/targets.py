@@ -54,10 +54,8 @@ TIMES = {"gpu_us": "GPU time", "call_us": "Call time"}
 
 def contenders(task: Task) -> list[str]:
     """Max-autotune compiles for minutes. It runs where the bars were set against it, and where it is known to win."""
-    if task.run == "infer":
-        tunes = task.precision == "fp32" or task.workload == "mlp-large"
-    else:
-        tunes = task.precision == "fp32" and task.workload.startswith(("planar", "convt", "mlp-large"))
+    compiles_quickly = task.run == "infer" or task.workload.startswith(("planar", "convt"))
+    tunes = task.workload == "mlp-large" or (task.precision == "fp32" and compiles_quickly)
     return [name for name in CONTENDERS if tunes or name != "max-autotune"]
 
 

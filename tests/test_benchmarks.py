@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import re
 import sys
 
@@ -9,6 +10,8 @@ import pytest
 import targets
 
 from fusion_backend.bench import race
+from fusion_backend.bench.processes import Processes
+from fusion_backend.bench.task import Task
 
 SWEEPS = ["attention_sweep", "conv_norm_sweep", "library_forms", "linear_sweep", "norm_blocks", "vae_sweep"]
 
@@ -47,3 +50,18 @@ def test_the_run_of_all_bars_names_what_it_misses(tmp_path, monkeypatch, capsys)
         f"{second}: the ratio in GPU time is 2.000, and its bar 4",
         f"{third}: the peak memory is 1 bytes above Inductor's",
     ]
+
+
+def process_of(task):
+    if task.workload == "bad":
+        raise ValueError("no such model")
+    return os.getpid()
+
+
+def test_a_task_returns_to_the_process_that_prepared_it():
+    bad, tasks = Task("bad", "infer"), [Task(name, "infer") for name in "abc"]
+    with Processes(2) as processes:
+        prepared = processes.side_by_side(process_of, [*tasks, bad])
+        homes = [prepared[task].result() for task in tasks]
+        assert homes[0] != homes[1] and homes == [processes.submit(process_of, task).result() for task in tasks]
+    assert str(prepared[bad].exception()) == "no such model"

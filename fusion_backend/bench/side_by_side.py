@@ -1,17 +1,16 @@
 """Runs many rows of the benchmark in processes of their own, which compile side by side and take turns at timing."""
 
-import contextlib
-import multiprocessing
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, as_completed, wait
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
+from functools import partial
 from typing import Any
 
 import torch
 
 from . import measure, race
+from .processes import SPAWN, Processes
 from .task import Runner, Task
 
-_SPAWN = multiprocessing.get_context("spawn")
 # The slowest first. Those with CUDA graphs come last, and find their kernels in the cache.
 _COMPILING_ORDER = ("max-autotune", "inductor", "fusion", "reduce-overhead", "fusion reduce-overhead")
 
@@ -25,8 +24,8 @@ def _compile(task: Task, contender: str) -> None:
     torch.cuda.empty_cache()
 
 
-def _prepare(task: Task, contenders: Sequence[str]) -> None:
-    _runners.update(race.prepare(task, contenders))
+def _prepare(entries: Mapping[Task, Sequence[str]], task: Task) -> None:
+    _runners.update(race.prepare(task, entries[task]))
     torch.cuda.empty_cache()
 
 
@@ -46,7 +45,7 @@ def _row(task: Task, call_us: Mapping[str, float]) -> race.Row:
 def _fill_caches(entries: Mapping[Task, Sequence[str]], jobs: int) -> None:
     """Shares the work more evenly than whole rows do. An error comes up again when its row is prepared."""
     pairs = [(task, name) for name in _COMPILING_ORDER for task, names in entries.items() if name in names]
-    with ProcessPoolExecutor(jobs, _SPAWN) as pool:
+    with ProcessPoolExecutor(jobs, SPAWN) as pool:
         for done, _ in enumerate(as_completed(pool.submit(_compile, *pair) for pair in pairs), 1):
             race.progress(f"compiled {done} of {len(pairs)}")
 
@@ -57,14 +56,13 @@ def _wave(entries: Mapping[Task, Sequence[str]], errors: list[BaseException]) ->
             errors.append(error)
         return not error
 
-    with contextlib.ExitStack() as stack:
-        processes = {task: stack.enter_context(ProcessPoolExecutor(1, _SPAWN)) for task in entries}
-        prepared = {task: process.submit(_prepare, task, entries[task]) for task, process in processes.items()}
+    with Processes(len(entries)) as processes:
+        prepared = processes.side_by_side(partial(_prepare, entries), entries)
         ready = [task for task, future in prepared.items() if succeeded(future)]
-        call_us = {task: x.result() for task in ready if succeeded(x := processes[task].submit(_call_times, task))}
-        wait([processes[task].submit(measure.start_profiler) for task in call_us])
+        call_us = {task: x.result() for task in ready if succeeded(x := processes.submit(_call_times, task))}
+        processes.start_profilers(call_us)
         for task, times in call_us.items():
-            if succeeded(row := processes[task].submit(_row, task, times)):
+            if succeeded(row := processes.submit(_row, task, times)):
                 yield row.result()
 
 
