@@ -7,6 +7,7 @@ earlier run wrote.
 
 import argparse
 import math
+import random
 from dataclasses import dataclass
 from itertools import groupby, pairwise, product
 from operator import attrgetter
@@ -72,9 +73,13 @@ def main() -> None:
     parser.add_argument("file", type=Path, help="JSON with the figures; only the points that it lacks are measured")
     parser.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES)
     parser.add_argument("--fused-only", action="store_true", help="skip the points that are left to Inductor")
+    parser.add_argument("--sample", type=int, help="race this many of the points, picked with a fixed seed")
     arguments = parser.parse_args()
     file, points = arguments.file, [point for point in POINTS if point.run in arguments.passes]
     points = [point for point in points if point.is_fused or not arguments.fused_only]
+    shuffled = list(points)
+    random.Random(0).shuffle(shuffled)
+    points = sorted(shuffled[: arguments.sample], key=points.index)
     figures = {}
     for _, of_one_pass in groupby(points, lambda point: point.run):
         figures |= resumed_sweep(list(of_one_pass), file)
