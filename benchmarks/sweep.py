@@ -67,6 +67,9 @@ def _measure(task: Task) -> Figures:
     with task.settings():
         theirs, ours = map(measure.peak_memory, runners)
         figures = Figures(measure.gpu_time(runners[0])[0], measure.gpu_time(runners[1])[0], theirs, ours)
+    for runner in runners:
+        runner.zero_grad()
+    torch.cuda.empty_cache()  # for the processes whose turn is next
     progress(f"{task}: {figures}")
     return figures
 
