@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from ..expression.functions import spell
-from ..torch_private import schema
+from ..expression.functions import all_arguments, spell
 
 
 class Form:
@@ -58,8 +57,7 @@ class Form:
         name, kwargs = function.__name__, kwargs or {}
         packet = getattr(torch.ops.aten, name, None)
         overload = getattr(packet, "Tensor", None) or getattr(packet, "default", None)
-        declared = schema(overload).arguments if overload else []
-        arguments = [*args, *(kwargs.get(arg.name, arg.default_value) for arg in declared[len(args) :])]
+        arguments = all_arguments(overload, args, kwargs) if overload else list(args)
         form = spell(name, arguments, False, Apply)
         if form is None:
             raise TypeError(f"a formula cannot call {name}")
