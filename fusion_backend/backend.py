@@ -62,7 +62,9 @@ class _Backend:
             kernels = KernelCalls()
             with watching(kernels.add), _cache_policy(outcome):
                 # A mode or an option of Inductor's may ask for more than code, such as CUDA graphs.
-                call = direct_call(module, inputs) if mode in (None, "default") and not settings.inductor else None
+                plain = mode in (None, "default") and not settings.inductor
+                on_cuda = any(site.device.type == "cuda" for site in outcome.applied)
+                call = direct_call(module, inputs, on_cuda) if plain else None
                 if call is None:
                     with registry.tagged_caches():
                         call = remainder(module, inputs)

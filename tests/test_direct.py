@@ -6,14 +6,24 @@ import weakref
 import pytest
 import torch
 from models import planar
-from support import DEVICE, check_agrees, compiled, forward_ops, fused_calls, ops_run
+from support import DEVICE, check_agrees, compiled, forward_ops, fused_calls, needs_cuda_build, ops_run
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 from fusion_backend.bench.task import Runner, Task
+from fusion_backend.bench.workloads import upsample_block
+from fusion_backend.compiler import direct as direct_module
 
 FUSED = {"fuse": "always"}
+pytestmark = pytest.mark.usefixtures("executable")
+
+
+@pytest.fixture(params=["as it is", *[pytest.param("taped", marks=needs_cuda_build)] * (DEVICE == "cpu")])
+def executable(request, monkeypatch):
+    """A GPU's graphs run on a tape, which can be tried on the CPU too."""
+    if request.param == "taped":
+        monkeypatch.setattr(direct_module, "Interpreted", direct_module.taped)
 
 
 @pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
@@ -45,6 +55,47 @@ def test_a_plain_layer_beside_the_fused_ops(outputs, direct):
     names = forward_ops(model, inputs, options)
     assert "aten::addmm" in names and ("FusedGraph" in names) == direct
     check_agrees(model, inputs, options=options)
+
+
+def block_and_images(*more):
+    return nn.Sequential(upsample_block(8, 16, 4, 2, 4), *more), (torch.randn(4, 8, 6, 6),)
+
+
+@pytest.mark.usefixtures("eagers_noise_and_precision")
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_convolution_and_its_batch_norm_s_counter(grad):
+    model, (x,) = block_and_images()
+    check_agrees(model, (x,), grad, FUSED)
+    run, x = compiled(model.to(DEVICE), FUSED), x.to(DEVICE)
+    with torch.set_grad_enabled(grad):
+        _, generated = run_and_get_code(run, x)
+        assert not generated and "fusion::conv_norm_group" in ops_run(lambda: run(x))
+    assert model[0][1].num_batches_tracked == 2
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_convolution_that_inductor_may_improve_is_left_to_it(bias):
+    model, inputs = block_and_images(nn.Conv2d(16, 8, 1, bias=True))
+    if not bias:
+        model = nn.Sequential(nn.Conv2d(8, 8, 3, bias=False), model[0])
+    names = forward_ops(model, inputs, {**FUSED, "remainder": "eager"})
+    assert "fusion::conv_norm_group" in names and "FusedGraph" not in names
+
+
+def test_autocast_around_the_backward_pass_changes_nothing():
+    model = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True), nn.Linear(16, 16)).to(DEVICE)
+    run, x = compiled(model, {**FUSED, "skip": ["linear"]}), torch.randn(4, 2, 16, device=DEVICE)
+    loss = run(x).square().sum()
+    expected = torch.autograd.grad(loss, model[1].weight, retain_graph=True)
+    with torch.autocast(DEVICE):
+        assert torch.equal(*torch.autograd.grad(loss, model[1].weight), *expected)
+
+
+def test_under_a_default_device():
+    model, fast, x = both()
+    with torch.device(DEVICE):
+        assert "FusedGraph" in ops_run(lambda: fast(x))
+        torch.testing.assert_close(gradients(fast, x, fast(x).sum()), gradients(model, x, model(x).sum()))
 
 
 class Head(nn.Module):

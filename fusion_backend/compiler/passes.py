@@ -11,16 +11,18 @@ import torch
 from torch import Tensor, fx
 
 from .. import torch_private as private
+from .execution import Executable
 from .program import TensorFacts, aten_name
 from .sizes import Size
 
-_IDLE = ("alias", "detach", "expand", "view", private.UNTRACKED_VIEW)  # without autograd, unless they change the layout
+# Without autograd these do nothing, unless they change the layout.
+_IDLE = ("alias", "detach", "expand", "permute", "view", private.UNTRACKED_VIEW)
 
 
 @dataclass(frozen=True)
 class Passes:
     forward: fx.Graph  # gives the outputs, and then what is saved
-    backward: fx.Graph  # empties a list of the saved tensors and the outputs' gradients, so that each is freed early
+    backward: fx.Graph  # takes the saved tensors, and then the outputs' gradients
     gradients: Sequence[TensorFacts | None]  # that it expects for each output
 
     @staticmethod
@@ -47,17 +49,15 @@ class Passes:
         results: Any = graph.output_node().args[0]
         return Passes(*_split(graph, *results), gradients) if gradients else None
 
-    def function(self) -> Callable[..., Any]:
-        for node in (*self.forward.nodes, *self.backward.nodes):
-            node.meta = {}  # which has fake tensors
-        forward, backward = (fx.GraphModule({}, graph).forward for graph in (self.forward, self.backward))
+    def function(self, executable: Callable[[fx.Graph], Executable]) -> Callable[..., Any]:
+        forward, backward = executable(self.forward).run, executable(self.backward).consume
         count, graded = len(self.gradients), [x is not None for x in self.gradients]
         constant, strides = [not x for x in graded], [x.strides for x in self.gradients if x]
 
         class FusedGraph(torch.autograd.Function):
             @staticmethod
             def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-                results = forward(*inputs)
+                results = forward(inputs)
                 ctx.save_for_backward(*results[count:])
                 ctx.mark_non_differentiable(*compress(results, constant))
                 return tuple(results[:count])
@@ -67,7 +67,9 @@ class Passes:
             def backward(ctx: Any, *grads: Tensor) -> Any:
                 values = [*ctx.saved_tensors, *map(_with_strides, compress(grads, graded), strides)]
                 private.release_saved_tensors(ctx)
-                return _Final.apply(backward, _anchor(), *values) if torch.is_grad_enabled() else backward(values)
+                if torch.is_grad_enabled():
+                    return _Final.apply(backward, _anchor(), *values)
+                return tuple(backward(values))
 
         return FusedGraph.apply
 
@@ -77,7 +79,7 @@ class _Final(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, backward: Callable[..., Any], anchor: Tensor, *values: Tensor) -> Any:
-        return backward(list(values))
+        return tuple(backward(list(values)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
@@ -121,21 +123,23 @@ def _split(
     for node in earlier:
         copies[node] = forward.node_copy(node, copies.__getitem__)
     # Autograd forbids writes to a view that a `Function` returns.
-    results = [
-        forward.call_function(torch.ops.aten.detach.default, (copies[y],)) if _is_view(y) else copies[y]
-        for y in outputs
-    ]
+    results = [_detached(copies[y]) if _is_view(y) else copies[y] for y in outputs]
     forward.output((*results, *(copies[node] for node in saved)))
 
     backward = fx.Graph()
-    values = backward.placeholder("values")
-    copies = {node: backward.call_method("pop", (values,)) for node in reversed([*saved, *given])}
+    copies = {node: backward.placeholder(node.name) for node in (*saved, *given)}
     for node, copy in copies.items():
         copy.meta = node.meta
     for node in later:
         copies[node] = backward.node_copy(node, copies.__getitem__)
     backward.output(tuple(grad and copies[grad] for grad in grads))
     return forward, backward
+
+
+def _detached(node: fx.Node) -> fx.Node:
+    result = node.graph.call_function(torch.ops.aten.detach.default, (node,))
+    result.meta = node.meta
+    return result
 
 
 def _is_view(node: fx.Node) -> bool:

@@ -7,7 +7,9 @@ import os
 import shlex
 import subprocess
 import threading
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import ninja
 import torch
@@ -25,27 +27,32 @@ def compiler_command() -> list[str]:
 
 
 def build_launcher() -> Path:
-    source = source_folder() / "launcher" / "launcher.cpp"
+    sources = sorted((source_folder() / "launcher").glob("*.cpp"))
     torch_folder = Path(torch.__file__).parent
-    command = [
-        *compiler_command(),
-        *("-std=c++20", "-O2", "-fPIC", "-shared", "-fvisibility=hidden"),
+    flags = [
+        *("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *("-isystem", str(torch_folder / "include"), "-isystem", cuda_headers()),
-        *(str(source), f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_cuda", "-ldl"),
     ]
+    libraries = [f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_cuda", "-ldl"]
+
+    def step(output: str, inputs: Sequence[str], arguments: Sequence[str]) -> str:
+        command = shlex.join([*compiler_command(), *arguments, "-o", output])
+        _log.debug("building the launcher: %s", command)
+        return f"build {output}: run {' '.join(inputs)}\n  line = {ninja.escape(command)}\n"
 
     def build(target: Path) -> None:
-        _log.debug("building the launcher: %s", shlex.join(command))
-        rules = f"rule compile\n  command = {ninja.escape(shlex.join(command))} -o $out\nbuild {target.name}: compile\n"
-        (target.parent / "build.ninja").write_text(rules, "utf-8")
+        objects = {f"{source.stem}.o": source for source in sources}
+        steps = [step(name, [], [*flags, "-c", str(source)]) for name, source in objects.items()]
+        steps.append(step(target.name, [*objects], ["-shared", *objects, *libraries]))
+        (target.parent / "build.ninja").write_text("".join(["rule run\n  command = $line\n", *steps]), "utf-8")
         done = subprocess.run([Path(ninja.BIN_DIR) / "ninja"], cwd=target.parent, capture_output=True, text=True)
         if done.returncode:
             raise BuildError(
                 f"the launcher needs a C++20 compiler (set CXX to choose one):\n{done.stdout}{done.stderr}"
             )
 
-    ingredients = [source.read_text("utf-8"), torch.__version__, torch.version.git_version]
+    ingredients = [*(source.read_text("utf-8") for source in sources), torch.__version__, torch.version.git_version]
     return cached("launcher.so", ingredients, build).path
 
 
@@ -55,6 +62,11 @@ def _library() -> ctypes.CDLL:
     library.fusion_install.argtypes = [ctypes.c_char_p]
     library.fusion_install.restype = ctypes.c_char_p
     return library
+
+
+def tape_class() -> Any:
+    _library().fusion_define_tape()
+    return torch.classes.fusion_runtime.Tape
 
 
 def install(name: str) -> None:
