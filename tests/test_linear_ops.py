@@ -23,6 +23,12 @@ def test_a_narrow_chain(rows, setting):
     check(make(rows, setting).mlp(32, 64, 64, 16))
 
 
+@every_precision
+@pytest.mark.parametrize("width", [40, 128])
+def test_equal_layers_over_few_rows(width, setting):
+    check(make(37, setting).mlp(5, width, width, width, 3))
+
+
 @two_precisions
 @either_way
 @pytest.mark.parametrize("rows", [19, MANY])

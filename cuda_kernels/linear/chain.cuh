@@ -115,6 +115,16 @@ struct Chain {
     if (kShort) y += product;
   }
 
+  // value weight^T as a real call, so that equal layers share their code. With one tile to a thread block each
+  // instruction runs only once, so copies would only be more to compile and to fetch. The weight is a `Global`.
+  template <int Width, int Depth, int Ahead, class Value, class Weight>
+  __device__ __noinline__ static Part<float, Width> shared_product(Chain chain, Value value, Weight weight) {
+    __builtin_assume(__isGlobal(weight.data));
+    auto y = zero<Width>();
+    chain.template multiply_add<Width, Depth, Ahead>(y, value, weight);
+    return y;
+  }
+
   // A `RowNorm`. Warps that share rows add up their sums in shared memory from byte `Offset` on, in two buffers in turn.
   template <int Width, int Offset, class... T>
   __device__ Part<float, Width> normed(float eps, const Part<T, Width>&... values) const {

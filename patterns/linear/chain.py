@@ -1,6 +1,7 @@
 """Writes the program of a chain kernel: cuda_kernels/linear/chain.cuh has the calls that it is made of."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -52,6 +53,7 @@ class ChainKernel:
         self._loaded = {x: i for x, i in self._summed.items() if x not in self._born}
         self._pending: list[tuple[int, list[int]]] = []  # steps, with their values that are only in registers yet
         self._slot_reads = self._plan_slot_reads()
+        self._sharing = self._steps_sharing_code() if layout.atomic and not layout.resident else set()
         self._prefetched: set[int] = set()
         self._cast: set[int] = set()  # to factors in registers, on their way to shared memory
         self.partials: list[Tensor] = []
@@ -115,6 +117,15 @@ class ChainKernel:
                 if across_warps or i - self._born[x] > (1 if x in self._summed else _REGISTER_LIFE):
                     reads.add((x, 2 * i))
         return reads
+
+    def _steps_sharing_code(self) -> set[int]:
+        """Those that are one product of a value in shared memory, with a weight that is laid out like another's."""
+        groups = defaultdict[Hashable, list[int]](list)
+        for i, step in enumerate(self._chain.steps):
+            if len(step.terms) == 1 and ((term := step.terms[0]).value, 2 * i) in self._slot_reads:
+                factor = term.factor(self._chain.values[term.weight])
+                groups[factor.shape, factor.stride()].append(i)
+        return {i for group in groups.values() if len(group) > 1 for i in group}
 
     def _read_after(self, time: int) -> set[int]:
         return {x for x, when in self._slot_reads if when > time}
@@ -192,7 +203,11 @@ class ChainKernel:
         else:
             factor = self._source.matrix(term.factor(weight))
         ahead = min(blocks_in(depth), self._layout.ahead(step.width, value_bytes, weight.itemsize))
-        self._body.append(f"c.multiply_add<{step.width}, {depth}, {ahead}>(y{i}, {value}, {factor});")
+        sizes = f"<{step.width}, {depth}, {ahead}>"
+        if i in self._sharing:
+            self._body.append(f"y{i} = Layout::shared_product{sizes}(c, {value}, {factor});")
+        else:
+            self._body.append(f"c.multiply_add{sizes}(y{i}, {value}, {factor});")
 
     def _write_to_slot(self, x: int) -> None:
         kind, width = self._slot_type(x), self._width(x)
