@@ -5,15 +5,18 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from models import planar
 from support import DEVICE, check_agrees, compiled, forward_ops, fused_calls, needs_cuda_build, ops_run
 from torch import nn
 from torch._inductor.utils import run_and_get_code
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from fusion_backend.bench.task import Runner, Task
 from fusion_backend.bench.workloads import upsample_block
 from fusion_backend.compiler import direct as direct_module
+from fusion_backend.runtime import ops
 
 FUSED = {"fuse": "always"}
 pytestmark = pytest.mark.usefixtures("executable")
@@ -71,6 +74,45 @@ def test_a_convolution_and_its_batch_norm_s_counter(grad):
         _, generated = run_and_get_code(run, x)
         assert not generated and "fusion::conv_norm_group" in ops_run(lambda: run(x))
     assert model[0][1].num_batches_tracked == 2
+
+
+@pytest.fixture
+def raw_writes(monkeypatch):
+    """On the CPU too, the fused ops write as a kernel does, which changes no version."""
+
+    class Raw(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.copy_:
+                args = args[0].data, *args[1:]
+            return function(*args, **kwargs or {})
+
+    monkeypatch.setattr(ops, "without_autocast", lambda arguments: Raw())
+
+
+@pytest.mark.usefixtures("raw_writes")
+@pytest.mark.parametrize("grad", [False, True])
+def test_running_statistics_that_change_before_the_backward_pass_are_an_error(grad):
+    model, (x,) = block_and_images()
+    run, x = compiled(model.to(DEVICE).eval(), FUSED), x.to(DEVICE)
+    loss = run(x).sum()
+    model.train()
+    with torch.set_grad_enabled(grad):
+        _, generated = run_and_get_code(run, x)
+    assert not generated
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.usefixtures("raw_writes", "eagers_noise_and_precision")
+def test_running_statistics_that_are_updated_and_then_read():
+    class Twice(nn.BatchNorm2d):
+        def forward(self, x, y):
+            tensors = self.running_mean, self.running_var, self.weight, self.bias
+            return [F.batch_norm(images, *tensors, images is x).tanh() for images in (x, y)]
+
+    inputs = tuple(torch.randn(4, 8, 6, 6).contiguous(memory_format=torch.channels_last) for _ in range(2))
+    check_agrees(Twice(8), inputs, options=FUSED)
+    assert {"FusedGraph", "fusion::conv_norm_statistics"} <= set(forward_ops(Twice(8), inputs, FUSED))
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -4,13 +4,15 @@ Their wrappers and the Python that they generate take most of a small call's hos
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from .. import torch_private as private
+from ..expression.functions import all_arguments
 from .execution import Interpreted, can_execute, taped
 from .passes import Passes, drop_idle_calls, memory_of
 from .program import TensorFacts, aten_name
@@ -34,15 +36,36 @@ def direct_call(module: fx.GraphModule, inputs: Sequence[Any], on_cuda: bool) ->
             passes = Passes.traced(module.forward, inputs)
             if passes is None or not (_is_final(passes.forward) and _is_final(passes.backward)):
                 return None
-            return passes.function(executable)
+            return _versioned(_overwritten_inputs(passes.forward), passes.function(executable))
         graph = private.trace(module.forward, [TensorFacts.of(x).stand_in() for x in inputs], pre_dispatch=False)
     outputs = graph.output_node().all_input_nodes
     drop_idle_calls(graph, kept=outputs)
     # The trace is below autograd, and does not say whether a view of an input was detached.
     if memory_of(outputs) & memory_of(graph.find_nodes(op="placeholder")) or not _is_final(graph):
         return None
-    run = executable(graph).run
-    return lambda *tensors: run(tensors)
+    written, run = _overwritten_inputs(graph), executable(graph).run
+    return _versioned(written, lambda *tensors: run(tensors))
+
+
+def _overwritten_inputs(graph: fx.Graph) -> list[int]:
+    """The places of those that a fused op writes to, such as running statistics."""
+    memory: set[Hashable] = set()
+    for node in graph.nodes:
+        if _is_fused(node):
+            values = all_arguments(node.target, node.args, node.kwargs)
+            written = compress(values, (x.is_write for x in private.schema(node.target).arguments))
+            memory |= memory_of(filter(None, private.tree_leaves(list(written))))
+    return [i for i, node in enumerate(graph.find_nodes(op="placeholder")) if memory & memory_of([node])]
+
+
+def _versioned(written: Sequence[int], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Kernels write through raw pointers, but autograd notices a write to a saved tensor only by its version."""
+
+    def call(*tensors: Tensor) -> Any:
+        torch.autograd.graph.increment_version([tensors[i] for i in written])  # first, as this call may save them
+        return function(*tensors)
+
+    return call if written else function
 
 
 def _is_plain(node: fx.Node) -> bool:
@@ -89,7 +112,11 @@ def _needs_no_code(node: fx.Node) -> bool:
         return isinstance(source, fx.Node) and isinstance(node.args[1], int) and source.op == "call_function"
     if not isinstance(node.target, private.OpOverload):
         return node.op in ("placeholder", "output")
-    return node.target.namespace == "fusion" or _is_view(node) or aten_name(node.target) in _DRAWS
+    return _is_fused(node) or _is_view(node) or aten_name(node.target) in _DRAWS
+
+
+def _is_fused(node: fx.Node) -> bool:
+    return isinstance(node.target, private.OpOverload) and node.target.namespace == "fusion"
 
 
 def _is_view(node: fx.Node) -> bool:
