@@ -4,15 +4,14 @@ Their wrappers and the Python that they generate take most of a small call's hos
 """
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
-from itertools import compress
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from .. import torch_private as private
-from ..expression.functions import all_arguments
+from .effects import written_by
 from .execution import Interpreted, can_execute, taped
 from .passes import Passes, drop_idle_calls, memory_of
 from .program import TensorFacts, aten_name
@@ -49,12 +48,8 @@ def direct_call(module: fx.GraphModule, inputs: Sequence[Any], on_cuda: bool) ->
 
 def _overwritten_inputs(graph: fx.Graph) -> list[int]:
     """The places of those that a fused op writes to, such as running statistics."""
-    memory: set[Hashable] = set()
-    for node in graph.nodes:
-        if _is_fused(node):
-            values = all_arguments(node.target, node.args, node.kwargs)
-            written = compress(values, (x.is_write for x in private.schema(node.target).arguments))
-            memory |= memory_of(filter(None, private.tree_leaves(list(written))))
+    written = [written_by(node.target, node) for node in graph.nodes if _is_fused(node)]
+    memory = memory_of(filter(None, private.tree_leaves(written)))
     return [i for i, node in enumerate(graph.find_nodes(op="placeholder")) if memory & memory_of([node])]
 
 

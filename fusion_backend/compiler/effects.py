@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from ..expression.functions import all_arguments
-from ..torch_private import schema, tree_leaves
+from ..torch_private import OpOverload, schema, tree_leaves
 from .program import Program, TensorFacts, aten_op
 from .terms import Holder
 
@@ -24,15 +24,20 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
 def written_arguments(node: fx.Node) -> list[Any]:
+    """Empty unless it calls an ATen op: any other call is a barrier."""
     op = aten_op(node.target)
-    if op is None:
-        return []
+    return [] if op is None else written_by(op, node)
+
+
+def written_by(op: OpOverload, node: fx.Node) -> list[Any]:
+    """The arguments that this call of `op` writes to."""
     arguments = list(zip(schema(op).arguments, all_arguments(op, node.args, node.kwargs), strict=True))
     evaluates = any(declared.name == "training" and value is False for declared, value in arguments)
+    undeclared = _RUNNING_STATISTICS if aten_op(op) and not evaluates else ()
     return [
         value
         for declared, value in arguments
-        if value is not None and (declared.is_write or (declared.name in _RUNNING_STATISTICS and not evaluates))
+        if value is not None and (declared.is_write or declared.name in undeclared)
     ]
 
 
