@@ -51,16 +51,17 @@ LAYOUT_CASES = {
 # Without gradients, our own kernel convolves these before a pool.
 SHALLOW_CASES = {"shallow": Case((100, 32, 56), channels_last=False, inputs=16)}
 ALL_CASES = CASES | LAYOUT_CASES | SHALLOW_CASES
+# With the pass of each. "eval" uses running statistics, and the others those of the batch.
+MODES = {"eval": "infer", "infer": "infer", "train": "train"}
 
 
 @dataclass(frozen=True)
 class Point(Task):
-    """`run` may also be "eval", which is inference with running statistics."""
-
     case: str = ""
+    mode: str = ""  # one of MODES
 
     def __str__(self) -> str:
-        return f"{super().__str__()} {self.case}"
+        return f"{self.workload} {self.mode} {self.precision} {self.case}"
 
     def build(self, device: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
         torch.manual_seed(0)
@@ -71,22 +72,24 @@ class Point(Task):
         model = nn.Sequential(first, *CHAINS[self.workload](channels), *[nn.Conv2d(channels, 128, 1)] * case.followed)
         x = torch.randn(samples, case.inputs, side >> transposed, side >> transposed, device=device)
         layout = torch.channels_last if case.channels_last else torch.contiguous_format
-        model.to(device, memory_format=layout).train(self.run != "eval")
+        model.to(device, memory_format=layout).train(self.mode != "eval")
         return model, (x.to(memory_format=layout),)
 
 
-def _is_raced(chain: str, run: str, case: str) -> bool:
-    if run == "infer" and "BN" not in chain:
+def _is_raced(chain: str, mode: str, precision: str, case: str) -> bool:
+    if mode == "infer" and "BN" not in chain:
         return False
+    if (chain, mode, precision, case) == ("conv, BN, ReLU, max", "train", "fp32", "RGB"):
+        return False  # Inductor's own gradient fails the check
     if case in SHALLOW_CASES:
-        return run != "train" and ("max" in chain or "mean" in chain) and not chain.startswith("conv, GN")
-    return case in CASES or (run != "infer" and chain in list(CHAINS)[:3])
+        return mode != "train" and ("max" in chain or "mean" in chain) and not chain.startswith("conv, GN")
+    return case in CASES or (mode != "infer" and chain in list(CHAINS)[:3])
 
 
 POINTS = [
-    Point(chain, run, precision, case)
-    for chain, run, precision, case in product(CHAINS, ("eval", "infer", "train"), ("fp32", "bf16"), ALL_CASES)
-    if _is_raced(chain, run, case)
+    Point(chain, MODES[mode], precision, case, mode)
+    for chain, mode, precision, case in product(CHAINS, MODES, ("fp32", "bf16"), ALL_CASES)
+    if _is_raced(chain, mode, precision, case)
 ]
 
 
@@ -96,7 +99,7 @@ def is_fused(point: Point) -> bool:
 
 
 def main() -> None:
-    labels = {"Chain": attrgetter("workload"), "Pass": attrgetter("run"), "Precision": attrgetter("precision")}
+    labels = {"Chain": attrgetter("workload"), "Pass": attrgetter("mode"), "Precision": attrgetter("precision")}
     race_grid(POINTS, labels, is_fused, attrgetter("case"))
 
 

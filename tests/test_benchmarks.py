@@ -11,7 +11,7 @@ import targets
 
 from fusion_backend.bench import race
 from fusion_backend.bench.processes import Processes
-from fusion_backend.bench.task import Task
+from fusion_backend.bench.task import PASSES, Task
 
 SWEEPS = ["attention_sweep", "conv_norm_sweep", "library_forms", "linear_sweep", "norm_blocks", "vae_sweep"]
 
@@ -20,6 +20,7 @@ SWEEPS = ["attention_sweep", "conv_norm_sweep", "library_forms", "linear_sweep",
 def test_a_sweep_prints_the_figures_that_it_resumes_from(name, tmp_path, monkeypatch, capsys):
     script, file = importlib.import_module(name), tmp_path / "figures.json"
     assert len({str(point) for point in script.POINTS}) == len(script.POINTS)
+    assert {point.run for point in script.POINTS} == set(PASSES)  # any other would run with gradients
     monkeypatch.setattr(script, "POINTS", script.POINTS[-1:])
     monkeypatch.setattr(sys, "argv", [name, str(file)])
     for ours, slower in (20, False), (60, True):
