@@ -200,6 +200,17 @@ def test_padding_that_becomes_infinite_spoils_nothing(rows):
     check(net)
 
 
+@pytest.mark.parametrize("gradient", ["a slice", "one row repeated"])
+@pytest.mark.parametrize("rows", [MANY, MANY // 64 * 64])
+def test_rows_beyond_the_last_add_nothing_to_a_sum(rows, gradient):
+    """They are infinite after the logarithm, and a repeated row does not end with the last."""
+    net = make(rows)
+    x = net.input(rows, 20, layout=lambda x: x.abs() + 1)
+    x = net.layer([x], 40, "(y) t0 = log(y); return t0", [], layout=torch.abs)
+    net.layer([x], 24, BIAS)
+    check(net, layout=LAYOUTS[gradient])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [256, MANY])
 def test_deterministic_mode_repeats_every_bit(rows):

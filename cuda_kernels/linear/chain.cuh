@@ -191,6 +191,13 @@ struct Chain {
     __syncwarp();
   }
 
+  // The same in registers. It costs every tile an instruction for each element, but needs no branch.
+  template <int Width, class T>
+  __device__ Part<float, Width> without_tail(const Part<T, Width>& x) const {
+    const int left = min(rows - i64(tile) * kTileRows, i64(kTileRows));
+    return make<Width>([&](int m, int j) { return crop(convert<float>(x.at[m][j]), left - row(m) * kBlock, kBlock); });
+  }
+
   // The sum over the tiles' rows of left^T right, which is [Left, Right]; or of left alone, if `Right` is 0.
   // Both are in shared memory. The sum is cut into patches of M x N blocks, and a warp holds one at a time.
   // Where there are fewer patches than warps, the warps split the rows too, and each split is a copy of the sum.

@@ -105,7 +105,10 @@ class ChainKernel:
         return self._chain.values[value].shape[1]
 
     def _due(self, total: Total) -> int:
-        """The step after which the total can be summed."""
+        """The step after which the total is summed."""
+        if self._layout.straight and not total.right and total.left not in self._born:
+            # The sum of an input waits for a product with it, and needs no barrier of its own.
+            return min((self._due(t) for t, _ in self._chain.totals if t.left == total.left and t.right), default=0)
         return max(self._born.get(x, 0) for x in total.values)
 
     def _plan_slot_reads(self) -> set[tuple[int, int]]:
@@ -188,11 +191,17 @@ class ChainKernel:
             self._body.append(f"c.prefetch_next<{width}>({matrix});")
         return matrix
 
+    def _read_slot(self, value: int) -> str:
+        """For a warp of the grid. Its lanes wait for one another after the writing, or in straight code only here."""
+        if self._layout.straight and not self._slots.is_shared(value):
+            self._body.append("__syncwarp();")
+        return self._slots.read(value)
+
     def _write_product(self, i: int, step: Step, term: Term) -> None:
         x, depth = term.value, self._width(term.value)
         if (x, 2 * i) in self._slot_reads:
-            value = self._slots.read(x)
-        elif x in self._born:
+            value = self._read_slot(x)
+        elif x in self._born or (self._layout.straight and x in self._loaded and self._loaded[x] <= i):
             value = f"s{x}" if x in self._cast else f"v{x}"
         else:
             value = self._global(x, depth)
@@ -209,16 +218,25 @@ class ChainKernel:
         else:
             self._body.append(f"c.multiply_add{sizes}(y{i}, {value}, {factor});")
 
+    def _without_tail(self, x: int, value: str) -> str:
+        """Rows beyond the last must add nothing to a total. Straight code zeros them before the slot, not in it."""
+        return f"c.without_tail<{self._width(x)}>({value})" if self._layout.straight and x in self._summed else value
+
     def _write_to_slot(self, x: int) -> None:
-        kind, width = self._slot_type(x), self._width(x)
-        self._body.append(f"const auto s{x} = c.cast<{kind}, {width}>(v{x});")
+        kind, width, value = self._slot_type(x), self._width(x), f"v{x}"
+        # Beyond the last row, an input reads as zeros unless it repeats one row.
+        if x in self._loaded and self._chain.values[x].expand(self._chain.rows, width).stride(0) == 0:
+            value = self._without_tail(x, value)
+        self._body.append(f"const auto s{x} = c.cast<{kind}, {width}>({value});")
         if kind == self._chain.precision.type:
             self._cast.add(x)
         left = all(total.left != x for total, _ in self._chain.totals)  # a total reads its factors transposed
         slot = self._slots.write(x, kind, width, left)
-        self._body += [f"c.put<{width}>({slot}, s{x});", "__syncwarp();"]
-        if x in self._summed:
-            self._body.append(f"c.clear_tail<{width}>({slot});")
+        self._body.append(f"c.put<{width}>({slot}, s{x});")
+        if not self._layout.straight:
+            self._body.append("__syncwarp();")
+            if x in self._summed:
+                self._body.append(f"c.clear_tail<{width}>({slot});")
 
     def _write_step(self, i: int, step: Step) -> None:
         body, width = self._body, step.width
@@ -246,14 +264,15 @@ class ChainKernel:
         lags, is_last = self._layout.summing_warps and self._layout.warp_columns == 1, i + 1 == len(self._chain.steps)
         if self._pending and not is_last:
             self._hand_over()
-        names |= {x: f"c.fetch<{width}>({self._slots.read(x)})" for x in names if (x, 2 * i) in self._slot_reads}
+        names |= {x: f"c.fetch<{width}>({self._read_slot(x)})" for x in names if (x, 2 * i) in self._slot_reads}
         if step.norm:
             values = ", ".join(names[x] for x in step.normed)
             body.append(f"y{i} = c.normed<{width}, {self._row_sums_at}>(float({step.norm.eps!r}), {values});")
         arguments = [self._source.function(step.expression), f"y{i}", *(names[x] for x in step.operands)]
         body.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
         for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):
-            body.append(f"const auto v{x} = c.finish<{CUDA_TYPES[dtype]}, {width}>(r{i}[{k}]);")
+            result = self._without_tail(x, f"r{i}[{k}]")
+            body.append(f"const auto v{x} = c.finish<{CUDA_TYPES[dtype]}, {width}>({result});")
             if x in self._chain.stored:
                 body.append(f"c.put<{width}>({self._global(x, width)}, v{x});")
             for fold, parts in self._chain.folds:

@@ -51,6 +51,15 @@ class Layout:
         return 160 if self.summing_warps else 112
 
     @property
+    def straight(self) -> bool:
+        """Whether a tile's code avoids branches and waits, at some cost in instructions and registers.
+
+        The compiler overlaps nothing across those. Here no other work would fill the gap: a scheduler has one warp of
+        the grid, with one block of rows.
+        """
+        return self.summing_warps > 0 and self.row_blocks == 1
+
+    @property
     def tile_rows(self) -> int:
         return self.warp_rows * self.row_blocks * BLOCK
 

@@ -41,8 +41,12 @@ class Slots:
 
     def share(self, values: Collection[int]) -> None:
         """Makes sure that each warp can read what the others wrote of these values."""
-        if not self._written.isdisjoint(values):
+        if not all(map(self.is_shared, values)):
             self._barrier()
+
+    def is_shared(self, value: int) -> bool:
+        """Whether a barrier has followed its writing."""
+        return value not in self._written
 
     def read(self, value: int) -> str:
         self._touched.append(self._live[value][1])
