@@ -92,6 +92,20 @@ def test_autocast_does_not_lower_the_bar_for_float32():
         explain(model, *inputs, fusion_options=VERIFY)
 
 
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_disagreement_leaves_the_models_with_blocks(checkpointed):
+    """An autocast that stayed open would keep its casts of the weights, and later steps would not learn."""
+
+    def in_blocks(x, gain):
+        with torch.autocast(DEVICE, torch.bfloat16), nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            return checkpoint(model, x, gain, use_reentrant=False) if checkpointed else model(x, gain)
+
+    inputs = replace_with(lambda x, gain: 1.02 * softened(x, gain))
+    with pytest.raises(VerificationError):
+        compiled(in_blocks, VERIFY, fullgraph=True)(*inputs)
+    assert not torch.is_autocast_enabled(DEVICE) and torch.backends.cuda.flash_sdp_enabled()
+
+
 def test_precision_may_be_set_for_each_backend(request):
     """PyTorch's older getters raise after that."""
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))

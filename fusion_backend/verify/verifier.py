@@ -54,21 +54,30 @@ class Verifier:
         devices = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
         # A checkpoint around the model counts the tensors that are saved.
         unobserved = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+        errors: list[Exception] = []
         with torch.random.fork_rng(devices), torch.set_grad_enabled(torch.is_grad_enabled()), unobserved:
-            self._checked(*(spare(*each) for each in enumerate(inputs)))
+            self._checked(errors, *(spare(*each) for each in enumerate(inputs)))
+        if errors:
+            raise errors[0]
 
 
 def _with_checks(outcome: Outcome) -> Callable[..., Any]:
-    """A function that runs the unfused graph, with a check at each site."""
+    """A function that runs the unfused graph, with a check at each site.
+
+    Its first argument is a list for the checks' errors. The graph has to run to its end, since a `with` block of the
+    model's, such as autocast, is two nodes in it, and an exception between them would leave the block open.
+    """
     graph, copies, found = fx.Graph(), dict[fx.Node, fx.Node](), outcome.findings
+    errors = graph.placeholder("errors")
     graph.output(graph.graph_copy(found.program.graph if found else outcome.captured, copies))
     if found:
         for site in (site for site in found.applied if site.device.type != "meta"):
             inputs, check = _check_of(site, found)
             with graph.inserting_before(copies[max(site.replaced, key=found.schedule.position.__getitem__)]):
-                graph.call_function(check, tuple(copies[node] for node in inputs))
+                graph.call_function(check, (errors, *(copies[node] for node in inputs)))
     for node, body in outcome.bodies.items():
-        copies[node].target, copies[node].args, copies[node].kwargs = _with_checks(body), copies[node].args[1:], {}
+        call = copies[node]
+        call.target, call.args, call.kwargs = _with_checks(body), (errors, *call.args[1:]), {}
     for node in graph.nodes:
         node.meta = {}
     module = outcome.module
@@ -97,8 +106,11 @@ def _check_of(site: AnySite, findings: Findings) -> tuple[list[fx.Node], Callabl
     )
     place = f"{site.pattern.family} at {site.source} ({site.summary})"
 
-    def check(*inputs: Any) -> None:
-        if problem := disagreement(trial, inputs):
-            raise VerificationError(f"{place} disagrees with the code that it replaces: {problem}")
+    def check(errors: list[Exception], *inputs: Any) -> None:
+        try:
+            if not errors and (problem := disagreement(trial, inputs)):
+                errors.append(VerificationError(f"{place} disagrees with the code that it replaces: {problem}"))
+        except Exception as error:  # such as a kernel that does not build
+            errors.append(error)
 
     return excerpt.inputs, check
