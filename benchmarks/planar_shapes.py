@@ -96,8 +96,8 @@ def main() -> None:
     print("| Flow | Pass | Inductor, GPU µs | Ours | Ratio | Inductor, peak MiB | Ours |")
     print("| --- " * 7 + "|")
     for task, x in figures.items():
-        peaks = f"{x.inductor_bytes / 2**20:.2f} | {x.fused_bytes / 2**20:.2f}"
-        print(f"| {task.workload} | {task.run} | {x.inductor_us:.1f} | {x.fused_us:.1f} | {x.ratio:.1f} | {peaks} |")
+        times = f"{x.inductor_us:.1f} | {x.fused_us:.1f} | {x.ratio:.1f}"
+        print(f"| {task.workload} | {task.run} | {times} | {x.peak_cells} |")
     raise SystemExit(len(figures) < len(tasks))
 
 

@@ -29,12 +29,13 @@ def survey(tasks: Sequence[Task], on_cpu: Callable[[Task], Task] = lambda task: 
     """Whether no task was wrong or slower. Without a GPU, it only checks `on_cpu(task)` against eager."""
     on_gpu, passed = torch.cuda.is_available(), True
     figures = sweep(tasks, "auto") if on_gpu else {}
-    columns = ["Model", "Pass", "Fused", *(["Inductor, GPU µs", "Ours", "Ratio"] if on_gpu else ["Result"])]
+    measured = ["Inductor, GPU µs", "Ours", "Ratio", "Inductor, peak MiB", "Ours"]
+    columns = ["Model", "Pass", "Fused", *(measured if on_gpu else ["Result"])]
     print(f"| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
     for task in tasks:
         if on_gpu:
             x = figures.get(task)
-            result = f"{x.inductor_us:.1f} | {x.fused_us:.1f} | {x.ratio:.2f}" if x else "| | failed"
+            result = f"{x.inductor_us:.1f} | {x.fused_us:.1f} | {x.ratio:.2f} | {x.peak_cells}" if x else "| | failed"
             passed &= x is not None and x.ratio >= SLOWEST_RATIO
         else:
             result = disagreement_on_cpu(on_cpu(task)) or "agrees"

@@ -40,6 +40,11 @@ class Figures(NamedTuple):
     def ratio(self) -> float:
         return self.inductor_us / self.fused_us
 
+    @property
+    def peak_cells(self) -> str:
+        """Both peaks in MiB, as two cells of a Markdown table."""
+        return f"{self.inductor_bytes / 2**20:.2f} | {self.fused_bytes / 2**20:.2f}"
+
 
 def auto_matches(task: Task, family: str | None = None, device: str = "meta") -> list[Fusion]:
     """What `fuse="auto"` would do on a GPU, in one family or in all. Autocast has no effect on the meta device."""
