@@ -38,6 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1)
     launcher = build_launcher()
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # or NVRTC finds an earlier run's machine code in CUDA's own cache
     with ProcessPoolExecutor(len(BACKENDS) * parser.parse_args().jobs, SPAWN, max_tasks_per_child=1) as pool:
         times = {each: pool.submit(seconds, *each, launcher) for each in product(TASKS, BACKENDS)}
         print(f"| Workload | {' | '.join(BACKENDS)} |\n{'| --- ' * (1 + len(BACKENDS))}|")
