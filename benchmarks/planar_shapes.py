@@ -7,7 +7,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
-from sweep import sweep
+from sweep import FIGURES_HEAD, print_table, sweep
 from torch import Tensor, nn
 
 from fusion_backend.bench.task import PASSES, Task
@@ -93,11 +93,8 @@ TASKS = [ShapeTask(shape, run) for shape in SHAPES for run in PASSES]
 def main() -> None:
     tasks = [task for task in TASKS if any(part in task.workload for part in sys.argv[1:] or [""])]
     figures = sweep(tasks)
-    print("| Flow | Pass | Inductor, GPU µs | Ours | Ratio | Inductor, peak MiB | Ours |")
-    print("| --- " * 7 + "|")
-    for task, x in figures.items():
-        times = f"{x.inductor_us:.1f} | {x.fused_us:.1f} | {x.ratio:.1f}"
-        print(f"| {task.workload} | {task.run} | {times} | {x.peak_cells} |")
+    lines = ([task.workload, task.run, *x.cells(ratio_digits=1)] for task, x in figures.items())
+    print_table(["Flow", "Pass", *FIGURES_HEAD], lines)
     raise SystemExit(len(figures) < len(tasks))
 
 

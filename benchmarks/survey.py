@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
-from sweep import SLOWEST_RATIO, auto_matches, sweep
+from sweep import FIGURES_HEAD, SLOWEST_RATIO, auto_matches, print_table, sweep
 
 from fusion_backend.bench.check import Checker
 from fusion_backend.bench.task import Runner, Task
@@ -29,16 +29,18 @@ def survey(tasks: Sequence[Task], on_cpu: Callable[[Task], Task] = lambda task: 
     """Whether no task was wrong or slower. Without a GPU, it only checks `on_cpu(task)` against eager."""
     on_gpu, passed = torch.cuda.is_available(), True
     figures = sweep(tasks, "auto") if on_gpu else {}
-    measured = ["Inductor, GPU µs", "Ours", "Ratio", "Inductor, peak MiB", "Ours"]
-    columns = ["Model", "Pass", "Fused", *(measured if on_gpu else ["Result"])]
-    print(f"| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
-    for task in tasks:
+
+    def line(task: Task) -> list[str]:
+        nonlocal passed
         if on_gpu:
             x = figures.get(task)
-            result = f"{x.inductor_us:.1f} | {x.fused_us:.1f} | {x.ratio:.2f} | {x.peak_cells}" if x else "| | failed"
+            result = x.cells(ratio_digits=2) if x else ["", "", "failed"]
             passed &= x is not None and x.ratio >= SLOWEST_RATIO
         else:
-            result = disagreement_on_cpu(on_cpu(task)) or "agrees"
-            passed &= result == "agrees"
-        print(f"| {task.workload} | {task.run} | {fused(task, 'cuda' if on_gpu else 'cpu')} | {result} |", flush=True)
+            problem = disagreement_on_cpu(on_cpu(task))
+            result = [problem or "agrees"]
+            passed &= not problem
+        return [task.workload, task.run, fused(task, "cuda" if on_gpu else "cpu"), *result]
+
+    print_table(["Model", "Pass", "Fused", *(FIGURES_HEAD if on_gpu else ["Result"])], map(line, tasks))
     return passed

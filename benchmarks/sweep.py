@@ -24,6 +24,7 @@ from fusion_backend.report import Fusion
 
 SLOWEST_RATIO = 0.97  # of a point that fuse="auto" takes
 COLUMNS = list(product(("fp32", "bf16"), PASSES))
+FIGURES_HEAD = ["Inductor, GPU µs", "Ours", "Ratio", "Inductor, peak MiB", "Ours"]
 
 T = TypeVar("T", bound=Task)
 
@@ -40,10 +41,14 @@ class Figures(NamedTuple):
     def ratio(self) -> float:
         return self.inductor_us / self.fused_us
 
-    @property
-    def peak_cells(self) -> str:
-        """Both peaks in MiB, as two cells of a Markdown table."""
-        return f"{self.inductor_bytes / 2**20:.2f} | {self.fused_bytes / 2**20:.2f}"
+    def cells(self, ratio_digits: int) -> list[str]:
+        """Those under `FIGURES_HEAD`."""
+        times = f"{self.inductor_us:.1f}", f"{self.fused_us:.1f}", f"{self.ratio:.{ratio_digits}f}"
+        return [*times, mebibytes(self.inductor_bytes), mebibytes(self.fused_bytes)]
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:.2f}"
 
 
 def auto_matches(task: Task, family: str | None = None, device: str = "meta") -> list[Fusion]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
-from sweep import print_table
+from sweep import mebibytes, print_table
 
 from fusion_backend.bench import race, side_by_side
 from fusion_backend.bench.race import CONTENDERS, Figures, Row
@@ -102,7 +102,7 @@ def print_tables(rows: Sequence[Row]) -> None:
 
     def costs(row: Row) -> list[str]:
         pair = row.contenders["inductor"], row.contenders["fusion"]
-        peaks = (f"{(x.peak_bytes or 0) / 2**20:.2f}" for x in pair)
+        peaks = (mebibytes(x.peak_bytes or 0) for x in pair)
         return [*(f"{x.launches:.0f}" for x in pair), *peaks, f"{row.share_of_limit:.0%}"]
 
     table(["Launches, Inductor", "Ours", "Peak MiB, Inductor", "Ours", "Our share of the limit"], costs)
