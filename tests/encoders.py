@@ -126,7 +126,8 @@ class Encoder:
 
 def _exact_sublayer(kind, tensors, x, in_middle=None, at_output=None):
     def normed(x, where):
-        return F.layer_norm(x, x.shape[-1:], tensors.gain, tensors.shift, kind.eps) if kind.norm == where else x
+        weight, bias = tensors.norm_weight, tensors.norm_bias
+        return F.layer_norm(x, x.shape[-1:], weight, bias, kind.eps) if kind.norm == where else x
 
     expanded = [F.linear(normed(x, "before"), *pair) for pair in zip(tensors.inner, tensors.inner_biases)]
     if heads := kind.heads:

@@ -56,7 +56,7 @@ def test_even_sizes(name, channels_last):
 
 @every_chain
 @either_layout
-def test_odd_sizes_and_channels_that_fill_no_slab(name, channels_last):
+def test_odd_sizes_and_channels_that_fill_no_chunk(name, channels_last):
     check(make(name, (5, 42, 11, 13)), channels_last)
 
 
@@ -178,7 +178,7 @@ def test_the_first_of_tied_maxima_gets_the_gradient(before):
     chain = make([stage("none", before, window=(2, 2))], (3, 8, 8, 8))
     with torch.no_grad():
         chain.x.round_()
-        chain.norms[0].bias.zero_()
+        chain.norms[0].input_bias.zero_()
     check(chain)
 
 

@@ -1,6 +1,6 @@
 // softmax(score(q k^T)) v and its derivative for a few short sequences, in the registers of one warp.
 //
-// The sequences' tokens fill the rows of Q blocks of queries and K blocks of keys, one sequence after another. So
+// The sequences' tokens fill the rows of Q fragments of queries and K fragments of keys, one sequence after another. So
 // their scores are the squares on the diagonal of one product, and the rest of it is set to zero.
 #pragma once
 
@@ -12,14 +12,14 @@
 enum class Softmax { kPlain, kSafe, kUnshifted };
 
 template <class T>
-__device__ __forceinline__ Block<T> transposed(const Block<T>& x) {
-  Block<T> y;
+__device__ __forceinline__ Fragment<T> transposed(const Fragment<T>& x) {
+  Fragment<T> y;
   repeat<2, 2>([&](int h, int j) { y.words[j][h] = transpose_words(x.words[h][j]); });
   return y;
 }
 
 // A lane has two squares of 2 x 2. Lanes of odd rows trade theirs in the other order, so that none is asked twice.
-__device__ __forceinline__ Block<float> transposed(const Block<float>& x) {
+__device__ __forceinline__ Fragment<float> transposed(const Fragment<float>& x) {
   const bool odd = lane() / 4 % 2;
   float squares[2][2][2];
   repeat<2>([&](int round) {
@@ -29,31 +29,31 @@ __device__ __forceinline__ Block<float> transposed(const Block<float>& x) {
       squares[round][i][h] = __shfl_sync(kAllLanes, second ? x(h, i + 2) : x(h, i), source);
     });
   });
-  return Block<float>::from(
+  return Fragment<float>::from(
       [&](int h, int i) { return odd ? squares[1 - i / 2][h][i % 2] : squares[i / 2][h][i % 2]; });
 }
 
-// The noise for the weights has this many rows for each square.
-constexpr int kSquareRows = 2 * kBlock;
+// The weights' random numbers have this many rows for each square.
+constexpr int kSquareRows = 2 * kFragment;
 
-// q, k and v are functions from (m, d) to a block of rows m and columns d, and sinks take (m, d, block).
-// `Size` and `ValueSize` count blocks.
+// q, k and v are functions from (m, d) to a fragment of rows m and columns d, and sinks take (m, d, fragment).
+// `Size` and `ValueSize` count fragments.
 //
-// `inputs(m, h, query, key, product)` gives the arguments of the score's function, for the lane's row h of block m.
+// `inputs(m, h, query, key, product)` gives the arguments of the score's function, for the lane's row h of fragment m.
 template <class Precision, int Q, int K, int Size, int ValueSize, Softmax Kind>
 struct Attend {
   using Square = Tile<float, Q, K>;
 
   int queries, keys, count;  // of each sequence, and the number of those
   float dropout;             // of the weights. It must be a constant, so that none costs nothing.
-  Noise noise;               // a number for each element of the square
+  Noise rng;                 // a number for each element of the square
 
   // A bit for each of the lane's weights, which is set if dropout keeps it.
   __device__ unsigned draw() const {
     unsigned kept = 0;
     if (dropout == 0.0f) return kept;
     repeat<Q, K>([&](int m, int n) {
-      const Block<float> numbers = noise.block(m * kBlock, n);
+      const Fragment<float> numbers = rng.fragment(m * kFragment, n);
       repeat<2, 4>([&](int h, int i) { kept |= unsigned(numbers(h, i) >= dropout) << bit(m, n, h, i); });
     });
     return kept;
@@ -80,9 +80,9 @@ struct Attend {
   template <class F>
   __device__ void each_pair(F f) const {
     repeat<Q, 2>([&](int m, int h) {
-      const unsigned row = m * kBlock + lane_row() + h, sequence = row / unsigned(queries);
+      const unsigned row = m * kFragment + lane_row() + h, sequence = row / unsigned(queries);
       repeat<K, 4>([&](int n, int i) {
-        const unsigned key = n * kBlock + lane_column() + i - sequence * keys;
+        const unsigned key = n * kFragment + lane_column() + i - sequence * keys;
         const bool paired = key < unsigned(keys) && sequence < unsigned(count);
         f(m, n, h, i, int(row - sequence * queries), paired ? int(key) : 0, paired);
       });
@@ -173,7 +173,7 @@ struct Attend {
   }
 
   template <class T>
-  __device__ static auto turned(const Block<T>& x) {
+  __device__ static auto turned(const Fragment<T>& x) {
     if constexpr (sizeof(Precision) == 2) {
       return transposed(convert<Precision>(x));
     } else {
@@ -181,16 +181,16 @@ struct Attend {
     }
   }
 
-  // Zeros all of block m but the `each` rows of one sequence.
+  // Zeros all of fragment m but the `each` rows of one sequence.
   template <class T>
-  __device__ static Block<float> only(const Block<T>& x, int m, int sequence, int each) {
-    return Block<float>::from([&](int h, int i) {
-      return unsigned(m * kBlock + lane_row() + h - sequence * each) < unsigned(each) ? x(h, i) : 0.0f;
+  __device__ static Fragment<float> only(const Fragment<T>& x, int m, int sequence, int each) {
+    return Fragment<float>::from([&](int h, int i) {
+      return unsigned(m * kFragment + lane_row() + h - sequence * each) < unsigned(each) ? x(h, i) : 0.0f;
     });
   }
 
   // sink(a x), where `a` has a square of `rows` x `terms` for each sequence, and zeros elsewhere.
-  template <int Blocks, int M, int N, class X, class Sink>
+  template <int Fragments, int M, int N, class X, class Sink>
   __device__ void mix(const Tile<float, M, N>& a, int rows, int terms, X x, Sink sink) const {
     const auto left = array<M * N>([&](int i) { return convert<Precision>(a.at[i / N][i % N]); });
     const auto times = [&](auto column) {
@@ -203,12 +203,13 @@ struct Attend {
     };
 
     // The compiler moves no load past a store, so a batch of them is issued first.
-    constexpr int kBatches = ceil_div(Blocks * N * sizeof(x(0, 0)), 256), kBatch = ceil_div(Blocks, kBatches);
+    constexpr int kBatches = ceil_div(Fragments * N * sizeof(x(0, 0)), 256), kBatch = ceil_div(Fragments, kBatches);
     float probe = 0.0f;
     repeat<kBatches>([&](int batch) {
-      const auto loaded = array<kBatch * N>([&](int i) { return x(i % N, min(batch * kBatch + i / N, Blocks - 1)); });
+      const auto loaded =
+          array<kBatch * N>([&](int i) { return x(i % N, min(batch * kBatch + i / N, Fragments - 1)); });
       repeat<kBatch>([&](int i) {
-        if (batch * kBatch + i >= Blocks) return;
+        if (batch * kBatch + i >= Fragments) return;
         const auto y = times([&](int n) { return loaded[i * N + n]; });
         repeat<M>([&](int m) { sink(m, batch * kBatch + i, y.at[m][0]); });
         repeat<M, 8>([&](int m, int e) { probe += y.at[m][0](e / 4, e % 4); });
@@ -218,7 +219,7 @@ struct Attend {
 
     // Zero times one sequence's infinity or NaN has spoilt that column for all the others. So take each by itself.
 #pragma unroll 1
-    for (int d = 0; d < Blocks; ++d) {
+    for (int d = 0; d < Fragments; ++d) {
       Tile<float, M, 1> y = {};
 #pragma unroll 1
       for (int sequence = 0; sequence < count; ++sequence) {

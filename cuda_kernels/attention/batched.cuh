@@ -40,7 +40,7 @@ struct Batched {
   }
 };
 
-// A matrix of one block of rows, of which each lane names its own two: `first`, and the one `step` further on.
+// A matrix of one fragment of rows, of which each lane names its own two: `first`, and the one `step` further on.
 template <int Columns, int Pack, class T>
 __device__ __forceinline__ auto lane_rows(T* first, i64 step, int rows, i64 column_stride = 1) {
   using Rows = Global<T, kDynamic, Columns, kDynamic, (Pack > 1 ? 1 : kDynamic), Pack>;

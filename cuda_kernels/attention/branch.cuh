@@ -10,7 +10,7 @@ template <class S, bool Backward, bool Expands>
 struct Product {
   static constexpr bool kInner = Expands != Backward;
   using Slot = typename S::template Slot<kInner>;
-  static constexpr int kDepth = Expands ? kWidthBlocks : S::kChunk * Slot::kPerUnit;
+  static constexpr int kDepth = Expands ? kWidthFragments : S::kChunk * Slot::kPerUnit;
   static constexpr int kRound = ceil_div(kDepth, ceil_div(kDepth, kAhead));
 
   __device__ static auto request(const S& layer, int chunk, int n, int k) {
@@ -28,8 +28,8 @@ struct Product {
 
   __device__ Product(const S& layer) : layer(layer) {}
 
-  __device__ int columns() const { return Expands ? S::units(chunk) * Slot::kPerUnit : kWidthBlocks; }
-  __device__ int depth() const { return Expands ? kWidthBlocks : S::units(chunk) * Slot::kPerUnit; }
+  __device__ int columns() const { return Expands ? S::units(chunk) * Slot::kPerUnit : kWidthFragments; }
+  __device__ int depth() const { return Expands ? kWidthFragments : S::units(chunk) * Slot::kPerUnit; }
 
   // Asks for the first weights, well before the other factor is ready.
   __device__ void start(int next) {
@@ -40,13 +40,13 @@ struct Product {
     });
   }
 
-  // For each of the warp's columns, `open(n)` issues the epilogue's loads, and gives the epilogue (m, block).
+  // For each of the warp's columns, `open(n)` issues the epilogue's loads, and gives the epilogue (m, fragment).
   template <class Left, class Open>
   __device__ void run(Left left, Open open) {
 #pragma unroll 1
     for (int n = warp(); n < columns(); n += kWarps) {
       const auto epilogue = open(n);
-      Tile<float, kRowBlocks, 1> sums = {};
+      Tile<float, kRowFragments, 1> sums = {};
 #pragma unroll 1
       for (int first = 0; first < depth(); first += kRound) {
         const bool ends = first + kRound >= depth();
@@ -60,7 +60,7 @@ struct Product {
           if (next_column < columns() && within(next + i)) pending[i] = request(layer, chunk, next_column, next + i);
         });
       }
-      repeat<kRowBlocks>([&](int m) { epilogue(m, sums.at[m][0]); });
+      repeat<kRowFragments>([&](int m) { epilogue(m, sums.at[m][0]); });
     }
   }
 };
@@ -69,13 +69,15 @@ template <class S, bool Backward>
 struct Branch {
   using Expand = Product<S, Backward, true>;
   using Contract = Product<S, Backward, false>;
-  using Core = Attend<typename S::CorePrecision, kGroupBlocks, kGroupBlocks, S::kBlocks, S::kBlocks, S::kSoftmax>;
+  using Core =
+      Attend<typename S::CorePrecision, kGroupFragments, kGroupFragments, S::kFragments, S::kFragments, S::kSoftmax>;
 
   // Whether the middle needs columns from several warps.
   static constexpr bool kGathers = S::kAttends || (S::kParts > 1 && !Backward);
 
   // A chunk of what the second product reads, and of what a middle that gathers reads before that.
-  static constexpr int kPlainAt = kMiddleAt + kRowBlocks * Contract::kDepth * kBlock * kBlock * sizeof(Precision);
+  static constexpr int kPlainAt =
+      kMiddleAt + kRowFragments * Contract::kDepth * kFragment * kFragment * sizeof(Precision);
   using Factors = Shared<Precision, kMiddleAt, Contract::kDepth>;
   using Plain = Shared<typename S::CoreInput, kPlainAt, S::kChunk * Expand::Slot::kPerUnit>;
 
@@ -108,7 +110,7 @@ struct Branch {
       if (S::kChunks > kCluster) expand.start(chunk + kCluster);
       __syncthreads();
       contract.run(Factors(), [&](int n) {
-        return [=](int m, Block<float> sum) {
+        return [=](int m, Fragment<float> sum) {
           if (later) sum += Rows::partials(m).load(0, n);
           Rows::partials(m).store(0, n, sum);
         };
@@ -119,14 +121,14 @@ struct Branch {
   }
 
   __device__ Core core(const Rows& rows, int chunk, int unit, int group) const {
-    Noise noise = expand.layer.middle_noise;
-    noise.first_row = (rows.in_batch(group) * S::kUnits + chunk * S::kChunk + unit) * kSquareRows;
-    return {kTokens, kTokens, rows.sequences(group), S::kMiddleDropout, noise};
+    Noise rng = expand.layer.middle_rng;
+    rng.first_row = (rows.in_batch(group) * S::kUnits + chunk * S::kChunk + unit) * kSquareRows;
+    return {kTokens, kTokens, rows.sequences(group), S::kMiddleDropout, rng};
   }
 
   __device__ auto inputs(const Rows& rows, int chunk, int unit, int group) const {
     return [=, &layer = expand.layer](int m, int h, int query, int key, float product) {
-      const i64 sequence = rows.first_sequence(group) + (m * kBlock + lane_row() + h) / kTokens;
+      const i64 sequence = rows.first_sequence(group) + (m * kFragment + lane_row() + h) / kTokens;
       const Place<2> place = {{unsigned(min(sequence, rows.batch - 1)), unsigned(chunk * S::kChunk + unit)}};
       return layer.operands.inputs(place, query, key, product);
     };

@@ -1,4 +1,4 @@
-// What the two passes of the attention core share. A warp takes as many sequences as fill its blocks of rows.
+// What the two passes of the attention core share. A warp takes as many sequences as fill its fragments of rows.
 #pragma once
 
 #include "attention/attend.cuh"
@@ -8,7 +8,7 @@
 
 constexpr int kWarps = 4;
 
-using Core = Attend<Precision, kQueryBlocks, kKeyBlocks, blocks_in(kSize), blocks_in(kValueSize), kSoftmax>;
+using Core = Attend<Precision, kQueryFragments, kKeyFragments, fragments_in(kSize), fragments_in(kValueSize), kSoftmax>;
 
 struct Problem {
   Batch<kDims> batch;
@@ -29,14 +29,14 @@ struct Problem {
 };
 
 // Where a lane's rows lie, among the queries or among the keys.
-template <int Blocks>
+template <int Fragments>
 struct Tokens {
-  Place<kDims> places[Blocks][2];
-  int tokens[Blocks][2], rows;
+  Place<kDims> places[Fragments][2];
+  int tokens[Fragments][2], rows;
 
   __device__ Tokens(const Problem& problem, int each, int count) : rows(each * count) {
-    repeat<Blocks, 2>([&](int m, int h) {
-      const unsigned row = m * kBlock + lane_row() + h, sequence = row / unsigned(each);
+    repeat<Fragments, 2>([&](int m, int h) {
+      const unsigned row = m * kFragment + lane_row() + h, sequence = row / unsigned(each);
       places[m][h] = problem.batch.place(problem.first() + min(int(sequence), count - 1));
       tokens[m][h] = row - sequence * each;
     });
@@ -44,23 +44,27 @@ struct Tokens {
 
   template <int Columns, class T, int Pack>
   __device__ auto of(const Batched<T, kDims, Pack>& x) const {
-    return array<Blocks>([&](int m) {
+    return array<Fragments>([&](int m) {
       const i64 first = x.offset(places[m][0], tokens[m][0]), step = x.offset(places[m][1], tokens[m][1]) - first;
-      return lane_rows<Columns, Pack>(x.data + first, step, rows - m * kBlock, x.column_stride);
+      return lane_rows<Columns, Pack>(x.data + first, step, rows - m * kFragment, x.column_stride);
     });
   }
 
   template <int Columns, class X>
   __device__ auto source(const X& x) const {
-    return [blocks = of<Columns>(x)](int m, int d) { return blocks[m].load(0, d); };
+    return [fragments = of<Columns>(x)](int m, int d) { return fragments[m].load(0, d); };
   }
 
   template <int Columns, class X>
   __device__ auto sink(const X& x) const {
-    return [blocks = of<Columns>(x)](int m, int d, const Block<float>& block) { blocks[m].store(0, d, block); };
+    return [fragments = of<Columns>(x)](int m, int d, const Fragment<float>& fragment) {
+      fragments[m].store(0, d, fragment);
+    };
   }
 
   __device__ auto inputs(const Problem& problem) const {
-    return [&](int m, int h, int query, int key, float x) { return problem.operands.inputs(places[m][h], query, key, x); };
+    return [&](int m, int h, int query, int key, float product) {
+      return problem.operands.inputs(places[m][h], query, key, product);
+    };
   }
 };

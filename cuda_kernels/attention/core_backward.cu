@@ -13,8 +13,8 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
                             const OperandGrads operand_grads) {
   const Core core = problem.core();
   if (core.count <= 0) return;
-  const Tokens<kQueryBlocks> queries(problem, core.queries, core.count);
-  const Tokens<kKeyBlocks> keys(problem, core.keys, core.count);
+  const Tokens<kQueryFragments> queries(problem, core.queries, core.count);
+  const Tokens<kKeyFragments> keys(problem, core.keys, core.count);
 
   Core::Square from_weights = {};
   if constexpr (kWeights) {

@@ -6,8 +6,8 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
     attention_core_forward(const __grid_constant__ Problem problem, const Output output, const Weights weights) {
   const Core core = problem.core();
   if (core.count <= 0) return;
-  const Tokens<kQueryBlocks> queries(problem, core.queries, core.count);
-  const Tokens<kKeyBlocks> keys(problem, core.keys, core.count);
+  const Tokens<kQueryFragments> queries(problem, core.queries, core.count);
+  const Tokens<kKeyFragments> keys(problem, core.keys, core.count);
   const auto p = core.forward(queries.source<kSize>(problem.q), keys.source<kSize>(problem.k),
                               keys.source<kValueSize>(problem.v), score(), queries.inputs(problem),
                               queries.sink<kValueSize>(output));

@@ -5,10 +5,10 @@
 
 template <class S>
 struct Norm {
-  Row::Part gain;
+  Row::Part weight;
   Rows::Parts x;
 
-  __device__ Norm(const Rows& rows, const S& layer, NormAt at) : gain(Row::parameter(layer.gain, 1.0f)) {
+  __device__ Norm(const Rows& rows, const S& layer, NormAt at) : weight(Row::parameter(layer.norm_weight, 1.0f)) {
     if (S::kNorm == at) x = rows.load(layer.norm_input);
   }
 
@@ -16,11 +16,11 @@ struct Norm {
     Rows::Parts terms, result;
     Rows::each([&](int i) {
       const Row::Standardised norm(x[i], S::kEps);
-      terms[i] = norm.grad_gain(grad[i]);
-      result[i] = norm.grad_input(grad[i], gain);
+      terms[i] = norm.grad_weight(grad[i]);
+      result[i] = norm.grad_input(grad[i], weight);
     });
-    rows.store(layer.gain_terms, terms);
-    rows.store(layer.shift_terms, grad);
+    rows.store(layer.norm_weight_terms, terms);
+    rows.store(layer.norm_bias_terms, grad);
     return result;
   }
 };
@@ -49,21 +49,22 @@ __device__ __forceinline__ void begin(const Rows& rows, const S& layer, Rows::Pa
   Rows::publish(grad_output);
   rows.store(layer.grad_output, grad_output);
 
-  const auto pass_on = [&](int chunk, int m, int n, const Block<float>& y) {
+  const auto pass_on = [&](int chunk, int m, int n, const Fragment<float>& y) {
     const Slot slot(chunk, n);
     typename Own::Factors().store(m, n, slot.cropped(y));
-    rows.block<S>(layer.grad_expanded, m, slot).store(0, 0, y);
+    rows.fragment<S>(layer.grad_expanded, m, slot).store(0, 0, y);
   };
   const auto open = [&](int chunk, int n) {
     const typename S::template Slot<false> slot(chunk, n);
     if constexpr (S::kAttends) {
-      return [=](int m, const Block<float>& y) { typename Own::Plain().store(m, n, slot.cropped(y)); };
+      return [=](int m, const Fragment<float>& y) { typename Own::Plain().store(m, n, slot.cropped(y)); };
     } else {
-      const auto saved = array<kRowBlocks * S::kParts>([&](int i) {
-        return rows.block<S>(layer.expanded, i / S::kParts, Slot(chunk, n * S::kParts + i % S::kParts)).request(0, 0);
+      const auto saved = array<kRowFragments * S::kParts>([&](int i) {
+        return rows.fragment<S>(layer.expanded, i / S::kParts, Slot(chunk, n * S::kParts + i % S::kParts))
+            .request(0, 0);
       });
-      return [&, chunk, n, slot, saved](int m, const Block<float>& y) {
-        const Block<float> factors = rows.middle_factors(layer, m, slot);
+      return [&, chunk, n, slot, saved](int m, const Fragment<float>& y) {
+        const Fragment<float> factors = rows.middle_factors(layer, m, slot);
         const auto results = [&] {
           if constexpr (S::kParts == 1) {
             return pointwise(S::derivative(), saved[m].get(), y * factors);
@@ -72,20 +73,22 @@ __device__ __forceinline__ void begin(const Rows& rows, const S& layer, Rows::Pa
           }
         }();
         repeat<S::kParts>([&](int p) { pass_on(chunk, m, n * S::kParts + p, results[p]); });
-        rows.block<S>(layer.mixed, m, slot).store(0, 0, results[S::kParts] * factors);
+        rows.fragment<S>(layer.mixed, m, slot).store(0, 0, results[S::kParts] * factors);
       };
     }
   };
   branch.run(open, [&](int chunk, int unit, int group) {
-    const int top = group * kGroupBlocks;
-    const auto first = [&](int p) { return (unit * S::kParts + p) * S::kBlocks; };
+    const int top = group * kGroupFragments;
+    const auto first = [&](int p) { return (unit * S::kParts + p) * S::kFragments; };
     const auto part = [&](int p) {
-      return [&, p](int m, int d) { return rows.block<S>(layer.expanded, top + m, Slot(chunk, first(p) + d)).load(0, 0); };
+      return [&, p](int m, int d) {
+        return rows.fragment<S>(layer.expanded, top + m, Slot(chunk, first(p) + d)).load(0, 0);
+      };
     };
     const auto sink = [&](int p) {
-      return [&, p](int m, int d, const Block<float>& y) { pass_on(chunk, top + m, first(p) + d, y); };
+      return [&, p](int m, int d, const Fragment<float>& y) { pass_on(chunk, top + m, first(p) + d, y); };
     };
-    const auto grad_mixed = [&](int m, int d) { return typename Own::Plain().load(top + m, unit * S::kBlocks + d); };
+    const auto grad_mixed = [&](int m, int d) { return typename Own::Plain().load(top + m, unit * S::kFragments + d); };
     if constexpr (S::kAttends) {
       branch.core(rows, chunk, unit, group)
           .backward(part(0), part(1), part(2), grad_mixed, {}, S::function(), S::derivative(),

@@ -3,14 +3,15 @@
 
 template <class S>
 struct Norm {
-  Row::Part gain, shift;
+  Row::Part weight, bias;
 
-  __device__ Norm(const S& layer) : gain(Row::parameter(layer.gain, 1.0f)), shift(Row::parameter(layer.shift, 0.0f)) {}
+  __device__ Norm(const S& layer)
+      : weight(Row::parameter(layer.norm_weight, 1.0f)), bias(Row::parameter(layer.norm_bias, 0.0f)) {}
 
   __device__ Rows::Parts operator()(const Rows& rows, const S& layer, const Rows::Parts& x) const {
     if constexpr (kSaves) rows.store(layer.norm_input, x);
     Rows::Parts y;
-    Rows::each([&](int i) { y[i] = Row::Standardised(x[i], S::kEps).output(gain, shift); });
+    Rows::each([&](int i) { y[i] = Row::Standardised(x[i], S::kEps).output(weight, bias); });
     return y;
   }
 };
@@ -41,16 +42,17 @@ __device__ __forceinline__ void begin(const Rows& rows, const S& layer, Rows::Pa
 
   const auto activate = [&](int chunk, int m, int unit, const auto&... parts) {
     const typename S::template Slot<false> slot(chunk, unit);
-    const Block<float> y = pointwise(S::function(), parts...)[0] * rows.middle_factors(layer, m, slot);
+    const Fragment<float> y = pointwise(S::function(), parts...)[0] * rows.middle_factors(layer, m, slot);
     typename Own::Factors().store(m, unit, slot.cropped(y));
   };
   const auto open = [&](int chunk, int n) {
     const typename S::template Slot<true> slot(chunk, n);
     auto* const biases = layer.inner_bias[slot.part];
-    const auto bias = block_at<0, 1, S::kBiasPack, false, true>(biases + slot.row, kBlock, biases ? slot.size : 0);
-    return [&, slot, chunk, n, request = bias.request(0, 0)](int m, Block<float> y) {
+    const auto bias =
+        fragment_at<0, 1, S::kBiasPack, false, true>(biases + slot.row, kFragment, biases ? slot.size : 0);
+    return [&, slot, chunk, n, request = bias.request(0, 0)](int m, Fragment<float> y) {
       y += convert<float>(request.get());
-      if constexpr (kSaves) rows.block<S>(layer.expanded, m, slot).store(0, 0, y);
+      if constexpr (kSaves) rows.fragment<S>(layer.expanded, m, slot).store(0, 0, y);
       if constexpr (Own::kGathers) {
         typename Own::Plain().store(m, n, slot.cropped(y));
       } else {
@@ -61,19 +63,20 @@ __device__ __forceinline__ void begin(const Rows& rows, const S& layer, Rows::Pa
   branch.run(open, [&](int chunk, int unit, int group) {
     const auto part = [&](int p) {
       return [=](int m, int d) {
-        return typename Own::Plain().load(group * kGroupBlocks + m, (unit * S::kParts + p) * S::kBlocks + d);
+        return typename Own::Plain().load(group * kGroupFragments + m, (unit * S::kParts + p) * S::kFragments + d);
       };
     };
     if constexpr (S::kAttends) {
-      const auto sink = [&](int m, int d, const Block<float>& y) {
-        const typename S::template Slot<false> slot(chunk, unit * S::kBlocks + d);
-        typename Own::Factors().store(group * kGroupBlocks + m, unit * S::kBlocks + d, slot.cropped(y));
-        if constexpr (kSaves) rows.block<S>(layer.mixed, group * kGroupBlocks + m, slot).store(0, 0, y);
+      const auto sink = [&](int m, int d, const Fragment<float>& y) {
+        const typename S::template Slot<false> slot(chunk, unit * S::kFragments + d);
+        typename Own::Factors().store(group * kGroupFragments + m, unit * S::kFragments + d, slot.cropped(y));
+        if constexpr (kSaves) rows.fragment<S>(layer.mixed, group * kGroupFragments + m, slot).store(0, 0, y);
       };
       branch.core(rows, chunk, unit, group)
           .forward(part(0), part(1), part(2), S::function(), branch.inputs(rows, chunk, unit, group), sink);
     } else if constexpr (Own::kGathers) {
-      repeat<kGroupBlocks>([&](int m) { activate(chunk, group * kGroupBlocks + m, unit, part(0)(m, 0), part(1)(m, 0)); });
+      repeat<kGroupFragments>(
+          [&](int m) { activate(chunk, group * kGroupFragments + m, unit, part(0)(m, 0), part(1)(m, 0)); });
     }
   });
 }

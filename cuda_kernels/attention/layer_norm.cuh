@@ -1,7 +1,7 @@
 // A layer norm and its derivative, on a row in the registers of some neighbouring lanes.
 #pragma once
 
-#include "common/block.cuh"
+#include "common/fragment.cuh"
 #include "common/row.cuh"
 
 template <int Width, int Lanes, int Pack, bool AllPack>
@@ -48,17 +48,17 @@ struct NormRow : RowLayout<Width, Lanes, Pack, AllPack> {
       x = from([&](int e) { return x[e] * scale; });
     }
 
-    __device__ Part output(const Part& gain, const Part& shift) const {
-      return from([&](int e) { return fmaf(x[e], gain[e], shift[e]); });
+    __device__ Part output(const Part& weight, const Part& bias) const {
+      return from([&](int e) { return fmaf(x[e], weight[e], bias[e]); });
     }
 
-    // This row's terms of the gain's gradient.
-    __device__ Part grad_gain(const Part& grad) const {
+    // This row's terms of the weight's gradient.
+    __device__ Part grad_weight(const Part& grad) const {
       return from([&](int e) { return grad[e] * x[e]; });
     }
 
-    __device__ Part grad_input(const Part& grad, const Part& gain) const {
-      const Part scaled = from([&](int e) { return grad[e] * gain[e]; });
+    __device__ Part grad_input(const Part& grad, const Part& weight) const {
+      const Part scaled = from([&](int e) { return grad[e] * weight[e]; });
       const float centre = mean(scaled), along = Layout::dot(scaled, x) * (1.0f / Width);
       return from([&](int e) { return (scaled[e] - centre - along * x[e]) * scale; });
     }

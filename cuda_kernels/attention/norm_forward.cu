@@ -2,12 +2,12 @@
 #include "attention/norm.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    attention_norm_forward(const Batch<kDims> batch, const A a, const B b, const Gain* gain, const Shift* shift,
+    attention_norm_forward(const Batch<kDims> batch, const A a, const B b, const Weight* weight, const Bias* bias,
                            const double eps, const Output output, const Sum sum) {
-  const Row::Part gains = Row::parameter(gain, 1.0f), shifts = Row::parameter(shift, 0.0f);
+  const Row::Part weights = Row::parameter(weight, 1.0f), biases = Row::parameter(bias, 0.0f);
   each_row(batch, [&](const Place<kDims>& place, bool present) {
     const Row::Part x = Row::add(load(a, place), load(b, place));
-    const Row::Part y = Row::Standardised(x, eps).output(gains, shifts);
+    const Row::Part y = Row::Standardised(x, eps).output(weights, biases);
     if (present) Row::store(&output(place, 0), y);
     if (kSum && present) Row::store(&sum(place, 0), x);
   });

@@ -1,4 +1,4 @@
-// c = a b^T for each image, with a warp for each block of c. This is a patch convolution, or else its transpose.
+// c = a b^T for each image, with a warp for each fragment of c. This is a patch convolution, or else its transpose.
 //
 // The bias counts as one more pixel of each patch, whose value is the image's `scale`. So the convolution adds
 // scale * bias to the rows of c. Its transpose, with `kDots`, gives each image one more result: a's columns times the
@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
                             const Optional<Scale> scale, float* dots) {
   if (kDots && blockIdx.x < images) return dot(blockIdx.x, a, bias, scale.get(blockIdx.x, 0.0f), dots);
 
-  constexpr int kDown = blocks_in(C::kRows), kAcross = blocks_in(C::kColumns);
+  constexpr int kDown = fragments_in(C::kRows), kAcross = fragments_in(C::kColumns);
   const i64 index = (blockIdx.x - kDots * images) * kWarps + threadIdx.x / kWarpSize, image = index / (kDown * kAcross);
   if (image >= images) return;
   const int m = index / kAcross % kDown, n = index % kAcross;
@@ -37,11 +37,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Tile<float, 1, 1> sum = {};
   if (!kDots && bias.data) {
     const float factor = scale.get(image, 1.0f);
-    sum.at[0][0] = Block<float>::from(
-        [&](int h, int) { return factor * bias[min(m * kBlock + lane_row() + h, C::kRows - 1)]; });
+    sum.at[0][0] = Fragment<float>::from(
+        [&](int h, int) { return factor * bias[min(m * kFragment + lane_row() + h, C::kRows - 1)]; });
   }
 #pragma unroll 4
-  for (int k = 0; k < blocks_in(A::kColumns); ++k) {
+  for (int k = 0; k < fragments_in(A::kColumns); ++k) {
     multiply_add<Precision>(sum, [&](int) { return a.load(image, m, k); }, [&](int) { return b.load(image, n, k); });
   }
   c.store(image, m, n, sum.at[0][0]);

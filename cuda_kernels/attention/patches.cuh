@@ -1,7 +1,7 @@
 // Images as matrices of [patch, pixel], read and written where they lie.
 #pragma once
 
-#include "common/product.cuh"
+#include "common/mma.cuh"
 
 // An index made of several dims, given as a size and a stride for each, the outermost first.
 template <i64... None>
@@ -29,22 +29,23 @@ struct Matrices {
     return data[image * stride + Rows::offset(row) + Columns::offset(column)];
   }
 
-  __device__ Block<float> load(i64 image, int m, int n) const {
-    Block<float> block = {};
-    each(m, n, [&](int h, int i, int row, int column) { block.at[h][i] = float((*this)(image, row, column)); });
-    return block;
+  __device__ Fragment<float> load(i64 image, int m, int n) const {
+    Fragment<float> fragment = {};
+    each(m, n, [&](int h, int i, int row, int column) { fragment.at[h][i] = float((*this)(image, row, column)); });
+    return fragment;
   }
 
-  __device__ void store(i64 image, int m, int n, const Block<float>& block) const {
-    each(m, n, [&](int h, int i, int row, int column) { (*this)(image, row, column) = T(block(h, i)); });
+  __device__ void store(i64 image, int m, int n, const Fragment<float>& fragment) const {
+    each(m, n, [&](int h, int i, int row, int column) { (*this)(image, row, column) = T(fragment(h, i)); });
   }
 
  private:
   template <class F>
   __device__ static void each(int m, int n, F f) {
     repeat<2, 4>([&](int h, int i) {
-      const int row = m * kBlock + lane_row() + h, column = n * kBlock + lane_column() + i;
-      if ((kRows % kBlock == 0 || row < kRows) && (kColumns % kBlock == 0 || column < kColumns)) f(h, i, row, column);
+      const int row = m * kFragment + lane_row() + h, column = n * kFragment + lane_column() + i;
+      const bool inside = (kRows % kFragment == 0 || row < kRows) && (kColumns % kFragment == 0 || column < kColumns);
+      if (inside) f(h, i, row, column);
     });
   }
 };

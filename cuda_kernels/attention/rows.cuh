@@ -9,26 +9,26 @@
 
 #include "config.h"
 
-constexpr int kWidthBlocks = blocks_in(kWidth);
+constexpr int kWidthFragments = fragments_in(kWidth);
 
 // Attention takes a group of rows at a time. Its last rows are padding, unless the sequences fill it.
-constexpr int kGroupBlocks = blocks_in(kTokens), kGroups = kRowBlocks / kGroupBlocks;
-constexpr int kPerGroup = kGroupBlocks * kBlock / kTokens;
+constexpr int kGroupFragments = fragments_in(kTokens), kGroups = kRowFragments / kGroupFragments;
+constexpr int kPerGroup = kGroupFragments * kFragment / kTokens;
 
 using Team = Cluster<kCluster>;
 using Row = NormRow<kWidth, kWarpSize, kPack, kAllPack>;
 
 // Shared memory starts with the published rows. A lone thread block writes its partial results over them.
-constexpr int kPitch = kWidthBlocks * kBlock + 8;  // which spreads a block's rows over the banks
-constexpr int kTileFloats = kRowBlocks * kBlock * kPitch, kPartialsAt = kCluster > 1 ? kTileFloats : 0;
+constexpr int kPitch = kWidthFragments * kFragment + 8;  // which spreads a fragment's rows over the banks
+constexpr int kTileFloats = kRowFragments * kFragment * kPitch, kPartialsAt = kCluster > 1 ? kTileFloats : 0;
 constexpr int kInputAt = (kPartialsAt + kTileFloats) * sizeof(float);
-constexpr int kMiddleAt = kInputAt + kRowBlocks * kWidthBlocks * kBlock * kBlock * sizeof(Precision);
-using Input = Shared<Precision, kInputAt, kWidthBlocks>;
+constexpr int kMiddleAt = kInputAt + kRowFragments * kWidthFragments * kFragment * kFragment * sizeof(Precision);
+using Input = Shared<Precision, kInputAt, kWidthFragments>;
 
 __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize % kWarps; }
 
 struct Rows {
-  static constexpr int kPerBlock = kRowBlocks * kBlock / kCluster, kPerWarp = ceil_div(kPerBlock, kWarps);
+  static constexpr int kPerBlock = kRowFragments * kFragment / kCluster, kPerWarp = ceil_div(kPerBlock, kWarps);
   using Parts = Array<Row::Part, kPerWarp>;
 
   i64 batch;
@@ -37,21 +37,22 @@ struct Rows {
   __device__ i64 first_sequence(int group) const { return in_batch(group) * kPerGroup; }
   __device__ int sequences(int group) const { return max(0ll, min(i64(kPerGroup), batch - first_sequence(group))); }
 
-  // A slot of row block m, in a matrix that has a row for each token.
+  // A slot of row fragment m, in a matrix that has a row for each token.
   template <class S, class Slot, class T>
-  __device__ auto block(T* matrix, int m, const Slot& slot) const {
-    const int group = m / kGroupBlocks, skipped = m % kGroupBlocks * kBlock;
+  __device__ auto fragment(T* matrix, int m, const Slot& slot) const {
+    const int group = m / kGroupFragments, skipped = m % kGroupFragments * kFragment;
     T* const first = matrix + (first_sequence(group) * kTokens + skipped) * Slot::kWidth + slot.column;
-    return block_at<Slot::kWidth, 1, S::kSlotPack, true, S::kRagged>(first, sequences(group) * kTokens - skipped, slot.size);
+    const int height = sequences(group) * kTokens - skipped;
+    return fragment_at<Slot::kWidth, 1, S::kSlotPack, true, S::kRagged>(first, height, slot.size);
   }
 
-  // What the middle's dropout multiplies a slot of row block m with.
+  // What the middle's dropout multiplies a slot of row fragment m with.
   template <class S, class Slot>
-  __device__ Block<float> middle_factors(const S& layer, int m, const Slot& slot) const {
-    if constexpr (S::kMiddleDropout == 0.0f) return Block<float>::from([](int, int) { return 1.0f; });
-    const i64 top = first_sequence(m / kGroupBlocks) * kTokens + m % kGroupBlocks * kBlock;
-    const Block<float> numbers = layer.middle_noise.block(top, slot.row / kBlock);
-    return Block<float>::from([&](int h, int i) { return dropout_factor(numbers(h, i), S::kMiddleDropout); });
+  __device__ Fragment<float> middle_factors(const S& layer, int m, const Slot& slot) const {
+    if constexpr (S::kMiddleDropout == 0.0f) return Fragment<float>::from([](int, int) { return 1.0f; });
+    const i64 top = first_sequence(m / kGroupFragments) * kTokens + m % kGroupFragments * kFragment;
+    const Fragment<float> numbers = layer.middle_rng.fragment(top, slot.row / kFragment);
+    return Fragment<float>::from([&](int h, int i) { return dropout_factor(numbers(h, i), S::kMiddleDropout); });
   }
 
   // The branch's result, or its gradient, after the dropout.
@@ -60,7 +61,8 @@ struct Rows {
     if constexpr (S::kOutputDropout == 0.0f) return x;
     each_token([&](int i, i64 sequence, int token) {
       repeat<Row::kPackets>([&](int j) {
-        const auto numbers = layer.output_noise.template packet<kPack>(sequence * kTokens + token, Row::column(j * kPack));
+        const auto numbers =
+            layer.output_rng.template packet<kPack>(sequence * kTokens + token, Row::column(j * kPack));
         repeat<kPack>([&](int e) { x[i][j * kPack + e] *= dropout_factor(numbers[e], S::kOutputDropout); });
       });
     });
@@ -87,7 +89,8 @@ struct Rows {
   template <class T>
   __device__ Parts load(T* matrix) const {
     Parts x = {};
-    each_token([&](int i, i64 sequence, int token) { x[i] = Row::load(matrix + (sequence * kTokens + token) * kWidth); });
+    each_token(
+        [&](int i, i64 sequence, int token) { x[i] = Row::load(matrix + (sequence * kTokens + token) * kWidth); });
     return x;
   }
 
@@ -100,7 +103,8 @@ struct Rows {
 
   template <class T>
   __device__ void store(T* matrix, const Parts& x) const {
-    each_token([&](int i, i64 sequence, int token) { Row::store(matrix + (sequence * kTokens + token) * kWidth, x[i]); });
+    each_token(
+        [&](int i, i64 sequence, int token) { Row::store(matrix + (sequence * kTokens + token) * kWidth, x[i]); });
   }
 
   // Makes the rows the `Input` of every thread block.
@@ -110,20 +114,21 @@ struct Rows {
     });
     Team::arrive();
     Team::wait();
-    const Global<float, kRowBlocks * kBlock, kWidth, kPitch, 1, kPack> tile = {floats()};
+    const Global<float, kRowFragments * kFragment, kWidth, kPitch, 1, kPack> tile = {floats()};
 #pragma unroll
-    for (int first = 0; first < kRowBlocks * kWidthBlocks; first += kWarps) {
-      const int m = (first + warp()) / kWidthBlocks, n = (first + warp()) % kWidthBlocks;
-      if (m < kRowBlocks) Input().store(m, n, tile.load(m, n));
+    for (int first = 0; first < kRowFragments * kWidthFragments; first += kWarps) {
+      const int m = (first + warp()) / kWidthFragments, n = (first + warp()) % kWidthFragments;
+      if (m < kRowFragments) Input().store(m, n, tile.load(m, n));
     }
     __syncthreads();
   }
 
-  // Where this thread block leaves its partial results for row block m: with the owners of the rows.
+  // Where this thread block leaves its partial results for row fragment m: with the owners of the rows.
   __device__ static auto partials(int m) {
-    const int pair = (m * kBlock + lane_row()) / 2;
+    const int pair = (m * kFragment + lane_row()) / 2;
     float* const first = floats() + kPartialsAt + (Team::rank() * kPerBlock + pair / kCluster * 2) * kPitch;
-    return Global<float, kBlock, kWidthBlocks * kBlock, kPitch, 1, 4>{Team::at(pair % kCluster, first) - lane_row() * kPitch};
+    using View = Global<float, kFragment, kWidthFragments * kFragment, kPitch, 1, 4>;
+    return View{Team::at(pair % kCluster, first) - lane_row() * kPitch};
   }
 
   // The sum of those that the first `Count` thread blocks left for the warp's row i.
@@ -144,7 +149,7 @@ struct Rows {
     return {row, 0, stride};
   }
 
-  // The rows are dealt to the thread blocks in pairs, since a lane has two rows of a block.
+  // The rows are dealt to the thread blocks in pairs, since a lane has two rows of a fragment.
   __device__ static int in_tile(int i) {
     const int local = i * kWarps + warp();
     return (local / 2 * kCluster + Team::rank()) * 2 + local % 2;
@@ -153,7 +158,7 @@ struct Rows {
   template <class F>
   __device__ void each_token(F f) const {
     each([&](int i) {
-      const int group = in_tile(i) / (kGroupBlocks * kBlock), within = in_tile(i) % (kGroupBlocks * kBlock);
+      const int group = in_tile(i) / (kGroupFragments * kFragment), within = in_tile(i) % (kGroupFragments * kFragment);
       if (within / kTokens < sequences(group)) f(i, first_sequence(group) + within / kTokens, within % kTokens);
     });
   }

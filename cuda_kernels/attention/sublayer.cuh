@@ -1,8 +1,8 @@
-// The tensors of an encoder's sublayer, y = x + outer(middle(inner(x))), with a norm before the branch or after the sum.
+// The tensors of an encoder's sublayer, y = x + outer(middle(inner(x))), with a norm on the branch's input or on y.
 //
 // The middle is attention or an activation. Its columns form units that it takes one at a time: the heads, or else
-// blocks of 16. For each unit, the inner layer gives one part, two for a gated activation, or the three parts q, k and
-// v. Each part is padded to whole blocks, which are called slots.
+// fragments of 16. For each unit, the inner layer gives one part, two for a gated activation, or the three parts q, k
+// and v. Each part is padded to whole fragments, which are called slots.
 //
 // Dropout may act on attention's weights or the activation's result, and on the branch's.
 #pragma once
@@ -12,12 +12,12 @@
 
 enum class NormAt { kNowhere, kBefore, kAfter };
 
-// The block whose first element is at `first`. Only the sizes that may be below 16 are looked at.
+// The fragment whose first element is at `first`. Only the sizes that may be below 16 are looked at.
 template <i64 RowStride, i64 ColumnStride, int Pack, bool FewerRows, bool FewerColumns, class T>
-__device__ __forceinline__ auto block_at(T* first, int rows, int columns) {
+__device__ __forceinline__ auto fragment_at(T* first, int rows, int columns) {
   constexpr int kPack = ColumnStride == 1 || Pack < 2 ? Pack : 2;
   using View =
-      Global<T, FewerRows ? kDynamic : kBlock, FewerColumns ? kDynamic : kBlock, RowStride, ColumnStride, kPack>;
+      Global<T, FewerRows ? kDynamic : kFragment, FewerColumns ? kDynamic : kFragment, RowStride, ColumnStride, kPack>;
   return View{first, {rows}, {columns}, {}, {}};
 }
 
@@ -26,15 +26,17 @@ template <class T, int Width, i64 RowStride, i64 ColumnStride, int Pack>
 struct Weight {
   T* data;
 
-  // Of `size` rows from `row` on, the block of columns `n`.
+  // Of `size` rows from `row` on, the fragment of columns `n`.
   template <bool Transposed, bool Ragged>
   __device__ auto request(int row, int size, int n) const {
-    constexpr bool kNarrow = Width % kBlock != 0;
-    T* const first = data + row * RowStride + n * kBlock * ColumnStride;
+    constexpr bool kNarrow = Width % kFragment != 0;
+    T* const first = data + row * RowStride + n * kFragment * ColumnStride;
     if constexpr (Transposed) {
-      return block_at<ColumnStride, RowStride, Pack, kNarrow, Ragged>(first, Width - n * kBlock, size).request(0, 0);
+      return fragment_at<ColumnStride, RowStride, Pack, kNarrow, Ragged>(first, Width - n * kFragment, size)
+          .request(0, 0);
     } else {
-      return block_at<RowStride, ColumnStride, Pack, Ragged, kNarrow>(first, size, Width - n * kBlock).request(0, 0);
+      return fragment_at<RowStride, ColumnStride, Pack, Ragged, kNarrow>(first, size, Width - n * kFragment)
+          .request(0, 0);
     }
   }
 };
@@ -77,20 +79,20 @@ struct Sublayer : Shape {
   typename Shape::InnerBias* inner_bias[Shape::kParts];  // may be null
   typename Shape::Outer outer;
   const typename Shape::OuterBias* outer_bias;
-  const typename Shape::Gain* gain;
-  const typename Shape::Shift* shift;
+  const typename Shape::NormWeight* norm_weight;
+  const typename Shape::NormBias* norm_bias;
   typename Shape::ScoreOperands operands;
-  Noise middle_noise, output_noise;
+  Noise middle_rng, output_rng;
 
   typename Shape::Stream* norm_input;
   Factor *input, *expanded, *mixed;  // the inner layer's input and output, and the outer one's input
   Factor *grad_output, *grad_expanded;
-  float *gain_terms, *shift_terms;
+  float *norm_weight_terms, *norm_bias_terms;
 
-  static constexpr int kBlocks = blocks_in(Shape::kSize);  // of one part of one unit
+  static constexpr int kFragments = fragments_in(Shape::kSize);  // of one part of one unit
   static constexpr int kChunks = ceil_div(Shape::kUnits, Shape::kChunk);
   static constexpr bool kAttends = Shape::kParts == 3;
-  static constexpr bool kRagged = Shape::kSize % kBlock != 0 || Shape::kMixed % Shape::kSize != 0;
+  static constexpr bool kRagged = Shape::kSize % kFragment != 0 || Shape::kMixed % Shape::kSize != 0;
 
   __device__ static int units(int chunk) {
     return Shape::kUnits % Shape::kChunk ? min(Shape::kChunk, Shape::kUnits - chunk * Shape::kChunk) : Shape::kChunk;
@@ -99,18 +101,20 @@ struct Sublayer : Shape {
   // Slot `index` of a chunk, among the inner layer's outputs if it is `Expanded`, or else among the middle's.
   template <bool Expanded>
   struct Slot {
-    static constexpr int kParts = Expanded ? Shape::kParts : 1, kPerUnit = kParts * kBlocks;
+    static constexpr int kParts = Expanded ? Shape::kParts : 1, kPerUnit = kParts * kFragments;
     static constexpr int kWidth = Expanded ? Shape::kExpanded : Shape::kMixed;
 
     int part, row, column, size;  // the row of its part's weight, and the column of what is saved
 
-    __device__ Slot(int chunk, unsigned index) : part(index / kBlocks % kParts) {
-      const int unit = chunk * Shape::kChunk + index / kPerUnit, within = index % kBlocks * kBlock;
+    __device__ Slot(int chunk, unsigned index) : part(index / kFragments % kParts) {
+      const int unit = chunk * Shape::kChunk + index / kPerUnit, within = index % kFragments * kFragment;
       row = unit * (Expanded ? Shape::unit_stride(part) : Shape::kSize) + within;
       column = row + (Expanded ? Shape::first_column(part) : 0);
       size = min(Shape::kSize, Shape::kMixed - unit * Shape::kSize) - within;
     }
 
-    __device__ Block<float> cropped(const Block<float>& x) const { return kRagged ? crop(x, kBlock, size) : x; }
+    __device__ Fragment<float> cropped(const Fragment<float>& x) const {
+      return kRagged ? crop(x, kFragment, size) : x;
+    }
   };
 };

@@ -1,7 +1,7 @@
-// Matrices in global and in shared memory, read and written by blocks. Indices count blocks.
+// Matrices in global and in shared memory, read and written by fragments. Indices count fragments.
 #pragma once
 
-#include "common/product.cuh"
+#include "common/mma.cuh"
 
 constexpr i64 kDynamic = -1;
 
@@ -60,20 +60,20 @@ struct Global {
   Extent<RowStride> row_stride;
   Extent<ColumnStride> column_stride;
 
-  // A block on its way, in the order of memory. Nothing waits for it until `get`.
+  // A fragment on its way, in the order of memory. Nothing waits for it until `get`.
   struct Request {
     Word words[8 / kPerWord];
 
-    __device__ Block<T> get() const {
+    __device__ Fragment<T> get() const {
       if constexpr (kSame<T, float>) {
-        return Block<float>::from([&](int h, int i) { return words[place(h, i)]; });
+        return Fragment<float>::from([&](int h, int i) { return words[place(h, i)]; });
       } else {
-        Block<T> block;
+        Fragment<T> fragment;
         repeat<2, 2>([&](int h, int j) {
           const int first = place(h, j), second = place(h, j + 2);
-          block.words[h][j] = halves(words[first / kPerWord], words[second / kPerWord], first % kPerWord);
+          fragment.words[h][j] = halves(words[first / kPerWord], words[second / kPerWord], first % kPerWord);
         });
-        return block;
+        return fragment;
       }
     }
   };
@@ -88,23 +88,23 @@ struct Global {
     return x;
   }
 
-  __device__ Block<T> load(int m, int n) const { return request(m, n).get(); }
+  __device__ Fragment<T> load(int m, int n) const { return request(m, n).get(); }
 
   template <class From>
-  __device__ void store(int m, int n, const Block<From>& given) const {
+  __device__ void store(int m, int n, const Fragment<From>& given) const {
     static_assert(!kRepeatsRow);
-    const Block<T> block = convert<T>(given);
+    const Fragment<T> fragment = convert<T>(given);
     each_packet(m, n, [&](T* address, bool inside, int h, int i) {
       Packed packet;
       repeat<Pack / kPerWord>([&](int w) {
         if constexpr (kSame<T, float>) {
-          packet.at[w] = kAcross ? block(h, i + w) : block(h + w, i);
+          packet.at[w] = kAcross ? fragment(h, i + w) : fragment(h + w, i);
         } else if constexpr (Pack == 1) {
-          packet.at[w] = block.bits(h, i);
+          packet.at[w] = fragment.bits(h, i);
         } else if constexpr (kAcross) {
-          packet.at[w] = halves(block.words[h][0], block.words[h][1], i / 2 + w);
+          packet.at[w] = halves(fragment.words[h][0], fragment.words[h][1], i / 2 + w);
         } else {
-          packet.at[w] = halves(block.words[0][i % 2], block.words[1][i % 2], i / 2);
+          packet.at[w] = halves(fragment.words[0][i % 2], fragment.words[1][i % 2], i / 2);
         }
       });
       if (inside) *reinterpret_cast<Packed*>(address) = packet;
@@ -128,8 +128,8 @@ struct Global {
   // Calls f(address, whether it is in the matrix, h, i) for each of the lane's packets. (h, i) is its first element.
   template <class F>
   __device__ void each_packet(int m, int n, F f) const {
-    const auto row = decltype(*rows)(m) * kBlock + lane_row();
-    const auto column = decltype(*columns)(n) * kBlock + lane_column();
+    const auto row = decltype(*rows)(m) * kFragment + lane_row();
+    const auto column = decltype(*columns)(n) * kFragment + lane_column();
     T* const first = data + i64(row) * *row_stride + i64(column) * *column_stride;
     repeat<2 / kHeight, 4 / kWidth>([&](int down, int across) {
       const int h = down * kHeight, i = across * kWidth;
@@ -139,7 +139,7 @@ struct Global {
   }
 };
 
-// Whole blocks in shared memory, `Columns` of them to a row, from byte `Offset` on. They can be read as they are or
+// Whole fragments in shared memory, `Columns` of them to a row, from byte `Offset` on. They can be read as they are or
 // transposed, both without bank conflicts. With `Transposed`, `load` sees the transpose of what `store` wrote.
 //
 // Floats arrive in the order that the tensor cores want for the side `Use`, and when transposed for the other side.
@@ -151,7 +151,7 @@ struct Shared {
   template <Side side>
   struct Request {
     int m, n;
-    __device__ Block<T> get() const { return Shared().template load<side>(m, n); }
+    __device__ Fragment<T> get() const { return Shared().template load<side>(m, n); }
   };
 
   template <Side side = Side::kLeft>
@@ -160,12 +160,12 @@ struct Shared {
   }
 
   template <Side side = Side::kLeft>
-  __device__ Block<T> load(int m, int n) const {
+  __device__ Fragment<T> load(int m, int n) const {
     const unsigned* const words = Transposed ? start(n, m) : start(m, n);
     if constexpr (kSame<T, Split<float>>) {
-      return Block<T>::of(read_floats(words), read_floats(words + kBlock * kBlock));
+      return Fragment<T>::of(read_floats(words), read_floats(words + kFragment * kFragment));
     } else if constexpr (kIsSplit<T>) {
-      return Block<T>::of(read_floats(words), read_halves<__nv_bfloat16, side>(words + kBlock * kBlock));
+      return Fragment<T>::of(read_floats(words), read_halves<__nv_bfloat16, side>(words + kFragment * kFragment));
     } else if constexpr (kSame<T, Tf32>) {
       return {read_floats(words)};
     } else if constexpr (kSame<T, float>) {
@@ -176,45 +176,46 @@ struct Shared {
   }
 
   template <class From>
-  __device__ void store(int m, int n, const Block<From>& given) const {
+  __device__ void store(int m, int n, const Fragment<From>& given) const {
     static_assert(!Transposed);
-    const Block<T> block = convert<T>(given);
+    const Fragment<T> fragment = convert<T>(given);
     unsigned* const words = start(m, n);
     if constexpr (kIsSplit<T>) {
-      write(words, block.high);
-      write(words + kBlock * kBlock, block.low);
+      write(words, fragment.high);
+      write(words + kFragment * kFragment, fragment.low);
     } else if constexpr (kSame<T, Tf32>) {
-      write(words, block.scaled);
+      write(words, fragment.scaled);
     } else {
-      write(words, block);
+      write(words, fragment);
     }
   }
 
  private:
   __device__ static unsigned* start(int m, int n) {
-    return reinterpret_cast<unsigned*>(shared_memory() + Offset + (m * Columns + n) * kBlock * kBlock * sizeof(T));
+    return reinterpret_cast<unsigned*>(shared_memory() + Offset +
+                                       (m * Columns + n) * kFragment * kFragment * sizeof(T));
   }
 
-  // Floats lie in squares of 2 x 2. A lane has two of them, whether it reads the block as it is or transposed.
+  // Floats lie in squares of 2 x 2. A lane has two of them, whether it reads the fragment as it is or transposed.
   using Square = Packet<float, 4>;
 
   __device__ static int square(int row, int column) { return row * 8 + (column ^ row); }
   __device__ static int corner(int row, int column) { return Use == Side::kLeft ? 2 * column + row : 2 * row + column; }
 
-  __device__ static Block<float> read_floats(const unsigned* words) {
+  __device__ static Fragment<float> read_floats(const unsigned* words) {
     const auto squares = array<2>([&](int j) {
       const int row = lane_row() / 2, column = lane_column() / 2 + j;
       return reinterpret_cast<const Square*>(words)[Transposed ? square(column, row) : square(row, column)];
     });
-    return Block<float>::from(
+    return Fragment<float>::from(
         [&](int h, int i) { return squares[i / 2].at[Transposed ? corner(i % 2, h) : corner(h, i % 2)]; });
   }
 
-  // Word (h, j) of all lanes is an 8 x 8 matrix, and its transpose is word (j, h) of the transposed block.
+  // Word (h, j) of all lanes is an 8 x 8 matrix, and its transpose is word (j, h) of the transposed fragment.
   template <class Half, Side side>
-  __device__ static Block<Half> read_halves(const unsigned* words) {
-    Block<Half> block;
-    auto& x = block.words;
+  __device__ static Fragment<Half> read_halves(const unsigned* words) {
+    Fragment<Half> fragment;
+    auto& x = fragment.words;
     const int matrix = lane() / 8, swapped = matrix / 2 + matrix % 2 * 2;
     const unsigned* const row = words + ((side == Side::kLeft) == Transposed ? matrix : swapped) * 32 + lane() % 8 * 4;
     if constexpr (side == Side::kLeft) {
@@ -222,22 +223,22 @@ struct Shared {
     } else {
       load_matrices<Transposed>(x[0][0], x[0][1], x[1][0], x[1][1], row);
     }
-    return block;
+    return fragment;
   }
 
-  __device__ static void write(unsigned* words, const Block<float>& block) {
+  __device__ static void write(unsigned* words, const Fragment<float>& fragment) {
     repeat<2>([&](int j) {
-      // Adding +0 makes a copy. Without one, a block that is also a left factor is reordered at each use.
+      // Adding +0 makes a copy. Without one, a fragment that is also a left factor is reordered at each use.
       constexpr float kZero = Use == Side::kLeft ? -0.0f : 0.0f;
       Square x;
-      repeat<2, 2>([&](int h, int i) { x.at[corner(h, i)] = block(h, 2 * j + i) + kZero; });
+      repeat<2, 2>([&](int h, int i) { x.at[corner(h, i)] = fragment(h, 2 * j + i) + kZero; });
       reinterpret_cast<Square*>(words)[square(lane_row() / 2, lane_column() / 2 + j)] = x;
     });
   }
 
   template <class Half>
-  __device__ static void write(unsigned* words, const Block<Half>& block) {
-    repeat<2, 2>([&](int h, int j) { words[(2 * h + j) * kWarpSize + lane()] = block.words[h][j]; });
+  __device__ static void write(unsigned* words, const Fragment<Half>& fragment) {
+    repeat<2, 2>([&](int h, int j) { words[(2 * h + j) * kWarpSize + lane()] = fragment.words[h][j]; });
   }
 };
 
@@ -257,7 +258,7 @@ __device__ __forceinline__ void pipeline(int count, Request request, Use use) {
   }
 }
 
-// The requests for one block along a product's sum.
+// The requests for one fragment along a product's sum.
 template <class Left, class Right>
 struct Factors {
   Left left;

@@ -2,11 +2,11 @@
 // any layout. fusion_backend/expression/noise.py gives the same.
 #pragma once
 
-#include "common/block.cuh"
+#include "common/fragment.cuh"
 
 // What dropout multiplies an element with.
-__device__ __forceinline__ float dropout_factor(float noise, float probability) {
-  return noise >= probability ? 1.0f / (1.0f - probability) : 0.0f;
+__device__ __forceinline__ float dropout_factor(float uniform, float probability) {
+  return uniform >= probability ? 1.0f / (1.0f - probability) : 0.0f;
 }
 
 // A matrix of floats in [0, 1) without bounds, as a kernel argument.
@@ -43,17 +43,17 @@ struct Noise {
     return numbers;
   }
 
-  // The block of columns n that begins at row `top`.
-  __device__ Block<float> block(i64 top, int n) const {
-    const auto rows = array<2>([&](int h) { return four(top + lane_row() + h, (n * kBlock + lane_column()) / 4); });
-    return Block<float>::from([&](int h, int i) { return rows[h][i]; });
+  // The fragment of columns n that begins at row `top`.
+  __device__ Fragment<float> fragment(i64 top, int n) const {
+    const auto rows = array<2>([&](int h) { return four(top + lane_row() + h, (n * kFragment + lane_column()) / 4); });
+    return Fragment<float>::from([&](int h, int i) { return rows[h][i]; });
   }
 
   // As for `Global`, except that nothing is drawn until it is needed.
   struct Request {
-    const Noise* noise;
+    const Noise* rng;
     int m, n;
-    __device__ Block<float> get() const { return noise->block(i64(m) * kBlock, n); }
+    __device__ Fragment<float> get() const { return rng->fragment(i64(m) * kFragment, n); }
   };
 
   __device__ Request request(int m, int n) const { return {this, m, n}; }

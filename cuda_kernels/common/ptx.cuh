@@ -53,7 +53,7 @@ __device__ __forceinline__ float clamp_magnitude(float x, float limit) {
 #endif
 }
 
-// c (16 x 8) += a b, over 16 values of type T, or over 8 in TF32 if T is float. The operands are mma.sync's fragments.
+// c (16 x 8) += a b, over 16 values of type T, or over 8 in TF32 if T is float. a and b are in mma.sync's layout.
 template <class T>
 __device__ __forceinline__ void mma(float& c0, float& c1, float& c2, float& c3, const unsigned (&a)[4],
                                     const unsigned (&b)[2]) {

@@ -2,19 +2,19 @@
 //
 // A cell is the window of pixels that is pooled into one, or a single pixel if there is no pool. sliding.cuh has those
 // of pools that overlap or pad. The cells are cut into segments that share their statistics: the whole batch, or one
-// for each sample. The channels are cut into slabs.
+// for each sample. The channels are cut into chunks.
 //
-// A thread block has one slab of one segment, and shares the segment's tiles with others. Each row of `kLanes` threads
+// A thread block has one chunk of one segment, and shares the segment's tiles with others. Each row of `kLanes` threads
 // has `kAhead` cells of a tile, and each thread `kPack` neighbouring channels of those.
 #pragma once
 
-#include "common/block.cuh"
+#include "common/fragment.cuh"
 #include "conv_norm/norm.cuh"
 
 #include "config.h"
 
 constexpr int kWindow = kWindowDepth * kWindowHeight * kWindowWidth;
-constexpr int kSlab = kLanes * kPack, kRows = kThreads / kLanes, kTile = kRows * kAhead;
+constexpr int kChunk = kLanes * kPack, kRows = kThreads / kLanes, kTile = kRows * kAhead;
 
 // Where a cell's k-th pixel lies in it.
 constexpr int layer_of(int k) { return k / (kWindowHeight * kWindowWidth); }
@@ -93,9 +93,9 @@ struct Pitched {
 struct Grid {
   Images images;
   i64 segment_cells;
-  i64 slab_channels;  // up to kSlab
-  Divisor slabs;
-  Divisor parts;  // the thread blocks that share a slab of a segment
+  i64 chunk_channels;  // up to kChunk
+  Divisor chunks;
+  Divisor parts;  // the thread blocks that share a chunk of a segment
 };
 
 // Some neighbouring cells of a segment.
@@ -107,19 +107,19 @@ struct Span {
 struct Worker {
   const Images& images;
   unsigned segment, part, parts, segment_cells;
-  int first_channel, channels;  // of the slab
+  int first_channel, channels;  // of the chunk
 
   __device__ explicit Worker(const Grid& grid, unsigned block = blockIdx.x)
       : images(grid.images),
-        segment(grid.parts.quotient(grid.slabs.quotient(block))),
-        part(grid.parts.remainder(grid.slabs.quotient(block))),
+        segment(grid.parts.quotient(grid.chunks.quotient(block))),
+        part(grid.parts.remainder(grid.chunks.quotient(block))),
         parts(grid.parts.value),
         segment_cells(grid.segment_cells),
-        first_channel(grid.slabs.remainder(block) * int(grid.slab_channels)),
-        channels(min(int(grid.slab_channels), int(images.channels) - first_channel)) {}
+        first_channel(grid.chunks.remainder(block) * int(grid.chunk_channels)),
+        channels(min(int(grid.chunk_channels), int(images.channels) - first_channel)) {}
 
   __device__ static int row() { return threadIdx.x / kLanes; }
-  __device__ static int slot() { return threadIdx.x % kLanes * kPack; }  // its first channel within the slab
+  __device__ static int slot() { return threadIdx.x % kLanes * kPack; }  // its first channel within the chunk
   __device__ static int place(int i) { return i * kRows + row(); }       // its i-th cell within a tile
 
   // Kernels that follow one another go in opposite directions, and so begin with what is still in the L2 cache.

@@ -11,12 +11,12 @@ struct Tiles {
 
   __device__ Corner corner(unsigned tile) const {
     const unsigned line = across.quotient(tile);
-    return {down.quotient(line), down.remainder(line) * kTileRows, across.remainder(tile) * kBlock};
+    return {down.quotient(line), down.remainder(line) * kTileRows, across.remainder(tile) * kFragment};
   }
 };
 
-// The first of the thread's channels in its n-th block, within the slab.
-__device__ __forceinline__ int first_slot(int n) { return (warp_across() * kAcross + n) * kBlock + lane_column(); }
+// The first of the thread's channels in its n-th fragment, within the chunk.
+__device__ __forceinline__ int first_slot(int n) { return (warp_across() * kAcross + n) * kFragment + lane_column(); }
 
 __device__ __forceinline__ Cell own_cell(const Images& images, Corner corner, int m, int h) {
   const unsigned down = images.down.value, across = images.across.value;
@@ -47,8 +47,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const Worker worker(grid);
   Patch patch;
   patch.request(x, height, width, tiles.corner(worker.part), 0, true);
-  __shared__ Affine affines[kSlabBlocks * kBlock];
-  if (threadIdx.x < kSlabBlocks * kBlock) affines[threadIdx.x] = affine_of(worker, norm, threadIdx.x);
+  __shared__ Affine affines[kChunkFragments * kFragment];
+  if (threadIdx.x < kChunkFragments * kFragment) affines[threadIdx.x] = affine_of(worker, norm, threadIdx.x);
   filters.stage(worker);
 
   Moments moments[kAcross];
@@ -57,13 +57,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   for (unsigned tile = worker.part; tile < tiles.count; tile += worker.parts) {
     Windows sums = {};
 #pragma unroll 1
-    for (int chunk = 0; chunk < kChunks; ++chunk, buffer ^= 1) {
+    for (int slice = 0; slice < kSlices; ++slice, buffer ^= 1) {
       patch.stage(buffer);
-      const unsigned next = chunk + 1 < kChunks ? tile : tile + worker.parts;
-      patch.request(x, height, width, tiles.corner(next), (chunk + 1) % kChunks, next < tiles.count);
+      const unsigned next = slice + 1 < kSlices ? tile : tile + worker.parts;
+      patch.request(x, height, width, tiles.corner(next), (slice + 1) % kSlices, next < tiles.count);
       __syncthreads();
 #pragma unroll 1
-      for (int step = 0; step < kChunkSteps; ++step) convolve(sums, buffer, chunk, step);
+      for (int step = 0; step < kSliceSteps; ++step) convolve(sums, buffer, slice, step);
     }
 
     const Corner corner = tiles.corner(tile);

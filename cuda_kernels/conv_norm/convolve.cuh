@@ -1,8 +1,8 @@
 // A convolution as products on the tensor cores: cells by input channels, times input channels by output channels.
 //
-// A thread block keeps the filters of one slab in shared memory. Its tile is 16 cells wide, and each warp has `kDown`
-// rows of it and `kAcross` blocks of 16 channels. The pixels that a tile reads are its patch. They pass through shared
-// memory in chunks of channels, and one chunk is on its way while the one before is multiplied.
+// A thread block keeps the filters of one chunk in shared memory. Its tile is 16 cells wide, and each warp has `kDown`
+// rows of it and `kAcross` fragments of 16 channels. The pixels that a tile reads are its patch. They pass through
+// shared memory in slices of channels, and one slice is on its way while the one before is multiplied.
 #pragma once
 
 #include "conv_norm/taps.cuh"
@@ -10,11 +10,11 @@
 #include "conv_norm/strided.cuh"
 
 constexpr int kWarpsDown = kThreads / kWarpSize / kWarpsAcross, kTileRows = kWarpsDown * kDown;
-constexpr int kSlabBlocks = kWarpsAcross * kAcross, kTaps = Down::kTaps * Across::kTaps;
+constexpr int kChunkFragments = kWarpsAcross * kAcross, kTaps = Down::kTaps * Across::kTaps;
 
-// The channels in 16 bytes of factors, in one instruction's sum, and in a chunk.
-constexpr int kQuad = sizeof(uint4) / sizeof(Factor), kDepth = 2 * kQuad, kChunk = kChunkSteps * kDepth;
-constexpr int kChunks = ceil_div(kInputs, kChunk);
+// The channels in 16 bytes of factors, in one instruction's sum, and in a slice.
+constexpr int kQuad = sizeof(uint4) / sizeof(Factor), kDepth = 2 * kQuad, kSlice = kSliceSteps * kDepth;
+constexpr int kSlices = ceil_div(kInputs, kSlice);
 
 __device__ __forceinline__ int warp_down() { return threadIdx.x / kWarpSize / kWarpsAcross; }
 __device__ __forceinline__ int warp_across() { return threadIdx.x / kWarpSize % kWarpsAcross; }
@@ -40,12 +40,12 @@ __device__ __forceinline__ Array<T, N> gather(const T* address, i64 stride, F wa
   });
 }
 
-// 16 rows of one instruction's factor. With `kExact` it is the sum of two parts, as in common/product.cuh.
-struct Fragment {
+// 16 rows of one instruction's factor. With `kExact` it is the sum of two parts, as in common/mma.cuh.
+struct MmaFactor {
   unsigned high[4], low[4];
 
-  __device__ static Fragment at(const uint4* row) {
-    Fragment x;
+  __device__ static MmaFactor at(const uint4* row) {
+    MmaFactor x;
     load_matrices<false>(x.high[0], x.high[1], x.high[2], x.high[3], row);
     repeat<kExact ? 4 : 0>([&](int i) {
       const float whole = __uint_as_float(x.high[i]), high = round_to_tf32(clamp_magnitude(whole, 0x1.fep127f));
@@ -57,7 +57,7 @@ struct Fragment {
 };
 
 // Lane 4 g + t gets the cells g and g + 8, and of each the channels 4 t to 4 t + 3.
-__device__ __forceinline__ void multiply_add(Block<float>& c, const Fragment& cells, const Fragment& filters) {
+__device__ __forceinline__ void multiply_add(Fragment<float>& c, const MmaFactor& cells, const MmaFactor& filters) {
   const auto add = [&](const unsigned(&a)[4], const unsigned(&b)[4]) {
     repeat<2>([&](int j) {
       mma<Factor>(c.at[0][2 * j], c.at[0][2 * j + 1], c.at[1][2 * j], c.at[1][2 * j + 1], a, {b[2 * j], b[2 * j + 1]});
@@ -74,8 +74,8 @@ struct Filters {
   const Filter* data;
   i64 output_stride, input_stride, row_stride, column_stride;
 
-  // In shared memory they are [tap][step][block][lane], in quads. The padding spreads the taps over the banks.
-  static constexpr int kTapQuads = kChunks * kChunkSteps * kSlabBlocks * kWarpSize, kPitch = kTapQuads + 1;
+  // In shared memory they are [tap][step][fragment][lane], in quads. The padding spreads the taps over the banks.
+  static constexpr int kTapQuads = kSlices * kSliceSteps * kChunkFragments * kWarpSize, kPitch = kTapQuads + 1;
   static constexpr int kQuads = kTaps * kPitch;
 
   __device__ void stage(const Worker& worker) const {
@@ -91,9 +91,9 @@ struct Filters {
     }
   }
 
-  __device__ static Fragment fragment(int tap, int step, int block) {
-    const int own = warp_across() * kAcross + block;
-    return Fragment::at(shared() + tap * kPitch + (step * kSlabBlocks + own) * kWarpSize + lane());
+  __device__ static MmaFactor factor(int tap, int step, int fragment) {
+    const int own = warp_across() * kAcross + fragment;
+    return MmaFactor::at(shared() + tap * kPitch + (step * kChunkFragments + own) * kWarpSize + lane());
   }
 
  private:
@@ -101,9 +101,9 @@ struct Filters {
 
   // Neighbouring threads take neighbouring taps, as they lie in a contiguous tensor.
   __device__ Array<Filter, kQuad> load(const Worker& worker, unsigned index) const {
-    const int tap = index % kTaps, row = index / kTaps % kWarpSize, fragment = index / kTaps / kWarpSize;
-    const int output = fragment % kSlabBlocks * kBlock + row % 8 / 2 * 4 + row / 16 * 2 + row % 2;
-    const int input = fragment / kSlabBlocks * kDepth + row / 8 % 2 * kQuad;
+    const int tap = index % kTaps, row = index / kTaps % kWarpSize, factor = index / kTaps / kWarpSize;
+    const int output = factor % kChunkFragments * kFragment + row % 8 / 2 * 4 + row / 16 * 2 + row % 2;
+    const int input = factor / kChunkFragments * kDepth + row / 8 % 2 * kQuad;
     const Filter* const first = data + (worker.first_channel + output) * output_stride + input * input_stride +
                                 tap / Across::kTaps * row_stride + tap % Across::kTaps * column_stride;
     return gather<kQuad>(first, input_stride, [&](int k) { return output < worker.channels && input + k < kInputs; });
@@ -115,31 +115,31 @@ struct Corner {
   unsigned sample, row, column;
 };
 
-// A chunk of a tile's patch. Each thread fetches whole pixels.
+// A slice of a tile's patch. Each thread fetches whole pixels.
 struct Patch {
-  static constexpr int kHeight = Down::span(kTileRows), kWidth = Across::span(kBlock);
+  static constexpr int kHeight = Down::span(kTileRows), kWidth = Across::span(kFragment);
   static constexpr int kOwn = ceil_div(kHeight * kWidth, kThreads);
 
   // In shared memory a pixel has an odd number of quads, and the columns are sorted by their place in a step.
   // So the pixels that 8 cells read with one tap lie in different banks.
-  static constexpr int kPixelQuads = 2 * kChunkSteps + 1, kSteps = ceil_div(kWidth, Across::kStep);
+  static constexpr int kPixelQuads = 2 * kSliceSteps + 1, kSteps = ceil_div(kWidth, Across::kStep);
   static constexpr int kRowQuads = kSteps * Across::kStep * kPixelQuads, kQuads = kHeight * kRowQuads;
 
   using Bits = typename Word<sizeof(Input) * kInputPack>::Type;
-  Array<Bits, kChunk / kInputPack> words[kOwn];
+  Array<Bits, kSlice / kInputPack> words[kOwn];
 
   // Outside the images it is zero.
-  __device__ void request(const Strided<Input>& x, int height, int width, Corner corner, int chunk, bool wanted) {
+  __device__ void request(const Strided<Input>& x, int height, int width, Corner corner, int slice, bool wanted) {
     repeat<kOwn>([&](int i) {
       const int row = corner.row * Down::kStep + Down::kFirst + pixel(i) / kWidth;
       const int column = corner.column * Across::kStep + Across::kFirst + pixel(i) % kWidth;
       const bool inside = wanted && pixel(i) < kHeight * kWidth && unsigned(row) < height && unsigned(column) < width;
-      const int first = kChunks == 1 ? 0 : chunk * kChunk;
+      const int first = kSlices == 1 ? 0 : slice * kSlice;
       const i64 stride = kInputPack == 1 ? x.channel_stride : 1;
       const Input* const start =
           x.data + corner.sample * x.sample_stride + row * x.row_stride + column * x.column_stride + first * stride;
-      words[i] = gather<kChunk / kInputPack>(reinterpret_cast<const Bits*>(start), stride, [&](int k) {
-        return inside && (kInputs % kChunk == 0 || first + k * kInputPack < kInputs);
+      words[i] = gather<kSlice / kInputPack>(reinterpret_cast<const Bits*>(start), stride, [&](int k) {
+        return inside && (kInputs % kSlice == 0 || first + k * kInputPack < kInputs);
       });
     });
   }
@@ -148,14 +148,14 @@ struct Patch {
     repeat<kOwn>([&](int i) {
       if (pixel(i) >= kHeight * kWidth) return;
       uint4* const target = place(buffer, pixel(i) / kWidth, pixel(i) % kWidth);
-      repeat<kChunk / kQuad>([&](int q) { target[q] = quad([&](int k) { return value(i, q * kQuad + k); }); });
+      repeat<kSlice / kQuad>([&](int q) { target[q] = quad([&](int k) { return value(i, q * kQuad + k); }); });
     });
   }
 
   // What the warp's cells read at these offsets from their first pixel.
-  __device__ static Fragment fragment(int buffer, int step, int row, int column) {
+  __device__ static MmaFactor factor(int buffer, int step, int row, int column) {
     const uint4* const first = place(buffer, warp_down() * kDown * Down::kStep + row, column);
-    return Fragment::at(first + lane() % kBlock * kPixelQuads + 2 * step + lane() / kBlock);
+    return MmaFactor::at(first + lane() % kFragment * kPixelQuads + 2 * step + lane() / kFragment);
   }
 
  private:
@@ -177,14 +177,14 @@ struct Patch {
 // A warp's part of a tile, for each pixel of the window.
 using Windows = Array<Tile<float, kDown, kAcross>, kWindow>;
 
-// Adds one step of a chunk. It goes through the patch by columns, and loads each pixel once.
-__device__ __forceinline__ void convolve(Windows& sums, int buffer, int chunk, int step) {
+// Adds one step of a slice. It goes through the patch by columns, and loads each pixel once.
+__device__ __forceinline__ void convolve(Windows& sums, int buffer, int slice, int step) {
   repeat<Across::kReach>([&](int column) {
-    const auto pixels = array<Down::span(kDown)>([&](int row) { return Patch::fragment(buffer, step, row, column); });
+    const auto pixels = array<Down::span(kDown)>([&](int row) { return Patch::factor(buffer, step, row, column); });
     repeat<Across::kTaps, Across::kWindow>([&](int tap_across, int b) {
       if (Across::offset(b, tap_across) != column) return;
       repeat<Down::kTaps, kAcross>([&](int tap_down, int n) {
-        const auto filters = Filters::fragment(tap_down * Across::kTaps + tap_across, chunk * kChunkSteps + step, n);
+        const auto filters = Filters::factor(tap_down * Across::kTaps + tap_across, slice * kSliceSteps + step, n);
         repeat<Down::kWindow, kDown>([&](int a, int m) {
           const int row = Down::offset(a, tap_down);
           if (row >= 0) multiply_add(sums[a * Across::kWindow + b].at[m][n], pixels[m * Down::kStep + row], filters);

@@ -12,14 +12,14 @@
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     conv_norm_group(const Grid grid, const Strided<Input> x, const StageNorm norm, const GroupNorm group_norm,
                     const i64 pitch, const double per_element, Middle* kept, Output* output) {
-  __shared__ double sums[2][kSlab];
-  __shared__ Affine slab[kSlab];
+  __shared__ double sums[2][kChunk];
+  __shared__ Affine chunk[kChunk];
   float* const results = reinterpret_cast<float*>(shared_memory());
   const auto result = [&](int slot, int pixel) -> float& { return results[slot * int(pitch) + pixel]; };
 
   const Worker worker(grid);
   const int channel = worker.first_channel + min(int(threadIdx.x), worker.channels - 1);
-  const Affine parameters = threadIdx.x < kSlab ? group_norm.parameters(worker.segment, channel) : Affine{};
+  const Affine parameters = threadIdx.x < kChunk ? group_norm.parameters(worker.segment, channel) : Affine{};
   const auto affines = load_affines(worker, norm);
   const unsigned first_pixel = worker.segment * worker.segment_cells;
   Moments moments;
@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 #pragma unroll 4
     for (int i = start; i < start + size; ++i) repeat<2>([&](int k) { total[k] += sums[k][i]; });
     const Statistics statistics(total[0], total[1], per_element);
-    slab[slot] = group_norm.normalising(parameters, statistics.mean, statistics.variance);
+    chunk[slot] = group_norm.normalising(parameters, statistics.mean, statistics.variance);
     if (slot == start) {
       group_norm.mean.set(group_norm.group(worker.segment, channel), statistics.mean);
       group_norm.variance.set(group_norm.group(worker.segment, channel), statistics.variance);
@@ -55,19 +55,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   __syncthreads();
 
   if constexpr (kTurns) {
-    constexpr int kAcross = kThreads / kSlab < kWarpSize ? kWarpSize : kThreads / kSlab;
+    constexpr int kAcross = kThreads / kChunk < kWarpSize ? kWarpSize : kThreads / kChunk;
     const int count = worker.segment_cells;
 #pragma unroll 1
     for (int slot = threadIdx.x / kAcross; slot < worker.channels; slot += kThreads / kAcross) {
       Output* const row = output + (worker.segment * grid.images.channels + worker.first_channel + slot) * count;
-      const Affine own = slab[slot];
+      const Affine own = chunk[slot];
 #pragma unroll 4
       for (int pixel = threadIdx.x % kAcross; pixel < count; pixel += kAcross) {
         row[pixel] = Output(last()({own(result(slot, pixel))})[0]);
       }
     }
   } else if (worker.slot() < worker.channels) {
-    const auto own = array<kPack>([&](int j) { return slab[worker.slot() + j]; });
+    const auto own = array<kPack>([&](int j) { return chunk[worker.slot() + j]; });
 #pragma unroll 2
     for (int pixel = worker.row(); pixel < worker.segment_cells; pixel += kRows) {
       Floats<kPack> values;

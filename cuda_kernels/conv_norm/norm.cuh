@@ -33,33 +33,33 @@ struct alignas(16) Affine {
   __device__ float operator()(float x) const { return fmaf(x - mean, scale, shift); }
 };
 
-// (x + bias - mean) / sqrt(variance + eps) * weight + shift. A batch norm has a group for each channel.
-// With `BiasBySample` each segment is a sample, and has a bias of its own.
-template <class Bias, class Mean, class Variance, class Weight, class Shift, bool BiasBySample>
+// (x + input_bias - mean) / sqrt(variance + eps) * weight + bias. A batch norm has a group for each channel.
+// With `BiasBySample` each segment is a sample, and has an input bias of its own.
+template <class InputBias, class Mean, class Variance, class Weight, class Bias, bool BiasBySample>
 struct Norm {
-  Values<Bias> bias;
+  Values<InputBias> input_bias;
   Values<Mean> mean;
   Values<Variance> variance;
   Values<Weight> weight;
-  Values<Shift> shift;
+  Values<Bias> bias;
   Divisor group_size;
   i64 segment_groups;  // 0 if all segments have the same statistics
   double eps;
-  i64 bias_sample_stride;
+  i64 sample_stride;
 
   __device__ i64 group(unsigned segment, int channel) const {
     return segment * segment_groups + group_size.quotient(channel);
   }
 
-  __device__ float bias_of(i64 segment, i64 channel) const {
-    Values<Bias> own = bias;
-    if constexpr (BiasBySample) own.data += segment * bias_sample_stride;
+  __device__ float input_bias_of(i64 segment, i64 channel) const {
+    Values<InputBias> own = input_bias;
+    if constexpr (BiasBySample) own.data += segment * sample_stride;
     return own.get(channel, 0.0f);
   }
 
   // As if there were no statistics.
   __device__ Affine parameters(unsigned segment, int channel) const {
-    return {-bias_of(segment, channel), 1.0f, weight.get(channel, 1.0f), shift.get(channel, 0.0f)};
+    return {-input_bias_of(segment, channel), 1.0f, weight.get(channel, 1.0f), bias.get(channel, 0.0f)};
   }
 
   __device__ Affine normalising(const Affine& parameters, float its_mean, float its_variance) const {

@@ -1,7 +1,7 @@
 // The sums that thread blocks leave for a small kernel to finish.
 #pragma once
 
-#include "common/block.cuh"
+#include "common/fragment.cuh"
 
 constexpr int kFinishingWarps = 8;
 

@@ -6,7 +6,7 @@
 
 #include "conv_norm/cells.cuh"
 
-// That of a channel of the slab, or of the last one.
+// That of a channel of the chunk, or of the last one.
 __device__ __forceinline__ Affine affine_of(const Worker& worker, const StageNorm& norm, int slot) {
   const int channel = worker.first_channel + min(slot, worker.channels - 1);
   const i64 group = norm.group(worker.segment, channel);
@@ -16,10 +16,10 @@ __device__ __forceinline__ Affine affine_of(const Worker& worker, const StageNor
 
 // Those of the thread's channels. All threads must call it, and only once.
 __device__ __forceinline__ Array<Affine, kPack> load_affines(const Worker& worker, const StageNorm& norm) {
-  __shared__ Affine slab[kSlab];
-  if (threadIdx.x < kSlab) slab[threadIdx.x] = affine_of(worker, norm, threadIdx.x);
+  __shared__ Affine chunk[kChunk];
+  if (threadIdx.x < kChunk) chunk[threadIdx.x] = affine_of(worker, norm, threadIdx.x);
   __syncthreads();
-  return array<kPack>([&](int j) { return slab[worker.slot() + j]; });
+  return array<kPack>([&](int j) { return chunk[worker.slot() + j]; });
 }
 
 // What `before` may read beside the norm's result. A stage with a residual has no pool.

@@ -15,10 +15,10 @@ extern "C" __global__ void __launch_bounds__(kFinishingWarps* kWarpSize)
   const i64 segment = group * size / partials.channels, first_channel = group * size % partials.channels;
   const float old_mean = running_mean.get(group, 0.0f), old_variance = running_variance.get(group, 0.0f);
 
-  // The moments are those of x without the bias. Each part has its share of the terms that the bias adds.
+  // The moments are those of x without the input bias. Each part has its share of the terms that this adds.
   const double share = double(pixels) / partials.parts, count = pixels * size;
   const Pair sums = partials.sum(team, group * size, size, 1, [&](int i, const double* moments) {
-    const double bias = norm.bias_of(segment, first_channel + i);
+    const double bias = norm.input_bias_of(segment, first_channel + i);
     return Pair{moments[0] + share * bias, moments[1] + bias * (2.0 * moments[0] + share * bias)};
   });
   if (team.member > 0) return;

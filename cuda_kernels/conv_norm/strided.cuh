@@ -8,7 +8,7 @@ using TileValues = Array<Floats<kPack>, kAhead>;
 
 // All images of a kernel take turns in the same memory.
 __device__ __forceinline__ float& turned(int slot, int place) {
-  __shared__ float tile[kSlab][kTile + 1];
+  __shared__ float tile[kChunk][kTile + 1];
   return tile[slot][place];
 }
 
@@ -57,7 +57,7 @@ struct Strided {
   static constexpr int kCells = ceil_div(kTile, kThreads), kChannels = kAhead * kPack / kCells;
 
   __device__ static int place(int i) { return i * kThreads + threadIdx.x % kTile; }
-  __device__ static int slot(int j) { return j * (kSlab / kChannels) + threadIdx.x / kTile; }
+  __device__ static int slot(int j) { return j * (kChunk / kChannels) + threadIdx.x / kTile; }
 
   template <class F>
   __device__ void each_element(const Worker& worker, Span tile, F f) const {
@@ -67,7 +67,7 @@ struct Strided {
                    cell.column * column_stride + (worker.first_channel + slot(0)) * channel_stride;
       repeat<kChannels>([&](int j) {
         f(i, j, address, cell.pooled && slot(j) < worker.channels);
-        address += kSlab / kChannels * channel_stride;
+        address += kChunk / kChannels * channel_stride;
       });
     });
   }

@@ -4,20 +4,20 @@
 #include "conv_norm/cells.cuh"
 #include "conv_norm/partials.cuh"
 
-// Calls sink(k, slot, sum) once for each of `Count` sums and each channel of the slab. value(k, j) is a thread's part.
+// Calls sink(k, slot, sum) once for each of `Count` sums and each channel of the chunk. value(k, j) is a thread's part.
 template <int Count, class Value, class Sink>
 __device__ __forceinline__ void sum_over_rows(const Worker& worker, Value value, Sink sink) {
   constexpr int kWarps = kThreads / kWarpSize;
-  __shared__ double sums[kWarps][Count][kSlab];
+  __shared__ double sums[kWarps][Count][kChunk];
   repeat<Count, kPack>([&](int k, int j) {
     const double sum = group_sum<kWarpSize, kLanes>(double(value(k, j)));
     if (lane() < kLanes) sums[threadIdx.x / kWarpSize][k][worker.slot() + j] = sum;
   });
   __syncthreads();
-  for (int i = threadIdx.x; i < Count * kSlab; i += kThreads) {
+  for (int i = threadIdx.x; i < Count * kChunk; i += kThreads) {
     double sum = 0.0;
-    repeat<kWarps>([&](int warp) { sum += sums[warp][i / kSlab][i % kSlab]; });
-    if (i % kSlab < worker.channels) sink(i / kSlab, i % kSlab, sum);
+    repeat<kWarps>([&](int warp) { sum += sums[warp][i / kChunk][i % kChunk]; });
+    if (i % kChunk < worker.channels) sink(i / kChunk, i % kChunk, sum);
   }
 }
 

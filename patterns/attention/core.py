@@ -57,7 +57,7 @@ def _source(
     per_warp = dropout.sequences_per_square(queries, keys)
     source = Source(Precision=scores.factor_type, kSoftmax=scores.softmax_constant, score=scores.function)
     source.define(
-        kQueryBlocks=blocks_in(queries), kKeyBlocks=blocks_in(keys), kSize=q.shape[-1], kValueSize=v.shape[-1]
+        kQueryFragments=blocks_in(queries), kKeyFragments=blocks_in(keys), kSize=q.shape[-1], kValueSize=v.shape[-1]
     )
     source.batch(batch)
     source.add(queries, keys, per_warp)

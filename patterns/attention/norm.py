@@ -56,51 +56,51 @@ def _rows(source: Source, **tensors: Tensor) -> None:
 
 
 def _empty_forward(
-    a: Tensor, b: Tensor, gain: Tensor | None, shift: Tensor | None, _: float, dtypes: str
+    a: Tensor, b: Tensor, weight: Tensor | None, bias: Tensor | None, _: float, dtypes: str
 ) -> list[Tensor]:
-    return [a.new_empty(_check([a, b], [gain, shift]), dtype=DTYPES[name]) for name in dtypes.split()]
+    return [a.new_empty(_check([a, b], [weight, bias]), dtype=DTYPES[name]) for name in dtypes.split()]
 
 
-def _forward(a: Tensor, b: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float, dtypes: str) -> list[Tensor]:
-    outputs, total = _empty_forward(a, b, gain, shift, eps, dtypes), a.float() + b
-    return list(map(Tensor.copy_, outputs, [layer_norm.forward(total, gain, shift, eps), total]))
+def _forward(a: Tensor, b: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, dtypes: str) -> list[Tensor]:
+    outputs, total = _empty_forward(a, b, weight, bias, eps, dtypes), a.float() + b
+    return list(map(Tensor.copy_, outputs, [layer_norm.forward(total, weight, bias, eps), total]))
 
 
 def plan_forward(gpu: Gpu, outputs: Sequence[Tensor], a: Tensor, b: Tensor, *more: Any) -> list[Launch]:
-    gain, shift, eps, _ = more
-    source = _source(outputs[0].shape, [a, b, gain, shift])
-    source.define(Gain=dtype_of(gain), Shift=dtype_of(shift), kSum=len(outputs) > 1)
+    weight, bias, eps, _ = more
+    source = _source(outputs[0].shape, [a, b, weight, bias])
+    source.define(Weight=dtype_of(weight), Bias=dtype_of(bias), kSum=len(outputs) > 1)
     _rows(source, A=a, B=b)
-    source.add(gain, shift, float(eps))
+    source.add(weight, bias, float(eps))
     _rows(source, Output=outputs[0], Sum=outputs[-1])
     return [source.launch("norm_forward", (_row_blocks(outputs[0].shape),), _THREADS)]
 
 
 def _empty_backward(
-    total: Tensor, gain: Tensor | None, _: float, grad: Tensor, grad_sum: Tensor | None, dtypes: str, shares: int
+    total: Tensor, weight: Tensor | None, _: float, grad: Tensor, grad_sum: Tensor | None, dtypes: str, shares: int
 ) -> list[Tensor]:
-    shape = _check([total, grad, grad_sum], [gain])
+    shape = _check([total, grad, grad_sum], [weight])
     require(shares > 0, "the parameters' gradients need a share")
     grads = [total.new_empty(shape, dtype=DTYPES[name]) for name in dtypes.split()]
     return [*(total.new_empty(shares, shape[-1], dtype=torch.float32) for _ in range(2)), *grads]
 
 
 def _backward(
-    total: Tensor, gain: Tensor | None, eps: float, grad: Tensor, grad_sum: Tensor | None, *options: Any
+    total: Tensor, weight: Tensor | None, eps: float, grad: Tensor, grad_sum: Tensor | None, *options: Any
 ) -> list[Tensor]:
-    outputs = _empty_backward(total, gain, eps, grad, grad_sum, *options)
-    result, gain_terms = layer_norm.backward(total, gain, eps, grad)
-    for shares, terms in zip(outputs, (gain_terms, grad.float()), strict=False):
+    outputs = _empty_backward(total, weight, eps, grad, grad_sum, *options)
+    result, weight_terms = layer_norm.backward(total, weight, eps, grad)
+    for shares, terms in zip(outputs, (weight_terms, grad.float()), strict=False):
         shares.zero_()[0] = terms.flatten(0, -2).sum(0)
     return [*outputs[:2], *(x.copy_(result + (0 if grad_sum is None else grad_sum)) for x in outputs[2:])]
 
 
 def plan_backward(gpu: Gpu, outputs: Sequence[Tensor], total: Tensor, *more: Any) -> list[Launch]:
-    gain, eps, grad, grad_sum, _, shares = more
-    source = _source(outputs[-1].shape, [total, gain, grad, grad_sum])
-    source.define(Gain=dtype_of(gain), kSum=grad_sum is not None, kBoth=len(outputs) > 3)
+    weight, eps, grad, grad_sum, _, shares = more
+    source = _source(outputs[-1].shape, [total, weight, grad, grad_sum])
+    source.define(Weight=dtype_of(weight), kSum=grad_sum is not None, kBoth=len(outputs) > 3)
     _rows(source, Sum=total)
-    source.add(gain, float(eps))
+    source.add(weight, float(eps))
     _rows(source, Output=grad, GradSum=grad if grad_sum is None else grad_sum, A=outputs[2], B=outputs[-1])
     source.add(*outputs[:2])
     return [source.launch("norm_backward", (shares,), _THREADS)]
@@ -108,14 +108,14 @@ def plan_backward(gpu: Gpu, outputs: Sequence[Tensor], total: Tensor, *more: Any
 
 # `dtypes` names that of the output, and that of the sum if it is wanted too.
 forward_op = kernel_op(
-    "attention_norm_forward(Tensor a, Tensor b, Tensor? gain, Tensor? shift, float eps, str dtypes) -> Tensor[]",
+    "attention_norm_forward(Tensor a, Tensor b, Tensor? weight, Tensor? bias, float eps, str dtypes) -> Tensor[]",
     fake=_empty_forward,
     reference=_forward,
     plan=plan_forward,
 )
-# Gives the shares of the gain's and of the shift's gradient, and then the sum's gradient in one or two `dtypes`.
+# Gives the shares of the weight's and of the bias's gradient, and then the sum's gradient in one or two `dtypes`.
 backward_op = kernel_op(
-    "attention_norm_backward(Tensor total, Tensor? gain, float eps, Tensor grad, Tensor? grad_sum, str dtypes, "
+    "attention_norm_backward(Tensor total, Tensor? weight, float eps, Tensor grad, Tensor? grad_sum, str dtypes, "
     "int shares) -> Tensor[]",
     fake=_empty_backward,
     reference=_backward,
@@ -137,9 +137,9 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, grad_sum: Tensor | None = None) -> Sequence[Tensor | None]:
-        (total, gain), needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        (total, weight), needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
         dtypes, count = list(dict.fromkeys(name for _, name in ctx.inputs)), size_hint(_row_blocks(total.shape))
-        results = backward_op(total, gain, ctx.eps, grad, grad_sum, " ".join(dtypes), min(count or 1, _SHARES))
+        results = backward_op(total, weight, ctx.eps, grad, grad_sum, " ".join(dtypes), min(count or 1, _SHARES))
         grads = [results[2 + dtypes.index(name)].sum_to_size(shape) for shape, name in ctx.inputs]
         wanted = [
             calls.Sum(x, shares) for x, shares, needs in zip(ctx.dtypes, results, needed[2:], strict=False) if needs
@@ -148,13 +148,13 @@ class _Norm(torch.autograd.Function):
         return None, None, *grads, *(next(summed) if needs else None for needs in needed[2:])
 
 
-def _norm(a: Tensor, b: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float, dtypes: str) -> list[Tensor]:
-    parameters = [None if x is None else x.contiguous() for x in (gain, shift)]
+def _norm(a: Tensor, b: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, dtypes: str) -> list[Tensor]:
+    parameters = [None if x is None else x.contiguous() for x in (weight, bias)]
     if needs_grad(a, b, *parameters):
         return list(_Norm.apply(eps, dtypes, a, b, *parameters))
     return list(forward_op(a, b, *parameters, eps, dtypes))
 
 
 residual_norm = composite_op(
-    "attention_norm(Tensor a, Tensor b, Tensor? gain, Tensor? shift, float eps, str dtypes) -> Tensor[]", _norm
+    "attention_norm(Tensor a, Tensor b, Tensor? weight, Tensor? bias, float eps, str dtypes) -> Tensor[]", _norm
 )

@@ -103,8 +103,8 @@ def _empty_convolution(images: Tensor, weight: Tensor, bias: Any, scale: Any, te
 
 def _convolution(images: Tensor, weight: Tensor, bias: Any, scale: Any, text: str, dtype: str) -> Tensor:
     tiling, maps = Tiling.parse(text), _empty_convolution(images, weight, bias, scale, text, dtype)
-    shift = 0 if bias is None else bias.float()[:, None] * (1 if scale is None else scale[:, None, None])
-    tiling.maps(maps).copy_(times(weight, _patches(tiling, images).mT) + shift)
+    offset = 0 if bias is None else bias.float()[:, None] * (1 if scale is None else scale[:, None, None])
+    tiling.maps(maps).copy_(times(weight, _patches(tiling, images).mT) + offset)
     return maps
 
 
@@ -117,8 +117,8 @@ def plan_convolution(gpu: Gpu, maps: Tensor, images: Tensor, weight: Tensor, *mo
     source.define(kDots=False)
     _add_vectors(source, Bias=bias, Scale=scale)
     source.add(None)
-    blocks = count * blocks_in(tiling.channels) * blocks_in(tiling.patches)
-    return [source.launch("patch_product", (ceil_div(blocks, _PRODUCT_WARPS),), _PRODUCT_WARPS * WARP)]
+    fragments = count * blocks_in(tiling.channels) * blocks_in(tiling.patches)
+    return [source.launch("patch_product", (ceil_div(fragments, _PRODUCT_WARPS),), _PRODUCT_WARPS * WARP)]
 
 
 def _empty_transpose(maps: Tensor, weight: Tensor, bias: Any, addend: Any, text: str) -> tuple[Tensor, Tensor]:
@@ -146,8 +146,8 @@ def plan_transpose(gpu: Gpu, outputs: Sequence[Tensor], maps: Tensor, weight: Te
     source.define(kDots=True)
     _add_vectors(source, Bias=bias, Scale=addend)
     source.add(dots)
-    blocks = count * blocks_in(tiling.patches) * blocks_in(tiling.pixels)
-    return [source.launch("patch_product", (count + ceil_div(blocks, _PRODUCT_WARPS),), _PRODUCT_WARPS * WARP)]
+    fragments = count * blocks_in(tiling.patches) * blocks_in(tiling.pixels)
+    return [source.launch("patch_product", (count + ceil_div(fragments, _PRODUCT_WARPS),), _PRODUCT_WARPS * WARP)]
 
 
 def _empty_totals(maps: Tensor, images: Tensor, scale: Any, text: str, shares: int) -> tuple[Tensor, Tensor]:
@@ -178,8 +178,8 @@ def plan_totals(gpu: Gpu, outputs: Sequence[Tensor], maps: Tensor, images: Tenso
 
 def shares_for(tiling: Tiling, images: int) -> int:
     """As many as give each warp a few products, or about fill a GPU."""
-    blocks = blocks_in(tiling.channels) * (blocks_in(tiling.pixels) + 1)
-    return max(1, min(_TOTAL_BLOCKS // blocks, images * blocks_in(tiling.patches) // (4 * _TOTAL_WARPS)))
+    fragments = blocks_in(tiling.channels) * (blocks_in(tiling.pixels) + 1)
+    return max(1, min(_TOTAL_BLOCKS // fragments, images * blocks_in(tiling.patches) // (4 * _TOTAL_WARPS)))
 
 
 convolution_op = kernel_op(

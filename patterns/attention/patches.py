@@ -20,12 +20,12 @@ from .patch_kernels import Tiling, convolution_op, shares_for, totals_op, transp
 
 def _forward(text: str, dtype: str, folds: bool, images: Tensor, *parameters: Any) -> tuple[Tensor, Tensor]:
     """The result, and the folded weight or else the maps."""
-    precision, (weight, bias, projection, shift) = Tiling.parse(text).precision, parameters
+    precision, (weight, bias, projection, projection_bias) = Tiling.parse(text).precision, parameters
     if folds:
-        folded, shift = transpose_op(projection, weight, bias, shift, text)
-        return calls.product(precision, DTYPES[dtype], images, folded, shift), folded
+        folded, projection_bias = transpose_op(projection, weight, bias, projection_bias, text)
+        return calls.product(precision, DTYPES[dtype], images, folded, projection_bias), folded
     maps = convolution_op(images, weight, bias, None, text, dtype_name(FACTOR_DTYPES[precision]))
-    return calls.product(precision, DTYPES[dtype], maps, projection, shift), maps
+    return calls.product(precision, DTYPES[dtype], maps, projection, projection_bias), maps
 
 
 def _parameter_grads(maps: Tensor, images: Tensor, scale: Tensor | None, text: str) -> list[Tensor]:
@@ -53,19 +53,21 @@ class _Patches(torch.autograd.Function):
         text, precision, for_images = ctx.text, Tiling.parse(ctx.text).precision, ctx.needs_input_grad[3]
         if ctx.folds:
             grad_images = calls.product(precision, images.dtype, grad, between.T) if for_images else None
-            grad_folded, grad_shift = calls.sums(
+            grad_folded, grad_projection_bias = calls.sums(
                 precision, [calls.Sum(between, grad, images), calls.Sum(between, grad)]
             )
-            grad_projection = convolution_op(grad_folded, weight, bias, grad_shift, text, dtype_name(projection.dtype))
-            of_convolution = _parameter_grads(projection, grad_folded, grad_shift, text)
+            grad_projection = convolution_op(
+                grad_folded, weight, bias, grad_projection_bias, text, dtype_name(projection.dtype)
+            )
+            of_convolution = _parameter_grads(projection, grad_folded, grad_projection_bias, text)
         else:
             # The maps' gradient is gone before the projection's, which is the largest tensor, is made.
             grad_maps = calls.product(precision, between.dtype, grad, projection.T)
             grad_images = transpose_op(grad_maps, weight, None, None, text)[0] if for_images else None
             of_convolution = _parameter_grads(grad_maps, images, None, text)
             sums = [calls.Sum(projection, grad, between), calls.Sum(projection, grad)]
-            grad_projection, grad_shift = calls.sums(precision, sums)
-        grads = None, None, None, grad_images, *of_convolution, grad_projection, grad_shift
+            grad_projection, grad_projection_bias = calls.sums(precision, sums)
+        grads = None, None, None, grad_images, *of_convolution, grad_projection, grad_projection_bias
         return tuple(x if needed else None for x, needed in zip(grads, ctx.needs_input_grad, strict=True))
 
 
@@ -77,7 +79,7 @@ def _patches(*arguments: Any) -> Tensor:
 
 
 patches = composite_op(
-    "attention_patches(Tensor images, Tensor weight, Tensor? bias, Tensor projection, Tensor? shift, str tiling, "
-    "str dtype, bool folds) -> Tensor",
+    "attention_patches(Tensor images, Tensor weight, Tensor? bias, Tensor projection, Tensor? projection_bias, "
+    "str tiling, str dtype, bool folds) -> Tensor",
     _patches,
 )

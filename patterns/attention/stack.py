@@ -80,14 +80,15 @@ class Tensors(NamedTuple):
     inner_biases: Sequence[Any]
     outer: Any
     outer_bias: Any
-    gain: Any
-    shift: Any
+    norm_weight: Any
+    norm_bias: Any
     operands: Sequence[Any] = ()  # of the scores, each [batch, heads, queries, keys]
 
     @staticmethod
     def of(flat: Sequence[Any]) -> Tensors:
-        count, (outer, outer_bias, gain, shift, *operands) = sum(x is not None for x in flat[:PARTS]), flat[2 * PARTS :]
-        return Tensors(flat[:count], flat[PARTS:][:count], outer, outer_bias, gain, shift, operands)
+        count = sum(x is not None for x in flat[:PARTS])
+        outer, outer_bias, norm_weight, norm_bias, *operands = flat[2 * PARTS :]
+        return Tensors(flat[:count], flat[PARTS:][:count], outer, outer_bias, norm_weight, norm_bias, operands)
 
     def flat(self) -> list[Any]:
         spare = [None] * (PARTS - len(self.inner))
@@ -112,8 +113,8 @@ class Factors(NamedTuple):
 
     grad_output: Any
     grad_expanded: Any
-    gain_terms: Any  # only with a norm
-    shift_terms: Any
+    norm_weight_terms: Any  # only with a norm
+    norm_bias_terms: Any
     mixed: Any  # only for an activation
 
 

@@ -11,13 +11,13 @@ from .stack import PARTS, Stack, Sublayer
 
 WARPS = 8
 _MAX_CLUSTER = 8
-_MAX_ROW_BLOCKS = 4
-_STREAMING_COST = 2  # of a tile's weights, in row blocks of products
+_MAX_ROW_FRAGMENTS = 4
+_STREAMING_COST = 2  # of a tile's weights, in row fragments of products
 
 
 class Layout(NamedTuple):
     precision: Precision
-    row_blocks: int
+    row_fragments: int
     cluster: int
     tiles: int
     chunks: tuple[int, ...]  # for each sublayer of a layer, the units in one
@@ -25,8 +25,8 @@ class Layout(NamedTuple):
 
     @property
     def ahead(self) -> int:
-        """The blocks of weights that a warp has on their way for each product, without running out of registers."""
-        return 4 if self.precision.is_split or self.row_blocks > 2 else 8
+        """The fragments of weights that a warp has on their way for each product, without running out of registers."""
+        return 4 if self.precision.is_split or self.row_fragments > 2 else 8
 
 
 def units(kind: Sublayer, mixed: int) -> tuple[int, int]:
@@ -35,7 +35,7 @@ def units(kind: Sublayer, mixed: int) -> tuple[int, int]:
 
 
 def _unit_bytes(kind: Sublayer, precision: Precision, backward: bool) -> int:
-    """For each row block."""
+    """For each row fragment."""
     if kind.heads is None and backward:
         return kind.parts * precision.block_bytes
     if kind.heads is None:
@@ -49,13 +49,13 @@ def choose_layout(
     gpu: Gpu, stack: Stack, batch: int, width: int, mixed: Sequence[int], backward: bool
 ) -> Layout | None:
     """None if even one sequence and one head at a time do not fit in shared memory."""
-    group_blocks, counts = blocks_in(stack.tokens), [units(*x)[0] for x in zip(stack.sublayers, mixed, strict=True)]
-    groups = ceil_div(batch, group_blocks * BLOCK // stack.tokens)
+    group_fragments, counts = blocks_in(stack.tokens), [units(*x)[0] for x in zip(stack.sublayers, mixed, strict=True)]
+    groups = ceil_div(batch, group_fragments * BLOCK // stack.tokens)
 
-    def fitted(row_blocks: int, cluster: int, precision: Precision) -> Layout | None:
+    def fitted(row_fragments: int, cluster: int, precision: Precision) -> Layout | None:
         floats = (1 + (cluster > 1)) * BLOCK * (blocks_in(width) * BLOCK + 8)
-        fixed = row_blocks * (4 * floats + blocks_in(width) * precision.block_bytes)
-        sizes, chunks = [row_blocks * _unit_bytes(kind, precision, backward) for kind in stack.sublayers], []
+        fixed = row_fragments * (4 * floats + blocks_in(width) * precision.block_bytes)
+        sizes, chunks = [row_fragments * _unit_bytes(kind, precision, backward) for kind in stack.sublayers], []
         for kind, count, size in zip(stack.sublayers, counts, sizes, strict=True):
             own, room = ceil_div(count, cluster), (gpu.shared_bytes - fixed) // size
             if room < 1:
@@ -65,8 +65,8 @@ def choose_layout(
                 chunk = min(ceil_div(chunk, WARPS), room // WARPS) * WARPS
             chunks.append(chunk)
         middle = max(chunk * size for chunk, size in zip(chunks, sizes, strict=True))
-        tiles = ceil_div(groups, row_blocks // group_blocks)
-        return Layout(precision, row_blocks, cluster, tiles, tuple(chunks), fixed + middle)
+        tiles = ceil_div(groups, row_fragments // group_fragments)
+        return Layout(precision, row_fragments, cluster, tiles, tuple(chunks), fixed + middle)
 
     # A cluster stays within one of the GPU's processing clusters, which leaves some multiprocessors out.
     spare = min(_MAX_CLUSTER, max(counts), gpu.multiprocessors * 7 // 8 // (groups or 1))
@@ -74,9 +74,11 @@ def choose_layout(
     if gpu.architecture >= 90 and spare > 1:
         # Products then take little of the time, so float32 can have the finer ones.
         for choice in (FINE_FLOAT32, precision) if precision.is_split else (precision,):
-            if layout := fitted(group_blocks, 1 << spare.bit_length() - 1, choice):
+            if layout := fitted(group_fragments, 1 << spare.bit_length() - 1, choice):
                 return layout
-    layouts = filter(None, (fitted(n, 1, precision) for n in range(group_blocks, _MAX_ROW_BLOCKS + 1, group_blocks)))
-    return min(
-        layouts, key=lambda x: ceil_div(x.tiles, gpu.multiprocessors) * (_STREAMING_COST + x.row_blocks), default=None
-    )
+
+    def cost(layout: Layout) -> int:
+        return ceil_div(layout.tiles, gpu.multiprocessors) * (_STREAMING_COST + layout.row_fragments)
+
+    heights = range(group_fragments, _MAX_ROW_FRAGMENTS + 1, group_fragments)
+    return min(filter(None, (fitted(n, 1, precision) for n in heights)), key=cost, default=None)

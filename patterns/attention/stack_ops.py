@@ -148,8 +148,8 @@ def _sums(tensors: Tensors, saved: Saved, factors: Factors) -> list[calls.Sum | 
         [calls.Sum(bias, grad) for bias, grad in zip(tensors.inner_biases, grads, strict=True)],
         calls.Sum(tensors.outer, factors.grad_output, factors.mixed if saved.mixed is None else saved.mixed),
         calls.Sum(tensors.outer_bias, factors.grad_output),
-        calls.Sum(tensors.gain, factors.gain_terms),
-        calls.Sum(tensors.shift, factors.shift_terms),
+        calls.Sum(tensors.norm_weight, factors.norm_weight_terms),
+        calls.Sum(tensors.norm_bias, factors.norm_bias_terms),
         [None] * len(tensors.operands),
     ).flat()
 
@@ -161,9 +161,9 @@ class _Encoder(torch.autograd.Function):
         output, *saved = forward_op(pieces, flat, str(stack), seed, True)
         ctx.stack, ctx.shapes, ctx.count = stack, [x.shape for x in pieces], len(flat)
         ctx.dtypes = [None if x is None else x.dtype for x in flat]
-        # The backward pass reads no bias and no shift, and saving one would cost a copy of it.
+        # The backward pass reads no bias, and saving one would cost a copy of it.
         read = (
-            x._replace(inner_biases=[None] * len(x.inner), outer_bias=None, shift=None) for x in stack.tensors(flat)
+            x._replace(inner_biases=[None] * len(x.inner), outer_bias=None, norm_bias=None) for x in stack.tensors(flat)
         )
         ctx.save_for_backward(seed, *(x for each in read for x in each.flat()), *saved)
         return output

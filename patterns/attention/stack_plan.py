@@ -41,7 +41,7 @@ def launch(
     read = [*(x for x, _ in ends[0]), *(x for each in tensors for x in each[3:6] if x is not None)]
     source = Source(Precision=layout.precision.type, kWidth=width, kTokens=stack.tokens, kPack=pack)
     source.define(kAllPack=all(pack_of(x) == pack and x.stride(-1) == 1 for x in read), kSaves=bool(saved))
-    source.define(kRowBlocks=layout.row_blocks, kCluster=layout.cluster, kAhead=layout.ahead)
+    source.define(kRowFragments=layout.row_fragments, kCluster=layout.cluster, kAhead=layout.ahead)
     source.define(kWarps=WARPS, kLayers=stack.layers, kSublayers=count)
     source.write(f"#define CLUSTER {f'__cluster_dims__({layout.cluster}, 1, 1)' * (layout.cluster > 1)}")
     source.add(batch)
@@ -55,8 +55,8 @@ def launch(
         for j in (0, count - 1):
             i = layer * count + j
             kept, left = saved[i] if saved else _NOTHING_SAVED, factors[i] if factors else _NO_FACTORS
-            noise = [word for stream in stack.streams(i) for word in (seed, stream, 0)]
-            operands[j] = _add_sublayer(source, stack.sublayers[j], tensors[i], noise, kept, left)
+            rngs = [word for stream in stack.streams(i) for word in (seed, stream, 0)]
+            operands[j] = _add_sublayer(source, stack.sublayers[j], tensors[i], rngs, kept, left)
     for j, kind in enumerate(stack.sublayers):
         members = _shape(stack, kind, tensors[j::count], layout.chunks[j])
         source.struct(names[j], [*members, *definitions(ScoreOperands=operands[j])])
@@ -74,7 +74,7 @@ def _places(kind: Sublayer, tensors: Tensors) -> Sequence[Place]:
 
 
 def _add_sublayer(
-    source: Source, kind: Sublayer, tensors: Tensors, noise: Sequence[Argument], saved: Saved, factors: Factors
+    source: Source, kind: Sublayer, tensors: Tensors, rngs: Sequence[Argument], saved: Saved, factors: Factors
 ) -> str:
     """Gives the type of its operands."""
     for matrices in (tensors.inner, tensors.inner_biases):
@@ -82,7 +82,7 @@ def _add_sublayer(
             source.add(None if (x := matrices[place.weight]) is None else x[place.start :])
     source.add(*tensors[2:6])
     operands = source.operands(tensors.operands, 2)
-    source.add(*noise)
+    source.add(*rngs)
     source.add(
         saved.norm_input, saved.input, saved.expanded, saved.mixed if kind.heads else factors.mixed, *factors[:4]
     )
@@ -118,8 +118,8 @@ def _shape(stack: Stack, kind: Sublayer, layers: Sequence[Tensors], chunk: int) 
         Outer=_weight_type([each.outer.T for each in layers], pack),
         InnerBias=biases[0].dtype if biases else torch.float32,
         OuterBias=dtype_of(first.outer_bias),
-        Gain=dtype_of(first.gain),
-        Shift=dtype_of(first.shift),
+        NormWeight=dtype_of(first.norm_weight),
+        NormBias=dtype_of(first.norm_bias),
         CoreInput=DTYPES[scores.precision] if scores else torch.float32,
         CorePrecision=scores.factor_type if scores else "Precision",
         kSoftmax=scores.softmax_constant if scores else "Softmax::kPlain",

@@ -48,7 +48,7 @@ def forward(stack: Stack, x: Tensor, tensors: Sequence[Tensors], seed: Tensor | 
     saved = []
     for i, (kind, each) in enumerate(zip(stack.all_sublayers, tensors, strict=True)):
         in_middle, at_output = _factors(stack, i, seed, len(x), each)
-        given = layer_norm.forward(x, each.gain, each.shift, kind.eps) if kind.norm == "before" else x
+        given = layer_norm.forward(x, each.norm_weight, each.norm_bias, kind.eps) if kind.norm == "before" else x
         pairs = zip(each.inner, each.inner_biases, strict=True)
         expanded = torch.cat([_plus(times(given, weight.T, stack.factor_dtype), bias) for weight, bias in pairs], 1)
         if isinstance(heads := kind.middle, Heads):
@@ -59,7 +59,7 @@ def forward(stack: Stack, x: Tensor, tensors: Sequence[Tensors], seed: Tensor | 
         total = x + _plus(times(mixed, each.outer.T, stack.factor_dtype), each.outer_bias) * at_output
         norm_input = {"before": x, "after": total}.get(kind.norm)
         saved.append(Saved(given, expanded, norm_input, mixed if kind.heads else None))
-        x = layer_norm.forward(total, each.gain, each.shift, kind.eps) if kind.norm == "after" else total
+        x = layer_norm.forward(total, each.norm_weight, each.norm_bias, kind.eps) if kind.norm == "after" else total
     return x, saved
 
 
@@ -69,9 +69,10 @@ def backward(
     factors = []
     for i, (kind, each, kept) in reversed(list(enumerate(zip(stack.all_sublayers, tensors, saved, strict=True)))):
         in_middle, at_output = _factors(stack, i, seed, len(grad), each)
-        gain_terms = shift_terms = mixed = None
+        norm_weight_terms = norm_bias_terms = mixed = None
         if kind.norm == "after":
-            shift_terms, (grad, gain_terms) = grad, layer_norm.backward(kept.norm_input, each.gain, kind.eps, grad)
+            norm_bias_terms = grad
+            grad, norm_weight_terms = layer_norm.backward(kept.norm_input, each.norm_weight, kind.eps, grad)
         grad_output = grad * at_output
         grad_mixed = times(grad_output, each.outer, stack.factor_dtype)
         if isinstance(heads := kind.middle, Heads):
@@ -86,10 +87,8 @@ def backward(
             grad_expanded, mixed = torch.cat(parts, 1), mixed * in_middle
         branch = times(grad_expanded, torch.cat(list(each.inner)), stack.factor_dtype)
         if kind.norm == "before":
-            shift_terms, (branch, gain_terms) = (
-                branch,
-                layer_norm.backward(kept.norm_input, each.gain, kind.eps, branch),
-            )
-        factors.append(Factors(grad_output, grad_expanded, gain_terms, shift_terms, mixed))
+            norm_bias_terms = branch
+            branch, norm_weight_terms = layer_norm.backward(kept.norm_input, each.norm_weight, kind.eps, branch)
+        factors.append(Factors(grad_output, grad_expanded, norm_weight_terms, norm_bias_terms, mixed))
         grad = grad + branch
     return grad, factors[::-1]

@@ -79,7 +79,7 @@ def _forward(
     skips, saved, buffers = list[Tensor](), list[_Saved](), iter(running)
     while pending:
         if alone := pending[0][0].is_unpooled_group:
-            stage, norm, operands, source = Stage(torch.float32), Norm(pending[0][1].bias), Operands(), x
+            stage, norm, operands, source = Stage(torch.float32), Norm(pending[0][1].input_bias), Operands(), x
         else:
             stage, norm, operands = pending.pop(0)
             norm, extremes = _with_statistics(stage, x, norm, buffers, keep)
@@ -125,12 +125,12 @@ def _backward(
         if operands.residual is not None and stage.adds_residual and grads[-1].dtype in (x.dtype, torch.float32):
             # The first pass has written the gradient of the norm's result, which saves the second a tensor.
             rest, its_operands, incoming = replace(stage, before=IDENTITY), Operands(), Incoming(grads[-1])
-        sums = stage.norm == "group" and bool(wanted_norm.bias)
+        sums = stage.norm == "group" and bool(wanted_norm.input_bias)
         grad, *summed = backward_op(x, *norm, to_text([rest]), *its_operands, *incoming, totals, sums, channels_last)
         grads[0] = next(iter(summed), grads[0])
     residual = None if operands.residual is None else grads.pop()
-    bias, weight, shift, slope = [*grads, *[None] * 4][:4]
-    found = *Norm(bias, None, None, weight, shift), *Operands(residual, slope)
+    input_bias, weight, bias, slope = [*grads, *[None] * 4][:4]
+    found = *Norm(input_bias, None, None, weight, bias), *Operands(residual, slope)
     return grad, [each if needed else None for each, needed in zip(found, wanted, strict=True)]
 
 
@@ -193,8 +193,8 @@ def _convolving(
     return _forward(rest, channels_last, running, x, later, keep=False)[0] if rest else [x]
 
 
-# `tensors` are those of each stage's `Norm` and `Operands`; only the first may have a bias. `running` has a mean and a
-# variance for each stage with a momentum. Gives the skips, which are channels-last, and then the result.
+# `tensors` are those of each stage's `Norm` and `Operands`; only the first may have an input bias. `running` has a mean
+# and a variance for each stage with a momentum. Gives the skips, which are channels-last, and then the result.
 conv_norm = composite_op(
     "conv_norm(Tensor x, Tensor?[] tensors, Tensor(a!)[] running, str stages, bool channels_last) -> Tensor[]",
     _conv_norm,

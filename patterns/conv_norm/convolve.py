@@ -22,7 +22,7 @@ from .source import Source
 from .stage import Norm, Operands, Stage, from_text, is_channels_last
 from .tiling import WARPS, Axis, Problem, Tiling, best_tiling
 
-_PACK = _LANES = 4  # as the tensor cores leave a block of results
+_PACK = _LANES = 4  # as the tensor cores leave a fragment of results
 _PACKET_BYTES = 16
 
 _require = requirement("conv_norm")
@@ -144,8 +144,8 @@ def _layout(stage: Stage, tiling: Tiling) -> Layout:
         cells=tiling.problem.cells,
         segments=1,
         segment_cells=tiling.problem.samples * math.prod(tiling.problem.cells),
-        slab_channels=tiling.slab,
-        slabs=tiling.slabs,
+        chunk_channels=tiling.chunk,
+        chunks=tiling.chunks,
         parts=tiling.parts,
     )
 
@@ -168,19 +168,20 @@ def _plan(gpu: Gpu, outputs: Sequence[Tensor], *arguments: Any) -> list[Launch]:
     source.define(Filter=filters.dtype, Factor=images.dtype, Output=output.dtype, kExact=its.exact)
     source.define(Down=str(its.down), Across=str(its.across), kInputs=its.inputs, kInputPack=_input_pack(x))
     source.define(kDown=tiling.down, kAcross=tiling.across, kWarpsAcross=tiling.warps_across)
-    source.define(kChunkSteps=tiling.chunk_steps, kMoments=its.moments)
+    source.define(kSliceSteps=tiling.slice_steps, kMoments=its.moments)
     source.define(kPacksOutput=is_channels_last(output) and its.outputs % _PACK == 0)
     launch = source.launch("convolve", layout.blocks, layout.threads, tiling.shared_bytes)
     if not its.moments:
         return [launch]
-    return [launch, plan.finish_statistics(rows, partials, stage, images, Norm(norm.bias, mean, variance), *running)]
+    statistics = Norm(norm.input_bias, mean, variance)
+    return [launch, plan.finish_statistics(rows, partials, stage, images, statistics, *running)]
 
 
 # Under a batch norm it gives what `statistics_op` would of the convolution's result. Else it gives two empty tensors
 # and the stage's result.
 convolve_op = kernel_op(
     "conv_norm_convolve(Tensor x, Tensor filters, str convolution, str stage, bool channels_last, "
-    "Tensor? bias, Tensor? mean, Tensor? variance, Tensor? weight, Tensor? shift, "
+    "Tensor? input_bias, Tensor? mean, Tensor? variance, Tensor? weight, Tensor? bias, "
     "Tensor(a!)? running_mean, Tensor(b!)? running_variance) -> (Tensor, Tensor, Tensor)",
     fake=_fake,
     reference=_reference,

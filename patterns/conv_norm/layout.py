@@ -14,7 +14,7 @@ from .stage import Stage, is_channels_last
 
 _THREADS = 256
 _SM_THREADS = 1024  # at 64 registers each
-_SLAB_BYTES = 128
+_CHUNK_BYTES = 128
 _TURNED_LANES = 8  # so that a tile has at least 32 cells
 _BYTES_AHEAD = 64  # that a thread has on their way from memory
 _MAX_AHEAD = 4
@@ -36,13 +36,13 @@ class Layout:
     cells: tuple[int, ...]  # those of one image that are visited
     segments: int
     segment_cells: int
-    slab_channels: int
-    slabs: int
+    chunk_channels: int
+    chunks: int
     parts: int
 
     @property
     def blocks(self) -> int:
-        return self.segments * self.slabs * self.parts
+        return self.segments * self.chunks * self.parts
 
     @property
     def pitch(self) -> int:
@@ -52,7 +52,7 @@ class Layout:
 
     @property
     def group_bytes(self) -> int:
-        return 4 * self.slab_channels * self.pitch
+        return 4 * self.chunk_channels * self.pitch
 
     def static_group_bytes(self, turns: bool) -> int:
         """For each channel, two `Affine`s, two sums in double for each warp and for the thread block, and any tile."""
@@ -101,16 +101,16 @@ def streaming(
     cells, packs = samples // segments * math.prod(visited), channels // pack
     ahead = _ahead(_pixels(stage, backward), x, pack)
 
-    # A small segment gets wider slabs, so that no row of threads is idle.
-    lanes = max(_SLAB_BYTES // (pack * x.itemsize), _THREADS // power_of_two(cells))
+    # A small segment gets wider chunks, so that no row of threads is idle.
+    lanes = max(_CHUNK_BYTES // (pack * x.itemsize), _THREADS // power_of_two(cells))
     lanes = min(lanes, power_of_two(packs), _TURNED_LANES if turns else WARP)
-    slabs = ceil_div(packs, lanes)
+    chunks = ceil_div(packs, lanes)
     blocks_per_sm = _SM_THREADS // _THREADS - backward  # a backward pass needs more registers
     wanted = gpu.multiprocessors * blocks_per_sm
     tiles = ceil_div(cells, _THREADS // lanes * ahead)
-    parts = ceil_div(tiles, ceil_div(tiles, max(1, wanted // (segments * slabs))))
-    slab = ceil_div(packs, slabs) * pack
-    return Layout(pack, lanes, ahead, _THREADS, blocks_per_sm, cell, visited, segments, cells, slab, slabs, parts)
+    parts = ceil_div(tiles, ceil_div(tiles, max(1, wanted // (segments * chunks))))
+    chunk = ceil_div(packs, chunks) * pack
+    return Layout(pack, lanes, ahead, _THREADS, blocks_per_sm, cell, visited, segments, cells, chunk, chunks, parts)
 
 
 def grouped(gpu: Gpu, stage: Stage, x: Tensor, pack: int, groups: int) -> Layout | None:
@@ -119,17 +119,17 @@ def grouped(gpu: Gpu, stage: Stage, x: Tensor, pack: int, groups: int) -> Layout
     cells, unit = math.prod(size), math.lcm(channels // groups, pack)
     least = min(channels, ceil_div(_SECTOR_BYTES, unit * x.itemsize) * unit)
     best = None
-    for slab in range(least, min(channels, WARP * pack) + 1, unit):
-        lanes, slabs = power_of_two(slab // pack), ceil_div(channels, slab)
-        if best and lanes * pack > slab:
+    for chunk in range(least, min(channels, WARP * pack) + 1, unit):
+        lanes, chunks = power_of_two(chunk // pack), ceil_div(channels, chunk)
+        if best and lanes * pack > chunk:
             continue
-        threads = _THREADS if 4 * slab * cells <= _GROUP_BYTES else 2 * _THREADS
-        shape = stage.window_in(x), tuple(size), samples, cells, slab, slabs, 1
+        threads = _THREADS if 4 * chunk * cells <= _GROUP_BYTES else 2 * _THREADS
+        shape = stage.window_in(x), tuple(size), samples, cells, chunk, chunks, 1
         layout = Layout(pack, lanes, _ahead(math.prod(stage.window), x, pack), threads, _SM_THREADS // threads, *shape)
         if best and (layout.group_bytes > _GROUP_BYTES or layout.blocks < 2 * gpu.multiprocessors):
             break
         best = layout
-        if slab * x.itemsize >= _SLAB_BYTES and threads // lanes <= cells:
+        if chunk * x.itemsize >= _CHUNK_BYTES and threads // lanes <= cells:
             break
     if best is None or (static := best.static_group_bytes(not is_channels_last(x))) > _MAX_STATIC_BYTES:
         return None

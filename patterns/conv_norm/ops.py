@@ -13,7 +13,7 @@ from ..common.checks import requirement
 from . import plan, reference
 from .stage import IDENTITY, MAX_WINDOW, Incoming, Norm, Operands, Stage, channels_last_format, from_text
 
-_COMMON = "Tensor x, Tensor? bias, Tensor? mean, Tensor? variance, Tensor? weight, Tensor? shift, str stages"
+_COMMON = "Tensor x, Tensor? input_bias, Tensor? mean, Tensor? variance, Tensor? weight, Tensor? bias, str stages"
 _OPERANDS = ", Tensor? residual, Tensor? slope"
 _INCOMING = ", Tensor grad, Tensor? grad_skip, Tensor? choices"
 
@@ -65,8 +65,8 @@ def check(stage: Stage, x: Tensor, norm: Norm) -> None:
         _require(all(0 <= 2 * p <= k for p, k in zip(stage.padding, stage.window, strict=True)), "too much padding")
     _require(all(n > 0 for n in stage.pooled_shape(x)), "the result would be empty")
     _require(stage.norm != "group" or x.shape[1] % stage.groups == 0, "the groups must divide the channels")
-    _check_each([norm.bias], x.shape[:2] if norm.by_sample else x.shape[1:2], "the bias")
-    _check_each([norm.weight, norm.shift], x.shape[1:2], "a parameter")
+    _check_each([norm.input_bias], x.shape[:2] if norm.by_sample else x.shape[1:2], "the bias")
+    _check_each([norm.weight, norm.bias], x.shape[1:2], "a parameter")
     _check_each([norm.mean, norm.variance], stage.statistics_shape(x), "a statistic")
 
 
@@ -89,7 +89,7 @@ def _statistics(stage: Stage, x: Tensor) -> list[Tensor]:
 
 
 def _parameter_grads(x: Tensor, norm: Norm, operands: Operands, by_sample: bool = False) -> list[Tensor]:
-    parameters = [norm.bias, norm.weight, norm.shift, *([] if operands.slope is None else [operands.slope])]
+    parameters = [norm.input_bias, norm.weight, norm.bias, *([] if operands.slope is None else [operands.slope])]
     shapes = [x.shape[0 if by_sample else 1 : 2], *[x.shape[1:2]] * 3]
     return [x.new_empty(n, dtype=x.dtype if p is None else p.dtype) for p, n in zip(parameters, shapes, strict=False)]
 
@@ -143,13 +143,13 @@ def _empty_group(
     x: Tensor,
     norm: Norm,
     weight: Tensor | None,
-    shift: Tensor | None,
+    bias: Tensor | None,
     channels_last: bool,
     keep: bool,
 ) -> list[Tensor]:
     _require(following.is_unpooled_group, "the second stage must be a group norm with no pool")
     _require(stage.is_simple, "the first stage must have one input and one result")
-    check(following, x, Norm(weight=weight, shift=shift))
+    check(following, x, Norm(weight=weight, bias=bias))
     shape = stage.pooled_shape(x)
     kept = [_images(x, shape, stage.dtype)] if keep else []
     return [_images(x, shape, following.dtype, channels_last), *_statistics(following, x), *kept]
@@ -160,9 +160,9 @@ group_op = _define(
     "group",
     ", Tensor? group_weight, Tensor? group_shift, bool channels_last, bool keep",
     _empty_group,
-    lambda a, b, x, norm, weight, shift, *_: reference.group(a, b, x, norm, Norm(weight=weight, shift=shift)),
-    lambda gpu, outputs, a, b, x, norm, weight, shift, *_: plan.group(
-        gpu, outputs, a, b, x, norm, Norm(weight=weight, shift=shift)
+    lambda a, b, x, norm, weight, bias, *_: reference.group(a, b, x, norm, Norm(weight=weight, bias=bias)),
+    lambda gpu, outputs, a, b, x, norm, weight, bias, *_: plan.group(
+        gpu, outputs, a, b, x, norm, Norm(weight=weight, bias=bias)
     ),
 )
 
@@ -190,7 +190,7 @@ def _empty_totals(stage: Stage, x: Tensor, norm: Norm, *more: Any) -> list[Tenso
 
 
 # The first backward pass where the statistics come from x. Gives the totals for the second, and the gradients of the
-# bias, the weight, the shift, any slope and any residual. That of the bias holds for a batch norm only.
+# input bias, the weight, the bias, any slope and any residual. The first holds for a batch norm only.
 totals_op = _define(
     "totals",
     _OPERANDS + _INCOMING,
@@ -213,8 +213,8 @@ def _empty_backward(stage: Stage, x: Tensor, norm: Norm, *more: Any) -> list[Ten
     ]
 
 
-# Gives x's gradient. With `sums` those of the bias, the weight, the shift and any slope follow, and without `totals`
-# that of any residual.
+# Gives x's gradient. With `sums` those of the input bias, the weight, the bias and any slope follow, and without
+# `totals` that of any residual.
 backward_op = _define(
     "backward",
     f"{_OPERANDS}{_INCOMING}, Tensor? totals, bool sums, bool channels_last",

@@ -46,7 +46,7 @@ def statistics(
     moments = Source.over(its, plain, x, Norm(weight=norm.weight), streams=plain.pools)
     moments.define(kAtomic=atomic)
     moments.add(next(iter(extremes), None), *partials)
-    finish = finish_statistics(parts, partials, stage, x, Norm(norm.bias, mean, variance), *running)
+    finish = finish_statistics(parts, partials, stage, x, Norm(norm.input_bias, mean, variance), *running)
     return [*clear, moments.launch("moments", its.blocks, its.threads), finish]
 
 
@@ -103,7 +103,7 @@ def group(
         return [source.launch("group", its.blocks, its.threads, its.group_bytes)]
 
     if kept is None and stage.is_idle and stage.dtype == torch.float32 and all(each is None for each in norm[1:]):
-        launches, group_norm = [], group_norm._replace(bias=norm.bias)
+        launches, group_norm = [], group_norm._replace(input_bias=norm.input_bias)
     else:
         scratch = torch.empty_like(output, dtype=stage.dtype, memory_format=channels_last_format(x))
         middle = scratch if kept is None else kept
@@ -158,7 +158,8 @@ def backward(
         finish.define(kCount=count, kBiasBySample=by_sample)
         finish.norm("StageNorm", stage, x, Norm(weight=norm.weight))
         finish.add(long_sums)
-        finish.values(GradBias=grads[0], GradWeight=grads[1], GradShift=grads[2], GradSlope=next(iter(grads[3:]), None))
+        finish.values(GradInputBias=grads[0], GradWeight=grads[1], GradBias=grads[2])
+        finish.values(GradSlope=next(iter(grads[3:]), None))
         finish.add(None if writes else result)
         launches.append(finish.launch("totals", x.shape[1] + blocks, _FINISHING_WARPS * WARP))
     return launches

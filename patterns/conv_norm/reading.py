@@ -29,7 +29,7 @@ class Chain:
     convolution: Call | None
     biases: list[Tensor] = field(default_factory=list)  # added first; [channels] or [samples, channels]
     stages: list[Stage] = field(default_factory=list)
-    norms: list[Norm] = field(default_factory=list)  # without the bias
+    norms: list[Norm] = field(default_factory=list)  # without the input bias
     operands: list[Operands] = field(default_factory=list)
     running: list[Tensor] = field(default_factory=list)  # the statistics that are updated
 
@@ -40,7 +40,7 @@ class Chain:
 
     def add_norm(self, call: Call) -> None:
         given, dtype = call.arguments, call.result.dtype
-        eps, norm = _number(given, "eps"), Norm(weight=given["weight"], shift=given["bias"])
+        eps, norm = _number(given, "eps"), Norm(weight=given["weight"], bias=given["bias"])
         running = given.get("running_mean"), given.get("running_var")
         if not given.get("training", given.get("use_input_stats", True)):
             return self._begin(Stage(dtype, eps=eps), norm._replace(mean=running[0], variance=running[1]))

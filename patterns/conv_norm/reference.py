@@ -22,11 +22,11 @@ def _spread(values: Tensor | None, x: Tensor, otherwise: float) -> Tensor:
 def _normalised(stage: Stage, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
     """With the reciprocal of the deviation."""
     rstd = _spread(None if norm.variance is None else (norm.variance.float() + stage.eps).rsqrt(), x, 1)
-    return (x.float() - (_spread(norm.mean, x, 0) - _spread(norm.bias, x, 0))) * rstd, rstd
+    return (x.float() - (_spread(norm.mean, x, 0) - _spread(norm.input_bias, x, 0))) * rstd, rstd
 
 
 def _affine(normalised: Tensor, norm: Norm) -> Tensor:
-    return normalised * _spread(norm.weight, normalised, 1) + _spread(norm.shift, normalised, 0)
+    return normalised * _spread(norm.weight, normalised, 1) + _spread(norm.bias, normalised, 0)
 
 
 def _operands(operands: Operands, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,7 +78,7 @@ def _group_sums(stage: Stage, x: Tensor) -> Tensor:
 
 
 def statistics(stage: Stage, x: Tensor, norm: Norm, *running: Tensor | None) -> list[Tensor]:
-    biased, count = x.double() + _spread(norm.bias, x, 0), stage.count(x)
+    biased, count = x.double() + _spread(norm.input_bias, x, 0), stage.count(x)
     mean = _group_sums(stage, biased) / count
     squares = _group_sums(stage, (biased - _spread(mean, x, 0)).square())
     results = [mean, squares / count]
@@ -149,5 +149,5 @@ def backward(
         first, second = (_spread(total / stage.count(x), x, 0) for total in totals.unbind(-1))
         dx = dx - first - normalised * second
     dx = dx * rstd
-    grad_bias = dx.flatten(2).sum(2) if norm.by_sample else _channel_sums(dx)
-    return [dx, *([grad_bias, *grads] if sums else []), grad_residual]
+    grad_input_bias = dx.flatten(2).sum(2) if norm.by_sample else _channel_sums(dx)
+    return [dx, *([grad_input_bias, *grads] if sums else []), grad_residual]

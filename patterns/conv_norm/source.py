@@ -36,8 +36,8 @@ class Source(Config):
             raise ValueError("fusion::conv_norm takes images with fewer than 2^31 pixels in all")
         source = Source(x.shape[1], *size, *pooled)
         source.divisors(*cells)
-        source.add(its.segment_cells, its.slab_channels)
-        source.divisors(its.slabs, its.parts)
+        source.add(its.segment_cells, its.chunk_channels)
+        source.divisors(its.chunks, its.parts)
         source.images(reads)
         source.norm("StageNorm", stage, x, norm)
         source.define(
@@ -93,9 +93,11 @@ class Source(Config):
 
     def norm(self, name: str, stage: Stage, x: Tensor, norm: Norm) -> None:
         bias, sample_stride = (
-            (norm.bias[0], norm.bias.stride(0)) if norm.bias is not None and norm.by_sample else (norm.bias, 0)
+            (norm.input_bias[0], norm.input_bias.stride(0))
+            if norm.input_bias is not None and norm.by_sample
+            else (norm.input_bias, 0)
         )
-        types = ", ".join(map(self._vector, norm._replace(bias=bias)))
+        types = ", ".join(map(self._vector, norm._replace(input_bias=bias)))
         self.define(**{name: f"Norm<{types}, {str(norm.by_sample).lower()}>"})
         self.divisors(stage.group_size(x))
         self.add(stage.groups, float(stage.eps), sample_stride)

@@ -27,21 +27,21 @@ _RISING = {"asinh", "atan", "erf", "hardsigmoid", "hardtanh", "relu", "sigmoid",
 
 
 class Norm(NamedTuple):
-    """`(x + bias - mean) / sqrt(variance + eps) * weight + shift`, without the terms that are None.
+    """`(x + input_bias - mean) / sqrt(variance + eps) * weight + bias`, without the terms that are None.
 
-    The statistics are [samples, groups] for a group norm. All else has a value for each channel, but the bias of a
-    group norm may also be [samples, channels].
+    The statistics are [samples, groups] for a group norm. All else has a value for each channel, but the input bias of
+    a group norm may also be [samples, channels].
     """
 
-    bias: Tensor | None = None
+    input_bias: Tensor | None = None
     mean: Tensor | None = None
     variance: Tensor | None = None
     weight: Tensor | None = None
-    shift: Tensor | None = None
+    bias: Tensor | None = None
 
     @property
     def by_sample(self) -> bool:
-        return self.bias is not None and self.bias.dim() == 2
+        return self.input_bias is not None and self.input_bias.dim() == 2
 
 
 class Operands(NamedTuple):

@@ -21,8 +21,8 @@ _SPARE_REGISTERS = 222  # beside those for addresses and counters
 _CYCLES_PER_US = 1750
 _PRODUCT_CYCLES = 3.4  # for 16 cells and 16 channels
 _LOAD_CYCLES = 1.5  # for a fragment, as far as products do not hide it
-_RESULT_CYCLES = 16  # for a block
-_CHUNK_CYCLES = 500
+_RESULT_CYCLES = 16  # for a fragment
+_SLICE_CYCLES = 500
 _FILTER_BYTES_PER_CYCLE = 20
 
 
@@ -72,15 +72,15 @@ class Tiling:
     down: int
     across: int
     warps_across: int
-    chunk_steps: int
+    slice_steps: int
 
     @property
-    def slab(self) -> int:
+    def chunk(self) -> int:
         return BLOCK * self.across * self.warps_across
 
     @property
-    def slabs(self) -> int:
-        return ceil_div(self.problem.outputs, self.slab)
+    def chunks(self) -> int:
+        return ceil_div(self.problem.outputs, self.chunk)
 
     @property
     def warps_down(self) -> int:
@@ -97,39 +97,39 @@ class Tiling:
 
     @property
     def parts(self) -> int:
-        return min(self.tile_count, max(1, self.gpu.multiprocessors // self.slabs))
+        return min(self.tile_count, max(1, self.gpu.multiprocessors // self.chunks))
 
     @property
     def shared_bytes(self) -> int:
         (height, width), step = self._patch, self.problem.across.step
-        return self._filter_bytes + 2 * height * ceil_div(width, step) * step * (2 * self.chunk_steps + 1) * _QUAD_BYTES
+        return self._filter_bytes + 2 * height * ceil_div(width, step) * step * (2 * self.slice_steps + 1) * _QUAD_BYTES
 
     @property
     def spills(self) -> bool:
         its = self.problem
         sums = 8 * self.down * self.across * its.down.window * its.across.window
-        fetched = ceil_div(math.prod(self._patch), WARPS * WARP) * min(self._chunk, its.inputs) // its.per_register
+        fetched = ceil_div(math.prod(self._patch), WARPS * WARP) * min(self._slice, its.inputs) // its.per_register
         fragments = 4 * (its.down.span(self.down) + 2) * (1 + its.exact)
         return sums + fetched + fragments + 13 * self.across * its.moments > _SPARE_REGISTERS
 
     @property
     def microseconds(self) -> float:
-        its, blocks = self.problem, self.down * self.across
-        products = len(its.down.offsets) * len(its.across.offsets) * blocks * (1 + 2 * its.exact)
+        its, fragments = self.problem, self.down * self.across
+        products = len(its.down.offsets) * len(its.across.offsets) * fragments * (1 + 2 * its.exact)
         loads = its.across.span(1) * its.down.span(self.down) + len(its.across.offsets) * its.down.taps * self.across
         step = WARPS * (products * _PRODUCT_CYCLES + loads * _LOAD_CYCLES * (1 + 2 * its.exact))
-        results = WARPS * blocks * its.down.window * its.across.window * _RESULT_CYCLES
-        tile = self._chunks * (self.chunk_steps * step + _CHUNK_CYCLES) + results
+        results = WARPS * fragments * its.down.window * its.across.window * _RESULT_CYCLES
+        tile = self._slices * (self.slice_steps * step + _SLICE_CYCLES) + results
         block = ceil_div(self.tile_count, self.parts) * tile + self._filter_bytes / _FILTER_BYTES_PER_CYCLE
-        return ceil_div(self.slabs, self.gpu.multiprocessors) * block / _CYCLES_PER_US
+        return ceil_div(self.chunks, self.gpu.multiprocessors) * block / _CYCLES_PER_US
 
     @property
-    def _chunk(self) -> int:
-        return self.chunk_steps * 2 * _QUAD_BYTES // self.problem.factor_bytes
+    def _slice(self) -> int:
+        return self.slice_steps * 2 * _QUAD_BYTES // self.problem.factor_bytes
 
     @property
-    def _chunks(self) -> int:
-        return ceil_div(self.problem.inputs, self._chunk)
+    def _slices(self) -> int:
+        return ceil_div(self.problem.inputs, self._slice)
 
     @property
     def _patch(self) -> tuple[int, int]:
@@ -137,7 +137,7 @@ class Tiling:
 
     @property
     def _filter_bytes(self) -> int:
-        tap = self._chunks * self._chunk * self.slab * self.problem.factor_bytes + _QUAD_BYTES
+        tap = self._slices * self._slice * self.chunk * self.problem.factor_bytes + _QUAD_BYTES
         return self.problem.down.taps * self.problem.across.taps * tap
 
 
@@ -150,7 +150,7 @@ def tilings(gpu: Gpu, problem: Problem) -> Iterator[Tiling]:
         return
     for choice in product((2, 1), (2, 1), (1, 2, 4), (4, 2, 1)):
         tiling = Tiling(gpu, problem, *choice)
-        if tiling.shared_bytes + tiling.slab * _AFFINE_BYTES <= gpu.shared_bytes:
+        if tiling.shared_bytes + tiling.chunk * _AFFINE_BYTES <= gpu.shared_bytes:
             yield tiling
 
 

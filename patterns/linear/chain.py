@@ -1,4 +1,4 @@
-"""Writes the program of a chain kernel: cuda_kernels/linear/chain.cuh has the calls that it is made of."""
+"""Writes the program of a chain kernel: cuda_kernels/rows/chain.cuh has the calls that it is made of."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -76,8 +76,8 @@ class ChainKernel:
         methods = {
             "stage_weights(const Tensors& t)": self._staging,
             "run(const Tensors& t, const Layout c)": self._body,
-            "run_summing_warp()": self._summing if layout.summing_warps else [],
-            "store_totals(const Tensors& t)": self._ending,
+            "run_consumer_warp()": self._summing if layout.summing_warps else [],
+            "store_weight_grads(const Tensors& t)": self._ending,
         }
         program = list(self._members)
         for head, body in methods.items():
@@ -87,7 +87,7 @@ class ChainKernel:
             f"constexpr int kBlocksPerSm = {layout.blocks_per_sm};",
             *("struct Program {", *indented(program), "};"),
         ]
-        kernel = Kernel("linear/chain.cu", "linear_chain", self._source.text(lines))
+        kernel = Kernel("rows/chain.cu", "linear_chain", self._source.text(lines))
         arguments = [self._chain.rows, *self._source.arguments]
         return Launch(kernel, (self.blocks,), layout.warps * WARP, arguments, self._slots.end)
 
@@ -154,14 +154,15 @@ class ChainKernel:
         layout, left, widths = self._layout, self._width(total.left), [self._width(x) for x in total.right]
         patches = [patch_shape(layout, left, right) for right in widths or [0]]
         kinds = [
-            f"Layout::Total<{left}, {w}, {p.down}, {p.across}>" for w, p in zip(widths or [0], patches, strict=True)
+            f"Layout::WeightGrad<{left}, {w}, {p.down}, {p.across}>"
+            for w, p in zip(widths or [0], patches, strict=True)
         ]
         copies = max(patch.copies for patch in patches)
         self.partials.append(scratch(self.blocks * copies, result.numel()))
         self._total_registers += sum(patch.registers for patch in patches)
         result = self.partials[-1].as_strided(result.shape, result.stride())
         for kind, part in zip(kinds, result.split(widths, 1) if widths else [result[None]], strict=True):
-            matrix, name = self._source.matrix(part), f"total{len(self._members)}"
+            matrix, name = self._source.matrix(part), f"grad{len(self._members)}"
             self._members.append(f"{kind} {name};")
             self._ending.append(f"{name}.store({matrix}, {result.numel()}, {copies});")
             yield f"{name}.add("

@@ -1,4 +1,4 @@
-"""Writes the launches of the jobs kernel: cuda_kernels/linear/jobs.cuh has the kinds of job."""
+"""Writes the launches of the jobs kernel: cuda_kernels/gemm/grouped.cuh has the kinds of job."""
 
 from __future__ import annotations
 
@@ -47,12 +47,12 @@ class _Epilogue(NamedTuple):
 
     def of_product(self, weights: int) -> list[str]:
         requests, body = self._parts()
-        return [f"job.finish<{weights}>([&](int m, int n, const auto& y) {{", *indented([*requests, *body]), "});"]
+        return [f"gemm.finish<{weights}>([&](int m, int n, const auto& y) {{", *indented([*requests, *body]), "});"]
 
     def of_wide_tile(self) -> list[str]:
         (requests, body), captures = self._parts(), "".join(f", next_{x}" for x in self.operands)
         rest = [f"return [&, m, n{captures}](const auto& y) {{", *indented(body), "};"]
-        return ["job.finish([&](int m, int n) {", *indented([*requests, *rest]), "});"]
+        return ["gemm.finish([&](int m, int n) {", *indented([*requests, *rest]), "});"]
 
 
 class Jobs:
@@ -125,8 +125,8 @@ class Jobs:
         (kind, shared_bytes), epilogue = tiling.job(streamed=True), self._epilogue(group, [step])
         self._instructions[tiling.instructions()] = None
         lines = [
-            f"{kind} job(block, {across}, {source.matrix(cast)}.data, {len(cast) // across});",
-            *(f"job.multiply_add({source.matrix(group.values[term.value], batch=0)});" for term in step.terms),
+            f"{kind} gemm(block, {across}, {source.matrix(cast)}.data, {len(cast) // across});",
+            *(f"gemm.multiply_add({source.matrix(group.values[term.value], batch=0)});" for term in step.terms),
             *epilogue.of_wide_tile(),
         ]
         self._jobs.append(
@@ -134,7 +134,7 @@ class Jobs:
         )
 
     def cast_weights(self, terms: tuple[Term, ...], values: Mapping[int, Tensor], tiling: WideTiling) -> Tensor:
-        """Gives the batches that a `StreamedJob` reads, one in each row."""
+        """Gives the batches that a `StreamedGemm` reads, one in each row."""
         if (terms, tiling) not in self._cast:
             weights = [term.factor(values[term.weight]) for term in terms]
             counts, (_, across) = [tiling.batches(x.shape[1]) for x in weights], tiling.grid(0, len(weights[0]))
@@ -143,7 +143,7 @@ class Jobs:
             for x, first, count in zip(weights, accumulate(counts, initial=0), counts, strict=False):
                 arguments = f"{self._source.matrix(x)}, {self._source.matrix(cast)}.data, {first}, {sum(counts)}"
                 blocks = ceil_div(across * tiling.across * count * tiling.batch, WARPS)
-                self._jobs.append(_Job(blocks, [f"cast_weights_job<{tiling.batch_type}>(block, {arguments});"], 0))
+                self._jobs.append(_Job(blocks, [f"cast_weights<{tiling.batch_type}>(block, {arguments});"], 0))
         return self._cast[terms, tiling]
 
     def _epilogue(self, group: Group, products: Sequence[Step]) -> _Epilogue:
@@ -158,10 +158,10 @@ class Jobs:
         loaded = dict.fromkeys(x for step in group.steps for x in step.operands if x not in born)
         operands = {f"v{x}": by_rows(x) for x in loaded}
         for i, step in enumerate(group.steps):
-            y = f"y[{products.index(step)}]" if step in products else "Block<float>{}"
+            y = f"y[{products.index(step)}]" if step in products else "Fragment<float>{}"
             if step.norm:
                 matrices = ", ".join(map(by_rows, step.normed))
-                y = f"normed_block<{width}>(float({step.norm.eps!r}), m, n, {matrices})"
+                y = f"normed_fragment<{width}>(float({step.norm.eps!r}), m, n, {matrices})"
             arguments = [source.function(step.expression), y, *(f"v{x}" for x in step.operands)]
             lines.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
             for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):
@@ -176,7 +176,7 @@ class Jobs:
     ) -> None:
         """`result = left.T @ right`. Each of the tiling's splits writes a part of it, `stride` after the one before."""
         factors = self._factor(left.T, tiling, batch=1), self._factor(right.T, tiling, batch=1)
-        store = f"{self._source.matrix(result)}.shifted(i64(job.split) * {stride}).store(m, n, y[0]);"
+        store = f"{self._source.matrix(result)}.shifted(i64(gemm.split) * {stride}).store(m, n, y[0]);"
         self._product(tiling, len(result), result.shape[1], len(left), [factors], _Epilogue({}, [store]))
 
     def sum_rows(self, matrix: Tensor, sums: Tensor) -> None:
@@ -191,7 +191,7 @@ class Jobs:
         lanes = min(lanes, power_of_two(width // pack))
         ahead = min(2 * _ROWS_AHEAD, power_of_two(ceil_div(own_rows * lanes, _THREADS)))
         arguments = self._source.number(splits), self._source.matrix(matrix, batch=0), self._source.matrix(sums[:1])
-        call = f"sum_rows_job<{CUDA_TYPES[matrix.dtype]}, {pack}, {lanes}, {ahead}>(block, {', '.join(arguments)});"
+        call = f"sum_rows<{CUDA_TYPES[matrix.dtype]}, {pack}, {lanes}, {ahead}>(block, {', '.join(arguments)});"
         self._jobs.append(_Job(splits * ceil_div(width, lanes * pack), [call], 4 * pack * _THREADS))
 
     def _product(
@@ -210,12 +210,12 @@ class Jobs:
             kind, shared_bytes = tiling.job(streamed=False)
             blocks, finish = tiling.across * ceil_div(depth, tiling.splits), epilogue.of_wide_tile()
         else:
-            kind = f"ProductJob<{', '.join(map(str, [self._precision.type, *tiling[:-1]]))}>"
+            kind = f"Gemm<{', '.join(map(str, [self._precision.type, *tiling[:-1]]))}>"
             shared_bytes, finish = tiling.shared_bytes(self._precision), epilogue.of_product(weights)
             blocks = tiling.down * tiling.across * ceil_div(depth, tiling.splits * tiling.shares)
         lines = [
-            f"{kind} job(block, {across}, {self._source.number(tiling.splits) if tiling.splits > 1 else 1});",
-            *(f"job.multiply_add({a}, {b});" for a, b in factors),
+            f"{kind} gemm(block, {across}, {self._source.number(tiling.splits) if tiling.splits > 1 else 1});",
+            *(f"gemm.multiply_add({a}, {b});" for a, b in factors),
             *finish,
         ]
         self._jobs.append(_Job(down * across * tiling.splits, lines, shared_bytes, blocks))
@@ -227,9 +227,13 @@ class Jobs:
         for job in sorted(self._jobs, key=lambda job: -job.duration):  # short ones then fill the gaps
             count = self._source.number(job.blocks)
             body += [f"if (block < {count}) {{", *indented([*job.lines, "return;"]), "}", f"block -= {count};"]
-        lines = ["__device__ __forceinline__ void run_job(const Tensors& t, unsigned block) {", *indented(body), "}"]
+        lines = [
+            "__device__ __forceinline__ void run_problem(const Tensors& t, unsigned block) {",
+            *indented(body),
+            "}",
+        ]
         kernel = Kernel(
-            "linear/jobs.cu", "linear_jobs", self._source.text([*self._instructions, *lines]), bool(self._instructions)
+            "gemm/grouped.cu", "linear_jobs", self._source.text([*self._instructions, *lines]), bool(self._instructions)
         )
         grid, shared_bytes = sum(job.blocks for job in self._jobs), max(job.shared_bytes for job in self._jobs)
         return [Launch(kernel, (grid,), _THREADS, self._source.arguments, shared_bytes)]

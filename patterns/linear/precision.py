@@ -1,4 +1,4 @@
-"""The types that the kernels multiply in, and what each costs. cuda_kernels/common/product.cuh defines them."""
+"""The types that the kernels multiply in, and what each costs. cuda_kernels/common/mma.cuh defines them."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -43,7 +43,7 @@ class Source:
 
     def folded(self, parts: Tensor, kept: str, rows: int, width: int) -> str:
         self.arguments += [parts, parts.stride(0), rows]
-        return self._field(f"Folded<Kept::k{kept.title() or 'Nothing'}, {width}>")
+        return self._field(f"RowSum<Kept::k{kept.title() or 'Nothing'}, {width}>")
 
     def function(self, expression: Expression) -> str:
         return self._functions.setdefault(device_function("NAME", expression), f"f{len(self._functions)}") + "()"

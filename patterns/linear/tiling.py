@@ -1,4 +1,4 @@
-"""Chooses how a `ProductJob` of cuda_kernels/linear/jobs.cuh cuts up its product."""
+"""Chooses how a `Gemm` of cuda_kernels/gemm/grouped.cuh cuts up its product."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ _LAUNCH_CYCLES = 4000
 
 
 class Tiling(NamedTuple):
-    """The parameters of a `ProductJob`, and the number of thread blocks that split its sum."""
+    """The parameters of a `Gemm`, and the number of thread blocks that split its sum."""
 
     down: int
     across: int

@@ -1,4 +1,4 @@
-"""The tiling of the jobs in cuda_kernels/linear/wide.cuh and streamed.cuh, and the instructions that they are given."""
+"""The tiling of the jobs in cuda_kernels/gemm/wide.cuh and streamed.cuh, and the instructions that they are given."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _LEFT_BLOCKS = 8  # that a tile reads for each block of terms, beside one for ea
 _SLOTS = 4
 _BARRIER_BYTES = 8
 
-INCLUDE = '#include "linear/streamed.cuh"'
+INCLUDE = '#include "gemm/streamed.cuh"'
 
 
 class _Form(NamedTuple):
@@ -66,8 +66,8 @@ class WideTiling(NamedTuple):
         arguments = f"{self.batch_type}, Multiply{self.across}"
         if streamed:
             shared_bytes = _SLOTS * (self.batch_bytes + 2 * _BARRIER_BYTES)
-            return f"StreamedJob<{arguments}, {_SLOTS}, {self._form.ahead}>", shared_bytes
-        return f"WideJob<{arguments}>", 2 * self.batch_bytes
+            return f"StreamedGemm<{arguments}, {_SLOTS}, {self._form.ahead}>", shared_bytes
+        return f"WideGemm<{arguments}>", 2 * self.batch_bytes
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         return ceil_div(rows, _TILE_ROWS), ceil_div(columns, BLOCK * self.across)

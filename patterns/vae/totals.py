@@ -70,7 +70,7 @@ def plan(gpu: Gpu, outputs: Sequence[Tensor], parts: Sequence[Tensor], operands:
         f"#define OUTPUTS {', '.join(CUDA_TYPES[x.dtype] + '*' for x in outputs)}",
         device_function("expression", Expression.parse(text)),
     ]
-    kernel = Kernel("vae/totals.cu", "vae_totals", "\n".join(config))
+    kernel = Kernel("rows/totals.cu", "vae_totals", "\n".join(config))
     return [Launch(kernel, (ceil_div(length * team, threads),), threads, arguments)]
 
 

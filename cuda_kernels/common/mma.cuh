@@ -1,10 +1,10 @@
-// Products of blocks on the tensor cores: c(m, n) += a(m, k) b(n, k), summed in float.
+// Products of fragments on the tensor cores: c(m, n) += a(m, k) b(n, k), summed in float.
 //
 // A precision is the type that the factors are cast to: __half, __nv_bfloat16, Tf32, or a Split for all of float32.
 // Casting costs about as much as multiplying, so cast a factor once and use it several times.
 #pragma once
 
-#include "common/block.cuh"
+#include "common/fragment.cuh"
 
 // The sizes are those that an element takes in shared memory.
 struct Tf32 {
@@ -21,27 +21,28 @@ constexpr bool kIsSplit = false;
 template <class Low>
 constexpr bool kIsSplit<Split<Low>> = true;
 
-// Which factor a block is loaded for. That changes only the order of its registers, and so spares some moves.
+// Which factor a fragment is loaded for. That changes only the order of its registers, and so spares some moves.
 enum class Side { kLeft, kRight };
 
 // A factor is cut to ten bits of mantissa, which makes it 0.72 * 2^-11 smaller on average.
 // Scaling makes up for that in less time than rounding takes, and leaves a number that has only ten bits as it is.
 template <>
-struct Block<Tf32> {
+struct Fragment<Tf32> {
   static constexpr float kScale = 0x1.0017p0f;
 
-  Block<float> scaled;
+  Fragment<float> scaled;
 
   template <class F>
-  __device__ static Block from(F element) {
-    return {Block<float>::from([&](int h, int i) { return element(h, i) * kScale; })};
+  __device__ static Fragment from(F element) {
+    return {Fragment<float>::from([&](int h, int i) { return element(h, i) * kScale; })};
   }
 
   __device__ float operator()(int h, int i) const { return scaled(h, i) * (1 / kScale); }
 
   // PTX leaves it to the hardware whether the tensor cores cut the other bits off or round them.
-  __device__ Block<float> cut() const {
-    return Block<float>::from([&](int h, int i) { return __uint_as_float(__float_as_uint(scaled(h, i)) & ~0x1fffu); });
+  __device__ Fragment<float> cut() const {
+    return Fragment<float>::from(
+        [&](int h, int i) { return __uint_as_float(__float_as_uint(scaled(h, i)) & ~0x1fffu); });
   }
 };
 
@@ -51,27 +52,27 @@ struct Block<Tf32> {
 //
 // Only `low` can be infinite or NaN, which keeps an infinity from turning into NaN.
 template <class Low>
-struct Block<Split<Low>> {
-  Block<float> high;
-  Block<Low> low, short_high;
+struct Fragment<Split<Low>> {
+  Fragment<float> high;
+  Fragment<Low> low, short_high;
 
-  __device__ static Block of(const Block<float>& high, const Block<Low>& low) {
+  __device__ static Fragment of(const Fragment<float>& high, const Fragment<Low>& low) {
     return {high, low, convert<Low>(high)};
   }
 
   template <class F>
-  __device__ static Block from(F element) {
+  __device__ static Fragment from(F element) {
     constexpr float kLargestBfloat16 = 0x1.fep127f;
     const auto finite = [&](int h, int i) { return clamp_magnitude(element(h, i), kLargestBfloat16); };
-    const auto high = Block<float>::from([&](int h, int i) { return round_to_tf32(finite(h, i)); });
-    return of(high, Block<Low>::from([&](int h, int i) { return element(h, i) - high(h, i); }));
+    const auto high = Fragment<float>::from([&](int h, int i) { return round_to_tf32(finite(h, i)); });
+    return of(high, Fragment<Low>::from([&](int h, int i) { return element(h, i) - high(h, i); }));
   }
 
   __device__ float operator()(int h, int i) const { return high(h, i) + low(h, i); }
 };
 
 template <class T>
-__device__ __forceinline__ void multiply_add(Block<float>& c, const Block<T>& a, const Block<T>& b) {
+__device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<T>& a, const Fragment<T>& b) {
   const auto& x = a.words;
   repeat<2>([&](int j) {
     mma<T>(c.at[0][j], c.at[0][j + 2], c.at[1][j], c.at[1][j + 2], {x[0][0], x[1][0], x[0][1], x[1][1]}, b.words[j]);
@@ -79,7 +80,7 @@ __device__ __forceinline__ void multiply_add(Block<float>& c, const Block<T>& a,
 }
 
 // Of each mantissa, only the upper ten bits are sure to count.
-__device__ __forceinline__ void multiply_add(Block<float>& c, const Block<float>& a, const Block<float>& b) {
+__device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<float>& a, const Fragment<float>& b) {
   const auto x = [&](int h, int i) { return __float_as_uint(a(h, i)); };
   const auto y = [&](int h, int i) { return __float_as_uint(b(h, i)); };
   repeat<2, 2>([&](int half, int j) {
@@ -89,31 +90,32 @@ __device__ __forceinline__ void multiply_add(Block<float>& c, const Block<float>
   });
 }
 
-__device__ __forceinline__ void multiply_add(Block<float>& c, const Block<Tf32>& a, const Block<Tf32>& b) {
+__device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<Tf32>& a, const Fragment<Tf32>& b) {
   multiply_add(c, a.cut(), b.cut());
 }
 
 template <class Low>
-__device__ __forceinline__ void multiply_add(Block<float>& c, const Block<Split<Low>>& a, const Block<Split<Low>>& b) {
+__device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<Split<Low>>& a,
+                                             const Fragment<Split<Low>>& b) {
   multiply_add(c, a.low, b.short_high);
   multiply_add(c, a.short_high, b.low);
   multiply_add(c, a.high, b.high);
 }
 
-// The tensor cores round their sums toward zero, which adds up. So they sum only a few blocks of Split products.
-template <class Precision, int Blocks>
-constexpr bool kIsShortSum = kSame<Precision, Split<__nv_bfloat16>> && Blocks <= 4;
+// The tensor cores round their sums toward zero, which adds up. So they sum only a few fragments of Split products.
+template <class Precision, int Fragments>
+constexpr bool kIsShortSum = kSame<Precision, Split<__nv_bfloat16>> && Fragments <= 4;
 
-// c += a b over one block of k, where a(m) and b(n) give the blocks. Those of the shorter side stay in registers.
+// c += a b over one fragment of k, where a(m) and b(n) give the fragments. Those of the shorter side stay in registers.
 // Unless the sum is `Short`, each Split product starts from nothing and is then added to c.
 template <class Precision, bool Short = false, int M, int N, class A, class B>
 __device__ __forceinline__ void multiply_add(Tile<float, M, N>& c, A a, B b) {
   const auto left = [&](int m) { return convert<Precision>(a(m)); };
   const auto right = [&](int n) { return convert<Precision>(b(n)); };
   Tile<float, M, N> sums = c;  // a local copy compiles faster
-  const auto add = [&](int m, int n, const Block<Precision>& x, const Block<Precision>& y) {
+  const auto add = [&](int m, int n, const Fragment<Precision>& x, const Fragment<Precision>& y) {
     if constexpr (kIsSplit<Precision> && !Short) {
-      Block<float> product = {};
+      Fragment<float> product = {};
       multiply_add(product, x, y);
       sums.at[m][n] += product;
     } else {

@@ -1,14 +1,15 @@
-// A layer norm without its gain and shift, on M blocks of rows of which a warp has N blocks of columns.
+// A layer norm without its weight and bias, on M fragments of rows of which a warp has N fragments of columns.
 #pragma once
 
-#include "common/block.cuh"
+#include "common/fragment.cuh"
 
 // For each of a lane's rows.
 template <int M>
 using RowValues = Array<Floats<2>, M>;
 
-// `column(j)` says which block of columns the warp's j-th is, and may be beyond the last. `total(sums)` adds those of the
-// warps that have the other columns. x and grad are functions from (m, j) to a block. All lanes call it together.
+// `column(j)` says which fragment of columns the warp's j-th is, and may be beyond the last. `total(sums)` adds those
+// of the warps that have the other columns. x and grad are functions from (m, j) to a fragment. All lanes call it
+// together.
 template <int Width, int M, int N, class Column, class Total>
 struct RowNorm {
   Column column;
@@ -27,8 +28,8 @@ struct RowNorm {
     const auto centre = means([&](int m, int j) { return convert<float>(grad(m, j)); });
     const auto along = means([&](int m, int j) { return convert<float>(grad(m, j)) * norm.y(m, j); });
     return [=](int m, int j) {
-      const Block<float> given = convert<float>(grad(m, j)), y = norm.y(m, j);
-      return Block<float>::from(
+      const Fragment<float> given = convert<float>(grad(m, j)), y = norm.y(m, j);
+      return Fragment<float>::from(
           [&](int h, int i) { return (given(h, i) - centre[m][h] - along[m][h] * y(h, i)) * norm.scale[m][h]; });
     };
   }
@@ -44,22 +45,22 @@ struct RowNorm {
   __device__ auto standardised(float eps, X x) const {
     const auto mean = means([&](int m, int j) { return convert<float>(x(m, j)); });
     const auto centred = [=](int m, int j) {
-      const auto block = x(m, j);
-      return Block<float>::from([&](int h, int i) { return block(h, i) - mean[m][h]; });
+      const auto fragment = x(m, j);
+      return Fragment<float>::from([&](int h, int i) { return fragment(h, i) - mean[m][h]; });
     };
     auto scale = means([&](int m, int j) { return centred(m, j) * centred(m, j); });
     repeat<M, 2>([&](int m, int h) { scale[m][h] = rsqrtf(scale[m][h] + eps); });
     const auto y = [=](int m, int j) {
-      return centred(m, j) * Block<float>::from([&](int h, int) { return scale[m][h]; });
+      return centred(m, j) * Fragment<float>::from([&](int h, int) { return scale[m][h]; });
     };
     return Standardised<decltype(y)>{y, scale};
   }
 
   template <class F>
-  __device__ RowValues<M> means(F block) const {
+  __device__ RowValues<M> means(F fragment) const {
     RowValues<M> sums = total(array<M>([&](int m) {
-      Block<float> sum = {};
-      repeat<N>([&](int j) { sum += crop(block(m, j), kBlock, Width - column(j) * kBlock); });
+      Fragment<float> sum = {};
+      repeat<N>([&](int j) { sum += crop(fragment(m, j), kFragment, Width - column(j) * kFragment); });
       sum = row_sums(sum);
       return Floats<2>{{sum(0, 0), sum(1, 0)}};
     }));

@@ -1,4 +1,4 @@
-// Blocks of 16 x 16 values in the registers of a warp, and the pointwise work on them.
+// Fragments of 16 x 16 values in the registers of a warp, and the pointwise work on them.
 //
 // Lane 4 g + t holds rows 2 g and 2 g + 1, and of each the columns 4 t to 4 t + 3. This is mma.sync's layout with the
 // rows and columns renumbered. It serves both factors of a product and its result alike, so that a result is the
@@ -8,9 +8,9 @@
 #include "common/ptx.cuh"
 #include "common/warp.cuh"
 
-constexpr int kBlock = 16;
+constexpr int kFragment = 16;
 
-constexpr int blocks_in(int size) { return ceil_div(size, kBlock); }
+constexpr int fragments_in(int size) { return ceil_div(size, kFragment); }
 
 // Calls f(0), f(1), ... f(N - 1), unrolled, so that f can index registers.
 template <int N, class F>
@@ -28,17 +28,17 @@ __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int lane_row() { return lane() / 4 * 2; }
 __device__ __forceinline__ int lane_column() { return lane() % 4 * 4; }
 
-// A block of 16-bit values. Element (h, i) is in the lane's row h and column i.
+// A fragment of 16-bit values. Element (h, i) is in the lane's row h and column i.
 template <class T>
-struct Block {
+struct Fragment {
   unsigned words[2][2];  // word (h, j) holds the elements (h, j) and (h, j + 2)
 
-  // The block whose elements are the floats element(h, i), rounded.
+  // The fragment whose elements are the floats element(h, i), rounded.
   template <class F>
-  __device__ static Block from(F element) {
-    Block block;
-    repeat<2, 2>([&](int h, int j) { block.words[h][j] = pack<T>(element(h, j), element(h, j + 2)); });
-    return block;
+  __device__ static Fragment from(F element) {
+    Fragment fragment;
+    repeat<2, 2>([&](int h, int j) { fragment.words[h][j] = pack<T>(element(h, j), element(h, j + 2)); });
+    return fragment;
   }
 
   __device__ unsigned short bits(int h, int i) const { return words[h][i % 2] >> (i / 2 * 16); }
@@ -50,33 +50,33 @@ struct Block {
 };
 
 template <>
-struct Block<float> {
+struct Fragment<float> {
   float at[2][4];
 
   template <class F>
-  __device__ static Block from(F element) {
-    Block block;
-    repeat<2, 4>([&](int h, int i) { block.at[h][i] = element(h, i); });
-    return block;
+  __device__ static Fragment from(F element) {
+    Fragment fragment;
+    repeat<2, 4>([&](int h, int i) { fragment.at[h][i] = element(h, i); });
+    return fragment;
   }
 
   __device__ float operator()(int h, int i) const { return at[h][i]; }
 
-  __device__ void operator+=(const Block& other) {
+  __device__ void operator+=(const Fragment& other) {
     repeat<2, 4>([&](int h, int i) { at[h][i] += other.at[h][i]; });
   }
 
-  __device__ Block operator*(const Block& other) const {
+  __device__ Fragment operator*(const Fragment& other) const {
     return from([&](int h, int i) { return at[h][i] * other.at[h][i]; });
   }
 };
 
 template <class To, class From>
-__device__ __forceinline__ Block<To> convert(const Block<From>& block) {
+__device__ __forceinline__ Fragment<To> convert(const Fragment<From>& fragment) {
   if constexpr (kSame<To, From>) {
-    return block;
+    return fragment;
   } else {
-    return Block<To>::from(block);
+    return Fragment<To>::from(fragment);
   }
 }
 
@@ -95,21 +95,21 @@ __device__ __forceinline__ auto array(F f) {
   return items;
 }
 
-// M x N blocks.
+// M x N fragments.
 template <class T, int M, int N>
 struct Tile {
-  Block<T> at[M][N];
+  Fragment<T> at[M][N];
 
   __device__ void operator+=(const Tile& other) {
     repeat<M, N>([&](int m, int n) { at[m][n] += other.at[m][n]; });
   }
 };
 
-// An epilogue: applies a printed expression to each element, and gives a block for each of its outputs.
+// An epilogue: applies a printed expression to each element, and gives a fragment for each of its outputs.
 template <class F, class... T>
-__device__ __forceinline__ auto pointwise(F expression, const Block<T>&... inputs) {
+__device__ __forceinline__ auto pointwise(F expression, const Fragment<T>&... inputs) {
   constexpr int kOutputs = sizeof(expression(Floats<sizeof...(T)>{})) / sizeof(float);
-  Array<Block<float>, kOutputs> outputs;
+  Array<Fragment<float>, kOutputs> outputs;
   repeat<2, 4>([&](int h, int i) {
     const auto results = expression(Floats<sizeof...(T)>{{inputs(h, i)...}});
     repeat<kOutputs>([&](int k) { outputs[k].at[h][i] = results[k]; });
@@ -129,22 +129,23 @@ __device__ __forceinline__ auto pointwise(F expression, const Tile<T, M, N>&... 
 }
 
 // Zeros all but the first `rows` rows and `columns` columns. Either may be below 0 or above 16.
-__device__ __forceinline__ Block<float> crop(const Block<float>& block, int rows, int columns) {
-  return Block<float>::from([&](int h, int i) {
-    const bool inside = (rows >= kBlock || lane_row() + h < rows) && (columns >= kBlock || lane_column() + i < columns);
-    return inside ? block(h, i) : 0.0f;
+__device__ __forceinline__ Fragment<float> crop(const Fragment<float>& fragment, int rows, int columns) {
+  return Fragment<float>::from([&](int h, int i) {
+    const bool inside =
+        (rows >= kFragment || lane_row() + h < rows) && (columns >= kFragment || lane_column() + i < columns);
+    return inside ? fragment(h, i) : 0.0f;
   });
 }
 
 // The sum of each row or each column, in all of its places.
-__device__ __forceinline__ Block<float> row_sums(const Block<float>& x) {
+__device__ __forceinline__ Fragment<float> row_sums(const Fragment<float>& x) {
   Floats<2> sums;
   repeat<2>([&](int h) { sums[h] = group_sum<4>((x(h, 0) + x(h, 1)) + (x(h, 2) + x(h, 3))); });
-  return Block<float>::from([&](int h, int) { return sums[h]; });
+  return Fragment<float>::from([&](int h, int) { return sums[h]; });
 }
 
-__device__ __forceinline__ Block<float> column_sums(const Block<float>& x) {
+__device__ __forceinline__ Fragment<float> column_sums(const Fragment<float>& x) {
   Floats<4> sums;
   repeat<4>([&](int i) { sums[i] = group_sum<kWarpSize, 4>(x(0, i) + x(1, i)); });
-  return Block<float>::from([&](int, int i) { return sums[i]; });
+  return Fragment<float>::from([&](int, int i) { return sums[i]; });
 }

@@ -1,35 +1,35 @@
 // The parts of a chain kernel. patterns/linear/chain.py lists, in config.h, the calls that a tile of rows goes through.
 //
-// The warps of a thread block form a grid. Each has `RowBlocks` blocks of the tile's rows and a share of every value's
+// The warps of a thread block form a grid. Each has `RowFragments` of the tile's rows and a share of every value's
 // columns. With one column of warps, a value goes to the next layer in registers; with more, through shared memory.
 //
-// The same warps sum the totals, unless there are `SummingWarps` more for that. Then the grid needs no registers for
-// totals and can do with fewer columns, and one kind of warp multiplies while the other runs an epilogue.
+// The same warps sum the weights' gradients, unless there are `ConsumerWarps` more for that. Then the grid has
+// registers to spare and can do with fewer columns, and one kind of warp multiplies while the other runs an epilogue.
 #pragma once
 
 #include "common/memory.cuh"
 #include "common/noise.cuh"
-#include "linear/folded.cuh"
-#include "linear/row_norm.cuh"
+#include "common/row_sum.cuh"
+#include "common/layer_norm.cuh"
 
 template <class>
 constexpr bool kIsTile = false;
 template <class T, int M, int N>
 constexpr bool kIsTile<Tile<T, M, N>> = true;
 
-template <class Precision, int WarpRows, int WarpColumns, int RowBlocks, int SummingWarps>
+template <class Precision, int WarpRows, int WarpColumns, int RowFragments, int ConsumerWarps>
 struct Chain {
-  static constexpr int kGridWarps = WarpRows * WarpColumns, kWarps = kGridWarps + SummingWarps;
-  static constexpr int kTotalWarps = SummingWarps ? SummingWarps : kWarps;
-  static constexpr int kTileBlocks = WarpRows * RowBlocks;
-  static constexpr int kTileRows = kTileBlocks * kBlock;
+  static constexpr int kGridWarps = WarpRows * WarpColumns, kWarps = kGridWarps + ConsumerWarps;
+  static constexpr int kGradWarps = ConsumerWarps ? ConsumerWarps : kWarps;
+  static constexpr int kTileFragments = WarpRows * RowFragments;
+  static constexpr int kTileRows = kTileFragments * kFragment;
 
   template <int Width>
-  static constexpr int kShare = ceil_div(blocks_in(Width), WarpColumns);
+  static constexpr int kShare = ceil_div(fragments_in(Width), WarpColumns);
 
   // What one warp has of a value.
   template <class T, int Width>
-  using Part = Tile<T, RowBlocks, kShare<Width>>;
+  using Part = Tile<T, RowFragments, kShare<Width>>;
 
   int tile;
   i64 rows;
@@ -39,7 +39,7 @@ struct Chain {
   // Copies a weight to shared memory, in the type that it has there.
   template <int Rows, int Columns, class To, class From>
   __device__ static void stage(const To& to, const From& from) {
-    constexpr int kAcross = blocks_in(Columns), kCount = blocks_in(Rows) * kAcross;
+    constexpr int kAcross = fragments_in(Columns), kCount = fragments_in(Rows) * kAcross;
     constexpr int kRounds = ceil_div(kCount, kWarps);
     const auto index = [](int round) { return round * kWarps + block_warp(); };
     pipeline<(kRounds < 4 ? kRounds : 4)>(
@@ -49,7 +49,7 @@ struct Chain {
         });
   }
 
-  // Starts to bring the rows of this block's next tile into the L2 cache. They must be contiguous.
+  // Starts to bring the rows of this thread block's next tile into the L2 cache. They must be contiguous.
   template <int Width, class Matrix>
   __device__ void prefetch_next(const Matrix& matrix) const {
     constexpr int kLine = 128 / sizeof(*matrix.data), kLines = ceil_div(kTileRows * Width, kLine);
@@ -63,40 +63,44 @@ struct Chain {
   // The start of a sum. Split products are added outside the tensor cores, and the compiler drops an addition of -0.
   template <int Width>
   __device__ static Part<float, Width> zero() {
-    const auto block = Block<float>::from([](int, int) { return kIsSplit<Precision> ? -0.0f : 0.0f; });
-    return make<Width>([&](int, int) { return block; });
+    const auto fragment = Fragment<float>::from([](int, int) { return kIsSplit<Precision> ? -0.0f : 0.0f; });
+    return make<Width>([&](int, int) { return fragment; });
   }
 
-  // y += value weight^T, where the value is `Depth` wide. `Ahead` blocks of that are in flight at a time.
+  // y += value weight^T, where the value is `Depth` wide. `Ahead` fragments of that are in flight at a time.
   template <int Width, int Depth, int Ahead, class Value, class Weight>
   __device__ void multiply_add(Part<float, Width>& y, const Value& value, const Weight& weight) const {
     if (!has_column<Width>(0)) return;
     const auto factors = [&](int k) {
-      return request_factors<RowBlocks, kShare<Width>>(
+      return request_factors<RowFragments, kShare<Width>>(
           [&](int m) { return request(value, m, k); },
           [&](int j) { return weight.template request<Side::kRight>(column<Width>(j), k); });
     };
-    constexpr bool kUnrolled = kIsTile<Value> || blocks_in(Depth) <= 4;
-    constexpr bool kShort = kIsShortSum<Precision, blocks_in(Depth)>;
+    constexpr bool kUnrolled = kIsTile<Value> || fragments_in(Depth) <= 4;
+    constexpr bool kShort = kIsShortSum<Precision, fragments_in(Depth)>;
     Part<float, Width> product = {};
-    pipeline<Ahead, kUnrolled>(blocks_in(Depth), factors,
+    pipeline<Ahead, kUnrolled>(fragments_in(Depth), factors,
                                [&](int, const auto& x) { x.template add_to<Precision, kShort>(kShort ? product : y); });
     if (kShort) y += product;
   }
 
-  // A `RowNorm`. Warps that share rows add up their sums in shared memory from byte `Offset` on, in two buffers in turn.
+  // A `RowNorm`. Warps that share rows add up their sums in shared memory from byte `Offset` on, in two buffers in
+  // turn.
   template <int Width, int Offset, class... T>
   __device__ Part<float, Width> normed(float eps, const Part<T, Width>&... values) const {
     int turn = 0;
-    const auto total = [&](RowValues<RowBlocks> sums) {
+    const auto total = [&](RowValues<RowFragments> sums) {
       if constexpr (WarpColumns > 1) {
-        static_assert(!SummingWarps);
-        float2* const buffer = reinterpret_cast<float2*>(shared_memory() + Offset) + turn++ % 2 * kGridWarps * RowBlocks * 8;
-        const auto of = [&](int other, int m) -> float2& { return buffer[(other * RowBlocks + m) * 8 + lane() / 4]; };
-        if (lane_column() == 0) repeat<RowBlocks>([&](int m) { of(warp(), m) = {sums[m][0], sums[m][1]}; });
+        static_assert(!ConsumerWarps);
+        float2* const buffer =
+            reinterpret_cast<float2*>(shared_memory() + Offset) + turn++ % 2 * kGridWarps * RowFragments * 8;
+        const auto of = [&](int other, int m) -> float2& {
+          return buffer[(other * RowFragments + m) * 8 + lane() / 4];
+        };
+        if (lane_column() == 0) repeat<RowFragments>([&](int m) { of(warp(), m) = {sums[m][0], sums[m][1]}; });
         __syncthreads();
         sums = {};
-        repeat<RowBlocks, WarpColumns>([&](int m, int other) {
+        repeat<RowFragments, WarpColumns>([&](int m, int other) {
           const float2 part = of(warp() / WarpColumns * WarpColumns + other, m);
           sums[m][0] += part.x;
           sums[m][1] += part.y;
@@ -105,8 +109,8 @@ struct Chain {
       return sums;
     };
     const auto own = [](int j) { return warp() % WarpColumns * kShare<Width> + j; };
-    const auto blocks = [](const auto& value) { return [&value](int m, int j) { return value.at[m][j]; }; };
-    return make<Width>(row_norm<Width, RowBlocks, kShare<Width>>(own, total)(eps, blocks(values)...));
+    const auto fragments = [](const auto& value) { return [&value](int m, int j) { return value.at[m][j]; }; };
+    return make<Width>(row_norm<Width, RowFragments, kShare<Width>>(own, total)(eps, fragments(values)...));
   }
 
   template <int Width, class Matrix>
@@ -118,7 +122,8 @@ struct Chain {
   template <class T, int Width>
   __device__ Part<T, Width> finish(const Part<float, Width>& x) const {
     return make<Width>([&](int m, int j) {
-      return convert<T>(crop(x.at[m][j], kBlock, Width % kBlock ? Width - column<Width>(j) * kBlock : kBlock));
+      return convert<T>(
+          crop(x.at[m][j], kFragment, Width % kFragment ? Width - column<Width>(j) * kFragment : kFragment));
     });
   }
 
@@ -129,23 +134,23 @@ struct Chain {
 
   template <int Width, class Matrix, class T>
   __device__ void put(const Matrix& matrix, const Part<T, Width>& x) const {
-    repeat<RowBlocks, kShare<Width>>([&](int m, int j) {
-      if (has_column<Width>(j)) matrix.store(first_block(matrix) + row(m), column<Width>(j), x.at[m][j]);
+    repeat<RowFragments, kShare<Width>>([&](int m, int j) {
+      if (has_column<Width>(j)) matrix.store(first_fragment(matrix) + row(m), column<Width>(j), x.at[m][j]);
     });
   }
 
-  // Zeros the rows beyond the last in what this warp put in shared memory, so that they add nothing to a total.
+  // Zeros the rows beyond the last in what this warp put in shared memory, so that they add nothing to a `WeightGrad`.
   template <int Width, class Slot>
   __device__ void clear_tail(const Slot& slot) const {
     if (i64(tile + 1) * kTileRows <= rows) return;
     const int left = rows - i64(tile) * kTileRows;
 #pragma unroll 1
-    for (int i = 0; i < RowBlocks * kShare<Width>; ++i) {
-      const int m = row(i % RowBlocks), j = i / RowBlocks;
+    for (int i = 0; i < RowFragments * kShare<Width>; ++i) {
+      const int m = row(i % RowFragments), j = i / RowFragments;
       if (!has_column<Width>(j)) break;
       const auto x = convert<float>(slot.load(m, column<Width>(j)));
       __syncwarp();
-      slot.store(m, column<Width>(j), crop(x, left - m * kBlock, kBlock));
+      slot.store(m, column<Width>(j), crop(x, left - m * kFragment, kFragment));
     }
     __syncwarp();
   }
@@ -154,58 +159,59 @@ struct Chain {
   template <int Width, class T>
   __device__ Part<float, Width> without_tail(const Part<T, Width>& x) const {
     const int left = min(rows - i64(tile) * kTileRows, i64(kTileRows));
-    return make<Width>([&](int m, int j) { return crop(convert<float>(x.at[m][j]), left - row(m) * kBlock, kBlock); });
+    return make<Width>(
+        [&](int m, int j) { return crop(convert<float>(x.at[m][j]), left - row(m) * kFragment, kFragment); });
   }
 
   // The sum over the tiles' rows of left^T right, which is [Left, Right]; or of left alone, if `Right` is 0.
-  // Both are in shared memory. The sum is cut into patches of M x N blocks, and a warp holds one at a time.
+  // Both are in shared memory. The sum is cut into patches of M x N fragments, and a warp holds one at a time.
   // Where there are fewer patches than warps, the warps split the rows too, and each split is a copy of the sum.
   template <int Left, int Right, int M, int N>
-  struct Total {
-    static constexpr int kDown = ceil_div(Right ? blocks_in(Left) : 1, M);
-    static constexpr int kAcross = ceil_div(blocks_in(Right ? Right : Left), N);
+  struct WeightGrad {
+    static constexpr int kDown = ceil_div(Right ? fragments_in(Left) : 1, M);
+    static constexpr int kAcross = ceil_div(fragments_in(Right ? Right : Left), N);
     static constexpr int kPatches = kDown * kAcross;
-    static constexpr int kMostCopies = kPatches > kTotalWarps ? 1 : kTotalWarps / kPatches;
-    static constexpr int kCopies = kMostCopies < kTileBlocks ? kMostCopies : kTileBlocks;
+    static constexpr int kMostCopies = kPatches > kGradWarps ? 1 : kGradWarps / kPatches;
+    static constexpr int kCopies = kMostCopies < kTileFragments ? kMostCopies : kTileFragments;
 
     Tile<float, M, N> sums = {};
 
     template <class... Values>
     __device__ void add(const Values&... values) {
-      static_assert(kPatches <= kTotalWarps);
+      static_assert(kPatches <= kGradWarps);
       if (warp() < kPatches * kCopies) add_patch(warp() % kPatches, warp() / kPatches, values...);
     }
 
     // `partial` is the first of a stack of matrices, `stride` apart. A thread block fills `copies` of them, with zeros
-    // where this total has fewer than another that shares the stack.
+    // where this sum has fewer than another that shares the stack.
     template <class Matrix>
     __device__ void store(const Matrix& partial, i64 stride, int copies) const {
       if (warp() >= kPatches * kCopies) return;
       for (int copy = warp() / kPatches; copy < copies; copy += kCopies) {
         const Matrix matrix = partial.shifted((i64(blockIdx.x) * copies + copy) * stride);
-        each_block(warp() % kPatches, [&](int m, int n, const Block<float>& x) {
-          matrix.store(m, n, copy < kCopies ? x : Block<float>{});
+        each_fragment(warp() % kPatches, [&](int m, int n, const Fragment<float>& x) {
+          matrix.store(m, n, copy < kCopies ? x : Fragment<float>{});
         });
       }
     }
 
    private:
-    __device__ static int warp() { return block_warp() % kTotalWarps; }
+    __device__ static int warp() { return block_warp() % kGradWarps; }
 
     template <class F>
-    __device__ static void each_row_block(int copy, F f) {
-#pragma unroll(SummingWarps && kIsSplit<Precision> ? 2 : 4)  // or the code outgrows the instruction cache
-      for (int round = 0; round < ceil_div(kTileBlocks, kCopies); ++round) {
+    __device__ static void each_row_fragment(int copy, F f) {
+#pragma unroll(ConsumerWarps && kIsSplit<Precision> ? 2 : 4)  // or the code outgrows the instruction cache
+      for (int round = 0; round < ceil_div(kTileFragments, kCopies); ++round) {
         const int k = round * kCopies + copy;
-        if (kTileBlocks % kCopies == 0 || k < kTileBlocks) f(k);
+        if (kTileFragments % kCopies == 0 || k < kTileFragments) f(k);
       }
     }
 
     template <class L, class R>
     __device__ void add_patch(int patch, int copy, const L& left, const R& right) {
-      constexpr bool kShort = kIsShortSum<Precision, ceil_div(kTileBlocks, kCopies)>;
+      constexpr bool kShort = kIsShortSum<Precision, ceil_div(kTileFragments, kCopies)>;
       Tile<float, M, N> product = {};
-      each_row_block(copy, [&](int k) {
+      each_row_fragment(copy, [&](int k) {
         const auto a = [&](int m) { return left.transposed().load(within<Left, M>(patch / kAcross * M + m), k); };
         const auto b = [&](int n) {
           return right.transposed().template load<Side::kRight>(within<Right, N>(patch % kAcross * N + n), k);
@@ -217,7 +223,7 @@ struct Chain {
 
     template <class L>
     __device__ void add_patch(int patch, int copy, const L& left) {
-      each_row_block(copy, [&](int k) {
+      each_row_fragment(copy, [&](int k) {
         repeat<N>([&](int n) {
           const auto x = left.load(k, within<Left, N>(patch * N + n));
           repeat<4>([&](int i) { sums.at[0][n].at[0][i] += x(0, i) + x(1, i); });
@@ -226,7 +232,7 @@ struct Chain {
     }
 
     template <class F>
-    __device__ void each_block(int patch, F f) const {
+    __device__ void each_fragment(int patch, F f) const {
       repeat<M, N>([&](int m, int n) {
         f(patch / kAcross * M + m, patch % kAcross * N + n, Right ? sums.at[m][n] : column_sums(sums.at[m][n]));
       });
@@ -236,17 +242,17 @@ struct Chain {
  private:
   __device__ static int block_warp() { return threadIdx.x / kWarpSize % kWarps; }
   __device__ static int warp() { return block_warp() % kGridWarps; }
-  __device__ static int row(int m) { return warp() / WarpColumns * RowBlocks + m; }
+  __device__ static int row(int m) { return warp() / WarpColumns * RowFragments + m; }
 
-  // A block's index, or the last one's where groups of `Group` blocks reach beyond the width.
+  // A fragment's index, or the last one's where groups of `Group` fragments reach beyond the width.
   template <int Width, int Group>
   __device__ static int within(int n) {
-    return blocks_in(Width) % Group == 0 || n < blocks_in(Width) ? n : blocks_in(Width) - 1;
+    return fragments_in(Width) % Group == 0 || n < fragments_in(Width) ? n : fragments_in(Width) - 1;
   }
 
   template <int Width>
   __device__ static bool has_column(int j) {
-    return blocks_in(Width) % WarpColumns == 0 || warp() % WarpColumns * kShare<Width> + j < blocks_in(Width);
+    return fragments_in(Width) % WarpColumns == 0 || warp() % WarpColumns * kShare<Width> + j < fragments_in(Width);
   }
 
   template <int Width>
@@ -255,41 +261,41 @@ struct Chain {
   }
 
   template <int Width, class F>
-  __device__ static auto make(F block) {
-    return collect<RowBlocks, kShare<Width>>(block, block(0, 0));
+  __device__ static auto make(F fragment) {
+    return collect<RowFragments, kShare<Width>>(fragment, fragment(0, 0));
   }
 
   template <int M, int N, class F, class T>
-  __device__ static Tile<T, M, N> collect(F block, const Block<T>& first) {
+  __device__ static Tile<T, M, N> collect(F fragment, const Fragment<T>& first) {
     Tile<T, M, N> x;
-    repeat<M, N>([&](int m, int n) { x.at[m][n] = m + n ? block(m, n) : first; });
+    repeat<M, N>([&](int m, int n) { x.at[m][n] = m + n ? fragment(m, n) : first; });
     return x;
   }
 
   // Global memory holds all rows, and shared memory those of the tile.
   template <class Matrix>
-  __device__ int first_block(const Matrix&) const {
-    return tile * kTileBlocks;
+  __device__ int first_fragment(const Matrix&) const {
+    return tile * kTileFragments;
   }
 
   template <class T, int Offset, int Columns, Side Use>
-  __device__ int first_block(const Shared<T, Offset, Columns, Use>&) const {
+  __device__ int first_fragment(const Shared<T, Offset, Columns, Use>&) const {
     return 0;
   }
 
   template <class Matrix>
   __device__ auto request(const Matrix& matrix, int m, int n) const {
-    return matrix.request(first_block(matrix) + row(m), n);
+    return matrix.request(first_fragment(matrix) + row(m), n);
   }
 
   template <class T>
   struct AtHand {
-    Block<T> block;
-    __device__ Block<T> get() const { return block; }
+    Fragment<T> fragment;
+    __device__ Fragment<T> get() const { return fragment; }
   };
 
   template <class T, int N>
-  __device__ AtHand<T> request(const Tile<T, RowBlocks, N>& x, int m, int n) const {
+  __device__ AtHand<T> request(const Tile<T, RowFragments, N>& x, int m, int n) const {
     static_assert(WarpColumns == 1);
     return {x.at[m][n % N]};
   }

@@ -1,32 +1,32 @@
-// A job for a large layer on Hopper. Every row of tiles reads all the weights, so an earlier launch casts them once.
+// The GEMM of a large layer on Hopper. Every row of tiles reads all the weights, so an earlier launch casts them once.
 // They then come from the L2 cache by bulk copies, into a ring of `Slots` batches, and cost the warps no work.
 #pragma once
 
-#include "linear/wide.cuh"
+#include "gemm/wide.cuh"
 
-// Casts one term's weights, a block in each warp. `cast` has `batches` for each column of tiles, and the term's are
+// Casts one term's weights, a fragment in each warp. `cast` has `batches` for each column of tiles, and the term's are
 // from `first` on.
 template <class Precision, int N, int Batch, class Weights>
-__device__ void cast_weights_job(unsigned block, const Weights& weights, void* cast, int first, int batches) {
-  const int depth = ceil_div(blocks_in(*weights.columns), Batch) * Batch;
-  const int n = (block * kJobWarps + job_warp()) / depth, k = (block * kJobWarps + job_warp()) % depth;
-  if (n >= ceil_div(blocks_in(*weights.rows), N) * N) return;
+__device__ void cast_weights(unsigned block, const Weights& weights, void* cast, int first, int batches) {
+  const int depth = ceil_div(fragments_in(*weights.columns), Batch) * Batch;
+  const int n = (block * kGemmWarps + gemm_warp()) / depth, k = (block * kGemmWarps + gemm_warp()) % depth;
+  if (n >= ceil_div(fragments_in(*weights.rows), N) * N) return;
   auto& batch = static_cast<RightBatch<Precision, N, Batch>*>(cast)[n / N * batches + first + k / Batch];
   batch.store(k % Batch, n % N, weights.load(n, k));
 }
 
 template <class Precision, int N, int Batch, class Instructions, int Slots, int Ahead>
-struct StreamedJob : WideTile<Precision, N, Batch, Instructions> {
+struct StreamedGemm : WideTile<Precision, N, Batch, Instructions> {
   using Right = RightBatch<Precision, N, Batch>;
 
-  __device__ StreamedJob(unsigned block, unsigned across, const void* cast, int batches)
-      : StreamedJob::WideTile(block, across),
+  __device__ StreamedGemm(unsigned block, unsigned across, const void* cast, int batches)
+      : StreamedGemm::WideTile(block, across),
         weights(static_cast<const Right*>(cast) + block % across * batches),
         batches(batches) {
     if (threadIdx.x == 0) {
       repeat<Slots>([&](int slot) {
         filled(slot).init(1);
-        emptied(slot).init(kJobWarps);
+        emptied(slot).init(kGemmWarps);
       });
       publish_to_products();
       repeat<Slots - kLag>([&](int batch) { fetch(batch); });
@@ -37,7 +37,7 @@ struct StreamedJob : WideTile<Precision, N, Batch, Instructions> {
   // Adds the next term, of which `a` is the left factor.
   template <class A>
   __device__ void multiply_add(const A& a) {
-    const int count = ceil_div(blocks_in(*a.columns), Batch);
+    const int count = ceil_div(fragments_in(*a.columns), Batch);
     auto pending = array<Ahead>([&](int i) { return this->request_left(a, i * Batch); });
 #pragma unroll 1
     for (int first = 0; first < count; first += Ahead) {

@@ -1,12 +1,12 @@
-// The kinds of job that the jobs kernel runs. Each is given the index of the thread block among its own.
+// The kinds of problem in a grouped GEMM. Each is given the index of the thread block among its own.
 #pragma once
 
 #include "common/noise.cuh"
-#include "linear/folded.cuh"
-#include "linear/row_norm.cuh"
-#include "linear/staging.cuh"
+#include "common/row_sum.cuh"
+#include "common/layer_norm.cuh"
+#include "gemm/staging.cuh"
 
-// Two weights as one, whose blocks of rows come from each in turn.
+// Two weights as one, whose fragments of rows come from each in turn.
 template <class Matrix>
 struct Alternating {
   Matrix even, odd;
@@ -23,27 +23,27 @@ __device__ Alternating<Matrix> alternating(const Matrix& even, const Matrix& odd
   return {even, odd};
 }
 
-// One block of a `RowNorm` of matrices in global memory. The warp reads the whole rows.
+// One fragment of a `RowNorm` of matrices in global memory. The warp reads the whole rows.
 template <int Width, class... Matrices>
-__device__ Block<float> normed_block(float eps, int m, int n, const Matrices&... matrices) {
+__device__ Fragment<float> normed_fragment(float eps, int m, int n, const Matrices&... matrices) {
   const auto same = [](auto x) { return x; };
-  const auto blocks = [m](const auto& matrix) { return [&matrix, m](int, int j) { return matrix.load(m, j); }; };
-  return row_norm<Width, 1, blocks_in(Width)>(same, same)(eps, blocks(matrices)...)(0, n);
+  const auto fragments = [m](const auto& matrix) { return [&matrix, m](int, int j) { return matrix.load(m, j); }; };
+  return row_norm<Width, 1, fragments_in(Width)>(same, same)(eps, fragments(matrices)...)(0, n);
 }
 
-// A product of any size, cut into a tile for each thread block. Its warps form a grid with M x N blocks each, and
-// those that the grid leaves over split the sum's terms. `Batch` blocks of terms are in flight at a time.
+// A product of any size, cut into a tile for each thread block. Its warps form a grid with M x N fragments each, and
+// those that the grid leaves over split the sum's terms. `Batch` fragments of terms are in flight at a time.
 //
 // If the grid takes all warps, the factors pass through shared memory. Otherwise each warp reads its own.
 template <class Precision, int M, int N, int WarpRows, int WarpColumns, int Batch>
-struct ProductJob {
-  static constexpr int kGrid = WarpRows * WarpColumns, kShares = kJobWarps / kGrid;
+struct Gemm {
+  static constexpr int kGrid = WarpRows * WarpColumns, kShares = kGemmWarps / kGrid;
 
   int first_row, first_column, split, splits, buffer = 0;
   Tile<float, M, N> sums = {};
 
   // The result is `across` tiles wide. Thread blocks split the terms too, `splits` ways.
-  __device__ ProductJob(unsigned block, unsigned across, unsigned splits)
+  __device__ Gemm(unsigned block, unsigned across, unsigned splits)
       : first_row(block / splits / across * WarpRows * M + row_in_tile()),
         first_column(block / splits % across * WarpColumns * N + column_in_tile()),
         split(block % splits),
@@ -52,11 +52,11 @@ struct ProductJob {
   // Adds a b^T.
   template <class A, class B>
   __device__ void multiply_add(const A& a, const B& b) {
-    const int depth = (*a.columns + kBlock - 1) / kBlock;
+    const int depth = (*a.columns + kFragment - 1) / kFragment;
     if constexpr (kShares == 1) {
       multiply_staged(a, b, depth);
     } else {
-      const int first = split * kShares + job_warp() / kGrid, stride = kShares * splits;
+      const int first = split * kShares + gemm_warp() / kGrid, stride = kShares * splits;
       const auto factors = [&](int round) {
         const int k = first + round * stride;
         return request_factors<M, N>([&](int m) { return a.request(first_row + m, k); },
@@ -67,8 +67,8 @@ struct ProductJob {
     }
   }
 
-  // Calls epilogue(m, n, blocks) for each block of the thread block's sum. With an `Alternating` factor, `Weights` is 2
-  // and `blocks` has that block of either product.
+  // Calls epilogue(m, n, fragments) for each fragment of the thread block's sum. With an `Alternating` factor,
+  // `Weights` is 2 and `fragments` has that fragment of either product.
   template <int Weights = 1, class F>
   __device__ void finish(F epilogue) const {
     static_assert(N % Weights == 0);
@@ -80,26 +80,26 @@ struct ProductJob {
       });
     } else {
       const Shared<float, 0, M * N> shares;
-      repeat<M, N>([&](int m, int n) { shares.store(job_warp(), m * N + n, sums.at[m][n]); });
+      repeat<M, N>([&](int m, int n) { shares.store(gemm_warp(), m * N + n, sums.at[m][n]); });
       __syncthreads();
-      for (int i = job_warp() / kGrid; i < M * kAcross; i += kShares) {
-        const auto blocks = array<Weights>([&](int w) {
-          Block<float> sum = {};
-          repeat<kShares>([&](int share) { sum += shares.load(share * kGrid + job_warp() % kGrid, i * Weights + w); });
+      for (int i = gemm_warp() / kGrid; i < M * kAcross; i += kShares) {
+        const auto fragments = array<Weights>([&](int w) {
+          Fragment<float> sum = {};
+          repeat<kShares>([&](int share) { sum += shares.load(share * kGrid + gemm_warp() % kGrid, i * Weights + w); });
           return sum;
         });
-        epilogue(first_row + i / kAcross, first + i % kAcross, blocks);
+        epilogue(first_row + i / kAcross, first + i % kAcross, fragments);
       }
     }
   }
 
  private:
-  __device__ static int row_in_tile() { return job_warp() % kGrid / WarpColumns * M; }
-  __device__ static int column_in_tile() { return job_warp() % WarpColumns * N; }
+  __device__ static int row_in_tile() { return gemm_warp() % kGrid / WarpColumns * M; }
+  __device__ static int column_in_tile() { return gemm_warp() % WarpColumns * N; }
 
   template <class A, class B>
   __device__ void multiply_staged(const A& a, const B& b, int depth) {
-    constexpr int kLeftBytes = 2 * M * WarpRows * Batch * kBlock * kBlock * sizeof(Precision);
+    constexpr int kLeftBytes = 2 * M * WarpRows * Batch * kFragment * kFragment * sizeof(Precision);
     using Left = Staging<A, Precision, M * WarpRows, Batch, 0, Side::kLeft>;
     using Right = Staging<B, Precision, N * WarpColumns, Batch, kLeftBytes, Side::kRight>;
     const int top = first_row - row_in_tile(), start = first_column - column_in_tile();
@@ -124,8 +124,8 @@ struct ProductJob {
 // Sums the rows of `matrix`, in `splits` parts that go to the rows of `sums`. A thread reads its `Pack` columns
 // at once. `Lanes` threads lie along a row, and the others split the rows.
 template <class T, int Pack, int Lanes, int Ahead, class Matrix, class Sums>
-__device__ void sum_rows_job(unsigned block, unsigned splits, const Matrix& matrix, const Sums& sums) {
-  constexpr int kRows = kJobThreads / Lanes, kWidth = Lanes * Pack;
+__device__ void sum_rows(unsigned block, unsigned splits, const Matrix& matrix, const Sums& sums) {
+  constexpr int kRows = kGemmThreads / Lanes, kWidth = Lanes * Pack;
   const unsigned split = block % splits, slot = threadIdx.x % Lanes * Pack;
   const i64 first_column = i64(block / splits) * kWidth, stride = i64(splits) * kRows;
   const i64 rows = first_column + slot < *matrix.columns ? *matrix.rows : 0;
@@ -149,9 +149,9 @@ __device__ void sum_rows_job(unsigned block, unsigned splits, const Matrix& matr
     if (threadIdx.x % kTogether < Lanes) shares[threadIdx.x / kTogether][slot + j] = share;
   });
   __syncthreads();
-  for (int i = threadIdx.x; i < kWidth && first_column + i < *sums.columns; i += kJobThreads) {
+  for (int i = threadIdx.x; i < kWidth && first_column + i < *sums.columns; i += kGemmThreads) {
     float sum = 0.0f;
-    repeat<kJobThreads / kTogether>([&](int k) { sum += shares[k][i]; });
+    repeat<kGemmThreads / kTogether>([&](int k) { sum += shares[k][i]; });
     sums.data[split * i64(*sums.columns) + first_column + i] = sum;
   }
 }

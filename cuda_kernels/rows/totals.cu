@@ -3,7 +3,7 @@
 // A team of kTeam threads has one i: a thread, a warp or the whole block. It adds in double, and in a fixed order.
 //
 // config.h has kThreads, kTeam, kAhead and `expression`, and lists the types of the INPUTS and of the OUTPUTS.
-#include "common/block.cuh"
+#include "common/fragment.cuh"
 
 #include "config.h"
 

@@ -1,11 +1,11 @@
 // Hopper's products by four warps at once, and its bulk copies. Both run while the warps go on. They need sm_90a.
 //
-// The left factor is in registers, a block for each warp. The right one is a row of blocks in shared memory.
+// The left factor is in registers, a fragment for each warp. The right one is a row of fragments in shared memory.
 #pragma once
 
-#include "common/block.cuh"
+#include "common/fragment.cuh"
 
-// What one instruction multiplies of a block: all of it in 16 bits, or half of its columns in TF32.
+// What one instruction multiplies of a fragment: all of it in 16 bits, or half of its columns in TF32.
 // Word (h, j) of all lanes is one of the 8 x 16-byte matrices that the instruction reads from shared memory.
 struct Plane {
   unsigned words[2][2];
@@ -13,7 +13,7 @@ struct Plane {
 
 constexpr int kPlaneBytes = sizeof(Plane) * kWarpSize;
 
-// Describes the planes of a row of blocks, which follow one another in shared memory.
+// Describes the planes of a row of fragments, which follow one another in shared memory.
 __device__ __forceinline__ unsigned long long describe_planes(const void* first) {
   constexpr unsigned long long kAlongSum = kPlaneBytes / 4, kAlongRow = kPlaneBytes / 2;
   return (__cvta_generic_to_shared(first) & 0x3ffff) / 16 | kAlongSum / 16 << 16 | kAlongRow / 16 << 32;
@@ -24,7 +24,7 @@ __device__ __forceinline__ void pin(Plane& x) {
   repeat<2, 2>([&](int h, int j) { asm volatile("" : "+r"(x.words[h][j])::"memory"); });
 }
 
-__device__ __forceinline__ void pin(Block<float>& x) {
+__device__ __forceinline__ void pin(Fragment<float>& x) {
   repeat<2, 4>([&](int h, int i) { asm volatile("" : "+f"(x.at[h][i])::"memory"); });
 }
 

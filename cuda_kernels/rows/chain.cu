@@ -1,7 +1,7 @@
 // Takes tiles of rows through the layers of a narrow network, forward or backward. Activations stay on the chip.
 //
 // config.h has the `Layout`, which is a Chain; the `Tensors` that the kernel is given; and the `Program`.
-#include "linear/chain.cuh"
+#include "rows/chain.cuh"
 
 #include "config.h"
 
@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(Layout::kWarps* kWarpSize, kBlocksP
     each_tile([&](Layout tile) { program.run(tensors, tile); });
     if (Layout::kWarps > Layout::kGridWarps) return;
   } else {
-    each_tile([&](Layout) { program.run_summing_warp(); });
+    each_tile([&](Layout) { program.run_consumer_warp(); });
   }
-  program.store_totals(tensors);
+  program.store_weight_grads(tensors);
 }

@@ -1,0 +1,42 @@
+// Stands in for a matrix in global memory of which only sums are wanted. It keeps each fragment's part of them.
+#pragma once
+
+#include "common/fragment.cuh"
+
+enum class Kept { kNothing, kRows, kColumns };
+
+// `parts` has a row for each sum, `stride` apart, and a place in that row for each fragment that adds to the sum.
+template <Kept kept, int Columns>
+struct RowSum {
+  float* parts;
+  i64 stride, rows;
+
+  // All lanes must call this together.
+  template <class From>
+  __device__ void store(int m, int n, const Fragment<From>& fragment) const {
+    const i64 top = i64(m) * kFragment;
+    if (top >= rows || n >= fragments_in(Columns)) return;
+    const int height = rows - top < kFragment ? rows - top : kFragment;
+    const int width = Columns % kFragment ? Columns - n * kFragment : kFragment;
+    const auto x = crop(convert<float>(fragment), height, width);
+
+    if constexpr (kept == Kept::kColumns) {
+      const auto sums = column_sums(x);
+      repeat<4>([&](int i) {
+        const int column = lane_column() + i;
+        if (lane_row() == 0 && column < width) parts[(n * kFragment + column) * stride + m] = sums(0, i);
+      });
+    } else if constexpr (kept == Kept::kRows) {
+      const auto sums = row_sums(x);
+      repeat<2>([&](int h) {
+        const int row = lane_row() + h;
+        if (lane_column() == 0 && row < height) parts[(top + row) * stride + n] = sums(h, 0);
+      });
+    } else {
+      const auto pairs = array<4>([&](int i) { return x(0, i) + x(1, i); });
+      const float sum = group_sum<kWarpSize>((pairs[0] + pairs[1]) + (pairs[2] + pairs[3]));
+      constexpr int kPlaces = Columns > kFragment ? 1 : 2;  // `Fold.shape` in patterns/linear/program.py says why
+      if (lane() < kPlaces) parts[(i64(m) * fragments_in(Columns) + n) * kPlaces + lane()] = lane() ? 0.0f : sum;
+    }
+  }
+};
