@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/memory.cuh"
+#include "common/strided.cuh"
 
 template <int Dims>
 using Place = Array<unsigned, Dims>;
@@ -25,18 +26,17 @@ struct Batch {
 
 // A matrix at each place. `Pack` neighbours in a row can move together, and then the column stride is 1.
 template <class T, int Dims, int Pack = 1>
-struct Batched {
-  T* data;
-  i64 strides[Dims], row_stride, column_stride;
+struct Batched : Strided<T, Dims + 2> {
+  __device__ i64 column_stride() const { return this->strides[Dims + 1]; }
 
   __device__ i64 offset(const Place<Dims>& place, int row, int column = 0) const {
-    i64 sum = row * row_stride + column * column_stride;
-    repeat<Dims>([&](int i) { sum += place[i] * strides[i]; });
+    i64 sum = row * this->strides[Dims] + column * column_stride();
+    repeat<Dims>([&](int i) { sum += place[i] * this->strides[i]; });
     return sum;
   }
 
-  __device__ T& operator()(const Place<Dims>& place, int row, int column = 0) const {
-    return data[offset(place, row, column)];
+  __device__ T& at(const Place<Dims>& place, int row, int column = 0) const {
+    return this->data[offset(place, row, column)];
   }
 };
 

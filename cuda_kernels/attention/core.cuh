@@ -46,7 +46,7 @@ struct Tokens {
   __device__ auto of(const Batched<T, kDims, Pack>& x) const {
     return array<Fragments>([&](int m) {
       const i64 first = x.offset(places[m][0], tokens[m][0]), step = x.offset(places[m][1], tokens[m][1]) - first;
-      return lane_rows<Columns, Pack>(x.data + first, step, rows - m * kFragment, x.column_stride);
+      return lane_rows<Columns, Pack>(x.data + first, step, rows - m * kFragment, x.column_stride());
     });
   }
 

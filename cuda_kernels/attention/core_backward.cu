@@ -2,7 +2,7 @@
 #include "attention/core.cuh"
 
 struct OperandGrads {
-  Batched<float, kDims> at[ScoreOperands::kCount + !ScoreOperands::kCount];
+  Batched<float, kDims> of[ScoreOperands::kCount + !ScoreOperands::kCount];
 };
 
 // `grad_weights` is read only with `kWeights`. The bits of `kOperandGrads` say which operands get a gradient, one for
@@ -19,13 +19,13 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
   Core::Square from_weights = {};
   if constexpr (kWeights) {
     core.each_pair([&](int m, int n, int h, int i, int query, int key, bool) {
-      from_weights.at[m][n].at[h][i] = float(grad_weights(queries.places[m][h], query, key));
+      from_weights.at[m][n].at[h][i] = float(grad_weights.at(queries.places[m][h], query, key));
     });
   }
   const auto to_operands = [&](int m, int h, int query, int key, const auto& results) {
     repeat<ScoreOperands::kCount>([&](int i) {
       if (kOperandGrads >> i & 1) {
-        operand_grads.at[i](queries.places[m][h], query, key) = results[ScoreOperands::kFirst + i];
+        operand_grads.of[i].at(queries.places[m][h], query, key) = results[ScoreOperands::kFirst + i];
       }
     });
   };

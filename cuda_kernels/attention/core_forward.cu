@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
                               queries.sink<kValueSize>(output));
   if constexpr (kWeights) {
     core.each_pair([&](int m, int n, int h, int i, int query, int key, bool paired) {
-      if (paired) weights(queries.places[m][h], query, key) = p.at[m][n](h, i);
+      if (paired) weights.at(queries.places[m][h], query, key) = p.at[m][n](h, i);
     });
   }
 }

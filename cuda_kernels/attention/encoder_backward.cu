@@ -15,7 +15,7 @@ struct Norm {
   __device__ Rows::Parts operator()(const Rows& rows, const S& layer, const Rows::Parts& grad) const {
     Rows::Parts terms, result;
     Rows::each([&](int i) {
-      const Row::Standardised norm(x[i], S::kEps);
+      const auto norm = layer_norm(Row(), S::kEps, x[i]);
       terms[i] = norm.grad_weight(grad[i]);
       result[i] = norm.grad_input(grad[i], weight);
     });

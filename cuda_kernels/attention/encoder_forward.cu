@@ -11,7 +11,7 @@ struct Norm {
   __device__ Rows::Parts operator()(const Rows& rows, const S& layer, const Rows::Parts& x) const {
     if constexpr (kSaves) rows.store(layer.norm_input, x);
     Rows::Parts y;
-    Rows::each([&](int i) { y[i] = Row::Standardised(x[i], S::kEps).output(weight, bias); });
+    Rows::each([&](int i) { y[i] = layer_norm(Row(), S::kEps, x[i]).affine(weight, bias); });
     return y;
   }
 };

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "attention/batched.cuh"
-#include "attention/layer_norm.cuh"
+#include "common/layer_norm.cuh"
 
 #include "config.h"
 
-using Row = NormRow<kWidth, kLanes, kPack, kAllPack>;
+using Row = LaneRow<kWidth, kLanes, kPack, kAllPack>;
 
 constexpr int kRowsPerBlock = kThreads / kLanes;
 
@@ -21,5 +21,5 @@ __device__ __forceinline__ void each_row(const Batch<kDims>& batch, F f) {
 
 template <class T, int Pack>
 __device__ __forceinline__ Row::Part load(const Batched<T, kDims, Pack>& x, const Place<kDims>& place) {
-  return Row::load(Matrix<T>{&x(place, 0), 0, x.column_stride}, 0);
+  return Row::load(Matrix<T>{&x.at(place, 0), 0, x.column_stride()}, 0);
 }

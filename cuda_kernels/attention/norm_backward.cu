@@ -1,5 +1,6 @@
 // The gradient of a + b in layer_norm(a + b), and each thread block's share of those of the weight and the bias.
 #include "attention/norm.cuh"
+#include "common/reduce.cuh"
 
 // `grad_sum` is read only with `kSum`. With `kBoth`, the gradient is written again in a second type.
 // The shares are [thread blocks, kWidth].
@@ -11,11 +12,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   Row::Part grad_weight = {}, grad_bias = {};
   each_row(batch, [&](const Place<kDims>& place, bool present) {
     const Row::Part x = load(sum, place), g = load(grad, place), other = kSum ? load(grad_sum, place) : Row::Part{};
-    const Row::Standardised norm(x, eps);
+    const auto norm = layer_norm(Row(), eps, x);
     const Row::Part result = Row::add(norm.grad_input(g, weights), other);
     if (!present) return;
-    Row::store(&grad_a(place, 0), result);
-    if constexpr (kBoth) Row::store(&grad_b(place, 0), result);
+    Row::store(&grad_a.at(place, 0), result);
+    if constexpr (kBoth) Row::store(&grad_b.at(place, 0), result);
     grad_weight = Row::add(grad_weight, norm.grad_weight(g));
     grad_bias = Row::add(grad_bias, g);
   });
@@ -25,8 +26,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     Row::store(rows[threadIdx.x / kLanes], part);
     __syncthreads();
     for (int column = threadIdx.x; column < kWidth; column += kThreads) {
-      float total = 0.0f;
-      repeat<kRowsPerBlock>([&](int row) { total += rows[row][column]; });
+      const float total = ordered_sum<kRowsPerBlock>(0.0f, [&](int row) { return rows[row][column]; });
       shares[i64(blockIdx.x) * kWidth + column] = total;
     }
   };

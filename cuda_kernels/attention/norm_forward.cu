@@ -7,8 +7,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const Row::Part weights = Row::parameter(weight, 1.0f), biases = Row::parameter(bias, 0.0f);
   each_row(batch, [&](const Place<kDims>& place, bool present) {
     const Row::Part x = Row::add(load(a, place), load(b, place));
-    const Row::Part y = Row::Standardised(x, eps).output(weights, biases);
-    if (present) Row::store(&output(place, 0), y);
-    if (kSum && present) Row::store(&sum(place, 0), x);
+    const Row::Part y = layer_norm(Row(), eps, x).affine(weights, biases);
+    if (present) Row::store(&output.at(place, 0), y);
+    if (kSum && present) Row::store(&sum.at(place, 0), x);
   });
 }

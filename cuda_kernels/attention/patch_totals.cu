@@ -4,13 +4,14 @@
 // The warps split the images, and so does the grid's third axis, along which each leaves a share of the sum.
 #include "attention/patches.cuh"
 #include "common/memory.cuh"
+#include "common/reduce.cuh"
 
 #include "config.h"
 
 constexpr int kWarps = 16;
 
 extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
-    attention_patch_totals(const i64 images, const A a, const B b, const C c, const Optional<Scale> scale,
+    attention_patch_totals(const i64 images, const A a, const B b, const C c, const Vector<Scale> scale,
                            float* grad_bias) {
   constexpr int kDepth = fragments_in(A::kColumns);
   const int m = blockIdx.x, n = blockIdx.y, warp = threadIdx.x / kWarpSize;
@@ -22,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
 #pragma unroll 4
     for (i64 i = first; i < images * kDepth; i += step) {
       const Fragment<float> x = a.load(i / kDepth, m, i % kDepth);
-      const float factor = scale.get(i / kDepth, 1.0f);
+      const float factor = element_or(scale, i / kDepth, 1.0f);
       sum.at[0][0] += Fragment<float>::from([&](int h, int j) { return factor * x(h, j); });
     }
   } else {
@@ -38,8 +39,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
   shares.store(warp, 0, sum.at[0][0]);
   __syncthreads();
   if (warp > 0) return;
-  Fragment<float> total = {};
-  repeat<kWarps>([&](int share) { total += shares.load(share, 0); });
+  auto total = ordered_sum<kWarps>(Fragment<float>{}, [&](int share) { return shares.load(share, 0); });
   if (!of_bias) return c.store(blockIdx.z, m, n, total);
   total = row_sums(total);
   repeat<2>([&](int h) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/mma.cuh"
+#include "common/strided.cuh"
 
 // An index made of several dims, given as a size and a stride for each, the outermost first.
 template <i64... None>
@@ -22,11 +23,10 @@ template <class T, class Rows, class Columns>
 struct Matrices {
   static constexpr int kRows = Rows::kSize, kColumns = Columns::kSize;
 
-  T* data;
-  i64 stride;
+  Strided<T, 1> images;
 
   __device__ T& operator()(i64 image, int row, int column) const {
-    return data[image * stride + Rows::offset(row) + Columns::offset(column)];
+    return images.data[image * images.strides[0] + Rows::offset(row) + Columns::offset(column)];
   }
 
   __device__ Fragment<float> load(i64 image, int m, int n) const {
@@ -50,8 +50,8 @@ struct Matrices {
   }
 };
 
-// A vector that may be absent.
+// For a vector whose address may be null, so that one kernel serves with and without it.
 template <class T>
-struct Optional : Vector<T> {
-  __device__ float get(i64 i, float absent) const { return this->data ? (*this)[i] : absent; }
-};
+__device__ __forceinline__ float element_or(const Vector<T>& vector, i64 i, float absent) {
+  return vector.data ? vector[i] : absent;
+}

@@ -4,8 +4,8 @@
 // the row to all thread blocks for the inner layer, and adds up their partial results of the outer layer.
 #pragma once
 
-#include "attention/layer_norm.cuh"
 #include "attention/sublayer.cuh"
+#include "common/layer_norm.cuh"
 
 #include "config.h"
 
@@ -16,7 +16,7 @@ constexpr int kGroupFragments = fragments_in(kTokens), kGroups = kRowFragments /
 constexpr int kPerGroup = kGroupFragments * kFragment / kTokens;
 
 using Team = Cluster<kCluster>;
-using Row = NormRow<kWidth, kWarpSize, kPack, kAllPack>;
+using Row = LaneRow<kWidth, kWarpSize, kPack, kAllPack>;
 
 // Shared memory starts with the published rows. A lone thread block writes its partial results over them.
 constexpr int kPitch = kWidthFragments * kFragment + 8;  // which spreads a fragment's rows over the banks

@@ -44,14 +44,14 @@ struct Weight {
 // Some of the tokens, as [sequence, token, width].
 template <class T>
 struct Piece {
-  T* data;
-  i64 sequence_stride, token_stride, column_stride, start, length;
+  Strided<T, 3> tokens;
+  i64 start, length;
 
   // Calls f(row, its column stride) if the piece has this token.
   template <class F>
   __device__ void with_row(unsigned sequence, int token, F f) const {
     const unsigned index = token - start;
-    if (index < length) f(data + sequence * sequence_stride + index * token_stride, column_stride);
+    if (index < length) f(tokens.address(sequence, index), tokens.strides[2]);
   }
 };
 

@@ -5,24 +5,13 @@
 // next product's factor with no shuffle, and a lane's part of a row is one access to memory.
 #pragma once
 
+#include "common/array.cuh"
 #include "common/ptx.cuh"
 #include "common/warp.cuh"
 
 constexpr int kFragment = 16;
 
 constexpr int fragments_in(int size) { return ceil_div(size, kFragment); }
-
-// Calls f(0), f(1), ... f(N - 1), unrolled, so that f can index registers.
-template <int N, class F>
-__device__ __forceinline__ void repeat(F f) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) f(i);
-}
-
-template <int M, int N, class F>
-__device__ __forceinline__ void repeat(F f) {
-  repeat<M>([&](int m) { repeat<N>([&](int n) { f(m, n); }); });
-}
 
 __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ int lane_row() { return lane() / 4 * 2; }
@@ -78,21 +67,6 @@ __device__ __forceinline__ Fragment<To> convert(const Fragment<From>& fragment) 
   } else {
     return Fragment<To>::from(fragment);
   }
-}
-
-template <class T, int N>
-struct Array {
-  T at[N];
-  __device__ T& operator[](int i) { return at[i]; }
-  __device__ const T& operator[](int i) const { return at[i]; }
-};
-
-// f(0), f(1), ... f(N - 1).
-template <int N, class F>
-__device__ __forceinline__ auto array(F f) {
-  Array<decltype(f(0)), N> items;
-  repeat<N>([&](int i) { items[i] = f(i); });
-  return items;
 }
 
 // M x N fragments.

@@ -6,6 +6,7 @@
 // `AllPack` promises that every matrix can be read in packets, which spares the test and the slow path.
 #pragma once
 
+#include "common/strided.cuh"
 #include "common/warp.cuh"
 
 template <int Width, int Lanes, int Pack, bool AllPack = false>
@@ -40,7 +41,7 @@ struct RowLayout {
 #pragma unroll
       for (int r = 0; r < N; ++r) {
         const i64 row = first + r * step;
-        parts[r] = load(matrix.data + row * matrix.row_stride, row < end);
+        parts[r] = load(matrix.address(row), row < end);
       }
       return;
     }

@@ -10,6 +10,11 @@ constexpr int kWarpSize = 32;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
 // Values in registers. Index them with constants only, or they move to local memory.
 template <int N>
 struct Floats {
@@ -22,30 +27,6 @@ struct Floats {
 template <class T, int N>
 struct alignas(sizeof(T) * N) Packet {
   T at[N];
-};
-
-// Tensors as kernel arguments. Strides count elements, and are zero along a broadcast axis.
-template <class T>
-struct Vector {
-  const T* data;
-  i64 stride;
-  __device__ float operator[](i64 i) const { return float(__ldg(data + i * stride)); }
-};
-
-template <class T>
-struct Matrix {
-  const T* data;
-  i64 row_stride, column_stride;
-
-  __device__ float operator()(i64 row, i64 column) const {
-    return float(__ldg(data + row * row_stride + column * column_stride));
-  }
-
-  // Whether every row can be read as packets of N.
-  template <int N>
-  __device__ bool packs() const {
-    return column_stride == 1 && row_stride % N == 0 && reinterpret_cast<size_t>(data) % sizeof(Packet<T, N>) == 0;
-  }
 };
 
 // 1 / x by a Newton step. A division takes the same step behind a branch, which keeps elements from interleaving.

@@ -12,7 +12,7 @@
 
 // For each cell, the gradient of its pooled pixel, or those of the frames that reach it.
 __device__ __forceinline__ auto load_grads(const Worker& worker, Span tile, const Array<Cell, kAhead>& cells,
-                                           const Strided<Output>& grad, const Choice* choices) {
+                                           const ImageTensor<Output>& grad, const Choice* choices) {
   if constexpr (kSlides) {
     return array<kAhead>([&](int i) { return Reaching<Output>::load(worker, cells[i], grad.data, choices); });
   } else if constexpr (kTurns) {
@@ -33,9 +33,9 @@ __device__ __forceinline__ Gradients pull_back(const Channel& channel, const Gra
 
 // `totals` has the two sums for each group, and `per_element` is the reciprocal of its number of elements.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    conv_norm_backward(const Grid grid, const Strided<Input> x, const StageNorm norm, const OperandTensors operands,
-                       const Strided<Output> grad, const Pitched<Skip> grad_skip, const Choice* choices,
-                       const float2* totals, const double per_element, const Strided<Input> grad_x,
+    conv_norm_backward(const Grid grid, const ImageTensor<Input> x, const StageNorm norm, const OperandTensors operands,
+                       const ImageTensor<Output> grad, const Pitched<Skip> grad_skip, const Choice* choices,
+                       const float2* totals, const double per_element, const ImageTensor<Input> grad_x,
                        Residual* grad_residual, const Partials<kCount> partials) {
   const Worker worker(grid, kWrites ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
   const auto own_totals = array<kPack>([&](int j) {

@@ -83,12 +83,9 @@ struct Pixel {
   __device__ float operator[](int j) const { return float(packet.at[j]); }
 };
 
-// Channels-last images whose pixels are `pitch` elements apart, as in a slice of the channels.
+// Channels-last images whose pixels lie one stride apart, as in a slice of the channels.
 template <class T>
-struct Pitched {
-  const T* data;
-  i64 pitch;
-};
+using Pitched = Vector<T>;
 
 struct Grid {
   Images images;
@@ -144,7 +141,8 @@ struct Worker {
   template <class T>
   __device__ Pixel<T> load(Pitched<T> from, unsigned pixel, bool wanted) const {
     using Bits = typename Word<sizeof(Pixel<T>)>::Type;
-    const Bits* const address = reinterpret_cast<const Bits*>(from.data + (wanted ? offset(pixel, from.pitch) : 0));
+    const Bits* const address =
+        reinterpret_cast<const Bits*>(from.data + (wanted ? offset(pixel, from.strides[0]) : 0));
     // With `kStreams`, the L2 cache drops what is read before what is written, which the next kernel wants.
     const Bits word = kStreams ? __ldcs(address) : __ldg(address);
     Pixel<T> x;

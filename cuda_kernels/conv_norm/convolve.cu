@@ -24,25 +24,25 @@ __device__ __forceinline__ Cell own_cell(const Images& images, Corner corner, in
   return images.locate((corner.sample * down + row) * across + column, row < down && column < across);
 }
 
-__device__ __forceinline__ void store(const Worker& worker, const Strided<Output>& output, const Cell& cell, int slot,
-                                      const Floats<kPack>& values) {
-  Output* const first = output.data + cell.sample * output.sample_stride + cell.row * output.row_stride +
-                        cell.column * output.column_stride + (worker.first_channel + slot) * output.channel_stride;
+__device__ __forceinline__ void store(const Worker& worker, const ImageTensor<Output>& output, const Cell& cell,
+                                      int slot, const Floats<kPack>& values) {
+  Output* const first =
+      output.pixel(cell.sample, 0, cell.row, cell.column) + (worker.first_channel + slot) * output.channel_stride();
   if constexpr (kPacksOutput) {
     Packet<Output, kPack> packet;
     repeat<kPack>([&](int j) { packet.at[j] = Output(values[j]); });
     if (slot < worker.channels) *reinterpret_cast<Packet<Output, kPack>*>(first) = packet;
   } else {
     repeat<kPack>([&](int j) {
-      if (slot + j < worker.channels) first[j * output.channel_stride] = Output(values[j]);
+      if (slot + j < worker.channels) first[j * output.channel_stride()] = Output(values[j]);
     });
   }
 }
 
 // The grid describes the convolution's result, and `height` and `width` x. Each row of warps is a part of `partials`.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    conv_norm_convolve(const Grid grid, const Strided<Input> x, const StageNorm norm, const i64 height, const i64 width,
-                       const Filters filters, const Tiles tiles, const Strided<Output> output,
+    conv_norm_convolve(const Grid grid, const ImageTensor<Input> x, const StageNorm norm, const i64 height,
+                       const i64 width, const Filters filters, const Tiles tiles, const ImageTensor<Output> output,
                        const Partials<2> partials) {
   const Worker worker(grid);
   Patch patch;

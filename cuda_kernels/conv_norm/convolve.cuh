@@ -7,7 +7,7 @@
 
 #include "conv_norm/taps.cuh"
 
-#include "conv_norm/strided.cuh"
+#include "conv_norm/image_tensor.cuh"
 
 constexpr int kWarpsDown = kThreads / kWarpSize / kWarpsAcross, kTileRows = kWarpsDown * kDown;
 constexpr int kChunkFragments = kWarpsAcross * kAcross, kTaps = Down::kTaps * Across::kTaps;
@@ -71,8 +71,7 @@ __device__ __forceinline__ void multiply_add(Fragment<float>& c, const MmaFactor
 }
 
 struct Filters {
-  const Filter* data;
-  i64 output_stride, input_stride, row_stride, column_stride;
+  Strided<const Filter, 4> weight;  // [output, input, row, column]
 
   // In shared memory they are [tap][step][fragment][lane], in quads. The padding spreads the taps over the banks.
   static constexpr int kTapQuads = kSlices * kSliceSteps * kChunkFragments * kWarpSize, kPitch = kTapQuads + 1;
@@ -104,9 +103,10 @@ struct Filters {
     const int tap = index % kTaps, row = index / kTaps % kWarpSize, factor = index / kTaps / kWarpSize;
     const int output = factor % kChunkFragments * kFragment + row % 8 / 2 * 4 + row / 16 * 2 + row % 2;
     const int input = factor / kChunkFragments * kDepth + row / 8 % 2 * kQuad;
-    const Filter* const first = data + (worker.first_channel + output) * output_stride + input * input_stride +
-                                tap / Across::kTaps * row_stride + tap % Across::kTaps * column_stride;
-    return gather<kQuad>(first, input_stride, [&](int k) { return output < worker.channels && input + k < kInputs; });
+    const Filter* const first =
+        weight.address(worker.first_channel + output, input, tap / Across::kTaps, tap % Across::kTaps);
+    const auto wanted = [&](int k) { return output < worker.channels && input + k < kInputs; };
+    return gather<kQuad>(first, weight.strides[1], wanted);
   }
 };
 
@@ -129,15 +129,14 @@ struct Patch {
   Array<Bits, kSlice / kInputPack> words[kOwn];
 
   // Outside the images it is zero.
-  __device__ void request(const Strided<Input>& x, int height, int width, Corner corner, int slice, bool wanted) {
+  __device__ void request(const ImageTensor<Input>& x, int height, int width, Corner corner, int slice, bool wanted) {
     repeat<kOwn>([&](int i) {
       const int row = corner.row * Down::kStep + Down::kFirst + pixel(i) / kWidth;
       const int column = corner.column * Across::kStep + Across::kFirst + pixel(i) % kWidth;
       const bool inside = wanted && pixel(i) < kHeight * kWidth && unsigned(row) < height && unsigned(column) < width;
       const int first = kSlices == 1 ? 0 : slice * kSlice;
-      const i64 stride = kInputPack == 1 ? x.channel_stride : 1;
-      const Input* const start =
-          x.data + corner.sample * x.sample_stride + row * x.row_stride + column * x.column_stride + first * stride;
+      const i64 stride = kInputPack == 1 ? x.channel_stride() : 1;
+      const Input* const start = x.pixel(corner.sample, 0, row, column) + first * stride;
       words[i] = gather<kSlice / kInputPack>(reinterpret_cast<const Bits*>(start), stride, [&](int k) {
         return inside && (kInputs % kSlice == 0 || first + k * kInputPack < kInputs);
       });

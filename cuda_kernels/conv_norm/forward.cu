@@ -2,8 +2,8 @@
 #include "conv_norm/operands.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    conv_norm_forward(const Grid grid, const Strided<Input> x, const StageNorm norm, const OperandTensors operands,
-                      const Strided<Output> output, Skip* skip) {
+    conv_norm_forward(const Grid grid, const ImageTensor<Input> x, const StageNorm norm, const OperandTensors operands,
+                      const ImageTensor<Output> output, Skip* skip) {
   const Worker worker(grid);
   const auto slopes = operands.slopes(worker);
   const auto affines = load_affines(worker, norm);

@@ -4,13 +4,13 @@
 // `pitch` floats, until the group norm's statistics are known. With `kTurns` the output is contiguous, and so has
 // those rows too.
 #include "conv_norm/stage.cuh"
-#include "conv_norm/strided.cuh"
+#include "conv_norm/image_tensor.cuh"
 #include "conv_norm/sums.cuh"
 
 // Writes the statistics to `group_norm`, and the stage's results to `kept` unless that is null.
 // `per_element` is the reciprocal of a group's number of elements.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    conv_norm_group(const Grid grid, const Strided<Input> x, const StageNorm norm, const GroupNorm group_norm,
+    conv_norm_group(const Grid grid, const ImageTensor<Input> x, const StageNorm norm, const GroupNorm group_norm,
                     const i64 pitch, const double per_element, Middle* kept, Output* output) {
   __shared__ double sums[2][kChunk];
   __shared__ Affine chunk[kChunk];

@@ -2,11 +2,11 @@
 //
 // A monotone stage also leaves each window's extreme, so that the second pass has only those to read.
 #include "conv_norm/stage.cuh"
-#include "conv_norm/strided.cuh"
+#include "conv_norm/image_tensor.cuh"
 #include "conv_norm/sums.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    conv_norm_moments(const Grid grid, const Strided<Input> x, const StageNorm norm, Input* extremes,
+    conv_norm_moments(const Grid grid, const ImageTensor<Input> x, const StageNorm norm, Input* extremes,
                       const Partials<2> partials) {
   const Worker worker(grid, gridDim.x - 1 - blockIdx.x);
   Array<Affine, kPack> affines;

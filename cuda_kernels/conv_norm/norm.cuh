@@ -1,7 +1,7 @@
 // The parameters and statistics of a norm, as a kernel's arguments.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/strided.cuh"
 
 // A number that indices below 2^31 are divided by.
 struct Divisor {
@@ -11,22 +11,6 @@ struct Divisor {
   __device__ unsigned remainder(unsigned x) const { return x - quotient(x) * unsigned(value); }
 };
 
-// A value for each channel or group. With T as void, there is none.
-template <class T>
-struct Values {
-  T* data;
-  i64 stride;
-
-  __device__ float get(i64 i, float otherwise) const {
-    if constexpr (!kSame<T, void>) otherwise = float(data[i * stride]);
-    return otherwise;
-  }
-
-  __device__ void set(i64 i, float x) const {
-    if constexpr (!kSame<T, void>) data[i * stride] = T(x);
-  }
-};
-
 struct alignas(16) Affine {
   float mean, rstd, scale, shift;
 
@@ -34,14 +18,15 @@ struct alignas(16) Affine {
 };
 
 // (x + input_bias - mean) / sqrt(variance + eps) * weight + bias. A batch norm has a group for each channel.
+// A type of void leaves its term out.
 // With `BiasBySample` each segment is a sample, and has an input bias of its own.
 template <class InputBias, class Mean, class Variance, class Weight, class Bias, bool BiasBySample>
 struct Norm {
-  Values<InputBias> input_bias;
-  Values<Mean> mean;
-  Values<Variance> variance;
-  Values<Weight> weight;
-  Values<Bias> bias;
+  Strided<InputBias, 1> input_bias;
+  Strided<Mean, 1> mean;
+  Strided<Variance, 1> variance;
+  Strided<Weight, 1> weight;
+  Strided<Bias, 1> bias;
   Divisor group_size;
   i64 segment_groups;  // 0 if all segments have the same statistics
   double eps;
@@ -52,7 +37,7 @@ struct Norm {
   }
 
   __device__ float input_bias_of(i64 segment, i64 channel) const {
-    Values<InputBias> own = input_bias;
+    Strided<InputBias, 1> own = input_bias;
     if constexpr (BiasBySample) own.data += segment * sample_stride;
     return own.get(channel, 0.0f);
   }

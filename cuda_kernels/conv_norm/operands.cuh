@@ -2,11 +2,11 @@
 #pragma once
 
 #include "conv_norm/stage.cuh"
-#include "conv_norm/strided.cuh"
+#include "conv_norm/image_tensor.cuh"
 
 struct OperandTensors {
-  Strided<Residual> residual;
-  Values<Slope> slope;
+  ImageTensor<Residual> residual;
+  Strided<Slope, 1> slope;
 
   // Those of the thread's channels.
   __device__ Array<float, kPack> slopes(const Worker& worker) const {

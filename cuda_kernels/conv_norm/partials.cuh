@@ -1,7 +1,7 @@
 // The sums that thread blocks leave for a small kernel to finish.
 #pragma once
 
-#include "common/fragment.cuh"
+#include "common/reduce.cuh"
 
 constexpr int kFinishingWarps = 8;
 
@@ -18,13 +18,8 @@ struct Team {
   // Only the first member gets the result. A thread block may call it once.
   template <int N>
   __device__ Array<double, N> sum(const Array<double, N>& x) const {
-    __shared__ Array<double, N> of_warps[kFinishingWarps];
-    auto sums = array<N>([&](int k) { return group_sum<kWarpSize>(x[k]); });
-    if (size == kWarpSize) return sums;
-    if (lane() == 0) of_warps[threadIdx.x / kWarpSize] = sums;
-    __syncthreads();
-    if (member == 0) repeat<kFinishingWarps - 1, N>([&](int warp, int k) { sums[k] += of_warps[warp + 1][k]; });
-    return sums;
+    const auto sums = array<N>([&](int k) { return group_sum<kWarpSize>(x[k]); });
+    return size == kWarpSize ? sums : sum_over_warps<kFinishingWarps>(sums);
   }
 };
 
@@ -46,8 +41,7 @@ struct Partials {
 #pragma unroll 2
     for (unsigned n = team.member; n < count * unsigned(parts); n += team.size) {
       const unsigned i = n / unsigned(parts);
-      const auto terms = term(i, at(0, channel + i * stride, n - i * unsigned(parts)));
-      repeat<sizeof(sums) / sizeof(double)>([&](int k) { sums[k] += terms[k]; });
+      sums += term(i, at(0, channel + i * stride, n - i * unsigned(parts)));
     }
     return team.sum(sums);
   }

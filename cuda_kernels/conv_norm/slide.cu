@@ -6,8 +6,8 @@
 #include "conv_norm/sliding.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    conv_norm_slide(const Grid grid, const Strided<Input> x, const StageNorm norm, const OperandTensors operands,
-                    const Strided<Output> output, Choice* choices) {
+    conv_norm_slide(const Grid grid, const ImageTensor<Input> x, const StageNorm norm, const OperandTensors operands,
+                    const ImageTensor<Output> output, Choice* choices) {
   const Worker worker(grid);
   const auto slopes = operands.slopes(worker);
   const auto affines = load_affines(worker, norm);

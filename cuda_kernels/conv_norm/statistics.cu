@@ -7,7 +7,7 @@
 // `pixels` are those of one segment. The running statistics may be absent.
 extern "C" __global__ void __launch_bounds__(kFinishingWarps* kWarpSize)
     conv_norm_statistics(const Partials<2> partials, const StageNorm norm, const i64 long_sums, const i64 pixels,
-                         const Values<RunningMean> running_mean, const Values<RunningVariance> running_variance,
+                         const Strided<RunningMean, 1> running_mean, const Strided<RunningVariance, 1> running_variance,
                          const double momentum) {
   const Team team(blockIdx.x, long_sums);
   const i64 group = team.index, size = norm.group_size.value;

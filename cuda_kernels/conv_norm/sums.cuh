@@ -15,8 +15,7 @@ __device__ __forceinline__ void sum_over_rows(const Worker& worker, Value value,
   });
   __syncthreads();
   for (int i = threadIdx.x; i < Count * kChunk; i += kThreads) {
-    double sum = 0.0;
-    repeat<kWarps>([&](int warp) { sum += sums[warp][i / kChunk][i % kChunk]; });
+    const double sum = ordered_sum<kWarps>(0.0, [&](int warp) { return sums[warp][i / kChunk][i % kChunk]; });
     if (i % kChunk < worker.channels) sink(i / kChunk, i % kChunk, sum);
   }
 }

@@ -8,8 +8,8 @@
 
 extern "C" __global__ void __launch_bounds__(kFinishingWarps* kWarpSize)
     conv_norm_totals(const Partials<kCount> partials, const StageNorm norm, const i64 long_sums,
-                     const Values<GradInputBias> grad_input_bias, const Values<GradWeight> grad_weight,
-                     const Values<GradBias> grad_bias, const Values<GradSlope> grad_slope, float2* totals) {
+                     const Strided<GradInputBias, 1> grad_input_bias, const Strided<GradWeight, 1> grad_weight,
+                     const Strided<GradBias, 1> grad_bias, const Strided<GradSlope, 1> grad_slope, float2* totals) {
   if (const unsigned channel = blockIdx.x; channel < partials.channels) {
     const Team team(channel, true);
     const auto sums = partials.sum(team, channel, partials.segments, partials.channels, [](int, const double* sum) {

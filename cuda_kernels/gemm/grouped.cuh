@@ -1,9 +1,10 @@
 // The kinds of problem in a grouped GEMM. Each is given the index of the thread block among its own.
 #pragma once
 
-#include "common/noise.cuh"
-#include "common/row_sum.cuh"
 #include "common/layer_norm.cuh"
+#include "common/noise.cuh"
+#include "common/reduce.cuh"
+#include "common/row_sum.cuh"
 #include "gemm/staging.cuh"
 
 // Two weights as one, whose fragments of rows come from each in turn.
@@ -23,12 +24,12 @@ __device__ Alternating<Matrix> alternating(const Matrix& even, const Matrix& odd
   return {even, odd};
 }
 
-// One fragment of a `RowNorm` of matrices in global memory. The warp reads the whole rows.
+// One fragment of a `layer_norm_pass` on matrices in global memory. The warp reads the whole rows.
 template <int Width, class... Matrices>
 __device__ Fragment<float> normed_fragment(float eps, int m, int n, const Matrices&... matrices) {
   const auto same = [](auto x) { return x; };
   const auto fragments = [m](const auto& matrix) { return [&matrix, m](int, int j) { return matrix.load(m, j); }; };
-  return row_norm<Width, 1, fragments_in(Width)>(same, same)(eps, fragments(matrices)...)(0, n);
+  return layer_norm_pass(fragment_rows<Width, 1, fragments_in(Width)>(same, same), eps, fragments(matrices)...)(0, n);
 }
 
 // A product of any size, cut into a tile for each thread block. Its warps form a grid with M x N fragments each, and
@@ -84,9 +85,9 @@ struct Gemm {
       __syncthreads();
       for (int i = gemm_warp() / kGrid; i < M * kAcross; i += kShares) {
         const auto fragments = array<Weights>([&](int w) {
-          Fragment<float> sum = {};
-          repeat<kShares>([&](int share) { sum += shares.load(share * kGrid + gemm_warp() % kGrid, i * Weights + w); });
-          return sum;
+          return ordered_sum<kShares>(Fragment<float>{}, [&](int share) {
+            return shares.load(share * kGrid + gemm_warp() % kGrid, i * Weights + w);
+          });
         });
         epilogue(first_row + i / kAcross, first + i % kAcross, fragments);
       }
@@ -150,8 +151,7 @@ __device__ void sum_rows(unsigned block, unsigned splits, const Matrix& matrix, 
   });
   __syncthreads();
   for (int i = threadIdx.x; i < kWidth && first_column + i < *sums.columns; i += kGemmThreads) {
-    float sum = 0.0f;
-    repeat<kGemmThreads / kTogether>([&](int k) { sum += shares[k][i]; });
+    const float sum = ordered_sum<kGemmThreads / kTogether>(0.0f, [&](int k) { return shares[k][i]; });
     sums.data[split * i64(*sums.columns) + first_column + i] = sum;
   }
 }

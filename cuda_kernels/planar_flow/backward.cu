@@ -5,6 +5,7 @@
 // Their order is fixed, so the same inputs give the same bits.
 //
 // Shared memory holds StagedStep[kChunk], Sums[kWarps][kChunk] and, if kSharedTrail, the trail.
+#include "common/reduce.cuh"
 #include "planar_flow/tile.cuh"
 
 // One step's gradients, summed over some rows. Element e of lane l lies at e * kLanes + l.
@@ -30,13 +31,12 @@ __device__ __forceinline__ void flush(Sums* warp_sums, Sums* block_sums, int fir
 #pragma unroll 4
   for (int i = threadIdx.x; i < chunk_size(first) * (End - Begin); i += kThreads) {
     const int j = i / (End - Begin), at = Begin + i % (End - Begin);
-    float sum = 0.0f;
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
+    const float sum = ordered_sum<kWarps>(0.0f, [&](int warp) {
       float& part = reinterpret_cast<float*>(warp_sums + warp * kChunk + j)[at];
-      sum += part;
+      const float taken = part;
       part = 0.0f;
-    }
+      return taken;
+    });
     // Only this thread ever adds to this entry, so the order is fixed. An atomic spares it the wait for a load.
     float* const total = reinterpret_cast<float*>(block_sums + i64(first + j) * gridDim.x + blockIdx.x) + at;
     if (fresh) {
@@ -147,9 +147,8 @@ extern "C" __global__ void __launch_bounds__(kReduceThreads, 1)
   }
   __syncthreads();
   for (int i = threadIdx.x; i < kSumFloats; i += kReduceThreads) {
-    float sum = 0.0f;
-    for (int slice = 0; slice < kSlices; ++slice) sum += reinterpret_cast<float*>(slices + slice)[i];
-    reinterpret_cast<float*>(slices)[i] = sum;
+    const auto of_slice = [&](int slice) -> float& { return reinterpret_cast<float*>(slices + slice)[i]; };
+    of_slice(0) = ordered_sum<kSlices>(0.0f, of_slice);
   }
   __syncthreads();
   if (threadIdx.x >= kWarpSize) return;

@@ -7,10 +7,10 @@
 // registers to spare and can do with fewer columns, and one kind of warp multiplies while the other runs an epilogue.
 #pragma once
 
+#include "common/layer_norm.cuh"
 #include "common/memory.cuh"
 #include "common/noise.cuh"
 #include "common/row_sum.cuh"
-#include "common/layer_norm.cuh"
 
 template <class>
 constexpr bool kIsTile = false;
@@ -84,8 +84,8 @@ struct Chain {
     if (kShort) y += product;
   }
 
-  // A `RowNorm`. Warps that share rows add up their sums in shared memory from byte `Offset` on, in two buffers in
-  // turn.
+  // A `layer_norm_pass`. Warps that share rows add up their sums in two buffers in turn, in shared memory from byte
+  // `Offset` on.
   template <int Width, int Offset, class... T>
   __device__ Part<float, Width> normed(float eps, const Part<T, Width>&... values) const {
     int turn = 0;
@@ -110,7 +110,8 @@ struct Chain {
     };
     const auto own = [](int j) { return warp() % WarpColumns * kShare<Width> + j; };
     const auto fragments = [](const auto& value) { return [&value](int m, int j) { return value.at[m][j]; }; };
-    return make<Width>(row_norm<Width, RowFragments, kShare<Width>>(own, total)(eps, fragments(values)...));
+    const auto layout = fragment_rows<Width, RowFragments, kShare<Width>>(own, total);
+    return make<Width>(layer_norm_pass(layout, eps, fragments(values)...));
   }
 
   template <int Width, class Matrix>

@@ -3,7 +3,8 @@
 // A team of kTeam threads has one i: a thread, a warp or the whole block. It adds in double, and in a fixed order.
 //
 // config.h has kThreads, kTeam, kAhead and `expression`, and lists the types of the INPUTS and of the OUTPUTS.
-#include "common/fragment.cuh"
+#include "common/reduce.cuh"
+#include "common/strided.cuh"
 
 #include "config.h"
 
@@ -14,11 +15,8 @@ __device__ __forceinline__ double team_sum(double x) {
   if constexpr (kTeam == 1) return x;
   x = group_sum<kWarpSize>(x);
   if constexpr (kTeam > kWarpSize) {
-    __shared__ double warps[kThreads / kWarpSize];
     __syncthreads();  // the last sum may still be read
-    if (lane() == 0) warps[threadIdx.x / kWarpSize] = x;
-    __syncthreads();
-    x = group_sum<kWarpSize>(lane() < kThreads / kWarpSize ? warps[lane()] : 0.0);
+    x = sum_over_warps<kTeam / kWarpSize>(x);
   }
   return x;
 }

@@ -4,12 +4,12 @@
 // kElements. All tensors of a parameter are dense and laid out alike. A thread block takes a chunk of kElements for
 // each thread. To clip, `training_norm` runs first.
 #include "common/copy.cuh"
-#include "common/warp.cuh"
+#include "common/reduce.cuh"
 #include "training/rules.cuh"
 
 #include "config.h"
 
-constexpr int kChunk = kThreads * kElements;
+constexpr int kChunk = kThreads * kElements, kWarps = kThreads / kWarpSize;
 
 struct Parameter {
   i64 count;
@@ -33,18 +33,6 @@ struct Parameters {
   }
 };
 
-// The sum over the thread block, in a fixed order. A kernel may call it once.
-__device__ Real block_sum(Real x) {
-  __shared__ Real sums[kThreads / kWarpSize];
-  x = group_sum<kWarpSize>(x);
-  if (threadIdx.x % kWarpSize == 0) sums[threadIdx.x / kWarpSize] = x;
-  __syncthreads();
-  Real total = 0;
-#pragma unroll
-  for (int i = 0; i < kThreads / kWarpSize; ++i) total += sums[i];
-  return total;
-}
-
 // Each thread block gives one part of the sum of the gradients' squares.
 extern "C" __global__ void __launch_bounds__(kThreads)
     training_norm(i64 chunks, double* parts, const __grid_constant__ Parameters parameters) {
@@ -59,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       sum += x * x;
     }
   }
-  sum = block_sum(sum);
+  sum = block_sum<kWarps>(sum);
   if (threadIdx.x == 0) parts[blockIdx.x] = sum;
 }
 
@@ -67,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 __device__ Real clipping(const double* parts, i64 count, double max_norm) {
   Real sum = 0;
   for (int i = threadIdx.x; i < count; i += kThreads) sum += Real(parts[i]);
-  const Real factor = Real(max_norm) / (sqrt(block_sum(sum)) + Real(1e-6));
+  const Real factor = Real(max_norm) / (sqrt(block_sum<kWarps>(sum)) + Real(1e-6));
   return factor > 1 ? Real(1) : factor;
 }
 

@@ -12,10 +12,18 @@ __device__ __forceinline__ float& turned(int slot, int place) {
   return tile[slot][place];
 }
 
+// [sample, channel, layer, row, column]
 template <class T>
-struct Strided {
-  T* data;
-  i64 sample_stride, channel_stride, layer_stride, row_stride, column_stride;
+struct ImageTensor : Strided<T, 5> {
+  using Strided<T, 5>::data;
+
+  __device__ i64 channel_stride() const { return this->strides[1]; }
+
+  // The address of a pixel's first channel.
+  template <class... Index>
+  __device__ T* pixel(unsigned sample, Index... index) const {
+    return this->address(sample, 0, index...);
+  }
 
   // All pixels of the tile's cells. Only images that need no turning can have more than one for each.
   template <bool Turns>
@@ -63,11 +71,11 @@ struct Strided {
   __device__ void each_element(const Worker& worker, Span tile, F f) const {
     repeat<kCells>([&](int i) {
       const Cell cell = worker.images.locate(tile.first + place(i), place(i) < tile.count);
-      T* address = data + cell.sample * sample_stride + cell.layer * layer_stride + cell.row * row_stride +
-                   cell.column * column_stride + (worker.first_channel + slot(0)) * channel_stride;
+      T* address =
+          pixel(cell.sample, cell.layer, cell.row, cell.column) + (worker.first_channel + slot(0)) * channel_stride();
       repeat<kChannels>([&](int j) {
         f(i, j, address, cell.pooled && slot(j) < worker.channels);
-        address += kChunk / kChannels * channel_stride;
+        address += kChunk / kChannels * channel_stride();
       });
     });
   }
