@@ -16,6 +16,7 @@ from .expression.program import Expression
 from .expression.tracing import vjp
 from .registry import register
 from .replacing import replaces
+from .runtime.config import Config
 from .runtime.nvrtc import CUDA_TYPES, Kernel
 from .runtime.ops import composite_op, kernel_op
 from .runtime.plan import Argument, Gpu, Launch
@@ -27,6 +28,7 @@ __all__ = [
     "Axis",
     "Call",
     "CallSequence",
+    "Config",
     "Element",
     "Ending",
     "Expression",

@@ -32,7 +32,7 @@ FLOWS = [
 NETWORKS = {  # with whether the backward pass recomputes
     "few rows": (Net(100, "float32", device="meta").mlp(20, 32, 3), True),
     "many rows in float32": (Net(1 << 20, "float32", device="meta").mlp(20, 32, 3), True),
-    "straight code": (Net(1 << 20, "float32", device="meta").mlp(20, 64, 3), True),
+    "branchless": (Net(1 << 20, "float32", device="meta").mlp(20, 64, 3), True),
     "many rows": (Net(1 << 20, "bfloat16", device="meta").mlp(32, 64, 16), True),
     "streamed": (Net(1 << 16, "float16", torch.float16, "meta").mlp(63, 256, 256, 256, 4), False),
     "dropout": (Net(100, "float32", device="meta").mlp(20, 32, 300, 3, text=DROPPED), False),

@@ -46,8 +46,8 @@ struct LayerNorm {
 template <class Layout, class X>
 __device__ __forceinline__ auto layer_norm(const Layout& rows, float eps, const X& x) {
   const auto centred = rows.map([](float x, float mean) { return x - mean; }, x, rows.mean(x));
-  auto scale =
-      rows.map_rows([=](float variance) { return rsqrtf(variance + eps); }, rows.mean_product(centred, centred));
+  const auto variance = rows.mean_product(centred, centred);
+  auto scale = rows.map_rows([=](float variance) { return rsqrtf(variance + eps); }, variance);
   auto y = rows.map([](float x, float scale) { return x * scale; }, centred, scale);
   return LayerNorm<Layout, decltype(y), decltype(scale)>{rows, y, scale};
 }

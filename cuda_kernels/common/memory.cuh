@@ -42,8 +42,8 @@ struct Moved<float, 1> {
   using Word = float;
 };
 
-// A strided matrix in global memory, as a kernel argument. Outside it, loads give zeros and stores do nothing, except
-// that a row stride of zero repeats the row without end.
+// A matrix in global memory, as a kernel argument. Unlike a `Strided`, it has sizes, and they and its strides may be
+// compiled in. Outside it, loads give zeros and stores do nothing, except that a row stride of zero repeats the row.
 //
 // `Pack` neighbours move together: up to 4 in a row if the column stride is 1, or else up to 2 in a column. Their
 // addresses must be aligned to that, and the size along that axis must be a multiple of it.

@@ -1,6 +1,6 @@
 // A tensor of any layout as a kernel argument: its address, and then a stride for each dim.
 //
-// Strides count elements, and are zero along a broadcast dim.
+// Strides count elements, and are zero along a broadcast dim. In Python, `Config.strided` adds the fields.
 #pragma once
 
 #include "common/types.cuh"

@@ -18,8 +18,7 @@ struct alignas(16) Affine {
 };
 
 // (x + input_bias - mean) / sqrt(variance + eps) * weight + bias. A batch norm has a group for each channel.
-// A type of void leaves its term out.
-// With `BiasBySample` each segment is a sample, and has an input bias of its own.
+// A type of void leaves its term out. With `BiasBySample` each segment is a sample with an input bias of its own.
 template <class InputBias, class Mean, class Variance, class Weight, class Bias, bool BiasBySample>
 struct Norm {
   Strided<InputBias, 1> input_bias;
@@ -30,7 +29,7 @@ struct Norm {
   Divisor group_size;
   i64 segment_groups;  // 0 if all segments have the same statistics
   double eps;
-  i64 sample_stride;
+  i64 sample_stride;  // of the input bias
 
   __device__ i64 group(unsigned segment, int channel) const {
     return segment * segment_groups + group_size.quotient(channel);

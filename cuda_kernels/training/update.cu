@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       if (has[s]) state[e][s] = Real(parameter.state[s][i]);
     }
   }
-  const Rule<Real> rule(parameter.row, parameter.step ? *parameter.step : 0.0f);
+  const Rule rule(parameter.row, parameter.step ? *parameter.step : 0.0f);
   const Real factor = parts ? clipping(parts, count, max_norm) : Real(1);
 
 #pragma unroll

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..torch_private import keeping_version
 from . import copies
-from .nvrtc import Kernel
+from .config import Config
 from .ops import composite_op, kernel_op
 from .plan import Gpu, Launch
 
@@ -32,8 +32,8 @@ def _plan(gpu: Gpu, outputs: Sequence[Tensor], tensors: Sequence[Tensor], tag: i
         sources, targets = zip(*pairs[first : first + _TENSORS], strict=True)
         count = copies.capacity(len(sources))
         arguments, chunks = copies.arguments(sources, targets, count)
-        config = f"constexpr int kTensors = {count}, kThreads = {copies.THREADS};"
-        launches.append(Launch(Kernel("common/snapshot.cu", "snapshot", config), (chunks,), copies.THREADS, arguments))
+        kernel = Config(kTensors=count, kThreads=copies.THREADS).kernel("common/snapshot.cu", "snapshot")
+        launches.append(Launch(kernel, (chunks,), copies.THREADS, arguments))
     return launches
 
 

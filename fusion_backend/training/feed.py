@@ -7,8 +7,8 @@ from itertools import compress
 from torch import Tensor
 
 from ..runtime import copies
+from ..runtime.config import Config
 from ..runtime.driver import PreparedLaunch
-from ..runtime.nvrtc import Kernel
 from ..runtime.plan import Launch
 
 _WORD = 8
@@ -18,9 +18,9 @@ _GAP_BYTES = 1 << 22
 def launch_for(targets: Sequence[Tensor], table: Tensor) -> Launch:
     """The sources' addresses are its first arguments, and the table's new content its last."""
     count, words = copies.capacity(len(targets)), table.nbytes // _WORD
-    config = f"constexpr int kTensors = {count}, kThreads = {copies.THREADS}, kWords = {words};"
+    config = Config(kTensors=count, kThreads=copies.THREADS, kWords=words)
     arguments, chunks = copies.arguments(targets, targets, count)
-    kernel = Kernel("training/feed.cu", "training_feed", config)
+    kernel = config.kernel("training/feed.cu", "training_feed")
     return Launch(kernel, (chunks + 1,), copies.THREADS, [*arguments, table, *[0] * words])
 
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..runtime.config import Config
 from ..runtime.copies import capacity
-from ..runtime.nvrtc import CUDA_TYPES, Kernel
+from ..runtime.nvrtc import CUDA_TYPES
 from ..runtime.plan import Argument, Launch
 
-TYPES = {**CUDA_TYPES, torch.float64: "double"}
+TYPES = (*CUDA_TYPES, torch.float64)
 
 _THREADS = 256
 _ELEMENTS = 4  # for each thread
@@ -33,8 +34,7 @@ class Entry(NamedTuple):
 class _Batch(NamedTuple):
     """As many parameters of one dtype as a launch can take."""
 
-    config: str
-    arguments: list[Argument]
+    config: Config
     chunks: int
 
 
@@ -49,8 +49,8 @@ def launches(
         batches += [_batch(rule, dtype, alike[i : i + most]) for i in range(0, len(alike), most)]
 
     def launch(name: str, batch: _Batch, blocks: int, *arguments: Argument) -> Launch:
-        kernel = Kernel("training/update.cu", f"training_{name}", batch.config)
-        return Launch(kernel, (blocks,), _THREADS, [*arguments, *batch.arguments])
+        kernel = batch.config.kernel("training/update.cu", f"training_{name}")
+        return Launch(kernel, (blocks,), _THREADS, [*arguments, *batch.config.arguments])
 
     if max_norm is None or not batches:
         return [launch("update", batch, batch.chunks, None, 0, 0.0) for batch in batches]
@@ -66,15 +66,10 @@ def launches(
 def _batch(rule: str | None, dtype: torch.dtype, pairs: Sequence[tuple[Entry, Tensor]]) -> _Batch:
     count, unused = capacity(len(pairs)), capacity(len(pairs)) - len(pairs)
     *firsts, chunks = accumulate((-(-y.numel() // (_THREADS * _ELEMENTS)) for _, y in pairs), initial=0)
-    arguments: list[Argument] = [*firsts, *[chunks] * unused]
+    config = Config(*firsts, *[chunks] * unused)
     for entry, gradient in pairs:
-        arguments += [gradient.numel(), entry.parameter, gradient, entry.grad, *entry.states, entry.step, entry.row]
-    arguments += [0] * (unused * (_ENTRY_WORDS - 1))
-    config = [
-        f"using T = {TYPES[dtype]};",
-        f"using Real = {'double' if dtype == torch.float64 else 'float'};",
-        f"template <class R> using Rule = {rule or 'NoRule'}<R>;",
-        f"constexpr bool kUpdates = {str(bool(rule)).lower()};",
-        f"constexpr int kTensors = {count}, kThreads = {_THREADS}, kElements = {_ELEMENTS};",
-    ]
-    return _Batch("\n".join(config), arguments, chunks)
+        config.add(gradient.numel(), entry.parameter, gradient, entry.grad, *entry.states, entry.step, entry.row)
+    config.add(*[0] * (unused * (_ENTRY_WORDS - 1)))
+    config.define(T=dtype, Real=torch.promote_types(dtype, torch.float32), Rule=f"{rule or 'NoRule'}<Real>")
+    config.define(kUpdates=bool(rule), kTensors=count, kThreads=_THREADS, kElements=_ELEMENTS)
+    return _Batch(config, chunks)

@@ -14,7 +14,7 @@ from torch import Tensor
 from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, composite_op, kernel_op, vjp
 
 from ..common.sizes import WARP, blocks_in, ceil_div
-from ..common.tensors import DTYPES, broadcast_strides, needs_grad
+from ..common.tensors import DTYPES, needs_grad
 from . import dropout
 from .scores import MAX_OPERANDS, MAX_SIZE, MAX_TOKENS, Scores
 from .source import Source, require
@@ -131,7 +131,7 @@ def plan_backward(gpu: Gpu, outputs: Sequence[Tensor], *arguments: Any) -> list[
     source.batched(GradQuery=outputs[0], GradKey=outputs[1], GradValue=outputs[2])
     for i in range(len(operands) or 1):
         x = outputs[3 + wanted.index(i)] if i in wanted else grad
-        source.add(x, *broadcast_strides(x))
+        source.strided(x, x.dim())
     source.define(kWeights=grad_weights is not None, kOperandGrads=sum(1 << i for i in wanted))
     source.define(score_vjp=vjp(Scores.parse(text).function))
     return [source.launch("core_backward", grid, _WARPS * WARP)]

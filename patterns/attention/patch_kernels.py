@@ -17,7 +17,6 @@ from torch import Tensor
 
 from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, kernel_op
 
-from ..common.config import type_name
 from ..common.sizes import WARP, blocks_in, ceil_div
 from ..common.tensors import DTYPES, times
 from ..linear.precision import BLOCK_BYTES, FINE_FLOAT32, PRECISIONS
@@ -80,7 +79,7 @@ def _source(tiling: Tiling, count: int, **matrices: tuple[Tensor, int, bool]) ->
     for name, (x, rows, transposed) in matrices.items():
         dims = [f"{size}, {stride}" for size, stride in zip(x.shape[1:], x.stride()[1:], strict=True)]
         indices = [f"Digits<{', '.join(part)}>" for part in (dims[:rows], dims[rows:])][:: -1 if transposed else 1]
-        source.define(**{name: f"Matrices<{type_name(x.dtype)}, {', '.join(indices)}>"})
+        source.define(**{name: f"Matrices<{source.type_name(x.dtype)}, {', '.join(indices)}>"})
         source.add(x, x.stride(0))
     return source
 
@@ -88,7 +87,7 @@ def _source(tiling: Tiling, count: int, **matrices: tuple[Tensor, int, bool]) ->
 def _add_vectors(source: Source, **vectors: Tensor | None) -> None:
     for name, x in vectors.items():
         source.define(**{name: torch.float32 if x is None else x.dtype})
-        source.add(x, 0 if x is None else x.stride(0))
+        source.strided(x, 1)
 
 
 def _image(tiling: Tiling, x: Tensor, transposed: bool = False) -> tuple[Tensor, int, bool]:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..common.checks import requirement
-from ..common.config import Config, type_name
-from ..common.tensors import broadcast_strides
+from ..common.config import FamilyConfig
+from ..common.tensors import broadcast_strides, or_absent
 
 MAX_PLACES = 1 << 31
 
@@ -19,7 +19,7 @@ def pack_of(x: Tensor) -> int:
     return math.gcd(4, x.shape[-1], x.storage_offset(), *broadcast_strides(x)[:-1]) if x.stride(-1) == 1 else 1
 
 
-class Source(Config):
+class Source(FamilyConfig):
     family = "attention"
 
     def batch(self, shape: Sequence[int]) -> None:
@@ -31,13 +31,11 @@ class Source(Config):
     def batched(self, **tensors: Tensor) -> None:
         """Adds a `Batched` for each, and gives its type that name."""
         for name, x in tensors.items():
-            self.define(**{name: f"Batched<{type_name(x.dtype)}, kDims, {pack_of(x)}>"})
-            self.add(x, *broadcast_strides(x))
+            self.define(**{name: f"Batched<{self.type_name(x.dtype)}, kDims, {pack_of(x)}>"})
+            self.strided(x, x.dim())
 
     def operands(self, tensors: Sequence[Tensor], dims: int) -> str:
         """Adds an `Operands`, and gives its type."""
-        for x in tensors:
-            self.add(x, *broadcast_strides(x))
-        if not tensors:
-            self.add(None, *[0] * (dims + 2))
-        return f"Operands<{', '.join([str(dims), *(type_name(x.dtype) for x in tensors)])}>"
+        for x in or_absent(tensors):
+            self.strided(x, dims + 2)
+        return f"Operands<{', '.join([str(dims), *(self.type_name(x.dtype) for x in tensors)])}>"

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from fusion_backend.pattern import Argument, Gpu, Launch, vjp
 
-from ..common.config import definitions, type_name
 from ..common.sizes import BLOCK, WARP
-from ..common.tensors import DTYPES, broadcast_strides, dtype_of
+from ..common.tensors import DTYPES, dtype_of
 from .source import MAX_PLACES, Source, pack_of, require
 from .stack import Factors, Heads, Place, Saved, Stack, Sublayer, Tensors
 from .stack_layout import WARPS, choose_layout, units
@@ -43,12 +42,13 @@ def launch(
     source.define(kAllPack=all(pack_of(x) == pack and x.stride(-1) == 1 for x in read), kSaves=bool(saved))
     source.define(kRowFragments=layout.row_fragments, kCluster=layout.cluster, kAhead=layout.ahead)
     source.define(kWarps=WARPS, kLayers=stack.layers, kSublayers=count)
-    source.write(f"#define CLUSTER {f'__cluster_dims__({layout.cluster}, 1, 1)' * (layout.cluster > 1)}")
+    source.macros(CLUSTER=f"__cluster_dims__({layout.cluster}, 1, 1)" if layout.cluster > 1 else "")
     source.add(batch)
     for name, spans in zip(("Source", "Target"), ends, strict=True):
-        source.define(**{name: f"Pieces<{', '.join(f'Piece<{type_name(x.dtype)}>' for x, _ in spans)}>"})
+        source.define(**{name: f"Pieces<{', '.join(f'Piece<{Source.type_name(x.dtype)}>' for x, _ in spans)}>"})
         for x, start in spans:
-            source.add(x, *broadcast_strides(x), start, x.shape[1])
+            source.strided(x, 3)
+            source.add(start, x.shape[1])
 
     names, operands = ("Attention", "FeedForward"), [""] * count
     for layer in range(stack.layers):
@@ -58,8 +58,9 @@ def launch(
             rngs = [word for stream in stack.streams(i) for word in (seed, stream, 0)]
             operands[j] = _add_sublayer(source, stack.sublayers[j], tensors[i], rngs, kept, left)
     for j, kind in enumerate(stack.sublayers):
-        members = _shape(stack, kind, tensors[j::count], layout.chunks[j])
-        source.struct(names[j], [*members, *definitions(ScoreOperands=operands[j])])
+        with source.struct(names[j]):
+            _define_shape(source, stack, kind, tensors[j::count], layout.chunks[j])
+            source.define(ScoreOperands=operands[j])
     if count == 1:
         source.define(FeedForward=names[0])
     name = "encoder_backward" if factors else "encoder_forward"
@@ -94,15 +95,15 @@ def _weight_type(weights: Sequence[Tensor], unit_pack: int) -> str:
     (row_stride, column_stride), width = weights[0].stride(), weights[0].shape[1]
     multiples = (width, row_stride) if column_stride == 1 else (unit_pack, column_stride) if row_stride == 1 else (1,)
     pack = math.gcd(4, *multiples, *(x.storage_offset() for x in weights))
-    return f"Weight<{type_name(weights[0].dtype)}, {width}, {row_stride}, {column_stride}, {pack}>"
+    return f"Weight<{Source.type_name(weights[0].dtype)}, {width}, {row_stride}, {column_stride}, {pack}>"
 
 
-def _by_part(name: str, values: Sequence[int]) -> str:
+def _define_by_part(source: Source, name: str, values: Sequence[int]) -> None:
     choices = "".join(f"part == {i} ? {value} : " for i, value in enumerate(values[:-1]))
-    return f"__device__ static int {name}(int part) {{ return {choices}{values[-1]}; }}"
+    source.function(f"static int {name}(int part)", [f"return {choices}{values[-1]};"])
 
 
-def _shape(stack: Stack, kind: Sublayer, layers: Sequence[Tensors], chunk: int) -> list[str]:
+def _define_shape(source: Source, stack: Stack, kind: Sublayer, layers: Sequence[Tensors], chunk: int) -> None:
     """The members of a sublayer's struct in config.h."""
     first, mixed = layers[0], layers[0].outer.shape[1]
     (count, size), places, starts = units(kind, mixed), _places(kind, first), [0, *accumulate(first.expanded)]
@@ -110,8 +111,7 @@ def _shape(stack: Stack, kind: Sublayer, layers: Sequence[Tensors], chunk: int) 
     biases = [x for each in layers for x in each.inner_biases if x is not None]
     scores = kind.middle.scores if isinstance(kind.middle, Heads) else None
     function = kind.middle.scores.function if isinstance(kind.middle, Heads) else kind.middle
-    members = definitions(
-        True,
+    source.define(
         Factor=stack.factor_dtype,
         Stream=DTYPES[stack.dtype],
         Inner=_weight_type([x for each in layers for x in each.inner], pack),
@@ -138,8 +138,5 @@ def _shape(stack: Stack, kind: Sublayer, layers: Sequence[Tensors], chunk: int) 
         function=function,
         derivative=vjp(function),
     )
-    return [
-        *members,
-        _by_part("unit_stride", [place.stride for place in places]),
-        _by_part("first_column", [starts[place.weight] + place.start for place in places]),
-    ]
+    _define_by_part(source, "unit_stride", [place.stride for place in places])
+    _define_by_part(source, "first_column", [starts[place.weight] + place.start for place in places])

@@ -1,5 +1,7 @@
 """Small questions about tensors and dtypes, for ops, plans and references."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,11 @@ def dtype_of(x: Tensor | None) -> torch.dtype | None:
 def broadcast_strides(x: Tensor) -> list[int]:
     """With 0 where the size is 1."""
     return [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True)]
+
+
+def or_absent(tensors: Sequence[Tensor], count: int = 1) -> Sequence[Tensor | None]:
+    """Null pointers in the place of no tensors, since an array in a kernel's arguments cannot be empty."""
+    return tensors or [None] * count
 
 
 def scratch(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

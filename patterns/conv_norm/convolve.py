@@ -161,7 +161,9 @@ def _plan(gpu: Gpu, outputs: Sequence[Tensor], *arguments: Any) -> list[Launch]:
     partials = plan.partial_sums(rows, images, 2) if its.moments else (None, 0, 0, 0)
 
     source = Source.over(layout, stage, images, Norm(weight=norm.weight) if its.moments else norm, reads=x)
-    source.add(*x.shape[2:], filters, *convolution.by_output(filters).stride(), tiling.tile_count)
+    source.add(*x.shape[2:])
+    source.strided(convolution.by_output(filters), 4)
+    source.add(tiling.tile_count)
     source.divisors(*tiling.tiles)
     source.images(output)
     source.add(*partials)

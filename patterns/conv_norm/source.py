@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusion_backend.pattern import vjp
 
-from ..common.config import Config, type_name
+from ..common.config import FamilyConfig
 from ..common.sizes import ceil_div
 from ..common.tensors import dtype_of
 from .layout import Layout
@@ -19,7 +19,7 @@ from .stage import MAX_PIXELS, Norm, Operands, Stage, is_channels_last
 _NO_FRAMES = (1, 1), (1, 1), (0, 0)
 
 
-class Source(Config):
+class Source(FamilyConfig):
     family = "conv_norm"
 
     @staticmethod
@@ -70,8 +70,8 @@ class Source(Config):
             self.add(value, ceil_div(1 << shift, value), shift)
 
     def images(self, x: Tensor | None) -> None:
-        """Adds a `Strided`."""
-        self.add(x, *([0] * 5 if x is None else [*x.stride()[:2], *_in_3d(x.stride()[2:])]))
+        """Adds an `ImageTensor`."""
+        self.strided(None if x is None else x[:, :, *[None] * (5 - x.dim())], 5)
 
     def operands(self, operands: Operands) -> None:
         residual, slope = operands
@@ -88,23 +88,21 @@ class Source(Config):
         self.define(kFrameWidth=window[1], kStrideAcross=stride[1], kPaddingLeft=padding[1])
 
     def values(self, **tensors: Tensor | None) -> None:
-        """Adds a `Values` for each, and gives its element's type that name."""
+        """Adds a `Strided` vector for each, and gives its element's type that name."""
         self.define(**{name: self._vector(x) for name, x in tensors.items()})
 
     def norm(self, name: str, stage: Stage, x: Tensor, norm: Norm) -> None:
-        bias, sample_stride = (
-            (norm.input_bias[0], norm.input_bias.stride(0))
-            if norm.input_bias is not None and norm.by_sample
-            else (norm.input_bias, 0)
-        )
+        bias, sample_stride = norm.input_bias, 0
+        if bias is not None and norm.by_sample:
+            bias, sample_stride = bias[0], bias.stride(0)
         types = ", ".join(map(self._vector, norm._replace(input_bias=bias)))
         self.define(**{name: f"Norm<{types}, {str(norm.by_sample).lower()}>"})
         self.divisors(stage.group_size(x))
         self.add(stage.groups, float(stage.eps), sample_stride)
 
     def _vector(self, x: Tensor | None) -> str:
-        self.add(x, 0 if x is None else x.view(-1).stride(0))
-        return type_name(dtype_of(x))
+        self.strided(None if x is None else x.view(-1), 1)
+        return self.type_name(dtype_of(x))
 
 
 def _in_3d(sizes: Sequence[int]) -> tuple[int, ...]:

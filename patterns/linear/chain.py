@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Gpu, Kernel, Launch
+from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch
 
-from ..common.config import indented
 from ..common.sizes import RESERVED_BYTES, WARP, blocks_in, ceil_div
 from ..common.tensors import scratch
 from .layout import Layout, patch_shape
@@ -79,17 +78,14 @@ class ChainKernel:
             "run_consumer_warp()": self._summing if layout.summing_warps else [],
             "store_weight_grads(const Tensors& t)": self._ending,
         }
-        program = list(self._members)
-        for head, body in methods.items():
-            program += [f"__device__ __forceinline__ void {head} {{", *indented(body), "}"]
-        lines = [
-            f"using Layout = Chain<{self._chain.precision.type}, {shape}>;",
-            f"constexpr int kBlocksPerSm = {layout.blocks_per_sm};",
-            *("struct Program {", *indented(program), "};"),
-        ]
-        kernel = Kernel("rows/chain.cu", "linear_chain", self._source.text(lines))
-        arguments = [self._chain.rows, *self._source.arguments]
-        return Launch(kernel, (self.blocks,), layout.warps * WARP, arguments, self._slots.end)
+        config = self._source.config(self._chain.rows)
+        config.define(Layout=f"Chain<{self._chain.precision.type}, {shape}>", kBlocksPerSm=layout.blocks_per_sm)
+        with config.struct("Program"):
+            config.write(*self._members)
+            for head, body in methods.items():
+                config.function(f"void {head}", body)
+        kernel = config.kernel("rows/chain.cu", "linear_chain")
+        return Launch(kernel, (self.blocks,), layout.warps * WARP, config.arguments, self._slots.end)
 
     def _write_barrier(self) -> None:
         if self._layout.summing_warps:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Gpu, Kernel, Launch
+from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch
 
 from ..common.config import indented
 from ..common.sizes import BLOCK, WARP, blocks_in, ceil_div, power_of_two
@@ -227,16 +227,12 @@ class Jobs:
         for job in sorted(self._jobs, key=lambda job: -job.duration):  # short ones then fill the gaps
             count = self._source.number(job.blocks)
             body += [f"if (block < {count}) {{", *indented([*job.lines, "return;"]), "}", f"block -= {count};"]
-        lines = [
-            "__device__ __forceinline__ void run_problem(const Tensors& t, unsigned block) {",
-            *indented(body),
-            "}",
-        ]
-        kernel = Kernel(
-            "gemm/grouped.cu", "linear_jobs", self._source.text([*self._instructions, *lines]), bool(self._instructions)
-        )
+        config = self._source.config()
+        config.write(*self._instructions)
+        config.function("void run_problem(const Tensors& t, unsigned block)", body)
+        kernel = config.kernel("gemm/grouped.cu", "linear_jobs", native=bool(self._instructions))
         grid, shared_bytes = sum(job.blocks for job in self._jobs), max(job.shared_bytes for job in self._jobs)
-        return [Launch(kernel, (grid,), _THREADS, self._source.arguments, shared_bytes)]
+        return [Launch(kernel, (grid,), _THREADS, config.arguments, shared_bytes)]
 
 
 def _pack(x: Tensor, *multiples: int) -> int:

@@ -1,12 +1,8 @@
 """What the two kernels' config.h have in common: the `Tensors` argument, and the printed expressions."""
 
-from collections.abc import Iterable
-
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Argument, Expression, device_function
-
-from ..common.config import indented
+from fusion_backend.pattern import CUDA_TYPES, Argument, Config, Expression, device_function
 
 
 class Source:
@@ -15,7 +11,7 @@ class Source:
     def __init__(self) -> None:
         self.arguments: list[Argument] = []
         self._fields: list[str] = []
-        self._functions: dict[str, str] = {}
+        self._functions: dict[str, tuple[str, Expression]] = {}
 
     def number(self, value: int) -> str:
         """A number that may change without a new kernel."""
@@ -46,11 +42,17 @@ class Source:
         return self._field(f"RowSum<Kept::k{kept.title() or 'Nothing'}, {width}>")
 
     def function(self, expression: Expression) -> str:
-        return self._functions.setdefault(device_function("NAME", expression), f"f{len(self._functions)}") + "()"
+        """Expressions that print alike share a function."""
+        name, _ = self._functions.setdefault(device_function("f", expression), (f"f{len(self._functions)}", expression))
+        return f"{name}()"
 
-    def text(self, lines: Iterable[str]) -> str:
-        functions = (text.replace("NAME", name) for text, name in self._functions.items())
-        return "\n".join(["struct Tensors {", *indented(self._fields), "};", "", *functions, *lines, ""])
+    def config(self, *first: Argument) -> Config:
+        """With all that was collected. The kernel takes the `first` arguments before the struct."""
+        config = Config(*first, *self.arguments)
+        with config.struct("Tensors"):
+            config.write(*self._fields)
+        config.define(**dict(self._functions.values()))
+        return config
 
     def _field(self, kind: str) -> str:
         name = f"a{len(self._fields)}"

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from fusion_backend.pattern import Gpu
+from fusion_backend.pattern import Config, Gpu
 
-from ..common.config import indented
 from ..common.sizes import BLOCK, blocks_in, ceil_div
 from .precision import Precision
 
@@ -92,8 +91,11 @@ class WideTiling(NamedTuple):
                 f'  : {", ".join(sums)} : {", ".join(left)}, "l"(b), "r"(adds));',
             ]
         parameters = f"int plane, Tile<float, 1, {self.across}>& c, const Plane& a, unsigned long long b, int adds"
-        method = [f"__device__ __forceinline__ static void multiply({parameters}) {{", *indented(lines), "}"]
-        return "\n".join([INCLUDE, f"struct Multiply{self.across} {{", *indented(method), "};"])
+        config = Config()
+        config.write(INCLUDE)
+        with config.struct(f"Multiply{self.across}"):
+            config.function(f"static void multiply({parameters})", lines)
+        return str(config)
 
 
 def wide_tiling(

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Argument, Expression, Gpu, Kernel, Launch, device_function, vjp
+from fusion_backend.pattern import CUDA_TYPES, Config, Expression, Gpu, Kernel, Launch, vjp
 
-from ..common.config import definitions
-from ..common.tensors import broadcast_strides, scratch
+from ..common.tensors import broadcast_strides, or_absent, scratch
 from .flow import RESPONSE_INPUTS, Flow
 from .layout import THREADS, Layout, choose_layout
 
@@ -18,11 +17,13 @@ _REDUCE_THREADS = 256
 
 def forward(gpu: Gpu, outputs: Sequence[Any], flow: Flow, save: bool) -> list[Launch]:
     layout, rows = choose_layout(gpu, flow, backward=False), len(flow.z)
-    kernel = _kernel(flow, "forward", _config(flow, layout, [flow.z], training=save))
     z, log_det, kept, projections, b = outputs
-    arguments = [rows, *_strided(flow.z, 2), z, log_det, projections, b, *_parameters(flow)]
-    arguments += kept if kept else [None]  # a struct cannot be empty
-    return [Launch(kernel, (layout.blocks(gpu, rows),), THREADS, arguments, layout.shared_bytes)]
+    config = _config(flow, layout, [flow.z], training=save)
+    config.add(z, log_det, projections, b)
+    _add_parameters(config, flow)
+    config.add(*or_absent(kept))
+    kernel = _kernel(flow, "forward", config)
+    return [Launch(kernel, (layout.blocks(gpu, rows),), THREADS, config.arguments, layout.shared_bytes)]
 
 
 def backward(
@@ -37,32 +38,40 @@ def backward(
 ) -> list[Launch]:
     layout, rows = choose_layout(gpu, flow, backward=True), len(flow.z)
     config, blocks = _config(flow, layout, [flow.z, grad_z, *grad_kept], training=True), layout.blocks(gpu, rows)
-    tables, unused = _parameters(flow), iter(outputs[1:])
+    config.strided(grad_z, 2)
+    config.strided(grad_log_det, 2)
+    config.add(projections, outputs[0] if needs_z else None)
+    if flow.per_sample:
+        config.add(scratch(flow.steps, rows, 2))
+    else:
+        sums = scratch(flow.steps, blocks, layout.step_floats)
+        config.add(None if layout.shared_trail else scratch(blocks, flow.steps, layout.tile_rows, 2), sums)
+
+    first_table, unused = len(config.arguments), iter(outputs[1:])
+    _add_parameters(config, flow)
     for group in flow.parameters:
-        tables += flow.by_step([next(unused) for _ in group]) or [None] * flow.steps
-    arguments = [rows, *_strided(flow.z, 2), *_strided(grad_z, 2), *_strided(grad_log_det, 2), projections]
-    arguments.append(outputs[0] if needs_z else None)
-    kept = [word for grad in grad_kept for word in _strided(grad, 2)] or [None, 0, 0]
+        config.add(*or_absent(flow.by_step([next(unused) for _ in group]), flow.steps))
+    tables = config.arguments[first_table:]
+    for grad in or_absent(grad_kept):
+        config.strided(grad, 2)
+
     kernel = _kernel(flow, "backward", config)
     if flow.per_sample:
-        return [Launch(kernel, (blocks,), THREADS, [*arguments, scratch(flow.steps, rows, 2), *tables, *kept])]
-
-    trail = None if layout.shared_trail else scratch(blocks, flow.steps, layout.tile_rows, 2)
-    sums = scratch(flow.steps, blocks, layout.step_floats)
+        return [Launch(kernel, (blocks,), THREADS, config.arguments)]
     return [
-        Launch(kernel, (blocks,), THREADS, [*arguments, trail, sums, *tables, *kept], layout.shared_bytes),
+        Launch(kernel, (blocks,), THREADS, config.arguments, layout.shared_bytes),
         Launch(_kernel(flow, "parameter_gradients", config), (flow.steps,), _REDUCE_THREADS, [blocks, sums, *tables]),
     ]
 
 
-def _kernel(flow: Flow, name: str, config: str) -> Kernel:
+def _kernel(flow: Flow, name: str, config: Config) -> Kernel:
     if flow.per_sample:
-        return Kernel("planar_flow/per_sample.cu", f"planar_flow_per_sample_{name}", config)
-    return Kernel(f"planar_flow/{'forward' if name == 'forward' else 'backward'}.cu", f"planar_flow_{name}", config)
+        return config.kernel("planar_flow/per_sample.cu", f"planar_flow_per_sample_{name}")
+    return config.kernel(f"planar_flow/{'forward' if name == 'forward' else 'backward'}.cu", f"planar_flow_{name}")
 
 
-def _config(flow: Flow, layout: Layout, samples: Sequence[Tensor], training: bool) -> str:
-    """The text of config.h. `samples` are the [rows, dim] tensors that the kernel reads besides w and u."""
+def _config(flow: Flow, layout: Layout, samples: Sequence[Tensor], training: bool) -> Config:
+    """With the first arguments: the rows and z. `samples` are the [rows, dim] tensors that it reads besides w and u."""
     direction, response = Expression.parse(flow.direction), Expression.parse(flow.response)
     parameter_dtypes = (group[0].dtype if group else torch.float32 for group in flow.parameters)
     dtypes = [flow.z.dtype, *parameter_dtypes, flow.z_dtype, flow.log_det_dtype]
@@ -92,37 +101,22 @@ def _config(flow: Flow, layout: Layout, samples: Sequence[Tensor], training: boo
         "kStepFloats": layout.step_floats,
     }
     types = dict(zip(("Z", "W", "U", "B", "C", "Out", "LogDet"), dtypes, strict=True))
-    places = (flow.kept.index(k) if k in flow.kept else -1 for k in range(flow.steps))
-    return "\n".join(
-        [
-            *definitions(False, **types, **constants),
-            f"__constant__ const int kKeptAt[] = {{{', '.join(map(str, places))}}};",
-            device_function("direction", direction, uniform=2),
-            device_function("direction_vjp", vjp(direction), uniform=2),
-            device_function("respond", response, uniform=len(scalars)),
-            device_function("respond_vjp", vjp(response), uniform=len(scalars)),
-        ]
-    )
-
-
-def _strides(tensor: Tensor, rank: int) -> list[int]:
-    """Those of the tensor when it is broadcast to that rank."""
-    return [0] * (rank - tensor.dim()) + broadcast_strides(tensor)
+    config = Config(len(flow.z), **types, **constants)
+    config.strided(flow.z, 2)
+    config.table("kKeptAt", (flow.kept.index(k) if k in flow.kept else -1 for k in range(flow.steps)))
+    for name, expression, uniform in (("direction", direction, 2), ("respond", response, len(scalars))):
+        config.expression(name, expression, uniform)
+        config.expression(f"{name}_vjp", vjp(expression), uniform)
+    return config
 
 
 def _packs(matrix: Tensor, pack: int) -> bool:
-    row_stride, column_stride = _strides(matrix, 2)
+    row_stride, column_stride = [0, 0, *broadcast_strides(matrix)][-2:]
     aligned = row_stride % pack == int(matrix.storage_offset()) % pack == 0
     return (column_stride == 1 or matrix.shape[-1] == 1) and aligned
 
 
-def _strided(tensor: Tensor, rank: int) -> list[Argument]:
-    """The fields of a `Vector` or a `Matrix`."""
-    return [tensor, *_strides(tensor, rank)]
-
-
-def _parameters(flow: Flow) -> list[Argument]:
-    words: list[Argument] = []
-    for group, rank in zip(flow.parameters, (2, 2, 1, 1), strict=True):
-        words += [word for tensor in flow.by_step(group) for word in _strided(tensor, rank)] or [None, 0] * flow.steps
-    return words
+def _add_parameters(config: Config, flow: Flow) -> None:
+    for group, dims in zip(flow.parameters, (2, 2, 1, 1), strict=True):
+        for tensor in or_absent(flow.by_step(group), flow.steps):
+            config.strided(tensor, dims)

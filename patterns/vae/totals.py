@@ -10,18 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import (
-    CUDA_TYPES,
-    Argument,
-    Expression,
-    Gpu,
-    Kernel,
-    Launch,
-    composite_op,
-    device_function,
-    kernel_op,
-    vjp,
-)
+from fusion_backend.pattern import CUDA_TYPES, Config, Expression, Gpu, Launch, composite_op, kernel_op, vjp
 
 from ..common.sizes import WARP, ceil_div
 from ..common.tensors import DTYPES, needs_grad
@@ -56,22 +45,18 @@ def plan(gpu: Gpu, outputs: Sequence[Tensor], parts: Sequence[Tensor], operands:
     team = next((n for n in (1, WARP, _THREADS) if needed <= n), _MOST_THREADS)
     threads = max(team, _THREADS if length > 1 else WARP)
 
-    arguments: list[Argument] = [length]
-    for x in (x.expand(length, -1) for x in parts):
-        arguments += [x, *x.stride(), x.shape[1]]
-    for x in (x.expand(length) for x in operands):
-        arguments += [x, *x.stride()]
-    arguments += [*counts, *outputs]
+    config = Config(length, kThreads=threads, kTeam=team, kAhead=_PARTS_PER_THREAD, expression=Expression.parse(text))
+    for x in parts:
+        config.strided(x, 2)
+        config.add(x.shape[-1])
+    for x in operands:
+        config.strided(x, 1)
+    config.add(*counts, *outputs)
 
     kinds = [*["Parts"] * len(parts), *(f"Vector<{CUDA_TYPES[x.dtype]}>" for x in operands), *["Count"] * len(counts)]
-    config = [
-        f"constexpr int kThreads = {threads}, kTeam = {team}, kAhead = {_PARTS_PER_THREAD};",
-        f"#define INPUTS {', '.join(kinds)}",
-        f"#define OUTPUTS {', '.join(CUDA_TYPES[x.dtype] + '*' for x in outputs)}",
-        device_function("expression", Expression.parse(text)),
-    ]
-    kernel = Kernel("rows/totals.cu", "vae_totals", "\n".join(config))
-    return [Launch(kernel, (ceil_div(length * team, threads),), threads, arguments)]
+    config.macros(INPUTS=", ".join(kinds), OUTPUTS=", ".join(CUDA_TYPES[x.dtype] + "*" for x in outputs))
+    kernel = config.kernel("rows/totals.cu", "vae_totals")
+    return [Launch(kernel, (ceil_div(length * team, threads),), threads, config.arguments)]
 
 
 _SCHEMA = "(Tensor[] parts, Tensor[] operands, SymInt[] counts, str expression, str dtypes) -> Tensor[]"
