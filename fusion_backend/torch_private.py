@@ -401,16 +401,6 @@ def raw_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
-@contextlib.contextmanager
-def own_cublas_workspaces() -> Iterator[None]:
-    """Has a CUDA graph that is captured inside take cuBLAS's scratch memory from its own pool, and lend it to none."""
-    torch._C._cuda_clearCublasWorkspaces()
-    try:
-        yield
-    finally:
-        torch._C._cuda_clearCublasWorkspaces()
-
-
 def has_gradient_hooks(leaves: Sequence[torch.Tensor]) -> bool:
     return any(map(_TENSOR_HOOKS, leaves)) or any(map(_ACCUMULATION_HOOKS, leaves))
 

@@ -102,6 +102,27 @@ def active_clusters(handle: int, launch: Launch, device: int) -> int | None:
     return 0 if status == driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE else int(_check(status, count))
 
 
+def new_stream(device: int) -> int:
+    """One that is not among the 32 which PyTorch hands out in turn."""
+    from cuda.bindings import driver
+
+    with _in_context(device):
+        return int(_check(*driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)))
+
+
+def restart_broken_capture(stream: int, device: int) -> bool:
+    """Whether a call has made the stream's capture invalid. If so, an empty capture takes its place."""
+    from cuda.bindings import driver
+
+    handle = driver.CUstream(stream)
+    with _in_context(device):
+        status = _check(*driver.cuStreamIsCapturing(handle))
+        if broken := status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_INVALIDATED:
+            driver.cuStreamEndCapture(handle)  # which reports the same
+            _check(*driver.cuStreamBeginCapture(handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    return bool(broken)
+
+
 class PreparedLaunch:
     """A launch on real tensors, which the caller keeps alive. Its `arguments` may be changed between calls."""
 

@@ -1,11 +1,7 @@
 """The CUDA graph of one step, and the little that the host does around a replay."""
 
-import contextlib
-import functools
 import operator
-import warnings
-import weakref
-from collections.abc import Callable, Container, Iterator, Sequence, Set
+from collections.abc import Callable, Container, Sequence, Set
 from itertools import compress
 from typing import Any
 
@@ -16,45 +12,11 @@ from .. import torch_private as private
 from ..compiler.program import storages_of
 from ..runtime import snapshot
 from .feed import Feed
-from .gradients import GradientBuffers, accumulate
+from .gradients import accumulate
 from .loop import CannotCapture, Loop
 from .loss_graph import LossGraph
+from .memory import Memory
 from .update import Update
-
-
-class Memory:
-    """What the graphs of one `train_step` share. No graph's results are read after another has run."""
-
-    def __init__(self) -> None:
-        self.gradients = GradientBuffers()
-        self._graphs = weakref.WeakSet[torch.cuda.CUDAGraph]()
-
-    @contextlib.contextmanager
-    def capturing(self, device: torch.device) -> Iterator[torch.cuda.CUDAGraph]:
-        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
-        # In relaxed mode, kernels may be loaded meanwhile, and other threads may go on pinning memory.
-        capture = torch.cuda.graph(graph, pool, _stream(device), capture_error_mode="relaxed")
-        stream = torch.cuda.stream(torch.cuda.current_stream(device))  # which a failed capture would not put back
-        with torch.cuda.device(device), stream, private.own_cublas_workspaces(), capture, _without_synchronising():
-            yield graph
-        self._graphs.add(graph)
-
-
-@functools.cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-@contextlib.contextmanager
-def _without_synchronising() -> Iterator[None]:
-    """Has PyTorch raise before CUDA does. CUDA's error would leave the allocator and the generator in mid-capture."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 def why_not_leaves(tensors: Sequence[Tensor]) -> str:
@@ -99,6 +61,8 @@ class Capture:
                 gradients = torch.autograd.grad(loss, leaves, seed, allow_unused=True)
                 self._update.record(gradients[: len(trained)])
                 self._outputs = [snapshot.without_gaps(y.detach()) for y in (loss, *rest) if not y.is_cpu]
+        except CannotCapture:
+            raise
         except RuntimeError as error:
             raise CannotCapture(f"its capture failed: {str(error).strip().splitlines()[0]}") from error
         self._seeds, self._constants = seeds, [(i, y) for i, y in enumerate(rest, 1) if y.is_cpu]

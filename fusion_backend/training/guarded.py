@@ -8,9 +8,10 @@ from torch import Tensor
 from .. import torch_private as private
 from ..runtime.driver import DriverError
 from ..runtime.toolchain import BuildError
-from .capture import Capture, Memory, why_not_leaves
+from .capture import Capture, why_not_leaves
 from .loop import CannotCapture, Loop
 from .loss_graph import LossGraph
+from .memory import Memory
 
 _COPIED_BYTES = 1 << 24  # a larger argument, such as a whole data set, is read in place until it is seen to move
 _FEW_REPLAYS = 4

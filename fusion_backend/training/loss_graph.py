@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .. import torch_private as private
@@ -16,7 +18,7 @@ from .loop import CannotCapture
 
 _ARGUMENTS = ("L['step_args']", "L['step_kwargs']")
 _DRAWS = ("rand", "normal", "uniform", "bernoulli", "multinomial", "dropout", "poisson", "exponential")
-# These wait inside cuSOLVER, where PyTorch cannot stop them before they spoil a capture.
+# These wait inside cuSOLVER, which a failed capture may leave unfit for later calls.
 _SOLVERS = ("svd", "linalg_eig", "lstsq", "pinv", "matrix_rank", "matrix_norm", "nuclear_norm", "linalg_cond")
 _MOVES = ("to", "cuda", "copy_", "type")
 
@@ -84,6 +86,8 @@ def _check_call(node: fx.Node) -> None:
     name = getattr(node.target, "__name__", str(node.target))
     if node.op.startswith("call") and any(solver in name for solver in _SOLVERS):
         raise CannotCapture(f"{describe(node)} waits for the GPU")
+    if _has_sparse_gradient(node):
+        raise CannotCapture(f"{describe(node)} has a sparse gradient")
     if node.target is torch.autograd.grad and not (node.kwargs.get("create_graph") or any(node.args[4:5])):
         raise CannotCapture("the loss function runs a backward pass of its own")
     from_cpu = any(x.is_cpu for source in node.all_input_nodes for x in _tensors(source))
@@ -94,6 +98,12 @@ def _check_call(node: fx.Node) -> None:
             raise CannotCapture(f"{describe(node)} draws on the CPU. Give it a device")
         if any(not x.is_cpu for source in node.all_input_nodes for x in _tensors(source)):
             raise CannotCapture(f"{describe(node)} brings a tensor to the CPU")
+
+
+def _has_sparse_gradient(node: fx.Node) -> bool:
+    if node.target not in (F.embedding, F.embedding_bag):
+        return bool(node.kwargs.get("sparse_grad"))
+    return bool(inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments.get("sparse"))
 
 
 def _put_loss_first(module: fx.GraphModule) -> list[int]:

@@ -16,10 +16,10 @@ from .. import torch_private as private
 from ..backend import backend
 from ..options import Options
 from ..runtime.support import why_no_kernels
-from .capture import Memory
 from .guarded import GuardedStep
 from .loop import CannotCapture, Loop, detached, loss_in
 from .loss_graph import LossGraph, mark_loss
+from .memory import Memory
 
 MAX_GRAPHS = 8
 

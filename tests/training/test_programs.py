@@ -9,6 +9,7 @@ import gc
 import io
 import socket
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -449,6 +450,64 @@ def test_a_sweep_does_not_keep_the_memory_of_dropped_steps():
         gc.collect(), gc.collect()
         sizes.append(torch.cuda.memory_allocated())
     assert sizes[2] - sizes[0] < 1 << 23, sizes  # with no torch.compiler.reset()
+
+
+def test_another_thread_moves_batches_during_a_capture(compare, monkeypatch):
+    begin, moved = torch.cuda.CUDAGraph.capture_begin, []
+
+    def begin_and_prefetch(*args, **kwargs):
+        begin(*args, **kwargs)
+        with ThreadPoolExecutor(1) as pool:
+            moved.append(pool.submit(lambda: torch.ones(5).to(DEVICE).sum().item()).result())
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begin_and_prefetch)
+    compare(loop(), 3)
+    assert moved == [5]
+
+
+def test_a_graph_of_the_users_keeps_its_cublas_workspace(compare):
+    a, b = torch.randn(16, 1 << 16, device=DEVICE), torch.randn(1 << 16, 16, device=DEVICE)  # a sum that is split
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        expected = a @ b
+    with torch.cuda.graph(graph, stream=stream):
+        product = a @ b
+
+    def large_blocks():
+        blocks = (
+            x for each in torch.cuda.memory_snapshot() if each["stream"] == stream.cuda_stream for x in each["blocks"]
+        )
+        return {x["address"] for x in blocks if x["state"] == "active_allocated" and x["size"] > 1 << 20}
+
+    workspaces = large_blocks()
+    compare(loop(), 3)
+    assert workspaces and large_blocks() == workspaces
+    graph.replay()
+    assert torch.equal(product, expected)
+
+
+def test_a_step_outlives_the_freeing_of_cublas_workspaces(compare):
+    def program(make):
+        model, found = mlp(8, 32, 4).double(), []  # which cuBLAS multiplies
+        step = make(lambda x, y: squared_error(model, x, y), adam(model))
+        for _ in range(5):
+            found.append(step(*(x.double() for x in batch(1 << 16))))
+            torch._C._cuda_clearCublasWorkspaces()  # as reduce-overhead does
+            torch.cuda.empty_cache()
+        return found, model.state_dict()
+
+    compare(program, 3)
+
+
+@pytest.mark.parametrize("table", [nn.Embedding, nn.EmbeddingBag])
+def test_sparse_gradients(table, compare):
+    def program(make):
+        model = nn.Sequential(table(20, 8, sparse=True), mlp(8, 32, 4)).to(DEVICE)
+        step = make(lambda index: model(index).square().mean(), optim.SGD(model.parameters(), 0.1))
+        return [step(torch.randint(20, (16, 3), device=DEVICE)) for _ in range(3)], model.state_dict()
+
+    compare(program, FALLBACK)
 
 
 @pytest.fixture
