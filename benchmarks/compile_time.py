@@ -9,8 +9,8 @@ from torch import Tensor, fx, nn
 
 from fusion_backend import registry
 from fusion_backend.bench.workloads import WORKLOADS, ConvViT, PlanarFlow
-from fusion_backend.compiler.pipeline import transform
 from fusion_backend.options import Options
+from fusion_backend.pipeline import transform
 
 REPEATS = 3
 MODELS: dict[str, Callable[[], tuple[nn.Module, tuple[Tensor, ...]]]] = {

@@ -14,12 +14,11 @@ from unittest import mock
 
 import torch
 
-from fusion_backend import explain
+from fusion_backend import explain, pipeline
 from fusion_backend.bench import measure
 from fusion_backend.bench.processes import Processes
 from fusion_backend.bench.race import checked_runners, progress
 from fusion_backend.bench.task import PASSES, Runner, Task
-from fusion_backend.compiler import pipeline
 from fusion_backend.report import Fusion
 
 SLOWEST_RATIO = 0.97  # of a point that fuse="auto" takes

@@ -3,9 +3,9 @@
 `torch.compile(model, backend="fusion")` needs no import. `fusion_backend.pattern` is for writing patterns.
 """
 
-from .explanation import explain
+from .debug.explain import explain
+from .debug.verify.verifier import VerificationError
 from .report import Report
 from .training.step import train_step
-from .verify.verifier import VerificationError
 
 __all__ = ["Report", "VerificationError", "explain", "train_step"]

@@ -8,14 +8,14 @@ from torch import fx
 
 from . import registry, torch_private
 from .building import with_kernels
-from .compiler.budget import repeating_safely
-from .compiler.checks import warn_unfused
-from .compiler.direct import direct_call
-from .compiler.floats import FloatHistory
-from .compiler.pipeline import attends_to_nothing, example_tensors, is_reported, log, transform
-from .dump.folder import dumping
+from .debug.dump.folder import dumping
+from .debug.verify.verifier import Verifier
+from .graph.budget import repeating_safely
+from .graph.floats import FloatHistory
+from .match.checks import warn_unfused
 from .options import Options
-from .verify.verifier import Verifier
+from .pipeline import attends_to_nothing, example_tensors, is_reported, log, transform
+from .runtime.direct import direct_call
 
 
 class _Backend:

@@ -13,8 +13,8 @@ import torch
 from torch import fx
 
 from . import registry, torch_private
-from .compiler.pipeline import Outcome, example_tensors
 from .kernel_calls import KernelCalls
+from .pipeline import Outcome, example_tensors
 from .runtime import cache, driver
 from .runtime.ops import watching
 from .runtime.plan import Gpu

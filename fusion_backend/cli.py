@@ -12,9 +12,9 @@ from .bench.demo import demo
 from .bench.factory import FactoryError, FactoryTask
 from .bench.task import PASSES, PRECISIONS, STEP, Task
 from .bench.workloads import WORKLOADS
-from .doctor import doctor
-from .explanation import explain
-from .verify.verifier import VerificationError
+from .debug.doctor import doctor
+from .debug.explain import explain
+from .debug.verify.verifier import VerificationError
 
 
 def _workloads(name: str) -> list[str]:

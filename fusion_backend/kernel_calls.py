@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import torch_private as private
-from .compiler import sizes
+from .graph import sizes
 from .runtime import driver
 from .runtime.nvrtc import Kernel, compile_kernel
 from .runtime.ops import Planner

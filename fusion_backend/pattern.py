@@ -1,21 +1,21 @@
 """All that a pattern is written with. docs/patterns.md explains it, and the built-in families use nothing else."""
 
-from .compiler.axes import Axis, atoms, extent
-from .compiler.dropout import Noise
-from .compiler.element import Element
-from .compiler.formula import Form, Output, constant, either, formula, free, optional
-from .compiler.match import Match, Pattern
-from .compiler.network import Ending, Layer, Network, NetworkPattern, Value
-from .compiler.reader import ReaderPattern, Reading, Root
-from .compiler.sequence import Call, CallSequence, SequencePattern
-from .compiler.sizes import size_hint
-from .compiler.view import View
 from .expression.cuda import device_function
+from .expression.expression import Expression
 from .expression.noise import noise
-from .expression.program import Expression
 from .expression.tracing import vjp
+from .graph.sizes import size_hint
+from .index.axes import Axis, atoms, extent
+from .index.dropout import Noise
+from .index.element import Element
+from .index.view import View
+from .match.formulas.formula import Form, Output, constant, either, formula, free, optional
+from .match.formulas.match import Match, Pattern
+from .match.readers.pattern import ReaderPattern, Reading, Root
+from .match.sequences.pattern import Call, CallSequence, SequencePattern
 from .registry import register
 from .replacing import replaces
+from .rows.pattern import Ending, Layer, Network, NetworkPattern, Value
 from .runtime.nvrtc import CUDA_TYPES, Kernel
 from .runtime.ops import composite_op, kernel_op
 from .runtime.plan import Argument, Gpu, Launch

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import torch.compiler.config
 
-from .compiler.choose import AnyPattern
-from .compiler.reader import ReaderPattern
+from .match.choose import AnyPattern
+from .match.readers.pattern import ReaderPattern
 from .runtime.cache import digest
 from .runtime.toolchain import source_folder
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from . import registry
 from . import torch_private as private
-from .compiler import sizes
-from .compiler.match import Match, Pattern
-from .compiler.traced_formula import TracedFormula
+from .graph import sizes
+from .match.formulas.match import Match, Pattern
+from .match.formulas.traced import TracedFormula
 from .runtime.ops import composite_op
 
 Check = Callable[..., str | None]

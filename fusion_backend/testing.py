@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .explanation import explain
+from .debug.explain import explain
 from .report import Report
 
 __all__ = ["assert_fuses"]

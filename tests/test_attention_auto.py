@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusion_backend
+from fusion_backend import pipeline
 from fusion_backend.bench.workloads import ConvViT
-from fusion_backend.compiler import pipeline
 
 
 def verdicts(model, *shapes, training=False):

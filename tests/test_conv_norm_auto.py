@@ -20,7 +20,7 @@ LAYERS = {
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("fusion_backend.compiler.pipeline.why_no_kernels", lambda device, build: "")
+    monkeypatch.setattr("fusion_backend.pipeline.why_no_kernels", lambda device, build: "")
 
 
 def reason(layers, samples=16, training=True, inputs=64, groups=1, tf32=True):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fusion_backend.bench.task import Runner, Task
 from fusion_backend.bench.workloads import upsample_block
-from fusion_backend.compiler import direct as direct_module
+from fusion_backend.runtime import direct as direct_module
 from fusion_backend.runtime import ops
 
 FUSED = {"fuse": "always"}

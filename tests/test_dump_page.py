@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from fusion_backend.dump.page import write_index
+from fusion_backend.debug.dump.page import write_index
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect, sync_playwright = playwright.expect, playwright.sync_playwright

@@ -18,9 +18,8 @@ from support import DEVICE, compiled, needs_cuda_build, ops_run
 from torch import nn
 from torch._dynamo.utils import counters
 
-from fusion_backend import building, registry
-from fusion_backend.compiler import pipeline
-from fusion_backend.doctor import doctor
+from fusion_backend import building, pipeline, registry
+from fusion_backend.debug.doctor import doctor
 from fusion_backend.kernel_calls import KernelCalls
 from fusion_backend.runtime import cache, driver, launcher, nvrtc, support, toolchain
 from fusion_backend.runtime.launcher import build_launcher

@@ -12,7 +12,7 @@ import fusion_backend
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr("fusion_backend.compiler.pipeline.why_no_kernels", lambda device, build: "")
+    monkeypatch.setattr("fusion_backend.pipeline.why_no_kernels", lambda device, build: "")
 
 
 def mlp(*widths):

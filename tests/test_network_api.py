@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from support import ALWAYS, DEVICE, check_agrees, compiled, report_on
 from torch import nn
 
-from fusion_backend import registry
-from fusion_backend.compiler import pipeline
+from fusion_backend import pipeline, registry
 from fusion_backend.pattern import NetworkPattern, formula
 
 

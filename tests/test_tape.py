@@ -8,7 +8,7 @@ import torch
 from support import DEVICE, needs_cuda_build, ops_run
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusion_backend.compiler.execution import can_execute, taped
+from fusion_backend.runtime.execution import can_execute, taped
 
 pytestmark = needs_cuda_build
 aten = torch.ops.aten

@@ -9,7 +9,7 @@ import pytest
 import torch
 from fusion_patterns.conv_norm.convolve import allows_tf32
 
-from fusion_backend.compiler.products import precision_of
+from fusion_backend.rows.products import precision_of
 
 
 @pytest.mark.parametrize(("override", "allowed"), [("", True), ("1", True), ("0", False)])

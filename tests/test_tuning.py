@@ -8,8 +8,9 @@ from support import DEVICE, ops_run
 from torch import nn
 
 import fusion_backend
+from fusion_backend import pipeline
 from fusion_backend.bench.workloads import ConditionalVAE
-from fusion_backend.compiler import pipeline, tuning
+from fusion_backend.cost import timing
 from fusion_backend.kernel_calls import KernelCalls
 from fusion_backend.options import Options
 
@@ -34,7 +35,7 @@ def timed(monkeypatch, tmp_path):
             steps.append(ops_run(step))
             return fused if any(name.startswith("fusion::") for name in steps[-1]) else inductor
 
-        monkeypatch.setattr(tuning, "gpu_microseconds", timer)
+        monkeypatch.setattr(timing, "gpu_microseconds", timer)
         return steps
 
     return timed

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import fusion_backend
+from fusion_backend import pipeline
 from fusion_backend.bench.workloads import ConditionalVAE
-from fusion_backend.compiler import pipeline
 
 
 def verdicts(model, *shapes, dtype=torch.float32):

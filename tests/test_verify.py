@@ -12,11 +12,10 @@ from test_explain import line_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fusion_backend import VerificationError, explain, torch_private
+from fusion_backend import VerificationError, explain, pipeline, torch_private
 from fusion_backend.bench.task import Task
-from fusion_backend.compiler import pipeline
+from fusion_backend.debug.verify import verifier
 from fusion_backend.pattern import SequencePattern, register, replaces
-from fusion_backend.verify import verifier
 
 VERIFY = {**ALWAYS, "verify": True}
 

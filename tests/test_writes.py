@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fusion_backend import backend
-from fusion_backend.compiler import choose, protect
-from fusion_backend.compiler.checks import SafetyWarning
+from fusion_backend.match import choose, protect
+from fusion_backend.match.checks import SafetyWarning
 
 OPTIONS = {"fuse": "always"}
 

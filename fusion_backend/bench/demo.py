@@ -4,7 +4,7 @@ import textwrap
 
 import torch
 
-from ..explanation import explain
+from ..debug.explain import explain
 from .check import Checker
 from .race import WrongResult, prepare, progress, race
 from .task import PASSES, Runner, Task

@@ -5,8 +5,8 @@ import struct
 
 import numpy
 
+from .expression import Expression, Operand
 from .functions import FUNCTIONS
-from .program import Expression, Operand
 from .tracing import lowered
 
 

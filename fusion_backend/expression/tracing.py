@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..torch_private import OpOverload, TorchDispatchMode, get_decompositions
+from .expression import Builder, Expression, Operand, constant
 from .functions import FUNCTIONS, ROUNDINGS, all_arguments, spell
-from .program import Builder, Expression, Operand, constant
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
-from ..compiler.program import storages_of
+from ..graph.trace import storages_of
 from ..runtime import snapshot
 from .feed import Feed
 from .gradients import accumulate

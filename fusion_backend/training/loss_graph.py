@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .. import torch_private as private
-from ..compiler.naming import describe
-from ..compiler.program import storages_of
+from ..graph.naming import describe
+from ..graph.trace import storages_of
 from .loop import CannotCapture
 
 _ARGUMENTS = ("L['step_args']", "L['step_kwargs']")

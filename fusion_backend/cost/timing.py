@@ -1,0 +1,114 @@
+"""Under max-autotune, decides whether to rewrite a network by timing it against Inductor on the user's GPU."""
+
+import json
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import registry
+from .. import torch_private as private
+from ..graph.trace import TensorMeta
+from ..match.excerpt import Excerpt
+from ..rows.match import NetworkSite
+from ..runtime.cache import cached
+from ..runtime.driver import DriverError
+from ..runtime.plan import Gpu
+from ..runtime.toolchain import BuildError
+
+_CALLS_IN_A_GRAPH = 8  # so that the launch of the graph itself does not count
+_REPLAYS = 9
+
+
+def measured_slower(site: NetworkSite, excerpt: Excerpt, options: Mapping[str, Any]) -> str | None:
+    """The reason why Inductor with these options does as well, or None. The times are kept on disk."""
+    candidates, inputs = [excerpt.rewritten(fixed=True), excerpt.original(fixed=True)], excerpt.example_inputs()
+    device, autocast = site.device, excerpt.autocast
+    settings = {**options, "max_autotune": True, "triton.cudagraphs": False}
+
+    def measure(path: Path) -> None:
+        with (
+            private.separate_compilation(),
+            registry.tagged_caches(),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(site.tracked),
+            torch.autocast(device.type, autocast, enabled=autocast is not None, cache_enabled=False),
+        ):
+            times = [gpu_microseconds(_step(each, inputs, settings, device), device) for each in candidates]
+        path.write_text(json.dumps(times))
+
+    ingredients = [
+        torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        torch.__version__,
+        registry.fingerprint(),
+        repr((site.network, site.tracked, autocast, sorted(settings.items()))),
+        repr((torch.are_deterministic_algorithms_enabled(), Gpu.allows_tf32("tf32"))),
+        *(repr((x.shape, x.strides, x.dtype, x.requires_grad)) for x in inputs),
+        *(f"{node.target} {_constants(node)}" for each in candidates for node in each.graph.nodes),
+    ]
+    try:
+        fused, inductor = json.loads(cached("times.json", ingredients, measure).content)
+    except (
+        torch.OutOfMemoryError,
+        BuildError,
+        DriverError,
+    ):  # the model may still fit, and a kernel's fault warns later
+        return site.slower()
+    return f"it took {fused:.1f} µs on this GPU, and Inductor {inductor:.1f} µs" if fused >= inductor else None
+
+
+def _constants(node: torch.fx.Node) -> str:
+    """Its arguments without the names of nodes, which differ between equal layers."""
+    return repr(torch.fx.map_arg((node.args, node.kwargs), lambda _: None))
+
+
+def _step(
+    module: torch.fx.GraphModule, kinds: Sequence[TensorMeta], settings: Mapping[str, Any], device: torch.device
+) -> Callable[[], None]:
+    """Compiles the excerpt. The result runs it on random tensors, backwards too if there are gradients."""
+    generator = torch.Generator(device).manual_seed(0)
+    inputs = [_random(meta, generator) for meta in kinds]
+    function = private.inductor(None, settings)(module, inputs)
+    leaves = [x for x in inputs if x.requires_grad]
+    gradients = [torch.ones_like(y) for y in function(*inputs) if y.requires_grad]
+
+    def step() -> None:
+        outputs = [y for y in function(*inputs) if y.requires_grad]
+        if outputs:
+            torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
+
+    return step
+
+
+def _random(meta: TensorMeta, generator: torch.Generator) -> Tensor:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(meta.shape, meta.strides, strict=True))
+    memory = 0.1 * torch.randn(max(span, 0), generator=generator, device=generator.device)
+    tensor = memory.to(meta.device, meta.dtype).as_strided(meta.shape, meta.strides)
+    return tensor.detach().requires_grad_(meta.requires_grad and torch.is_grad_enabled())
+
+
+def gpu_microseconds(step: Callable[[], None], device: torch.device) -> float:
+    """The median time of a step in a CUDA graph, which leaves out the host."""
+    with torch.cuda.device(device):
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()  # kernels are built and tuned on their first call
+            step()
+        # The calls of other threads, such as a data loader's, must not spoil the capture.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            for _ in range(_CALLS_IN_A_GRAPH):
+                step()
+        times = []
+        for _ in range(_REPLAYS):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times.append(1000 * start.elapsed_time(end) / _CALLS_IN_A_GRAPH)
+    return statistics.median(times)

@@ -1,0 +1,1 @@
+"""Tools that say what happened to a model, and check that it is right."""

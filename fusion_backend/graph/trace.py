@@ -1,0 +1,119 @@
+"""An FX graph of ATen calls, with what is known about each node's value."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..torch_private import FakeTensorMode, OpOverload, is_functorch_wrapper, tree_leaves
+from . import sizes
+
+# These read their input in either layout.
+CONVOLUTIONS = ("convolution", *(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)))
+
+
+@dataclass(frozen=True, eq=False)
+class TensorMeta:
+    """A tensor as it was when its node ran."""
+
+    shape: tuple[sizes.Size, ...]
+    strides: tuple[sizes.Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    storage: Hashable  # equal for tensors that share memory
+
+    @staticmethod
+    def of(tensor: Tensor) -> TensorMeta:
+        storage = StorageWeakRef(tensor.untyped_storage())
+        return TensorMeta(
+            tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, storage
+        )
+
+    def fake(self) -> Tensor:
+        """A tensor of this kind, to trace with."""
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def laid_out_like(self, other: TensorMeta) -> bool:
+        return (
+            self.dtype == other.dtype
+            and sizes.all_equal(self.shape, other.shape)
+            and all(sizes.equal(self.strides[dim], other.strides[dim]) for dim in sizes.real_dims(self.shape))
+        )
+
+
+@dataclass
+class Trace:
+    graph: fx.Graph
+    mode: FakeTensorMode
+    # Each node's value, with `TensorMeta` in place of tensors.
+    meta: dict[fx.Node, Any] = field(default_factory=dict)
+    # Nodes that are no ATen calls, but are known to have no effect.
+    pure: set[fx.Node] = field(default_factory=set)
+    # Nodes that run with grad mode off.
+    without_grad: set[fx.Node] = field(default_factory=set)
+    # For each node, the dtype that autocast has for each type of device on which it is on.
+    autocast: dict[fx.Node, dict[str, torch.dtype]] = field(default_factory=dict)
+    # The number in each `torch.tensor(number)`. The call stays, since the compiler may need that number as an index.
+    literals: dict[fx.Node, float] = field(default_factory=dict)
+    # For in-place calls: an op that gives the same values, in a new tensor with the same layout.
+    twins: dict[fx.Node, OpOverload] = field(default_factory=dict)
+    # For each activation checkpoint, the fake values that its body is called with.
+    checkpoints: dict[fx.Node, Sequence[Any]] = field(default_factory=dict)
+    # Nodes that are only there for patterns to match, each with an earlier one of the model's that has its values.
+    described: dict[fx.Node, fx.Node] = field(default_factory=dict)
+    # For each node, the one in the graph before this that it was written for.
+    origins: dict[fx.Node, fx.Node] = field(default_factory=dict)
+    # For some calls, those of their arguments and results that their backward passes read.
+    saved: dict[fx.Node, list[fx.Node]] = field(default_factory=dict)
+    # The inputs that were made in inference mode.
+    inference_inputs: set[fx.Node] = field(default_factory=set)
+    # Calls that may hook the gradients of their arguments.
+    hooks: set[fx.Node] = field(default_factory=set)
+
+    def tensor(self, node: Any) -> TensorMeta | None:
+        meta = self.meta.get(node) if isinstance(node, fx.Node) else None
+        return meta if isinstance(meta, TensorMeta) else None
+
+    def storages(self, nodes: Any) -> set[Hashable]:
+        """The memory behind a node, or behind the nodes in a nested argument."""
+        return storages_of([self.meta[node] for node in tree_leaves(nodes) if isinstance(node, fx.Node)])
+
+    @contextlib.contextmanager
+    def modes_at(self, node: fx.Node) -> Iterator[None]:
+        """Sets grad mode and autocast as they are when the node runs."""
+        with torch.set_grad_enabled(node not in self.without_grad), contextlib.ExitStack() as modes:
+            for device in ("cpu", "cuda"):
+                dtype = self.autocast[node].get(device)
+                modes.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            yield
+
+
+def storages_of(value: Any) -> set[Hashable]:
+    """The memory behind the tensors and the `TensorMeta` in a nested value."""
+    leaves = tree_leaves(value)
+    tensors = (x for x in leaves if is_strided(x))
+    known = {x.storage for x in leaves if isinstance(x, TensorMeta)}
+    return known | {StorageWeakRef(x.untyped_storage()) for x in tensors}
+
+
+def is_strided(value: Any) -> bool:
+    if not isinstance(value, Tensor) or is_functorch_wrapper(value):
+        return False
+    return value.layout == torch.strided and not value.is_nested
+
+
+def aten_op(target: Any) -> OpOverload | None:
+    return target if isinstance(target, OpOverload) and target.namespace == "aten" else None
+
+
+def aten_name(target: Any) -> str:
+    """The name of a node's target, or "" if that is no ATen op."""
+    op = aten_op(target)
+    return op.overloadpacket.__name__ if op else ""

@@ -1,0 +1,1 @@
+"""The trace's tensors in index notation, which is what patterns are matched in."""

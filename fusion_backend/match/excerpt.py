@@ -1,0 +1,113 @@
+"""Cuts a site out of its graph, as the model wrote it and as it is rewritten. Both take the same inputs."""
+
+from collections.abc import Iterable, Set
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from .. import torch_private as private
+from ..graph import sizes
+from ..graph.effects import Schedule, has_effect
+from ..graph.trace import TensorMeta, Trace
+from ..index.terms import Term, Terms
+from .choose import AnySite
+from .splice import replacement_for
+from .writer import Writer
+
+
+class Excerpt:
+    def __init__(self, site: AnySite, trace: Trace, terms: Terms, schedule: Schedule) -> None:
+        self._site, self._trace, self._terms, self._schedule = site, trace, terms, schedule
+        self._replaced = set(site.replaced)
+        self.outputs = self._sorted(x for x in self._replaced if not x.users.keys() <= self._replaced)
+        self.autocast = trace.autocast[site.node].get(site.device.type)
+
+        # The replacement reads one node where the model may compute the same thing twice. For the gradients of
+        # the two excerpts to be alike, both then start from what that node is computed from.
+        given = set(site.given)
+        while True:
+            inputs, inner = self._walk([*self._replaced, *site.given], given)
+            repeated = {x for x in given for other in inner if self._repeats(other, x, given)}
+            if not repeated:
+                break
+            given -= repeated
+        self._inner = self._sorted(inner)
+        self._shared = self._walk(site.given, given)[1]
+        self.inputs = self._sorted({*inputs, *Writer(trace, schedule).symbols})
+
+    def original(self, fixed: bool = False) -> fx.GraphModule:
+        """With `fixed`, sizes are those of the present call, and only the tensors are inputs.
+
+        Each node has the one that it is a copy of as its "origin".
+        """
+        writer = self._writer(fixed)
+        for node in self._inner:
+            writer.copy(node)
+            writer.source(node)[0].meta["origin"] = node
+        return fx.GraphModule({}, writer.finish(self.outputs).graph)
+
+    def rewritten(self, fixed: bool = False) -> fx.GraphModule:
+        writer = self._writer(fixed)
+        replacement = replacement_for(self._site, writer)
+        with private.faking(self._trace.mode):
+            for node in self._sorted(self._shared):
+                writer.copy(node)
+            replacement.run()
+            for node in (node for node in self._inner if node not in self._shared):
+                replacement.deliver(node) if node in self._replaced else writer.copy(node)
+        return fx.GraphModule({}, writer.finish(self.outputs).graph)
+
+    def example_inputs(self) -> list[TensorMeta]:
+        """The tensors among the inputs, with the sizes of the present call."""
+
+        def numbers(values: Iterable[sizes.Size]) -> tuple[int, ...]:
+            return tuple(sizes.example(x) or 0 for x in values)
+
+        tensors = filter(None, map(self._trace.tensor, self.inputs))
+        return [replace(x, shape=numbers(x.shape), strides=numbers(x.strides)) for x in tensors]
+
+    def dtypes(self) -> set[torch.dtype]:
+        """Of all that the model's nodes read and compute."""
+        values = private.tree_leaves([self._trace.meta[node] for node in (*self.inputs, *self._inner)])
+        return {x.dtype for x in values if isinstance(x, TensorMeta)}
+
+    def is_differentiated(self, output: fx.Node) -> bool:
+        """Whether the model may send a gradient to this output. If it does not, the replacement need not take one."""
+        term = self._term(output)
+        return term is None or term.differentiated
+
+    def _writer(self, fixed: bool) -> Writer:
+        writer = Writer(self._trace, self._schedule)
+        for node in self.inputs:
+            value = self._trace.meta[node]
+            if fixed and isinstance(value, torch.SymInt | torch.SymFloat):
+                writer.fix(node, private.hint(value))
+            else:
+                writer.declare(node)
+        return writer
+
+    def _walk(self, starts: Iterable[fx.Node], given: Set[fx.Node]) -> tuple[set[fx.Node], set[fx.Node]]:
+        """The nodes at which a walk back from `starts` ends, and those that it passes."""
+        trace, region = self._trace, self._schedule.region
+        ends, passed, pending = set(), set(), list(starts)
+        while pending:
+            node = pending.pop()
+            repeatable = (node in trace.pure or not has_effect(node)) and region[node] == region[self._site.node]
+            if node not in self._replaced and (node in given or not repeatable or not trace.storages(node)):
+                ends.add(node)
+            elif node not in passed:
+                passed.add(node)
+                pending += node.all_input_nodes
+        return ends, passed
+
+    def _repeats(self, node: fx.Node, given: fx.Node, all_given: Set[fx.Node]) -> bool:
+        term = self._term(given)
+        return term is not None and term is self._term(node) and given not in self._walk([node], all_given)[0]
+
+    def _term(self, node: fx.Node) -> Term | None:
+        value = self._terms.computed.get(node)
+        return value.term if value else None
+
+    def _sorted(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
+        return sorted(nodes, key=self._schedule.position.__getitem__)

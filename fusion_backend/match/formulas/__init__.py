@@ -1,0 +1,1 @@
+"""Finds matches by fitting a formula to terms."""

@@ -1,0 +1,1 @@
+"""Finds matches by letting a pattern take the terms apart itself."""

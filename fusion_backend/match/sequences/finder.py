@@ -1,0 +1,200 @@
+"""Searches a graph for sequences. Each follows its first call's result for as long as nothing else needs that."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence, Set
+from dataclasses import replace
+
+from torch import fx
+
+from ...expression.expression import Builder, Operand
+from ...expression.functions import FUNCTIONS
+from ...graph import sizes
+from ...graph.effects import Schedule, live_nodes
+from ...graph.naming import describe, source_of
+from ...graph.trace import Trace, aten_name
+from ...index.terms import Indexed, Term, Terms
+from ...report import Miss
+from ..formulas.unify import MAX_EXPRESSION
+from .match import Link, SequenceSite
+from .pattern import SequencePattern
+
+
+class _NotPointwise(Exception):
+    pass
+
+
+class SequenceMatcher:
+    def __init__(
+        self, pattern: SequencePattern, trace: Trace, terms: Terms, schedule: Schedule, taken: Set[Term]
+    ) -> None:
+        self.misses: dict[fx.Node, Miss] = {}
+        self._pattern, self._trace, self._terms, self._schedule = pattern, trace, terms, schedule
+        self._taken, self._live = taken, live_nodes(trace)
+        self._matched = set[fx.Node]()
+
+    def sites(self, veto: Callable[[SequenceSite], str]) -> Iterator[tuple[SequenceSite, str]]:
+        """If a site is to be rewritten, it has to enter the schedule before the next one is asked for."""
+        for node in self._trace.graph.nodes:
+            starts = aten_name(node.target) in self._pattern.first and node in self._live and node not in self._matched
+            if starts and (site := self._match_at(node)):
+                if (reason := veto(site)) and (part := next((x for x in self._parts(site) if not veto(x)), None)):
+                    self._left_out(site.links[len(part.links)].node, reason)
+                    site, reason = part, ""
+                self._matched.update(site.members)
+                yield site, reason
+
+    def _site(self, stream: fx.Node, links: Sequence[Link]) -> SequenceSite:
+        return SequenceSite(self._pattern, stream, links, self._trace, self._terms, self._schedule)
+
+    def _is_enough(self, links: Sequence[Link]) -> bool:
+        return len(links) > 1 and any(aten_name(link.node.target) in self._pattern.following for link in links)
+
+    def _parts(self, site: SequenceSite) -> Iterator[SequenceSite]:
+        """Its beginnings that could be rewritten, the longest first."""
+        for length in reversed(range(len(site.links))):
+            if self._is_enough(links := site.links[:length]) and not (part := self._site(site.stream, links)).problem():
+                yield part
+
+    def _match_at(self, first: fx.Node) -> SequenceSite | None:
+        if (link := self._call(first)) is None:
+            return None
+        stream, links = first.all_input_nodes[0], [link]
+        if aten_name(first.target) in self._pattern.led and (lead := self._lead(link)):
+            stream, links = lead.stream, list(lead.links)
+        while len(links) < MAX_EXPRESSION and (link := self._next(links[-1].result)):
+            links.append(link)
+        refusal = None
+        while self._is_enough(links):
+            site = self._site(stream, links)
+            if not (problem := site.problem()):
+                if refusal:
+                    self._left_out(*refusal)
+                else:
+                    self._explain_end(links[-1].result)
+                return site
+            refusal = links.pop().node, problem
+        if first in self.misses:  # a sequence that began earlier has said why
+            return None
+        if refusal:
+            self._miss(*refusal)
+        else:
+            self._explain_end(links[-1].result)
+        return None
+
+    def _lead(self, link: Link) -> SequenceSite | None:
+        """The call with the pointwise call before it, if the pattern takes that."""
+        node = link.node.all_input_nodes[0]
+        if self._users(node) != [link.node] or not self._is_free(node, link.node) or self._schedule.feeds_unit(node):
+            return None
+        for start in node.all_input_nodes:
+            lead = self._expressed(start, [node]) if self._trace.tensor(start) else None
+            if lead and not (site := self._site(start, [lead, link])).problem():
+                return site
+        return None
+
+    def _left_out(self, node: fx.Node, reason: str) -> None:
+        self._miss(node, f"{describe(node)} is not fused with the calls before it: {reason}")
+
+    def _miss(self, node: fx.Node, reason: str) -> None:
+        self.misses[node] = Miss(self._pattern.family, source_of(node), reason)
+
+    def _users(self, node: fx.Node) -> list[fx.Node]:
+        return [user for user in node.users if user in self._live]
+
+    def _next(self, start: fx.Node) -> Link | None:
+        users = self._users(start)
+        if self._schedule.feeds_unit(start):
+            return None
+        taken = self._pattern.following if len(users) == 1 else self._pattern.sharing
+        calls = [x for x in users if aten_name(x.target) in taken and x not in self._matched]
+        calls = [x for x in calls if x.args[:1] == (start,) and start not in x.args[1:]]
+        if calls and (link := self._call(calls[0])):
+            return replace(link, shares=len(users) > 1)
+        return self._pointwise(start)
+
+    def _call(self, node: fx.Node) -> Link | None:
+        result = node
+        if self._trace.tensor(node) is None:  # it has several results, and only the first may be used
+            result, *others = self._users(node) or [node]
+            if others or result.target is not operator.getitem or result.args[1] != 0:
+                return None
+        return Link(node, result, (node, result))
+
+    def _is_free(self, node: fx.Node, neighbour: fx.Node) -> bool:
+        """Whether the node has a term that no other match has, and no barrier parts the two."""
+        value, region = self._terms.computed.get(node), self._schedule.region
+        unmatched = value is not None and value.term not in self._taken and node not in self._matched
+        return unmatched and region[node] == region[neighbour]
+
+    def _pointwise(self, start: fx.Node) -> Link | None:
+        """The least pointwise code after `start` that leaves one tensor for the rest of the graph."""
+        inside, pending = list[fx.Node](), set(self._users(start))
+        while pending and len(inside) < MAX_EXPRESSION:
+            node = min(pending, key=self._schedule.position.__getitem__)
+            if not self._is_free(node, start):
+                return None
+            pending.remove(node)
+            inside.append(node)
+            if not pending and (link := self._expressed(start, inside)):
+                return link
+            if self._schedule.feeds_unit(node):
+                return None
+            pending.update(self._users(node))
+        return None
+
+    def _expressed(self, start: fx.Node, inside: list[fx.Node]) -> Link | None:
+        node, terms = inside[-1], self._terms
+        given, result = self._trace.meta[start], self._trace.meta[node]
+        if not (result.dtype.is_floating_point and sizes.all_equal(given.shape, result.shape)):
+            return None
+        stream = terms.value(start)
+        if stream is None:
+            return None
+        outside = (x for each in inside for x in each.all_input_nodes if x is not start and x not in inside)
+        available = {terms.value(x): (x, 0) for x in outside}
+        for each in inside:
+            slopes = each.all_input_nodes[-1]
+            if aten_name(each.target) == "prelu" and slopes not in inside and (value := terms.value(slopes)):
+                # They run along the second dim.
+                rank = len(self._trace.meta[each].shape)
+                available.setdefault(value.relabelled({-1: 1 - rank}), (slopes, rank - 2))
+        builder, written, operands = Builder(), dict[Indexed, Operand]({stream: "x"}), list[tuple[fx.Node, int]]()
+
+        def write(x: Indexed) -> Operand:
+            if x.term.op == "const":
+                return str(x.term.detail)
+            if x not in written:
+                if x in available:
+                    written[x] = f"a{len(operands)}"
+                    operands.append(available[x])
+                elif x.term.op in FUNCTIONS and x.term is not stream.term:
+                    written[x] = builder.call(x.term.op, *map(write, x.operands()))
+                else:
+                    raise _NotPointwise
+            return written[x]
+
+        try:
+            output = write(terms.computed[node])
+        except _NotPointwise:
+            return None
+        expression = builder.finish(["x", *(f"a{i}" for i in range(len(operands)))], [output])
+        return Link(node, node, tuple(inside), expression, tuple(operands)) if expression.reads("x") else None
+
+    def _explain_end(self, last: fx.Node) -> None:
+        """Says why a call that the pattern takes is left out, if one comes soon after."""
+        users = self._users(last)
+        near = [(user, each) for user in users for each in (user, *self._users(user))]
+        way, call = next((pair for pair in near if aten_name(pair[1].target) in self._pattern.following), (None, None))
+        if way is None or call is None or way in self._matched:
+            return
+        if aten_name(way.target) in self._pattern.first and way is not call:
+            return
+        if others := [user for user in users if user is not way]:
+            cause = f"the result of {describe(last)} is also needed by {describe(others[0])}"
+        elif way is call:
+            cause = "more than its first result is used"
+        elif barriers := self._schedule.barriers[self._schedule.region[last] : self._schedule.region[way]]:
+            cause = f"{describe(barriers[0])} may change tensors or modes"
+        else:
+            cause = f"{describe(way)} comes between, and there is no CUDA code for it"
+        self._left_out(call, cause)

@@ -1,0 +1,198 @@
+"""One sequence in a graph, as the compiler sees it: what it reads, what it replaces, and when it has to run."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ... import torch_private as private
+from ...expression.expression import Expression
+from ...expression.functions import all_arguments
+from ...graph import sizes
+from ...graph.effects import Schedule, is_barrier, written_arguments
+from ...graph.naming import describe, source_of
+from ...graph.trace import CONVOLUTIONS, Trace, aten_name
+from ...index.terms import Terms
+from .pattern import POINTWISE, Call, CallSequence, SequencePattern
+
+# Inductor hands these to a library, which reads its operands from memory.
+_PRODUCTS = ("addmm", "bmm", "einsum", "linear", "matmul", "mm", "scaled_dot_product_attention")
+
+
+@dataclass(frozen=True)
+class Link:
+    """A call, or some pointwise code that ends at `node`."""
+
+    node: fx.Node
+    result: fx.Node
+    members: tuple[fx.Node, ...]
+    expression: Expression | None = None
+    operands: tuple[tuple[fx.Node, int], ...] = ()  # each with the dims of size 1 that it needs at its end
+    shares: bool = False  # whether its first argument has other users
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        """Apart from the first argument."""
+        if self.expression:
+            return [node for node, _ in self.operands]
+        return [x for x in private.tree_leaves((self.node.args[1:], self.node.kwargs)) if isinstance(x, fx.Node)]
+
+
+class SequenceSite:
+    def __init__(
+        self,
+        pattern: SequencePattern,
+        stream: fx.Node,
+        links: Sequence[Link],
+        trace: Trace,
+        terms: Terms,
+        schedule: Schedule,
+    ) -> None:
+        self.pattern, self.links, self._trace, self._schedule = pattern, tuple(links), trace, schedule
+        self.node, self.result = links[0].node, links[-1].result
+        self.members = list(dict.fromkeys(node for link in links for node in link.members))
+        self.claims = frozenset(terms.computed[node].term for node in self.members if node in terms.computed)
+        self.nodes = frozenset(self.members)
+        self.stream = stream
+        self.shared = [link.result for link, following in pairwise(links) if following.shares]
+        self.inputs = list(dict.fromkeys(x for link in links for x in link.inputs if trace.tensor(x)))
+        with private.faking(trace.mode):
+            nodes = stream, *self.inputs, *(link.result for link in links)
+            self._fakes = {x: trace.meta[x].fake() for x in nodes}
+            for node, tensor in self._fakes.items():
+                tensor.requires_grad_(trace.meta[node].requires_grad)
+
+        # It runs in the place of all its members, so it waits for whatever else they wait for.
+        self.given, self.replaced, self.before = [self.stream, *self.inputs], self.members, list(self.members)
+        self.after = [x for node in self.members for x in schedule.awaited(node, 0) if x not in self.members]
+
+    @property
+    def source(self) -> str:
+        return source_of(self.node)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self._trace.meta[self.node].device)
+
+    @property
+    def summary(self) -> str:
+        names = [name for link in self.links for name in _names(link)]
+        return f"{' → '.join(names)}, {' x '.join(map(str, self._trace.meta[self.node].shape))}"
+
+    @property
+    def read_as(self) -> torch.dtype:
+        trace, own = self._trace, self._trace.meta[self.result].dtype
+        dtypes = {
+            trace.meta[user].dtype
+            if aten_name(user.target) in CONVOLUTIONS and self.result not in user.args[1:]
+            else own
+            for user in self.result.users
+        }
+        return dtypes.pop() if len(dtypes) == 1 else own
+
+    def problem(self) -> str | None:
+        """Why the match cannot be replaced."""
+        if obstacle := self._schedule.obstacle(self.after, self.before):
+            if obstacle not in self._schedule.position:
+                return "it needs another match, which cannot run until a part of this one has"
+            if is_barrier(self._trace, obstacle):
+                return f"{describe(obstacle)} may change tensors or modes"
+            return f"it needs {describe(obstacle)}, which cannot run until a part of the pattern has"
+        if any(self._trace.meta[x].device != self.device for x in self.given):
+            return "its tensors are on different devices"
+        with private.faking(self._trace.mode):
+            return self.pattern.check(self.sequence(self._fakes)) or self._conflict() or self._lost_gradient()
+
+    def _conflict(self) -> str | None:
+        """A replacement may order its reads and writes otherwise, and save what the model's calls do not."""
+        written = [x for node in self.members for x in written_arguments(node)]
+        given = [x for node in self.members for x in private.tree_leaves((node.args, node.kwargs))]
+        for x in written:
+            if sum(self._trace.storages(other) == self._trace.storages(x) for other in given) > 1:
+                return f"it writes to {describe(x)}, whose memory it uses a second time"
+        if not self._trace.meta[self.result].requires_grad:
+            return None
+        images = [x for link in self.links for x, _ in link.operands]
+        images += [] if aten_name(self.node.target) in CONVOLUTIONS else [self.stream]
+        for x in (*self.inputs, *images):
+            if x not in written and (writes := self._schedule.writes_after(self._trace.meta[x].storage, self.node)):
+                return f"{describe(writes[0])} writes to a tensor that the backward pass would need"
+        if barrier := next(filter(None, map(self.barrier_given, images)), None):
+            return f"{describe(barrier)} may write to a tensor that the backward pass would need"
+        return None
+
+    def _lost_gradient(self) -> str | None:
+        for x in (x for x in self.shared if self._trace.meta[x].requires_grad):
+            if (barrier := self.barrier_given(x)) and barrier.target is not operator.setitem:
+                return f"{describe(barrier)} may ask for the gradient of {describe(x)}, which the kernel hides"
+            if self.result not in self._schedule.differentiated:
+                return f"only {describe(x)} gets a gradient, and not what follows it"
+        return None
+
+    def _is_whole(self, operand: fx.Node, link: Link) -> bool:
+        return sizes.all_equal(self._trace.meta[operand].shape, self._trace.meta[link.result].shape)
+
+    def barrier_given(self, node: fx.Node) -> fx.Node | None:
+        """A barrier after the sequence that is handed the node's memory, and so may write to it."""
+        trace, later = self._trace, self._schedule.barriers[self._schedule.region[self.node] : -1]
+        return next((x for x in later if trace.meta[node].storage in trace.storages(x.all_input_nodes)), None)
+
+    def slower(self) -> str | None:
+        with private.faking(self._trace.mode):
+            return self.pattern.slower(self.sequence(self._fakes))
+
+    def sequence(self, tensors: Mapping[fx.Node, Tensor]) -> CallSequence:
+        """With these tensors for the inputs."""
+        trace, calls = self._trace, [self._call(link, tensors) for link in self.links]
+        any_layout = not any(is_barrier(trace, x) or self._is_view(x, self.result) for x in self.result.users)
+        whole = [x for link in self.links for x, _ in link.operands if self._is_whole(x, link)]
+        return CallSequence(
+            calls,
+            any_layout,
+            self.read_as,
+            stored=any(map(self._works_on_memory, self._users(self.result))),
+            input=self._fakes[self.stream],
+            input_stored=self._is_stored(self.stream),
+            operands_stored=all(map(self._is_stored, whole)),
+        )
+
+    def _works_on_memory(self, node: fx.Node) -> bool:
+        return is_barrier(self._trace, node) or aten_name(node.target) in (*CONVOLUTIONS, *_PRODUCTS)
+
+    def _is_stored(self, node: fx.Node) -> bool:
+        """Whether Inductor would have a tensor that the sequence reads in memory."""
+        return node.op == "placeholder" or any(map(self._works_on_memory, (node, *self._users(node))))
+
+    def _is_view(self, node: fx.Node, base: fx.Node) -> bool:
+        trace = self._trace
+        return not is_barrier(trace, node) and not trace.storages(node).isdisjoint(trace.storages(base))
+
+    def _users(self, node: fx.Node) -> Iterator[fx.Node]:
+        for user in node.users:
+            yield from self._users(user) if self._is_view(user, node) else [user]
+
+    def _call(self, link: Link, tensors: Mapping[fx.Node, Tensor]) -> Call:
+        result, op, shared = self._fakes[link.result], link.node.target, link.result in self.shared
+        if link.expression:
+            operands = [tensors[x][(..., *[None] * units)] if units else tensors[x] for x, units in link.operands]
+            return Call(POINTWISE, None, {"expression": link.expression, "operands": operands}, result, shared)
+
+        def value(node: fx.Node) -> Any:
+            known = tensors[node] if node in tensors else self._trace.meta[node]
+            return sizes.simplified(known) if isinstance(known, torch.SymInt) else known
+
+        assert isinstance(op, private.OpOverload)
+        names = [declared.name for declared in private.schema(op).arguments[1:]]
+        values = fx.map_arg(all_arguments(op, link.node.args, link.node.kwargs)[1:], value)
+        return Call(aten_name(link.node.target), op, dict(zip(names, values, strict=True)), result, shared)
+
+
+def _names(link: Link) -> list[str]:
+    if link.expression is None:
+        return [aten_name(link.node.target)]
+    functions = [function for function, _ in link.expression.statements]
+    return functions if len(functions) <= 1 else [POINTWISE]

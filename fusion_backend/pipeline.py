@@ -1,0 +1,223 @@
+"""Takes one of Dynamo's graphs through the passes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from .cost.timing import measured_slower
+from .graph import sizes
+from .graph.distribute import distribute
+from .graph.effects import Schedule
+from .graph.expand import expand
+from .graph.floats import Fixed
+from .graph.functionalise import functionalise
+from .graph.halves import halve_layers
+from .graph.naming import describe, op_name, source_of
+from .graph.trace import Trace
+from .index import dropout
+from .index.lift import lift
+from .match.checks import recomputed, violations, warn_unfused
+from .match.choose import AnyPattern, AnySite, choose
+from .match.excerpt import Excerpt
+from .match.findings import Findings
+from .match.formulas.finder import interrupted
+from .match.formulas.match import Pattern
+from .match.protect import keep_boundary, protect
+from .match.splice import rewrite
+from .match.writer import Rewritten
+from .options import Options
+from .report import Report
+from .rows.match import NetworkSite
+from .runtime.support import require_kernels, why_no_kernels
+from .torch_private import (
+    is_checkpoint,
+    is_encoder_fast_path,
+    is_functorch_wrapper,
+    is_tensor_subclass,
+    keeps_eagers_noise,
+    memory_budget,
+    tree_leaves,
+    uses_forward_ad,
+)
+
+log = logging.getLogger("fusion_backend")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    module: fx.GraphModule
+    captured: fx.Graph
+    report: Report
+    findings: Findings | None = None  # None if the graph was not searched
+    rewritten: Rewritten | None = None  # None if nothing was rewritten
+    bodies: Mapping[fx.Node, Outcome] = field(default_factory=dict)  # of the checkpoints in the findings' trace
+
+    def with_bodies(self) -> list[Outcome]:
+        return [self, *(each for body in self.bodies.values() for each in body.with_bodies())]
+
+    @property
+    def applied(self) -> list[AnySite]:
+        return [site for each in self.with_bodies() if each.findings for site in each.findings.applied]
+
+    @property
+    def whole_report(self) -> Report:
+        return sum((each.report for each in self.with_bodies()), Report())
+
+    def install(self, rewritten: bool) -> None:
+        """Gives the module and its bodies their rewritten graphs, or the captured ones back."""
+        for each in self.with_bodies():
+            if each.rewritten:
+                each.module.graph = each.rewritten.graph if rewritten else each.captured
+
+
+def example_tensors(module: fx.GraphModule) -> list[Tensor]:
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def attends_to_nothing(module: fx.GraphModule) -> bool:
+    """Whether it has attention over an empty batch. Inductor gives that strides of 0, which the kernels refuse."""
+    calls = (x for x in module.graph.nodes if "attention" in op_name(x) or is_encoder_fast_path(x.target))
+    results = tree_leaves([node.meta.get("example_value") for node in calls if node.op == "call_function"])
+    return any(isinstance(x, Tensor) and not x.is_nested and 0 in map(sizes.example, x.shape) for x in results)
+
+
+def _why_untouchable(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
+    if attends_to_nothing(module):
+        return "the graph has attention over an empty batch, and runs eagerly"
+    for value in (*inputs, *example_tensors(module)):
+        if is_tensor_subclass(value):
+            return f"the graph holds a {type(value).__name__}, and kernels need plain tensors"
+    if memory_budget(module.graph) < 1 and any(x.grad_fn for x in example_tensors(module)):
+        return "under an activation memory budget, the backward pass may repeat any call, on other values"
+    if uses_forward_ad(module.graph):
+        return "the graph runs under forward-mode differentiation, which fused ops do not have"
+    for node in module.graph.find_nodes(op="call_function", target=torch.autograd.grad):
+        if node.kwargs.get("create_graph") or any(node.args[4:5]):
+            return f"{describe(node)} has create_graph set, and fused ops have no second derivative"
+        if any(x.op != "placeholder" for x in tree_leaves(node.args[1:2] or node.kwargs["inputs"])):
+            return f"{describe(node)} asks for the gradient of an inner value, which a fused op may pass by"
+    return ""
+
+
+def _unsearched(module: fx.GraphModule) -> list[str]:
+    """Says which parts of a graph no pattern is looked for in."""
+    reasons = []
+    for node in module.graph.nodes:
+        value = node.meta.get("example_value")
+        if is_checkpoint(node):
+            continue
+        if any(isinstance(getattr(module, str(x.target), None), fx.GraphModule) for x in node.all_input_nodes):
+            reasons.append(f"the body of {describe(node)} is a graph of its own")
+        elif isinstance(value, Tensor) and is_functorch_wrapper(value):
+            reasons.append(f"the code at {source_of(node)} runs under a torch.func transform")
+        elif isinstance(value, Tensor) and not value.is_nested and None in map(sizes.example, value.shape):
+            reasons.append(f"the code at {source_of(node)} has sizes that depend on data")
+    return list(dict.fromkeys(reasons))
+
+
+def transform(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    patterns: Sequence[AnyPattern],
+    options: Options,
+    fixed: Fixed = (),
+    explaining: bool = False,
+    outer: Trace | None = None,
+) -> Outcome:
+    """Leaves `module` as it is. `explaining` builds nothing.
+
+    A rewritten graph holds only while the `fixed` floats keep their values.
+    """
+    graphs = int(outer is None)
+    if reason := _why_untouchable(module, inputs):
+        return Outcome(module, module.graph, Report(graphs, skipped=[reason]))
+    reporting = explaining or is_reported(options)
+    trace = expand(module, inputs, outer, fixed)
+    found = _search(trace, patterns, options, reporting, build=options.tune or not explaining)
+    sealed = options.backward_follows or outer is not None  # a checkpoint's backward pass starts from its inputs again
+    found, rewritten = _rewritten(found, sealed) if found.applied else (found, None)
+    report = Report(graphs, found.matches, [miss for _, miss in found.misses])
+    if reporting:
+        report.skipped, report.coverage = _unsearched(module), found.coverage()
+    bodies: dict[fx.Node, Outcome] = {}
+    for node, values in found.trace.checkpoints.items():
+        body = getattr(module, str(node.all_input_nodes[0].target))
+        if any(_repeats(values, found.trace.checkpoints[earlier]) for earlier in bodies):
+            reason = f"{describe(node)} runs the layers of an earlier checkpoint on the same values"
+            bodies[node] = Outcome(body, body.graph, Report(skipped=[reason]))
+            continue
+        with found.trace.modes_at(node):
+            inner = bodies[node] = transform(body, values, patterns, options, fixed, explaining, found.trace)
+        if inner.findings and inner.rewritten:
+            handed_on = [x.args[1] for x in node.users if not found.trace.checkpoints.keys().isdisjoint(x.users)]
+            keep_boundary(inner.findings.trace, inner.rewritten, handed_on)  # type: ignore[arg-type]
+    return Outcome(module, module.graph, report, found, rewritten, bodies)
+
+
+def _repeats(inputs: Sequence[Any], earlier: Sequence[Any]) -> bool:
+    """Whether two checkpoints may make equal fused calls. AOTAutograd merges those, and then cannot partition them."""
+    tensors = [x for x in inputs if isinstance(x, Tensor)]
+    new = [x for x in tensors if all(x is not y for y in earlier)]
+    shares_parameter = any(isinstance(x, nn.Parameter) and any(x is y for y in earlier) for x in tensors)
+    return not new or (shares_parameter and all(isinstance(x, nn.Parameter) for x in new))
+
+
+def _rewritten(found: Findings, sealed: bool) -> tuple[Findings, Rewritten | None]:
+    """The rewritten graph. If that cannot be used, the findings say why."""
+    new = rewrite(found.trace, found.schedule, found.applied)
+    hazards = protect(found.trace, found.schedule, new, sealed)
+    if violation := next(violations(found.terms, new, hazards), None):
+        reason = f"the rewritten graph fails a check: {violation}"
+        warn_unfused(reason)
+        return found.vetoed(reason), None
+    return replace(found, recomputed=recomputed(new)), new
+
+
+def is_reported(options: Options) -> bool:
+    """Whether somebody reads the reports on compiled graphs."""
+    return options.dump is not None or log.isEnabledFor(logging.INFO)
+
+
+def _search(trace: Trace, patterns: Sequence[AnyPattern], options: Options, thorough: bool, build: bool) -> Findings:
+    """`thorough` looks harder for misses."""
+
+    def veto(site: AnySite) -> str:
+        if reason := options.excludes(site.pattern.family):
+            return reason
+        if options.fuse == "always":
+            if build:
+                require_kernels(site.device)
+            return ""
+        if reason := why_no_kernels(site.device, build):
+            return reason
+        if options.tune and isinstance(site, NetworkSite):
+            return measured_slower(site, Excerpt(site, trace, terms, schedule), options.inductor) or ""
+        return site.slower() or ""
+
+    redraws = not keeps_eagers_noise(options.inductor)
+    if redraws:
+        dropout.allow_out_of_place(trace)
+    functionalise(trace)
+    if redraws:
+        dropout.free_draws(trace)
+    distribute(trace)
+    halve_layers(trace)
+    schedule = Schedule(trace)
+    terms = lift(trace, schedule)
+    choice = choose(patterns, trace, terms, schedule, options, veto)
+    if thorough and (len(schedule.barriers) > 1 or any(schedule.writes.values())):
+        trusting = lift(trace, schedule, trusting=True)
+        for pattern in (pattern for pattern in patterns if isinstance(pattern, Pattern)):
+            found = interrupted(pattern, trace, schedule, trusting, choice.explained)
+            choice.misses |= {(pattern.family, node): miss for node, miss in found}
+
+    sites = dict(sorted(choice.sites.items(), key=lambda item: schedule.position[item[0].node]))
+    misses = [(node, miss) for (_, node), miss in choice.misses.items()]
+    return Findings(trace, terms, schedule, sites, sorted(misses, key=lambda item: schedule.position[item[0]]))

@@ -1,0 +1,147 @@
+"""The forward and the backward graph of a function with static sizes, and an `autograd.Function` that runs them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import compress, takewhile
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .. import torch_private as private
+from ..graph.sizes import Size
+from ..graph.trace import TensorMeta, aten_name
+from .execution import Executable
+
+# Without autograd these do nothing, unless they change the layout.
+_IDLE = ("alias", "detach", "expand", "permute", "view", private.UNTRACKED_VIEW)
+
+
+@dataclass(frozen=True)
+class Passes:
+    forward: fx.Graph  # gives the outputs, and then what is saved
+    backward: fx.Graph  # takes the saved tensors, and then the outputs' gradients
+    gradients: Sequence[TensorMeta | None]  # that it expects for each output
+
+    @staticmethod
+    def traced(function: Callable[..., Sequence[Any]], inputs: Sequence[Tensor]) -> Passes | None:
+        """None unless the outputs are new tensors, and some have a gradient. Call it inside `faking`."""
+        gradients: list[TensorMeta | None] = []
+
+        def both(*tensors: Tensor) -> tuple[Sequence[Any], ...]:
+            outputs = function(*tensors)
+            meta = [TensorMeta.of(y) for y in outputs if isinstance(y, Tensor)]
+            fresh = {y.storage for y in meta} - {TensorMeta.of(x).storage for x in tensors}
+            if len(fresh) < len(outputs) or not any(y.requires_grad for y in meta):
+                return (), (), ()
+            gradients[:] = (TensorMeta.of(torch.empty_like(y)) if y.requires_grad else None for y in outputs)
+            given = [each.fake() for each in gradients if each]
+            graded, tracked = ([x for x in each if x.requires_grad] for each in (outputs, tensors))
+            with torch.autograd.set_multithreading_enabled(False), torch.autograd.set_detect_anomaly(False):
+                grads = iter(torch.autograd.grad(graded, tracked, given, allow_unused=True))
+            return outputs, given, [next(grads) if x.requires_grad else None for x in tensors]
+
+        fakes = [TensorMeta.of(x).fake().requires_grad_(x.requires_grad) for x in inputs]
+        graph = private.trace(both, fakes, pre_dispatch=False)
+        drop_idle_calls(graph)
+        results: Any = graph.output_node().args[0]
+        return Passes(*_split(graph, *results), gradients) if gradients else None
+
+    def function(self, executable: Callable[[fx.Graph], Executable]) -> Callable[..., Any]:
+        forward, backward = executable(self.forward).run, executable(self.backward).consume
+        count, graded = len(self.gradients), [x is not None for x in self.gradients]
+        constant, strides = [not x for x in graded], [x.strides for x in self.gradients if x]
+
+        class FusedGraph(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+                results = forward(inputs)
+                ctx.save_for_backward(*results[count:])
+                ctx.mark_non_differentiable(*compress(results, constant))
+                return tuple(results[:count])
+
+            @staticmethod
+            @torch.compiler.disable
+            def backward(ctx: Any, *grads: Tensor) -> Any:
+                values = [*ctx.saved_tensors, *map(_with_strides, compress(grads, graded), strides)]
+                private.release_saved_tensors(ctx)
+                if torch.is_grad_enabled():
+                    return _Final.apply(backward, _anchor(), *values)
+                return tuple(backward(values))
+
+        return FusedGraph.apply
+
+
+class _Final(torch.autograd.Function):
+    """A backward pass under `create_graph`. `once_differentiable` would let a gradient penalty get no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, backward: Callable[..., Any], anchor: Tensor, *values: Tensor) -> Any:
+        return tuple(backward(list(values)))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise RuntimeError("a compiled graph has no second derivative, under the fusion backend as under Inductor")
+
+
+def _anchor() -> Tensor:
+    """Makes the results of a `Function` need a gradient, whatever its other inputs do."""
+    return torch.empty(0, device="cpu", requires_grad=True)
+
+
+def _with_strides(x: Tensor, strides: Sequence[Size]) -> Tensor:
+    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+def memory_of(nodes: Iterable[fx.Node]) -> set[Hashable]:
+    return {TensorMeta.of(node.meta["val"]).storage for node in nodes}
+
+
+def drop_idle_calls(graph: fx.Graph, kept: Iterable[fx.Node] = ()) -> None:
+    """Apart from those that give a view of the memory behind one of the `kept` nodes."""
+    spared = memory_of(kept)
+    for node in graph.nodes:
+        if aten_name(node.target) in _IDLE:
+            given, result = (TensorMeta.of(x.meta["val"]) for x in (node.all_input_nodes[0], node))
+            if result.laid_out_like(given) and result.storage not in spared:
+                node.replace_all_uses_with(node.all_input_nodes[0])
+    graph.eliminate_dead_code()
+
+
+def _split(
+    graph: fx.Graph, outputs: Sequence[fx.Node], given: Sequence[fx.Node], grads: Sequence[fx.Node | None]
+) -> tuple[fx.Graph, fx.Graph]:
+    """The backward pass begins where the outputs' gradients are `given`."""
+    earlier = list(takewhile(lambda node: node is not given[0], graph.nodes))
+    later = [node for node in list(graph.nodes)[len(earlier) : -1] if node not in given]
+    read = {*grads, *(x for node in later for x in node.all_input_nodes)}
+    saved = [node for node in earlier if node in read]
+
+    forward, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in earlier:
+        copies[node] = forward.node_copy(node, copies.__getitem__)
+    # Autograd forbids writes to a view that a `Function` returns, and has an obscure error for one that it saves.
+    forward.output(tuple(_detached(copies[x]) if _is_view(x) else copies[x] for x in (*outputs, *saved)))
+
+    backward = fx.Graph()
+    copies = {node: backward.placeholder(node.name) for node in (*saved, *given)}
+    for node, copy in copies.items():
+        copy.meta = node.meta
+    for node in later:
+        copies[node] = backward.node_copy(node, copies.__getitem__)
+    backward.output(tuple(grad and copies[grad] for grad in grads))
+    return forward, backward
+
+
+def _detached(node: fx.Node) -> fx.Node:
+    result = node.graph.call_function(torch.ops.aten.detach.default, (node,))
+    result.meta = node.meta
+    return result
+
+
+def _is_view(node: fx.Node) -> bool:
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return bool(getattr(source.target, "is_view", False))
