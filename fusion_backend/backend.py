@@ -10,6 +10,7 @@ from . import registry, torch_private
 from .building import with_kernels
 from .debug.dump.folder import dumping
 from .debug.verify.verifier import Verifier
+from .finders import families_of
 from .graph.budget import repeating_safely
 from .graph.floats import FloatHistory
 from .match.checks import warn_unfused
@@ -49,7 +50,7 @@ class _Backend:
         remainder = self._remainder(mode, settings)
         if attends_to_nothing(module):
             return module.forward
-        patterns = [pattern for pattern in registry.patterns() if not settings.excludes(pattern.family)]
+        patterns = [x for x in registry.patterns() if not all(map(settings.excludes, families_of(x)))]
         can_run = settings.fuse == "always" or any(tensor.is_cuda for tensor in example_tensors(module))
         if not (patterns and can_run) and not is_reported(settings):
             return remainder(module, inputs)
@@ -64,7 +65,7 @@ class _Backend:
             outcome.install(rewritten=True)
             # A mode or an option of Inductor's may ask for more than code, such as CUDA graphs.
             plain = mode in (None, "default") and not settings.inductor
-            on_cuda = any(site.device.type == "cuda" for site in outcome.applied)
+            on_cuda = any(match.device.type == "cuda" for match in outcome.applied)
 
             def make() -> Callable[..., Any]:
                 if plain and (direct := direct_call(module, inputs, on_cuda)):

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from . import registry, torch_private
+from .finders import is_built_in
 from .kernel_calls import KernelCalls
 from .pipeline import Outcome, example_tensors
 from .runtime import cache, driver
@@ -67,5 +68,5 @@ def _machine(device: torch.device) -> str:
 
 def _cache_policy(outcome: Outcome) -> contextlib.AbstractContextManager[None]:
     """No key holds the code behind an outside pattern's ops."""
-    outside = not all(registry.is_built_in(site.pattern) for site in outcome.applied)
+    outside = not all(is_built_in(match.pattern) for match in outcome.applied)
     return torch_private.tracing_anew() if outside else contextlib.nullcontext()

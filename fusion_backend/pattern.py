@@ -1,4 +1,4 @@
-"""All that a pattern is written with. docs/patterns.md explains it, and the built-in families use nothing else."""
+"""All that a pattern is written with. docs/patterns.md explains it."""
 
 from .expression.cuda import device_function
 from .expression.expression import Expression
@@ -10,12 +10,16 @@ from .index.dropout import Noise
 from .index.element import Element
 from .index.view import View
 from .match.formulas.formula import Form, Output, constant, either, formula, free, optional
-from .match.formulas.match import Match, Pattern
+from .match.formulas.pattern import Captures as Match
+from .match.formulas.pattern import Pattern
 from .match.readers.pattern import ReaderPattern, Reading, Root
 from .match.sequences.pattern import Call, CallSequence, SequencePattern
 from .registry import register
 from .replacing import replaces
-from .rows.pattern import Ending, Layer, Network, NetworkPattern, Value
+from .rows.ir import ROWS, Instruction, RowProgram, Value
+from .rows.ops import interpret
+from .rows.regions.pattern import NetworkPattern, Region
+from .rows.text import show
 from .runtime.nvrtc import CUDA_TYPES, Kernel
 from .runtime.ops import composite_op, kernel_op
 from .runtime.plan import Argument, Gpu, Launch
@@ -23,27 +27,28 @@ from .runtime.recompute import differentiable_op
 
 __all__ = [
     "CUDA_TYPES",
+    "ROWS",
     "Argument",
     "Axis",
     "Call",
     "CallSequence",
     "Element",
-    "Ending",
     "Expression",
     "Form",
     "Gpu",
+    "Instruction",
     "Kernel",
     "Launch",
-    "Layer",
     "Match",
-    "Network",
     "NetworkPattern",
     "Noise",
     "Output",
     "Pattern",
     "ReaderPattern",
     "Reading",
+    "Region",
     "Root",
+    "RowProgram",
     "SequencePattern",
     "Value",
     "View",
@@ -56,11 +61,13 @@ __all__ = [
     "extent",
     "formula",
     "free",
+    "interpret",
     "kernel_op",
     "noise",
     "optional",
     "register",
     "replaces",
+    "show",
     "size_hint",
     "vjp",
 ]

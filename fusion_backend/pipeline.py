@@ -11,29 +11,26 @@ import torch
 from torch import Tensor, fx, nn
 
 from .cost.timing import measured_slower
+from .finders import AnyPattern, finder_of
 from .graph import sizes
-from .graph.distribute import distribute
-from .graph.effects import Schedule
 from .graph.expand import expand
 from .graph.floats import Fixed
 from .graph.functionalise import functionalise
-from .graph.halves import halve_layers
 from .graph.naming import describe, op_name, source_of
 from .graph.trace import Trace
 from .index import dropout
-from .index.lift import lift
 from .match.checks import recomputed, violations, warn_unfused
-from .match.choose import AnyPattern, AnySite, choose
+from .match.choose import choose
 from .match.excerpt import Excerpt
 from .match.findings import Findings
-from .match.formulas.finder import interrupted
-from .match.formulas.match import Pattern
 from .match.protect import keep_boundary, protect
-from .match.splice import rewrite
+from .match.protocol import Match
+from .match.search import Search
+from .match.splice import splice
 from .match.writer import Rewritten
 from .options import Options
 from .report import Report
-from .rows.match import NetworkSite
+from .rows.regions.match import RegionMatch
 from .runtime.support import require_kernels, why_no_kernels
 from .torch_private import (
     is_checkpoint,
@@ -62,8 +59,8 @@ class Outcome:
         return [self, *(each for body in self.bodies.values() for each in body.with_bodies())]
 
     @property
-    def applied(self) -> list[AnySite]:
-        return [site for each in self.with_bodies() if each.findings for site in each.findings.applied]
+    def applied(self) -> list[Match]:
+        return [match for each in self.with_bodies() if each.findings for match in each.findings.applied]
 
     @property
     def whole_report(self) -> Report:
@@ -143,7 +140,7 @@ def transform(
     found = _search(trace, patterns, options, reporting, build=options.tune or not explaining)
     sealed = options.backward_follows or outer is not None  # a checkpoint's backward pass starts from its inputs again
     found, rewritten = _rewritten(found, sealed) if found.applied else (found, None)
-    report = Report(graphs, found.matches, [miss for _, miss in found.misses])
+    report = Report(graphs, found.fusions, [miss for _, miss in found.misses])
     if reporting:
         report.skipped, report.coverage = _unsearched(module), found.coverage()
     bodies: dict[fx.Node, Outcome] = {}
@@ -171,7 +168,7 @@ def _repeats(inputs: Sequence[Any], earlier: Sequence[Any]) -> bool:
 
 def _rewritten(found: Findings, sealed: bool) -> tuple[Findings, Rewritten | None]:
     """The rewritten graph. If that cannot be used, the findings say why."""
-    new = rewrite(found.trace, found.schedule, found.applied)
+    new = splice(found.trace, found.schedule, found.applied)
     hazards = protect(found.trace, found.schedule, new, sealed)
     if violation := next(violations(found.terms, new, hazards), None):
         reason = f"the rewritten graph fails a check: {violation}"
@@ -188,18 +185,19 @@ def is_reported(options: Options) -> bool:
 def _search(trace: Trace, patterns: Sequence[AnyPattern], options: Options, thorough: bool, build: bool) -> Findings:
     """`thorough` looks harder for misses."""
 
-    def veto(site: AnySite) -> str:
-        if reason := options.excludes(site.pattern.family):
+    def cannot_run(match: Match) -> str:
+        if options.fuse == "auto":
+            return why_no_kernels(match.device, build)
+        if build:
+            require_kernels(match.device)
+        return ""
+
+    def declines(match: Match) -> str:
+        if (reason := options.excludes(match.family)) or options.fuse == "always" or cannot_run(match):
             return reason
-        if options.fuse == "always":
-            if build:
-                require_kernels(site.device)
-            return ""
-        if reason := why_no_kernels(site.device, build):
-            return reason
-        if options.tune and isinstance(site, NetworkSite):
-            return measured_slower(site, Excerpt(site, trace, terms, schedule), options.inductor) or ""
-        return site.slower() or ""
+        if options.tune and isinstance(match, RegionMatch):
+            return measured_slower(match, Excerpt(match, trace, search.terms, search.schedule), options.inductor) or ""
+        return match.slower() or ""
 
     redraws = not keeps_eagers_noise(options.inductor)
     if redraws:
@@ -207,17 +205,8 @@ def _search(trace: Trace, patterns: Sequence[AnyPattern], options: Options, thor
     functionalise(trace)
     if redraws:
         dropout.free_draws(trace)
-    distribute(trace)
-    halve_layers(trace)
-    schedule = Schedule(trace)
-    terms = lift(trace, schedule)
-    choice = choose(patterns, trace, terms, schedule, options, veto)
-    if thorough and (len(schedule.barriers) > 1 or any(schedule.writes.values())):
-        trusting = lift(trace, schedule, trusting=True)
-        for pattern in (pattern for pattern in patterns if isinstance(pattern, Pattern)):
-            found = interrupted(pattern, trace, schedule, trusting, choice.explained)
-            choice.misses |= {(pattern.family, node): miss for node, miss in found}
-
-    sites = dict(sorted(choice.sites.items(), key=lambda item: schedule.position[item[0].node]))
-    misses = [(node, miss) for (_, node), miss in choice.misses.items()]
-    return Findings(trace, terms, schedule, sites, sorted(misses, key=lambda item: schedule.position[item[0]]))
+    search = Search(trace, declines, options.excludes, thorough)
+    chosen, position = choose(list(map(finder_of, patterns)), search, cannot_run), search.schedule.position
+    matches = dict(sorted(chosen.items(), key=lambda item: position[item[0].node]))
+    misses = sorted(((node, miss) for (_, node), miss in search.misses.items()), key=lambda item: position[item[0]])
+    return Findings(trace, search.terms, search.schedule, matches, misses)

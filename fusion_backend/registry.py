@@ -9,12 +9,9 @@ from typing import Any, TypeVar
 
 import torch.compiler.config
 
-from .match.choose import AnyPattern
-from .match.readers.pattern import ReaderPattern
+from .finders import BUILT_IN, AnyPattern, code_of, families_of
 from .runtime.cache import digest
 from .runtime.toolchain import source_folder
-
-_BUILT_IN = "fusion_patterns"  # the package of the five families
 
 _Kind = TypeVar("_Kind", bound=AnyPattern)
 _registered: dict[Hashable, AnyPattern] = {}
@@ -24,7 +21,7 @@ def register(pattern: _Kind) -> _Kind:
     """Has all later compilations look for the pattern. Running its definition again replaces it."""
     if not isinstance(pattern, AnyPattern):
         raise TypeError(f"only a pattern can be registered, and {pattern!r} is none")
-    add(pattern, [_code_of(pattern)])
+    add(pattern, [code_of(pattern)])
     return pattern
 
 
@@ -58,23 +55,15 @@ def _installed() -> list[AnyPattern]:
     return found
 
 
-def _code_of(pattern: AnyPattern) -> Any:
-    return pattern.read if isinstance(pattern, ReaderPattern) else pattern.rewrite
-
-
-def is_built_in(pattern: AnyPattern) -> bool:
-    return str(getattr(_code_of(pattern), "__module__", "")).startswith(f"{_BUILT_IN}.")
-
-
 def families() -> list[str]:
-    return list(dict.fromkeys(pattern.family for pattern in patterns()))
+    return list(dict.fromkeys(family for pattern in patterns() for family in families_of(pattern)))
 
 
 @functools.cache
 def fingerprint() -> str:
     """Changes with the code behind our ops, such as a backward formula, which PyTorch's caches do not see."""
     files = {*Path(__file__).parent.rglob("*.py"), *source_folder().rglob("*.cu*")}
-    files.update(Path(str(resources.files(_BUILT_IN))).rglob("*.py"))
+    files.update(Path(str(resources.files(BUILT_IN))).rglob("*.py"))
     return digest(path.read_bytes().hex() for path in sorted(files))
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from . import registry
 from . import torch_private as private
 from .graph import sizes
-from .match.formulas.match import Match, Pattern
+from .match.formulas.pattern import Captures, Pattern
 from .match.formulas.traced import TracedFormula
 from .runtime.ops import composite_op
 
@@ -52,7 +52,7 @@ def replaces(
     return decorate
 
 
-def _other_meaning(formula: TracedFormula, match: Match) -> str | None:
+def _other_meaning(formula: TracedFormula, match: Captures) -> str | None:
     for name, role in formula.sizes.items():
         number: Any = match.constant(name)
         size = sizes.simplified(match.size(role))
@@ -82,11 +82,11 @@ class _Swap:
         # As an op, the replacement is first traced by autograd, which keeps the backward of an `autograd.Function`.
         self._op = composite_op(f"{name}({signature}) -> Tensor[]", lambda *x: private.tree_leaves(replacement(*x)))
 
-    def rewrite(self, match: Match, /, **tensors: Tensor) -> dict[str, Tensor]:
+    def rewrite(self, match: Captures, /, **tensors: Tensor) -> dict[str, Tensor]:
         each = zip(self._formula.outputs, self._op(*self._arguments(match, tensors)), self._formula.units, strict=True)
         return {name: y.squeeze(units) if units else y for name, y, units in each}
 
-    def ask(self, call: Callable[..., Any] | None, match: Match) -> Any:
+    def ask(self, call: Callable[..., Any] | None, match: Captures) -> Any:
         """What `call` gives for fake arguments."""
         if call is None:
             return None
@@ -98,11 +98,11 @@ class _Swap:
             tracked = {name: x.requires_grad_(match.requires_grad).clone() for name, x in tensors.items()}
             return call(*self._arguments(match, tracked))
 
-    def obstacle(self, match: Match) -> str | None:
+    def obstacle(self, match: Captures) -> str | None:
         reason: str | None = self.ask(lambda *arguments: self._obstacle(match, arguments), match)
         return reason
 
-    def _arguments(self, match: Match, tensors: Mapping[str, Tensor]) -> list[Any]:
+    def _arguments(self, match: Captures, tensors: Mapping[str, Tensor]) -> list[Any]:
         # A match sees through the model's casts to float32. Unless the function has its own, they are made again.
         widened = torch.float32 in match.dtypes and not self._formula.widens
 
@@ -113,7 +113,7 @@ class _Swap:
 
         return list(map(argument, self._formula.parameters))
 
-    def _obstacle(self, match: Match, arguments: Sequence[Any]) -> str | None:
+    def _obstacle(self, match: Captures, arguments: Sequence[Any]) -> str | None:
         formula, what = self._formula, f"the replacement for {self._family}"
         tensors = {name: x for name, x in zip(formula.parameters, arguments, strict=True) if isinstance(x, Tensor)}
         versions = {name: private.version(x) for name, x in tensors.items()}

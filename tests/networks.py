@@ -1,14 +1,11 @@
-"""Programs for the linear ops, and what PyTorch computes for them in float64."""
-
-from dataclasses import replace
-from itertools import accumulate, pairwise
+"""Row programs for the ops of `linear` and `vae`, and what the interpreter computes for them in float64."""
 
 import torch
-import torch.nn.functional as F
-from fusion_patterns.linear.program import FACTOR_DTYPES, Fold, Norm, Program, Step, Term
 from support import DEVICE, launches_on
 
-from fusion_backend.pattern import Expression, noise
+from fusion_backend.pattern import ROWS, Expression, RowProgram, interpret
+from fusion_backend.rows.ir import FACTOR_DTYPES, Emitter, MapBuilder
+from fusion_backend.rows.text import recipe
 
 MULTIPROCESSORS = torch.cuda.get_device_properties(0).multi_processor_count if DEVICE == "cuda" else 2
 SOME, MANY = 20 * MULTIPROCESSORS + 3, 300 * MULTIPROCESSORS + 5
@@ -34,40 +31,55 @@ SAMPLE = (
 )
 
 
-class Net:
-    """Collects layers. Values are the numbers that `input` and `layer` give. `dtype` is that of the inputs."""
+class Net(Emitter):
+    """Collects layers. `dtype` is that of the inputs, and `tensors` has one for each."""
 
     def __init__(self, rows, precision="float32", dtype=torch.float32, device="cpu"):
+        super().__init__()
         self.rows, self.precision, self.dtype, self.device = rows, precision, dtype, device
-        self.tensors, self.widths, self.steps, self.outputs, self.folds = {}, [], [], (), ()
+        self.tensors, self.outputs, self.sizes = {}, (), []
 
     def input(self, *shape, scale=1.0, layout=lambda x: x, grad=True):
-        tensor = layout((scale * torch.randn(shape, device=self.device)).to(self.dtype))
-        self.tensors[len(self.widths)] = tensor.requires_grad_(grad)
-        self.widths.append(tensor.shape[-1] if shape else 1)
-        return len(self.widths) - 1
+        """The shape may start with ROWS."""
+        x = self.value(self.dtype, shape)
+        tensor = layout((scale * torch.randn(x.sized(self.rows), device=self.device)).to(self.dtype))
+        self.tensors[x] = tensor.requires_grad_(grad)
+        return x
 
-    def seed(self):
-        self.tensors[len(self.widths)] = torch.randint(1 << 62, (), device=self.device)
-        self.widths.append(1)
-        return len(self.widths) - 1
+    def noise(self, width):
+        seed = self.value(torch.int64, ())
+        self.tensors[seed] = torch.randint(1 << 62, (), device=self.device)
+        return self.emit("rand", [seed], torch.float32, (ROWS, width), stream=len(self.tensors))
 
-    def layer(self, stream, width, text=TANH, operands=None, dtype=None, **weight):
-        spans = list(pairwise(accumulate((self.widths[x] for x in stream), initial=0)))
-        w = self.input(width, spans[-1][1], scale=spans[-1][1] ** -0.5, **weight) if stream else None
+    def size(self, size):
+        self.sizes.append(size)
+        return self.emit("size", [], torch.float32, (), index=len(self.sizes))
+
+    def map(self, text, operands, shape, dtypes):
+        code, expression = MapBuilder(), Expression.parse(text)
+        outputs = code.inline(expression, [code.read(x) for x in operands])
+        self.add(code.instruction({self.value(dtype, shape): y for dtype, y in zip(dtypes, outputs)}))
+        self.outputs = self.instructions[-1].results
+        return self.outputs[0] if len(self.outputs) == 1 else self.outputs
+
+    def layer(self, pieces, width, text=TANH, operands=None, dtype=None, **weight):
+        depth = sum(x.width for x in pieces)
+        w = self.input(width, depth, scale=depth**-0.5, **weight)
         operands = [self.input(width, scale=0.3)] if operands is None else operands
-        operands = [*operands, self.seed()] if "drop" in text else operands
-        expression = Expression.parse(text)
-        results = tuple(range(len(self.widths), len(self.widths) + len(expression.outputs)))
-        self.widths += [width] * len(results)
-        terms = tuple(Term(x, w, *span) for x, span in zip(stream, spans))
-        dtypes = (dtype or FACTOR_DTYPES[self.precision],) * len(results)
-        self.steps.append(Step(width, terms, tuple(operands), expression, results, dtypes))
-        self.outputs = results
-        return results[0] if len(results) == 1 else results
+        operands = [*operands, self.noise(width)] if "drop" in text else operands
+        y = self.emit("matmul", [w, *pieces], torch.float32, (ROWS, width))
+        return self.map(text, [y, *operands], y.shape, [dtype or FACTOR_DTYPES[self.precision]] * 2)
+
+    def sum(self, x, kept):
+        return self.emit("sum", [x], torch.float32, {"": (), "rows": (ROWS,), "columns": (x.width,)}[kept])
+
+    def end_in_sums(self, values, kept):
+        sums = [self.sum(*each) for each in zip(values, kept)]
+        self.outputs = tuple(self.cast(x, torch.float32) for x in sums)
+        return self
 
     def mlp(self, *widths, text=TANH, **first):
-        x = self.input(self.rows, widths[0], **first)
+        x = self.input(ROWS, widths[0], **first)
         for width in widths[1:-1]:
             x = self.layer([x], width, text)
         self.layer([x], widths[-1], BIAS)
@@ -75,16 +87,16 @@ class Net:
 
     def normed(self, *widths, text=NORMED):
         """An MLP with a layer norm after each hidden layer."""
-        x = self.input(self.rows, widths[0])
+        x = self.input(ROWS, widths[0])
         for width in widths[1:-1]:
             hidden = self.layer([x], width, BIAS)
-            x = self.layer([], width, text, [self.input(width), self.input(width, scale=0.3)], torch.float32)
-            self.steps[-1] = replace(self.steps[-1], norm=Norm(0.01, (hidden,)))
+            y = self.emit("layer_norm", [hidden], torch.float32, hidden.shape, eps=0.01)
+            x = self.map(text, [y, self.input(width), self.input(width, scale=0.3)], y.shape, [torch.float32])
         self.layer([x], widths[-1], BIAS)
         return self
 
     def gated(self, inputs, hidden, outputs=None):
-        x = self.input(self.rows, inputs)
+        x = self.input(ROWS, inputs)
         gate = self.layer([x], hidden, SILU)
         x = self.layer([x], hidden, GATED, [self.input(hidden, scale=0.3), gate])
         if outputs:
@@ -92,46 +104,39 @@ class Net:
         return self
 
     def nerf(self):
-        x = position = self.input(self.rows, 63, grad=False)
+        x = position = self.input(ROWS, 63, grad=False)
         for i in range(8):
             x = self.layer([position, x] if i == 5 else [x], 256)
         self.layer([x], 4, BIAS)
         return self
 
     def vae(self, features, hidden, latent, kept=("", "")):
-        """A conditional one. `kept` is for the folds of the KL term and of the error."""
-        x, label = self.input(self.rows, features), self.input(self.rows, 3, grad=False)
+        """A conditional one. `kept` is for the sums of the KL term and of the error."""
+        x, label = self.input(ROWS, features), self.input(ROWS, 3, grad=False)
         h = self.layer([x, label], hidden)
         mean = self.layer([h], latent, BIAS)
-        operands = [self.input(latent, scale=0.3), mean, self.input(self.rows, latent, grad=False)]
+        operands = [self.input(latent, scale=0.3), mean, self.input(ROWS, latent, grad=False)]
         z, kl = self.layer([h], latent, SAMPLE, operands, torch.float32)
         h = self.layer([z, label], hidden)
         error = self.layer([h], features, ERROR, [self.input(features, scale=0.3), x], torch.float32)
-        self.outputs, self.folds = (), tuple(map(Fold, (kl, error), kept))
-        return self
+        return self.end_in_sums((kl, error), kept)
 
     @property
     def program(self):
-        return Program(self.precision, tuple(self.tensors), tuple(self.steps), tuple(self.outputs), folds=self.folds)
+        return RowProgram(self.precision, tuple(self.tensors), tuple(self.instructions), tuple(self.outputs))
+
+    @property
+    def arguments(self):
+        """Those of a kernel op."""
+        return list(self.tensors.values()), [self.rows, *self.sizes], recipe(self.program)
 
     def fused(self, recompute=True):
-        op, count = torch.ops.fusion.vae if self.folds else torch.ops.fusion.linear, len(self.outputs)
-        results = op(list(self.tensors.values()), str(self.program), recompute)
-        return results[:count] + [parts.sum(-1) for parts in results[count:]]
+        op = torch.ops.fusion.vae if self.program.find("sum") else torch.ops.fusion.linear
+        return op(*self.arguments, recompute)
 
     def exact(self):
-        values = {x: tensor.double() for x, tensor in self.tensors.items()}
-        for step in self.steps:
-            y = torch.zeros(self.rows, step.width, dtype=torch.float64, device=self.device)
-            if step.terms:
-                y = torch.cat([values[term.value] for term in step.terms], 1) @ values[step.terms[0].weight].T
-            if step.norm:
-                y = F.layer_norm(values[step.norm.values[0]], [step.width], eps=step.norm.eps)
-            seeds = [x for x in step.operands if x in self.tensors and self.tensors[x].dtype == torch.int64]
-            values |= {x: noise(self.tensors[x], x, *y.shape).double() for x in seeds}
-            values |= zip(step.results, step.expression(y, *(values[x] for x in step.operands)))
-        sums = [values[x].sum({"": (0, 1), "rows": 1, "columns": 0}[kept]) for x, kept in self.folds]
-        return [values[x] for x in self.outputs] + sums
+        tensors, sizes, _ = self.arguments
+        return interpret(self.program, [x.double() if x.is_floating_point() else x for x in tensors], sizes, exact=True)
 
 
 def make(rows, setting="float32"):
@@ -159,5 +164,4 @@ def check(net, recompute=True, graded=None, layout=lambda grad: grad):
 
 def planned_launches(gpu, net, recompute):
     """The launches of a training step on that GPU. The network's tensors are on the meta device."""
-    op = torch.ops.fusion.vae if net.folds else torch.ops.fusion.linear
-    return launches_on(gpu, lambda: op(list(net.tensors.values()), str(net.program), recompute))
+    return launches_on(gpu, lambda: net.fused(recompute))

@@ -11,12 +11,12 @@ import stages
 import torch
 from flows import make_flow
 from fusion_patterns.planar_flow import plan
-from fusion_patterns.vae import totals
+from fusion_patterns.rows import epilogue
 from networks import DROPPED, Net, planned_launches
 from support import launches_on, needs_cuda_build
 from test_convolve import Case
 
-from fusion_backend.pattern import Gpu, Kernel
+from fusion_backend.pattern import Expression, Gpu, Kernel
 from fusion_backend.runtime.cache import cached
 from fusion_backend.runtime.launcher import build_launcher
 from fusion_backend.runtime.nvrtc import compile_kernel
@@ -104,18 +104,18 @@ def test_linear_kernels_compile_and_fit_the_device(gpu, network):
         check_compiles(gpu, launch)
 
 
-def totals_launch(gpu, parts):
+def totals_launch(parts):
     sums, weight = torch.empty(7, parts, device="meta"), torch.empty((), dtype=torch.float16, device="meta")
-    arguments = [sums], [weight], [7], "(s, a, n) t0 = mul(s, a); t1 = div(t0, n); return t1, s", "bfloat16 float32"
-    (launch,) = totals.plan(gpu, totals.totals_op(*arguments), *arguments)
-    return launch
+    expression = Expression.parse("(n, s, a) t0 = mul(s, a); t1 = div(t0, n); return t1, s")
+    outputs = [torch.empty(7, dtype=dtype, device="meta") for dtype in (torch.bfloat16, torch.float32)]
+    return epilogue.launch(expression, [7, sums, weight], [False, True, False], outputs)
 
 
 @needs_cuda_build
 @pytest.mark.parametrize("parts", [1, 100, 100_000])
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 def test_the_totals_kernel_compiles(gpu, parts):
-    check_compiles(gpu, totals_launch(gpu, parts))
+    check_compiles(gpu, totals_launch(parts))
 
 
 @needs_cuda_build
@@ -175,7 +175,7 @@ def test_no_kernel_file_is_left_out_above():
     used |= {launch.kernel.source for each in IMAGES.values() for launch in stages.planned_launches(GPUS[0], *each)}
     used |= {launch.kernel.source for launch in conv_norm_inference(GPUS[0]) + convolving_launches(GPUS[0])}
     used |= {x.kernel.source for call in ATTENTION.values() for x in encoders.planned_launches(GPUS[0], call)}
-    used.add(totals_launch(GPUS[0], 1).kernel.source)
+    used.add(totals_launch(1).kernel.source)
     used |= {"common/snapshot.cu", "training/feed.cu", "training/update.cu"}  # which are compiled with their own tests
     assert used == {path.relative_to(source_folder()).as_posix() for path in source_folder().rglob("*.cu")}
 

@@ -4,11 +4,12 @@ import random
 
 import pytest
 import torch
-from fusion_patterns.linear import calls
+from fusion_patterns.rows import calls
 from networks import BIAS, DROPPED, MANY, RELU, SETTINGS, SILU, SOME, TOLERANCE, Net, check, make
 from support import DEVICE
 
 from fusion_backend import registry
+from fusion_backend.pattern import ROWS
 
 registry.patterns()
 
@@ -49,14 +50,14 @@ def test_eight_layers_of_256_with_a_skip(rows, setting):
 def test_one_layer(sizes, setting):
     rows, inputs, outputs = sizes
     net = make(rows, setting)
-    net.layer([net.input(rows, inputs)], outputs, SILU)
+    net.layer([net.input(ROWS, inputs)], outputs, SILU)
     check(net, recompute=False)
 
 
 @pytest.mark.parametrize(("rows", "function"), [(40, "tanh"), (40, "sin"), (MANY, "sin")])
 def test_float32_is_as_exact_as_eager_with_few_rows_or_a_sine(rows, function):
     net = make(rows)
-    net.layer([net.input(rows, 64)], 64, f"(y) t0 = mul(y, 30.0); t1 = {function}(t0); return t1", [])
+    net.layer([net.input(ROWS, 64)], 64, f"(y) t0 = mul(y, 30.0); t1 = {function}(t0); return t1", [])
     x, w = net.tensors.values()
     with torch.no_grad():
         (true,), eager = net.exact(), getattr(torch, function)(30 * (x @ w.T))
@@ -73,11 +74,11 @@ def test_a_wide_input_to_a_narrow_chain(rows):
 @pytest.mark.parametrize("rows", [21, MANY])
 def test_branches_residuals_and_operands_of_every_shape(rows, setting, recompute):
     net = make(rows, setting)
-    x, extra = net.input(rows, 24), net.input(rows, 5)
+    x, extra = net.input(ROWS, 24), net.input(ROWS, 5)
     both = "(y, b) t0 = add(y, b); t1 = tanh(t0); t2 = sin(t0); return t1, t2"
     first, second = net.layer([x, extra], 24, both)
     scaled = "(y, a, b, c, d) t0 = mul(y, a); t1 = add(t0, b); t2 = mul(t1, c); t3 = add(t2, d); return t3"
-    operands = [net.input(1, 24), net.input(rows, 1), net.input(), x]
+    operands = [net.input(1, 24), net.input(ROWS, 1), net.input(), x]
     joined = net.layer([first], 24, scaled, operands, dtype=torch.float32)
     side = net.layer([second, joined], 40)
     last = net.layer([side, extra], 24, "(y, a) t0 = mul(y, a); return t0", [first])
@@ -104,7 +105,7 @@ def test_strided_inputs_weights_and_gradients(layout, layers, setting):
         return LAYOUTS[layout](x.abs())  # repeated values of either sign would cancel
 
     net = make(22, setting)
-    x = net.input(22, 36, layout=laid_out)
+    x = net.input(ROWS, 36, layout=laid_out)
     for _ in range(layers):
         x = net.layer([x], 20, BIAS, layout=laid_out)
     check(net, layout=laid_out)
@@ -114,7 +115,7 @@ def test_strided_inputs_weights_and_gradients(layout, layers, setting):
 def test_random_networks(seed):
     pick = random.Random(seed)
     net = make(pick.choice([2, 50, SOME, MANY]), pick.choice(list(SETTINGS)))
-    values = [net.input(net.rows, pick.randint(1, 70), grad=pick.random() < 0.5) for _ in range(2)]
+    values = [net.input(ROWS, pick.randint(1, 70), grad=pick.random() < 0.5) for _ in range(2)]
     for _ in range(pick.randint(2, 4)):
         stream = [values[-1], *pick.sample(values, pick.randint(0, 1))]
         values.append(net.layer(stream, pick.choice([2, 17, 48, 80, 130]), SILU, grad=pick.random() < 0.8))
@@ -124,7 +125,7 @@ def test_random_networks(seed):
 
 def test_more_live_values_than_shared_memory_holds():
     net = make(5)
-    values = [net.input(5, 8)]
+    values = [net.input(ROWS, 8)]
     for _ in range(16):
         values.append(net.layer(values[-1:], 256))
     net.layer(values[1:], 8)
@@ -180,7 +181,7 @@ def test_no_rows(recompute):
 @pytest.mark.parametrize("layers", [1, 2])
 def test_nan_and_infinity_stay_in_their_rows(layers, setting):
     net = make(6, setting)
-    x = net.input(6, 20)
+    x = net.input(ROWS, 20)
     with torch.no_grad():
         net.tensors[x][[1, 3, 4], [3, 0, 19]] = net.tensors[x].new_tensor([torch.nan, torch.inf, -torch.inf])
         for width in (3, 5)[:layers]:
@@ -194,7 +195,7 @@ def test_nan_and_infinity_stay_in_their_rows(layers, setting):
 @pytest.mark.parametrize("rows", [5, MANY])
 def test_padding_that_becomes_infinite_spoils_nothing(rows):
     net = make(rows)
-    x = net.input(rows, 5, layout=lambda x: x.abs() + 1)
+    x = net.input(ROWS, 5, layout=lambda x: x.abs() + 1)
     x = net.layer([x], 7, "(y) t0 = log(y); return t0", [], layout=torch.abs)
     net.layer([x], 3)
     check(net)
@@ -205,7 +206,7 @@ def test_padding_that_becomes_infinite_spoils_nothing(rows):
 def test_rows_beyond_the_last_add_nothing_to_a_sum(rows, gradient):
     """They are infinite after the logarithm, and a repeated row does not end with the last."""
     net = make(rows)
-    x = net.input(rows, 20, layout=lambda x: x.abs() + 1)
+    x = net.input(ROWS, 20, layout=lambda x: x.abs() + 1)
     x = net.layer([x], 40, "(y) t0 = log(y); return t0", [], layout=torch.abs)
     net.layer([x], 24, BIAS)
     check(net, layout=LAYOUTS[gradient])
@@ -227,26 +228,39 @@ def test_more_than_2_to_the_31_elements():
     net = Net(4, "bfloat16", torch.bfloat16, DEVICE).mlp(64, 16, 64)
     with torch.no_grad():
         expected = net.fused()[0]
-        net.tensors[0] = net.tensors[0].repeat((1 << 23) + 100, 1)
+        x = net.program.inputs[0]
+        net.tensors[x], net.rows = net.tensors[x].repeat((1 << 23) + 100, 1), (1 << 25) + 400
         torch.testing.assert_close(net.fused()[0][-4:], expected)
 
 
 def test_the_ops_follow_the_rules_for_custom_ops():
     net = make(5).mlp(4, 8, 3)
-    inputs, text = list(net.tensors.values()), str(net.program)
-    torch.library.opcheck(torch.ops.fusion.linear_forward, ([x.detach() for x in inputs], text))
-    torch.library.opcheck(torch.ops.fusion.linear, (inputs, text, False))
+    inputs, *more = net.arguments
+    torch.library.opcheck(torch.ops.fusion.linear_forward, ([x.detach() for x in inputs], *more))
+    torch.library.opcheck(torch.ops.fusion.linear, (inputs, *more, False))
+
+
+@pytest.mark.parametrize(("index", "shape"), [(0, (5, 3)), (0, (6, 4)), (1, (7, 4)), (1, (8, 3)), (2, (7,))])
+def test_tensors_that_do_not_fit_the_program_are_refused(index, shape):
+    net = make(5).mlp(4, 8, 3)
+    net.tensors[x := net.program.inputs[index]] = torch.zeros(shape, device=DEVICE)
+    with torch.no_grad(), pytest.raises((ValueError, RuntimeError), match=f"{x.name} must be"):
+        net.fused()
 
 
 @pytest.mark.parametrize(
-    ("index", "shape", "problem"),
-    [(0, (5, 3), "sizes do not fit"), (1, (7, 4), "sizes do not fit"), (1, (8, 3), "too few"), (2, (7,), "broadcast")],
+    ("body", "problem"),
+    [
+        ("v2: f32[rows, 3] = matmul(v1, v0) return v2", "a new tensor"),
+        ("v2: f32[rows, 2] = slice(v0, start=1) v3: f32[rows, 2] = map(v2) {return v2} return v3", "no slice"),
+        ("v2: f32[] = sum(v0) v3: f32[] = map(v2) {return v2} return v3", "cannot bring its operands"),
+        ("v2: f32[] = size(index=1) v3: f32[] = map(v2) {return v2} return v3", "a size is missing"),
+    ],
 )
-def test_tensors_that_do_not_fit_the_program_are_refused(index, shape, problem):
-    net = make(5).mlp(4, 8, 3)
-    net.tensors[index] = torch.zeros(shape, device=DEVICE)
-    with torch.no_grad(), pytest.raises((ValueError, RuntimeError), match=problem):
-        net.fused()
+def test_a_program_that_the_kernels_cannot_run_is_refused(body, problem):
+    text = f"program(v0: f32[rows, 4], v1: f32[3, 4]) precision=float32 {body}"
+    with pytest.raises((ValueError, RuntimeError), match=problem):
+        torch.ops.fusion.linear_forward([torch.ones(n, 4, device=DEVICE) for n in (5, 3)], [5], text)
 
 
 def columns_of(rows, width, dtype, start=0):

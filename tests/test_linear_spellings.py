@@ -376,7 +376,7 @@ def test_gates_towers_and_norms_are_one_op(name):
     model, inputs = BLOCKS[name], (torch.randn(7, 6),)
     names = forward_ops(model, inputs)
     left = {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
-    assert fused_calls(names) == 1 and left <= {*LAYOUT_OPS.split(), "chunk", "narrow", "split"}, names
+    assert fused_calls(names) == 1 and left <= {*LAYOUT_OPS.split(), "split_with_sizes"}, names
     check_agrees(model, inputs)
 
 

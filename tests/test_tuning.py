@@ -80,7 +80,7 @@ def test_a_sample_and_its_losses_are_timed_with_the_layers(timed):
     steps, model = timed(10.0, 20.0), ConditionalVAE(8, 3, 16, 4).to(DEVICE)
     inputs = torch.rand(6, 8, device=DEVICE), torch.rand(6, 3, device=DEVICE)
     (match,) = fusion_backend.explain(model, *inputs, fusion_options=TUNE).matches
-    assert (match.family, match.applied, len(steps)) == ("vae", True, 2) and "fusion::vae_totals" in steps[0]
+    assert (match.family, match.applied, len(steps)) == ("vae", True, 2) and "fusion::vae_forward" in steps[0]
 
 
 @pytest.mark.gpu

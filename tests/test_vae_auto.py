@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import fusion_backend
 from fusion_backend import pipeline
@@ -22,15 +23,21 @@ def test_the_conditional_vae_is_one_match_in_float32(rows):
     assert verdicts(ConditionalVAE().to("meta"), (rows, 784), (rows, 10)) == [("vae", "")]
 
 
-def test_a_declined_network_is_listed_once_and_its_layers_are_offered_to_linear():
+def test_a_declined_network_is_listed_once():
     found = verdicts(ConditionalVAE().to("meta", torch.bfloat16), (16384, 784), (16384, 10), dtype=torch.bfloat16)
     assert [reason for family, reason in found if family == "vae"] == ["at this size and precision, cuBLAS is as fast"]
-    assert sum(family == "linear" for family, _ in found) >= 3
+
+
+def test_the_end_of_a_declined_network_is_fused_with_its_loss():
+    widths = (1024, 1024), (1024, 1024), (1024, 32), (32, 32), (32, 8)
+    model = nn.Sequential(*(nn.Linear(*x, device="meta", dtype=torch.bfloat16) for x in widths))
+    found = verdicts(lambda x, y: F.mse_loss(model(x), y), (1 << 16, 1024), (1 << 16, 8), dtype=torch.bfloat16)
+    assert found == [("linear", "at this size and precision, cuBLAS is as fast"), ("linear", "")]
 
 
 def test_a_loss_without_a_layer_is_left_to_inductor():
     ((family, reason),) = verdicts(lambda y, x: F.mse_loss(y, x), (9, 64), (9, 64))
-    assert family == "vae" and "no linear layer" in reason
+    assert family == "linear" and "no linear layer" in reason
 
 
 def test_it_trains_fused_under_autocast():

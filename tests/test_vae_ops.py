@@ -4,13 +4,13 @@ from unittest import mock
 
 import pytest
 import torch
-from fusion_patterns.linear import cublas, plan
-from fusion_patterns.linear.program import Fold
+from fusion_patterns.rows import cublas, plan
+from fusion_patterns.rows.ops import empty_outputs
 from networks import MANY, SETTINGS, Net, check, make, planned_launches
-from support import DEVICE, ops_run
+from support import ops_run
 
 from fusion_backend import registry
-from fusion_backend.pattern import Gpu
+from fusion_backend.pattern import ROWS, Gpu
 
 registry.patterns()
 
@@ -24,11 +24,14 @@ WEIGHTED = (
 
 def loss(rows, width, kept, setting="float32", **layout):
     net = make(rows, setting)
-    x = net.input(rows, width, **layout)
-    text = "(y, x, t, w) t0 = sub(x, t); t1 = mul(t0, t0); t2 = exp(w); t3 = mul(t1, t2); return t3"
-    term = net.layer([], width, text, [x, net.input(rows, width), net.input(width)], torch.float32)
-    net.outputs, net.folds = (), tuple(Fold(term, each) for each in kept)
-    return net
+    x = net.input(ROWS, width, **layout)
+    text = "(x, t, w) t0 = sub(x, t); t1 = mul(t0, t0); t2 = exp(w); t3 = mul(t1, t2); return t3"
+    term = net.map(text, [x, net.input(ROWS, width), net.input(width)], x.shape, [torch.float32])
+    return net.end_in_sums([term] * len(kept), kept)
+
+
+def tensor(net, place):
+    return net.tensors[net.program.inputs[place]]
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
@@ -69,7 +72,7 @@ def test_sums_of_no_rows_are_zero():
     everything, by_row, by_column = net.fused()
     assert everything == 0 and by_row.shape == (0,) and by_column.tolist() == [0] * 5
     (everything + by_row.sum() + by_column.sum()).backward()
-    assert net.tensors[2].grad.tolist() == [0] * 5
+    assert tensor(net, 2).grad.tolist() == [0] * 5
 
 
 def test_sums_span_the_slabs_of_a_long_batch():
@@ -81,41 +84,44 @@ def test_sums_span_the_slabs_of_a_long_batch():
 
 def test_nan_stays_in_its_own_row_and_column():
     net = loss(20, 21, KEPT)
-    net.tensors[0].data[17, 18] = torch.nan
+    tensor(net, 0).data[17, 18] = torch.nan
     everything, by_row, by_column = (x.isnan() for x in net.fused())
     assert everything and by_row.nonzero().tolist() == [[17]] and by_column.nonzero().tolist() == [[18]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("shape", "parts"), [((), 1), ((), 9), ((), 70_001), ((300,), 3), ((9,), 200), ((3,), 2000)])
-def test_an_ending(shape, parts, dtype):
-    a, b = (torch.rand(*shape, count, device=DEVICE, requires_grad=True) for count in (parts, 2))
-    weight = torch.tensor(0.75, dtype=dtype, device=DEVICE, requires_grad=True)
-    actual = torch.ops.fusion.vae_ending([a, b], [weight], [7], WEIGHTED, "float32 float32 float16")
-    first, second = a.double().sum(-1) / 7, b.double().sum(-1)
-    expected = [(first + second * weight).float(), first.float(), second.log().half()]
+@pytest.mark.parametrize(
+    ("rows", "width", "kept"),
+    [(1, 1, ""), (40, 40, ""), (70_001, 3, ""), (300, 40, "rows"), (3200, 9, "columns"), (32_000, 3, "columns")],
+)
+def test_a_map_of_sums(rows, width, kept, dtype):
+    net = make(rows)
+    a, b = (net.sum(net.cast(net.input(ROWS, n, layout=torch.abs), torch.float32), kept) for n in (width, width))
+    net.dtype = dtype
+    net.map(WEIGHTED, [a, b, net.input(), net.size(7)], a.shape, [torch.float32, torch.float32, torch.float16])
+    actual, expected = net.fused(), [y.to(x.dtype) for x, y in zip(net.outputs, net.exact())]
     assert [x.requires_grad for x in actual] == [True, False, True]
-    torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(x[0].sum() + x[2].sum(), [a, b, weight]) for x in (actual, expected))
-    )
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(actual[1], expected[1])
+    leaves = list(net.tensors.values())
+    torch.testing.assert_close(*(torch.autograd.grad(x[0].sum() + x[2].sum(), leaves) for x in (actual, expected)))
 
 
 @pytest.mark.gpu
 def test_a_sum_of_a_hundred_million_terms_is_exact_and_repeats():
     net = loss(10_000, 10_000, [""])
     with torch.no_grad():
-        (parts,) = torch.ops.fusion.vae(list(net.tensors.values()), str(net.program), True)
-        first, second = (torch.ops.fusion.vae_ending([parts], [], [], "(s) return s", "float32")[0] for _ in "12")
+        (first,), (second,) = net.fused(), net.fused()
         assert first == second and abs(first / net.exact()[0] - 1) < 2e-7
 
 
 @pytest.mark.parametrize("rows", [128, 16384])
 def test_the_two_heads_are_one_product_and_the_error_is_never_written(rows):
     net = Net(rows, device="meta").vae(784, 400, 20)
-    inputs = list(net.tensors.values())
-    launches = plan.launches(H100, net.program, inputs, net.program.empty_results(inputs))
-    assert ["alternating(" in launch.kernel.config for launch in launches] == [False, True, False, False]
+    inputs, sizes, _ = net.arguments
+    *launches, _, _ = plan.launches(H100, net.program, inputs, sizes, empty_outputs(*net.arguments))
+    assert ["alternating(" in launch.kernel.config for launch in launches[-4:]] == [False, True, False, False]
+    assert len(launches) == 4 + (rows > 128)  # with the one that casts weights for Hopper's instructions
     tensors = [x for launch in launches for x in launch.arguments if isinstance(x, torch.Tensor)]
     wide = [x for x in tensors if x.shape == (rows, 784) and x.stride(0) == 784]
     assert wide and all(x.untyped_storage() is inputs[0].untyped_storage() for x in wide)
@@ -128,31 +134,16 @@ def test_hoppers_instructions_are_for_large_products_on_hopper(architecture, row
     assert sum(launch.kernel.native for launch in launches) == count
 
 
-def test_a_training_step_with_few_rows_takes_nine_launches():
+def test_a_training_step_with_few_rows_takes_nine_launches_beside_its_sums():
     net = Net(128, device="meta").vae(784, 400, 20)
-    net.tensors[0].requires_grad_(False)
-    assert len(planned_launches(H100, net, False)) == 9
+    tensor(net, 0).requires_grad_(False)
+    assert sum("kTeam" not in x.kernel.config for x in planned_launches(H100, net, False)) == 9
 
 
 def test_the_ops_follow_the_rules_for_custom_ops():
     net = make(9).vae(*NARROW)
-    torch.library.opcheck(torch.ops.fusion.vae_forward, ([x.detach() for x in net.tensors.values()], str(net.program)))
-    sums = [torch.rand(3, 5, device=DEVICE), torch.rand(2, device=DEVICE)]
-    torch.library.opcheck(torch.ops.fusion.vae_totals, (sums, sums[1][:1].split(1), [3], WEIGHTED, "float32 " * 3))
-
-
-@pytest.mark.parametrize(
-    ("parts", "operands", "problem"),
-    [
-        ([(2,)], [], "other inputs"),
-        ([(), (2,)], [()], "a dim to add up"),
-        ([(2,), (2,)], [(2, 2)], "scalars or vectors"),
-    ],
-)
-def test_tensors_that_do_not_fit_an_ending_are_refused(parts, operands, problem):
-    tensors = ([torch.ones(shape, device=DEVICE) for shape in shapes] for shapes in (parts, operands))
-    with pytest.raises((ValueError, RuntimeError), match=problem):
-        torch.ops.fusion.vae_totals(*tensors, [3], WEIGHTED, "float32 " * 3)
+    inputs, *more = net.arguments
+    torch.library.opcheck(torch.ops.fusion.vae_forward, ([x.detach() for x in inputs], *more))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch._inductor.config
 import torch.nn.functional as F
 from support import ALWAYS, DEVICE, check_agrees, compiled, forward_ops, report_on
 from torch import nn
-from torch.distributions import Bernoulli, Independent, Normal
+from torch.distributions import Bernoulli, Independent, Normal, kl_divergence
 
 from fusion_backend.bench.workloads import ConditionalVAE, labelled_images
 
@@ -105,17 +105,23 @@ LOSSES = {
     "root of the mean": lambda m, y, x, *s: F.mse_loss(y, x).sqrt() * m.log_sigma + divergence(*s).mean().log(),
     "each sample": lambda m, y, x, *s: (y - x).abs().mean(1) + 0.5 * divergence(*s).sum(1),
 }
-BOTH = "fusion::vae_inference"
-ENDINGS = {"fusion::vae_totals", BOTH}
 IMAGES = torch.rand(9, 12)
 
 
-def check_fused(model, inputs, networks=1, endings=1, **keywords):
+def regions_run(names):
+    return sum(name in ("fusion::vae_forward", "fusion::linear_forward") for name in names)
+
+
+def has_fused_sums(model, inputs, **keywords):
+    summaries = [x.summary for x in report_on(model, inputs).matches if x.applied]
+    return regions_run(forward_ops(model, inputs, **keywords)) and any(" sum" in x for x in summaries)
+
+
+def check_fused(model, inputs, regions=1, **keywords):
     """Nothing is computed outside of the ops, except for the noise and any convolutions."""
     check_agrees(model, inputs, **keywords)
     names = forward_ops(model, inputs, dynamic=keywords.get("dynamic"))
-    counts = [names.count(name) + names.count(BOTH) for name in ("fusion::vae_forward", "fusion::vae_totals")]
-    assert counts == [networks, endings]
+    assert regions_run(names) == regions and ("fusion::vae_forward" in names or not isinstance(model, Vae))
     assert not {"aten::exp", "aten::sum", "aten::mean", "aten::mul", "aten::addmm", "aten::div"} & set(names)
 
 
@@ -148,14 +154,14 @@ def test_a_mean_over_several_sizes_that_may_change(shape):
 
 def test_rows_with_two_equal_sizes_that_may_change():
     check_agrees(Vae(), [torch.rand(4, 4, 12)], dynamic=True)
-    assert ENDINGS.intersection(forward_ops(Vae(), [torch.rand(4, 4, 12)], dynamic=True))
+    assert has_fused_sums(Vae(), [torch.rand(4, 4, 12)], dynamic=True)
 
 
 def test_large_sums_that_cancel_are_subtracted_term_by_term():
     model = Function(lambda x, p, q: ((x - p).square().sum(1) - (x - q).square().sum(1)).mean())
     x, p = torch.randn(2, 512, 20)
     inputs = [each.to(DEVICE) for each in (x, p, p + 1e-4 * torch.randn(512, 20))]
-    assert ENDINGS.intersection(forward_ops(model, inputs))
+    assert has_fused_sums(model, inputs)
     # Either mean is near 40, where float32 has steps of 4e-6.
     assert abs(compiled(model)(*inputs) - model(*(each.double() for each in inputs))) < 4e-7
 
@@ -187,7 +193,7 @@ def test_sums_of_every_kind_at_once():
         terms = divergence(*statistics)
         return F.mse_loss(y, x) + terms.mean(), terms.sum(1), terms.mean(0), terms, y
 
-    check_fused(Vae(loss=loss), [IMAGES], endings=3)
+    check_fused(Vae(loss=loss), [IMAGES])
 
 
 @pytest.mark.parametrize(
@@ -203,14 +209,14 @@ def test_sums_of_every_kind_at_once():
 )
 def test_sums_that_do_not_fold_into_one(loss):
     check_agrees(Vae(loss=loss), [IMAGES])
-    assert ENDINGS.intersection(forward_ops(Vae(loss=loss), [IMAGES]))
+    assert has_fused_sums(Vae(loss=loss), [IMAGES])
 
 
 def test_a_convolutional_vae():
-    check_fused(ConvVae(), [torch.rand(5, 2, 6, 6)], networks=2, endings=2)
-    assert [x.summary for x in report_on(ConvVae(), [torch.rand(5, 2, 6, 6)]).matches if x.family == "vae"] == [
-        "3 layers and 1 sum, 36 → 5 → 5 → 36, 5 rows",
-        "1 sum, 36, 10 rows",
+    check_fused(ConvVae(), [torch.rand(5, 2, 6, 6)], regions=2)
+    assert [(x.family, x.summary) for x in report_on(ConvVae(), [torch.rand(5, 2, 6, 6)]).matches] == [
+        ("vae", "3 layers and 1 sum, 36 → 5 → 5 → 36, 5 rows"),
+        ("linear", "1 sum, 36, 10 rows"),
     ]
 
 
@@ -236,7 +242,7 @@ def test_a_loss_of_any_shape(shapes):
 def test_half_precision(dtype):
     model, x = Vae(lambda m, s: m + s.exp() * 0.1).to(DEVICE, dtype), IMAGES.to(DEVICE, dtype)
     torch.testing.assert_close(compiled(model)(x), model(x), rtol=2e-2, atol=0)
-    assert ENDINGS.intersection(forward_ops(model, [x]))
+    assert has_fused_sums(model, [x])
 
 
 def test_inductor_compiles_around_it():
@@ -247,7 +253,7 @@ def test_inductor_compiles_around_it():
 def test_inference_needs_nothing_but_the_noise_and_one_op():
     model, inputs = ConditionalVAE(), labelled_images(3)
     names = forward_ops(model, inputs, {"fuse": "always"})
-    assert [x for x in names if x.startswith("fusion::")] == [BOTH]
+    assert [x for x in names if x.startswith("fusion::")] == ["fusion::vae_forward"]
     assert "aten::randn" in names and not any("CompiledFxGraph" in name for name in names)
 
 
@@ -287,3 +293,40 @@ def test_float64_is_refused_with_a_reason():
 )
 def test_other_sums_are_no_losses(function):
     assert not report_on(Function(function), torch.randn(2, 4, 6)).matches
+
+
+def on_heads(loss):
+    """Of two heads and a target, with no sample."""
+    return Vae(lambda mean, logvar: mean, lambda m, y, x, mean, logvar: loss(mean, logvar, x[:, :5]))
+
+
+def between_normals(mean, logvar, x):
+    return kl_divergence(Normal(mean, logvar.exp(), validate_args=False), Normal(x, 2.0, validate_args=False)).sum()
+
+
+def clipped_surrogate(mean, logvar, x):
+    ratio = (mean - x).exp()
+    return -torch.min(ratio * x, ratio.clamp(0.8, 1.2) * x).mean() + (logvar - x).square().mean() - 0.01 * logvar.mean()
+
+
+KL_TERMS = {
+    "the usual": lambda m, v, x: divergence(m, v).sum(1).mean(),
+    "separate sums": lambda m, v, x: m.square().sum() + v.exp().sum() - v.sum(),
+    "a deviation": lambda m, v, x: ((s := F.softplus(v)) ** 2 + m**2 - 2 * torch.log(s + 1e-8) - 1).sum(),
+    "its logarithm": lambda m, v, x: (0.5 * (v.exp() ** 2 + m * m - 1) - v).mean(),
+    "two Gaussians": lambda m, v, x: (x - v + (v.exp() + (m - x) ** 2) / x.exp() - 1).sum(),
+    "distributions": between_normals,
+}
+OTHER_LOSSES = {
+    "squared error": lambda m, v, x: F.mse_loss(m, x) + v.square().mean(),
+    "Gaussian likelihood": lambda m, v, x: (v + (m - x) ** 2 * (-v).exp()).mean(),
+    "cross entropy": lambda m, v, x: -(x * (m.sigmoid() + 1e-8).log() + (1 - x) * (1 - m.sigmoid()).log()).sum(),
+    "policy gradient": clipped_surrogate,
+}
+
+
+@pytest.mark.parametrize("name", KL_TERMS | OTHER_LOSSES)
+def test_only_a_kl_term_or_a_sample_makes_a_vae(name):
+    kl_divergence(Normal(0.0, 1.0), Normal(0.0, 1.0))  # Dynamo can only trace a lookup that is cached
+    (match,) = report_on(on_heads((KL_TERMS | OTHER_LOSSES)[name]), [IMAGES]).matches
+    assert match.family == ("vae" if name in KL_TERMS else "linear") and " sum" in match.summary

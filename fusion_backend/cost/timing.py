@@ -13,7 +13,7 @@ from .. import registry
 from .. import torch_private as private
 from ..graph.trace import TensorMeta
 from ..match.excerpt import Excerpt
-from ..rows.match import NetworkSite
+from ..rows.regions.match import RegionMatch
 from ..runtime.cache import cached
 from ..runtime.driver import DriverError
 from ..runtime.plan import Gpu
@@ -23,10 +23,10 @@ _CALLS_IN_A_GRAPH = 8  # so that the launch of the graph itself does not count
 _REPLAYS = 9
 
 
-def measured_slower(site: NetworkSite, excerpt: Excerpt, options: Mapping[str, Any]) -> str | None:
+def measured_slower(match: RegionMatch, excerpt: Excerpt, options: Mapping[str, Any]) -> str | None:
     """The reason why Inductor with these options does as well, or None. The times are kept on disk."""
     candidates, inputs = [excerpt.rewritten(fixed=True), excerpt.original(fixed=True)], excerpt.example_inputs()
-    device, autocast = site.device, excerpt.autocast
+    device, autocast = match.device, excerpt.autocast
     settings = {**options, "max_autotune": True, "triton.cudagraphs": False}
 
     def measure(path: Path) -> None:
@@ -35,7 +35,7 @@ def measured_slower(site: NetworkSite, excerpt: Excerpt, options: Mapping[str, A
             registry.tagged_caches(),
             torch.random.fork_rng([device] if device.type == "cuda" else []),
             torch.inference_mode(False),
-            torch.set_grad_enabled(site.tracked),
+            torch.set_grad_enabled(match.tracked),
             torch.autocast(device.type, autocast, enabled=autocast is not None, cache_enabled=False),
         ):
             times = [gpu_microseconds(_step(each, inputs, settings, device), device) for each in candidates]
@@ -45,7 +45,7 @@ def measured_slower(site: NetworkSite, excerpt: Excerpt, options: Mapping[str, A
         torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         torch.__version__,
         registry.fingerprint(),
-        repr((site.network, site.tracked, autocast, sorted(settings.items()))),
+        repr((match.listing, match.region.sizes, match.tracked, autocast, sorted(settings.items()))),
         repr((torch.are_deterministic_algorithms_enabled(), Gpu.allows_tf32("tf32"))),
         *(repr((x.shape, x.strides, x.dtype, x.requires_grad)) for x in inputs),
         *(f"{node.target} {_constants(node)}" for each in candidates for node in each.graph.nodes),
@@ -57,7 +57,7 @@ def measured_slower(site: NetworkSite, excerpt: Excerpt, options: Mapping[str, A
         BuildError,
         DriverError,
     ):  # the model may still fit, and a kernel's fault warns later
-        return site.slower()
+        return match.slower()
     return f"it took {fused:.1f} µs on this GPU, and Inductor {inductor:.1f} µs" if fused >= inductor else None
 
 

@@ -15,6 +15,8 @@ from .functions import FUNCTIONS
 Operand = str | int
 Statement = tuple[str, tuple[Operand, ...]]
 
+MAX_EXPRESSION = 128  # functions. It bounds the search for an expression, and the code that is printed for it.
+
 _NAME = r"(?!t\d+\b|inf\b|nan\b)[a-z][a-z0-9_]*"
 _TEXT = re.compile(r"\((.*?)\) (.*?)return (.*)")
 _STATEMENT = re.compile(r"t(\d+) = (\w+)\((.*)\)")
@@ -83,6 +85,12 @@ class Expression:
         """`other` applied to this one's outputs."""
         builder = Builder()
         return builder.finish(self.inputs, builder.inline(other, builder.inline(self)))
+
+    def renamed(self, inputs: Sequence[str]) -> Expression:
+        """With other names for its inputs."""
+        new: dict[Operand, Operand] = dict(zip(self.inputs, inputs, strict=True))
+        statements = tuple((name, tuple(new.get(x, x) for x in args)) for name, args in self.statements)
+        return Expression(tuple(inputs), statements, tuple(new.get(x, x) for x in self.outputs))
 
     def reads(self, name: str) -> bool:
         return name in self.outputs or any(name in args for _, args in self.statements)

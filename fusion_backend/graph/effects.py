@@ -8,14 +8,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import networkx as nx
 import torch
 from torch import fx
 
 from ..expression.functions import all_arguments
-from ..index.terms import Holder
 from ..torch_private import OpOverload, schema, tree_leaves
 from .trace import TensorMeta, Trace, aten_op
 
@@ -87,6 +86,17 @@ def differentiated_nodes(trace: Trace) -> set[fx.Node]:
     return found
 
 
+class Read(Protocol):
+    """A node's tensor, after so many writes to its memory."""
+
+    @property
+    def node(self) -> fx.Node: ...
+    @property
+    def meta(self) -> TensorMeta: ...
+    @property
+    def version(self) -> int: ...
+
+
 class Schedule:
     """Which nodes must run before which. Barriers cut the graph into regions, and nothing moves across one."""
 
@@ -105,7 +115,7 @@ class Schedule:
         sequenced: list[fx.Node] = []
         for node in trace.graph.nodes:
             self.region[node] = len(self.barriers)
-            before = [*node.all_input_nodes, *self.barriers[-1:], trace.described.get(node, node)]
+            before = [*node.all_input_nodes, *self.barriers[-1:]]
             for storage in trace.storages(node.all_input_nodes):
                 before += self.writes[storage][-1:]
                 readers[storage].append(node)
@@ -128,7 +138,7 @@ class Schedule:
         writes = self.writes[storage]
         return writes[:version][-1:], writes[version:][:1]
 
-    def around(self, region: int, read: Iterable[Holder]) -> tuple[list[fx.Node], list[fx.Node]]:
+    def around(self, region: int, read: Iterable[Read]) -> tuple[list[fx.Node], list[fx.Node]]:
         """What a unit has to run after and before, if it is in this region and reads these tensors."""
         after, before = self.barriers[:region][-1:], list[fx.Node]()
         for holder in read:

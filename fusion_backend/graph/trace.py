@@ -66,8 +66,6 @@ class Trace:
     twins: dict[fx.Node, OpOverload] = field(default_factory=dict)
     # For each activation checkpoint, the fake values that its body is called with.
     checkpoints: dict[fx.Node, Sequence[Any]] = field(default_factory=dict)
-    # Nodes that are only there for patterns to match, each with an earlier one of the model's that has its values.
-    described: dict[fx.Node, fx.Node] = field(default_factory=dict)
     # For each node, the one in the graph before this that it was written for.
     origins: dict[fx.Node, fx.Node] = field(default_factory=dict)
     # For some calls, those of their arguments and results that their backward passes read.

@@ -16,7 +16,7 @@ from ..expression.functions import FUNCTIONS, ROUNDINGS
 from ..graph import sizes
 from ..graph.naming import describe
 from ..graph.trace import aten_name
-from ..rows.products import precision_of
+from ..runtime.plan import Gpu
 from .axes import Axes, Axis, Index, atoms, extent, unreshaped
 from .terms import Indexed, Term
 from .view import View
@@ -31,7 +31,7 @@ class Product(NamedTuple):
     left: Element
     right: Element
     summed: Axes
-    precision: str  # as for a `Layer`
+    precision: str  # "float64", "float32", "tf32", "float16" or "bfloat16"
 
 
 class Softmax(NamedTuple):
@@ -259,6 +259,14 @@ class Element:
         over, its_over = (tuple(axis for axis in x.axes if axis not in kept) for x in (self, inner))
         same = sizes.equal(extent(over), extent(summed)) and self.view(kept, over) == inner.view(kept, its_over)
         return over if same else ()
+
+
+def precision_of(product: Term, dtype: torch.dtype, device: torch.device) -> str:
+    """How the model multiplies, if it does so in `dtype`."""
+    matmul = product.matrix_product and dtype == torch.float32 and device.type == "cuda"
+    if matmul and Gpu.allows_tf32(torch.backends.cuda.matmul.fp32_precision):
+        return "tf32"
+    return str(dtype).removeprefix("torch.")
 
 
 def memory_order(term: Term) -> list[int]:

@@ -16,6 +16,8 @@ from . import axis_ops, losses  # noqa: F401  (the first two register their rule
 from .terms import Holder, Indexed, Term, Terms
 from .vocabulary import Call, Value, translate
 
+aten = torch.ops.aten
+
 
 def lift(trace: Trace, schedule: Schedule, trusting: bool = False) -> Terms:
     """A tensor that is read after a barrier or a write is a new leaf there, so that no match spans either.
@@ -68,16 +70,19 @@ class _Lifter:
     def _is_split(self, node: fx.Node) -> bool:
         """Such a node gives several tensors of its first argument. Each is lifted at its getitem."""
         names = ("chunk", "split", "split_with_sizes", "unbind")
-        return aten_name(node.target) in names or node.target is torch.ops.aten.max.dim
+        if node.target is aten.tensor_split.indices:  # whose pieces may overlap
+            cuts: Any = node.args[1]
+            return all(isinstance(x, int) for x in cuts) and [0, *cuts] == sorted([0, *cuts])
+        return aten_name(node.target) in names or node.target in (aten.max.dim, aten.tensor_split.sections)
 
     def _as_call(self, node: fx.Node) -> Call | None:
         meta, called, piece = self._trace.tensor(node), node, None
         if meta and node in self._trace.literals:
-            return Call(torch.ops.aten.scalar_tensor.default, [self._trace.literals[node], *[None] * 4], meta, None)
+            return Call(aten.scalar_tensor.default, [self._trace.literals[node], *[None] * 4], meta, None)
         if node.target is operator.getitem and self._is_split(node.all_input_nodes[0]):
             called, piece = node.args  # type: ignore[assignment]
         op = self._trace.twins.get(called, called.target) if self._trusting else called.target
-        op = torch.ops.aten.detach.default if reads_data_attribute(called) else op
+        op = aten.detach.default if reads_data_attribute(called) else op
         acts = op is called.target and has_effect(called) and called not in self._trace.pure
         if not _is_known(meta) or not isinstance(op, OpOverload) or acts:
             return None

@@ -213,7 +213,7 @@ def reshaped(terms: Terms, x: Indexed, given: Sequence[sizes.Size], shape: Seque
     return Indexed(terms.make("reshape", [base], target, base.term.dtype, detail), new)
 
 
-@rule("select slice narrow chunk split split_with_sizes unbind")
+@rule("select slice narrow chunk split split_with_sizes tensor_split unbind")
 def _slice(terms: Terms, call: Call) -> Indexed | None:
     """A "slice" has the detail (axis, start, step, length). It lacks that axis if the length is 1."""
     x = call.arguments[0]

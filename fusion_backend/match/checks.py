@@ -10,8 +10,8 @@ from ..graph.effects import has_effect
 from ..graph.naming import describe
 from ..index.element import CHEAP
 from ..index.terms import Term, Terms
-from .choose import AnySite
 from .hazards import Hazard
+from .protocol import Match
 from .writer import Rewritten
 
 
@@ -24,24 +24,24 @@ def warn_unfused(reason: str) -> None:
 
 
 def violations(terms: Terms, new: Rewritten, hazards: Sequence[Hazard]) -> Iterator[str]:
-    owners, kept = dict[Term, AnySite](), _kept(new)
-    for site in new.calls:
-        name = f"{site.pattern.family} at {site.source}"
-        for term in (term for term in site.claims if not _is_cheap(term)):
-            if (other := owners.setdefault(term, site)) is not site:
-                yield f"both {other.pattern.family} and {name} would compute {describe(term.node)}"
-        for node in site.nodes & kept:
+    owners, kept = dict[Term, Match](), _kept(new)
+    for match in new.calls:
+        name = f"{match.family} at {match.source}"
+        for term in (term for term in match.claims if not _is_cheap(term)):
+            if (other := owners.setdefault(term, match)) is not match:
+                yield f"both {other.family} and {name} would compute {describe(term.node)}"
+        for node in match.nodes & kept:
             term = terms.computed[node].term if node in terms.computed else None
-            if term is None or has_effect(node) or (term in site.claims and not _is_cheap(term)):
+            if term is None or has_effect(node) or (term in match.claims and not _is_cheap(term)):
                 yield f"{describe(node)} would run both in {name} and outside it"
     for hazard in hazards:
         yield f"a write could reach {describe(new.origins[hazard.tensor])} where it does not in eager"
 
 
-def recomputed(new: Rewritten) -> dict[AnySite, int]:
+def recomputed(new: Rewritten) -> dict[Match, int]:
     """For each replacement, how many of its calls the graph or another replacement makes as well."""
-    runs = Counter([*_kept(new), *(node for site in new.calls for node in site.nodes)])
-    return {site: sum(runs[node] > 1 for node in site.nodes) for site in new.calls}
+    runs = Counter([*_kept(new), *(node for match in new.calls for node in match.nodes)])
+    return {match: sum(runs[node] > 1 for node in match.nodes) for match in new.calls}
 
 
 def _kept(new: Rewritten) -> set[fx.Node]:

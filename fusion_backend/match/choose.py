@@ -1,139 +1,101 @@
-"""Decides which matches to keep where they overlap, and which of those to rewrite."""
+"""Decides which matches to keep where they overlap.
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import combinations
+One rule holds for all kinds. An outside pattern wins over a built-in one. Then a match that has to be taken whole wins
+over one that can give up a part. Then the one that replaces more calls wins. A pattern that lost searches again in what
+is left, and a match that is declined leaves its calls to others.
+"""
 
-import networkx as nx
-from torch import fx
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
-from ..graph.effects import Schedule
-from ..graph.trace import Trace
-from ..index.terms import Term, Terms
-from ..options import Options
-from ..report import Miss
-from ..rows.finder import NetworkMatcher
-from ..rows.goal_matcher import GoalMatcher
-from ..rows.match import NetworkSite
-from ..rows.pattern import NetworkPattern
-from .formulas.finder import Matcher
-from .formulas.match import Pattern, Site
-from .readers.finder import ReaderMatcher
-from .readers.match import ReaderSite
-from .readers.pattern import ReaderPattern
-from .sequences.finder import SequenceMatcher
-from .sequences.match import SequenceSite
-from .sequences.pattern import SequencePattern
-
-AnyPattern = Pattern | NetworkPattern | ReaderPattern | SequencePattern
-# Each has the nodes that its replacement is `given`, all the `nodes` whose work it does, and those among them whose
-# values or effects are `replaced` by it.
-AnySite = Site | NetworkSite | ReaderSite | SequenceSite
-Veto = Callable[[AnySite], str]
+from ..index.terms import Term
+from .protocol import Match
+from .search import Search
 
 
-@dataclass
-class Choice:
-    sites: dict[AnySite, str] = field(default_factory=dict)  # with the reason why each is not rewritten, or ""
-    misses: dict[tuple[str, fx.Node], Miss] = field(default_factory=dict)
-    explained: set[fx.Node] = field(default_factory=set)
+class Finder(NamedTuple):
+    """`find` gives one pattern's matches that leave the chosen ones alone. Only declined ones overlap each other."""
+
+    find: Callable[[Search], Iterable[Match]]
+    built_in: bool
+    divisible: bool  # whether a match can do without any of its calls, and be found again with the others
+
+    @property
+    def rank(self) -> tuple[bool, bool]:
+        return self.built_in, self.divisible
 
 
-def choose(
-    patterns: Sequence[AnyPattern], trace: Trace, terms: Terms, schedule: Schedule, options: Options, veto: Veto
-) -> Choice:
-    """Readers come first, then formulas, then networks, whose layers are parts of those. Sequences come last.
+def choose(finders: Sequence[Finder], search: Search, cannot_run: Callable[[Match], str]) -> dict[Match, str]:
+    """The matches, each with the reason why it is not rewritten, or "". Those to rewrite are in the schedule.
 
-    The sites to rewrite are scheduled.
+    A match that cannot run here keeps its calls, so that the report tells what would happen where it can.
     """
-    readers = ReaderMatcher(schedule, veto)
-    for pattern in patterns:
-        if isinstance(pattern, ReaderPattern):
-            readers.search(pattern, terms)
-    readers.explain()
-    formulas = [pattern for pattern in patterns if isinstance(pattern, Pattern)]
-    read = frozenset(term for site in readers.taken if not readers.sites[site] for term in site.claims)
-    for site in (site for site in readers.taken if not readers.sites[site]):
-        _note_reads(site)
-    choice = _choose_largest(formulas, terms, schedule, veto, read)
-    choice.misses |= readers.misses
-
-    def take(family: str, matcher: NetworkMatcher | SequenceMatcher) -> None:
-        for site, reason in matcher.sites(veto):
-            choice.sites[site] = reason
-            if not reason:
-                schedule.insert(site, site.after, site.before)
-                if isinstance(site, NetworkSite):
-                    _note_reads(site)
-        choice.misses |= {(family, node): miss for node, miss in matcher.misses.items()}
-
-    choice.sites |= readers.sites.items()
-    earlier: list[Site | NetworkSite | ReaderSite] = [*readers.taken, *(x for x in choice.sites if isinstance(x, Site))]
-    for pattern in sorted((x for x in patterns if isinstance(x, NetworkPattern)), key=lambda x: x.goal is None):
-        wanted = not options.excludes(pattern.family)
-        rivals = [site for site in earlier if not (wanted and options.excludes(site.pattern.family))]
-        kind = GoalMatcher if pattern.goal else NetworkMatcher
-        matcher = kind(pattern, trace, terms, schedule, _left_over(terms, rivals))
-        take(pattern.family, matcher)
-        earlier += matcher.taken
-    for pattern in patterns:
-        if isinstance(pattern, SequencePattern):
-            taken = {term for site, reason in choice.sites.items() if not reason for term in site.claims}
-            take(pattern.family, SequenceMatcher(pattern, trace, terms, schedule, taken))
-    return choice
+    chooser = _Chooser(search, cannot_run)
+    for _, equals in groupby(sorted(finders, key=lambda finder: finder.rank), lambda finder: finder.rank):
+        pending = list(equals)
+        while pending:
+            pending = chooser.round(pending)
+    return chooser.matches
 
 
-def _note_reads(site: Site | NetworkSite | ReaderSite) -> None:
+class _Chooser:
+    def __init__(self, search: Search, cannot_run: Callable[[Match], str]) -> None:
+        self.matches: dict[Match, str] = {}
+        self._search, self._cannot_run = search, cannot_run
+        self._declined: set[tuple[str, object]] = set()  # the nodes of declined matches, by family
+
+    def round(self, finders: Sequence[Finder]) -> list[Finder]:
+        """Gives the finders that have to search again."""
+        search, found, missed = self._search, dict[Match, Finder](), {}
+        for finder in finders:
+            known = set(search.misses)
+            found |= dict.fromkeys(finder.find(search), finder)
+            missed[finder] = search.misses.keys() - known
+
+        taken, beaten = list[Match](), set[Finder]()
+        computed: set[Term] = set()  # by this round's matches, whose reads the others have not seen
+        for match in sorted(found, key=lambda match: -len(match.nodes)):
+            fits = computed.isdisjoint(match.claims) and self._fits(match)
+            if reason := search.declines(match):
+                if fits:
+                    self._decline(match, reason)
+            elif fits:
+                self._take(match)
+                taken.append(match)
+                computed |= match.inner
+            else:
+                beaten.add(found[match])
+
+        for finder in beaten:  # what it missed inside the winners is of no interest
+            won = {node for match in taken if found[match] is not finder for node in match.nodes}
+            for key in (key for key in missed[finder] if key[1] in won):
+                del search.misses[key]
+        return [finder for finder in finders if finder in beaten and taken]
+
+    def _fits(self, match: Match) -> bool:
+        search = self._search
+        is_free = search.claimed.isdisjoint(match.inner) and search.replaced.isdisjoint(match.replaced)
+        return is_free and not search.schedule.obstacle(match.after, match.before)
+
+    def _decline(self, match: Match, reason: str) -> None:
+        """Of a family's declined matches that overlap, the report lists the largest."""
+        nodes = {(match.family, node) for node in match.nodes}
+        if self._declined.isdisjoint(nodes):
+            self._declined |= nodes
+            self.matches[match] = reason
+
+    def _take(self, match: Match) -> None:
+        search = self._search
+        self.matches[match] = self._cannot_run(match)
+        search.claimed |= match.claims
+        search.replaced.update(match.replaced)
+        _note_reads(match)
+        if not self.matches[match]:
+            search.schedule.insert(match, match.after, match.before)
+
+
+def _note_reads(match: Match) -> None:
     """A later match has to deliver what this one reads, even if it computes all else that uses it."""
-    for term in site.reads:
-        term.readers.append(site.node)
-
-
-def _left_over(terms: Terms, sites: Sequence[Site | NetworkSite | ReaderSite]) -> set[Term]:
-    """The terms that the graph still computes once the sites are replaced."""
-    claimed, read = {term for site in sites for term in site.claims}, {term for site in sites for term in site.reads}
-    left: set[Term] = set()
-    for term in reversed(terms.all):
-        if term not in claimed and (term.readers or term in read or not left.isdisjoint(term.users)):
-            left.add(term)
-    return left
-
-
-def _choose_largest(
-    patterns: Sequence[Pattern], terms: Terms, schedule: Schedule, veto: Veto, claimed: frozenset[Term]
-) -> Choice:
-    """Keeps the largest matches, then matches again on what is left."""
-    choice, pending = Choice(), list(patterns)
-    while pending:
-        vetoes: dict[Site, str] = {}
-        for pattern in pending:
-            matcher = Matcher(pattern, terms, schedule, claimed)
-            vetoes |= {site: veto(site) for site in matcher.sites}
-            choice.misses |= {(pattern.family, node): miss for node, miss in matcher.misses.items()}
-            choice.explained |= matcher.explained
-
-        # A match that will not be rewritten gives way to one that will.
-        overlaps, beaten = _overlaps(list(vetoes)), []
-        for site in sorted(vetoes, key=lambda site: (bool(vetoes[site]), -len(site.claims))):
-            if any(other in choice.sites for other in overlaps[site]) or schedule.obstacle(site.after, site.before):
-                beaten.append(site)
-                continue
-            choice.sites[site] = vetoes[site]
-            claimed |= site.claims
-            if not vetoes[site]:
-                schedule.insert(site, site.after, site.before)
-                _note_reads(site)
-        pending = [pattern for pattern in pending if any(site.pattern is pattern for site in beaten)]
-    return choice
-
-
-def _overlaps(sites: Sequence[Site]) -> nx.Graph:
-    claimants = defaultdict(list)
-    for site in sites:
-        for term in site.claims:
-            claimants[term].append(site)
-    graph = nx.Graph()
-    graph.add_nodes_from(sites)
-    graph.add_edges_from(pair for rivals in claimants.values() for pair in combinations(rivals, 2))
-    return graph
+    for term in match.reads:
+        term.readers.append(match.node)

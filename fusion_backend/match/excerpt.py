@@ -1,4 +1,4 @@
-"""Cuts a site out of its graph, as the model wrote it and as it is rewritten. Both take the same inputs."""
+"""Cuts a match out of its graph, as the model wrote it and as it is rewritten. Both take the same inputs."""
 
 from collections.abc import Iterable, Set
 from dataclasses import replace
@@ -11,29 +11,28 @@ from ..graph import sizes
 from ..graph.effects import Schedule, has_effect
 from ..graph.trace import TensorMeta, Trace
 from ..index.terms import Term, Terms
-from .choose import AnySite
-from .splice import replacement_for
+from .protocol import Match
 from .writer import Writer
 
 
 class Excerpt:
-    def __init__(self, site: AnySite, trace: Trace, terms: Terms, schedule: Schedule) -> None:
-        self._site, self._trace, self._terms, self._schedule = site, trace, terms, schedule
-        self._replaced = set(site.replaced)
+    def __init__(self, match: Match, trace: Trace, terms: Terms, schedule: Schedule) -> None:
+        self._match, self._trace, self._terms, self._schedule = match, trace, terms, schedule
+        self._replaced = set(match.replaced)
         self.outputs = self._sorted(x for x in self._replaced if not x.users.keys() <= self._replaced)
-        self.autocast = trace.autocast[site.node].get(site.device.type)
+        self.autocast = trace.autocast[match.node].get(match.device.type)
 
         # The replacement reads one node where the model may compute the same thing twice. For the gradients of
         # the two excerpts to be alike, both then start from what that node is computed from.
-        given = set(site.given)
+        given = set(match.given)
         while True:
-            inputs, inner = self._walk([*self._replaced, *site.given], given)
+            inputs, inner = self._walk([*self._replaced, *match.given], given)
             repeated = {x for x in given for other in inner if self._repeats(other, x, given)}
             if not repeated:
                 break
             given -= repeated
         self._inner = self._sorted(inner)
-        self._shared = self._walk(site.given, given)[1]
+        self._shared = self._walk(match.given, given)[1]
         self.inputs = self._sorted({*inputs, *Writer(trace, schedule).symbols})
 
     def original(self, fixed: bool = False) -> fx.GraphModule:
@@ -49,13 +48,12 @@ class Excerpt:
 
     def rewritten(self, fixed: bool = False) -> fx.GraphModule:
         writer = self._writer(fixed)
-        replacement = replacement_for(self._site, writer)
         with private.faking(self._trace.mode):
             for node in self._sorted(self._shared):
                 writer.copy(node)
-            replacement.run()
+            results = self._match.rewrite(writer)
             for node in (node for node in self._inner if node not in self._shared):
-                replacement.deliver(node) if node in self._replaced else writer.copy(node)
+                self._match.deliver(writer, node, results) if node in self._replaced else writer.copy(node)
         return fx.GraphModule({}, writer.finish(self.outputs).graph)
 
     def example_inputs(self) -> list[TensorMeta]:
@@ -93,7 +91,7 @@ class Excerpt:
         ends, passed, pending = set(), set(), list(starts)
         while pending:
             node = pending.pop()
-            repeatable = (node in trace.pure or not has_effect(node)) and region[node] == region[self._site.node]
+            repeatable = (node in trace.pure or not has_effect(node)) and region[node] == region[self._match.node]
             if node not in self._replaced and (node in given or not repeatable or not trace.storages(node)):
                 ends.add(node)
             elif node not in passed:

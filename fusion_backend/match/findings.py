@@ -14,9 +14,8 @@ from ..graph.trace import TensorMeta, Trace
 from ..index.terms import Terms
 from ..report import Coverage, Fusion, Miss, Part
 from ..torch_private import tree_leaves
-from .choose import AnySite
 from .excerpt import Excerpt
-from .sequences.match import SequenceSite
+from .protocol import Match
 
 
 @dataclass(frozen=True)
@@ -24,34 +23,34 @@ class Findings:
     trace: Trace
     terms: Terms
     schedule: Schedule
-    sites: dict[AnySite, str]  # in the graph's order, each with the reason why it is not rewritten, or ""
+    matches: dict[Match, str]  # in the graph's order, each with the reason why it is not rewritten, or ""
     misses: list[tuple[fx.Node, Miss]]
-    recomputed: Mapping[AnySite, int] = field(default_factory=dict)  # how many of its calls the graph makes as well
+    recomputed: Mapping[Match, int] = field(default_factory=dict)  # how many of its calls the graph makes as well
 
     @property
-    def applied(self) -> list[AnySite]:
-        return [site for site, reason in self.sites.items() if not reason]
+    def applied(self) -> list[Match]:
+        return [match for match, reason in self.matches.items() if not reason]
 
     @property
-    def matches(self) -> list[Fusion]:
-        def summary(site: AnySite) -> str:
-            count = self.recomputed.get(site, 0)
-            return site.summary + f"; {count} cheap call{'s' * (count > 1)} recomputed outside" * bool(count)
+    def fusions(self) -> list[Fusion]:
+        def summary(match: Match) -> str:
+            count = self.recomputed.get(match, 0)
+            return match.summary + f"; {count} cheap call{'s' * (count > 1)} recomputed outside" * bool(count)
 
-        return [Fusion(x.pattern.family, x.source, reason, not reason, summary(x)) for x, reason in self.sites.items()]
+        return [Fusion(x.family, x.source, reason, not reason, summary(x)) for x, reason in self.matches.items()]
 
     def vetoed(self, reason: str) -> "Findings":
-        """With no site left to rewrite."""
-        return replace(self, sites={site: earlier or reason for site, earlier in self.sites.items()})
+        """With no match left to rewrite."""
+        return replace(self, matches={match: earlier or reason for match, earlier in self.matches.items()})
 
-    def excerpt(self, site: AnySite) -> Excerpt:
-        return Excerpt(site, self.trace, self.terms, self.schedule)
+    def excerpt(self, match: Match) -> Excerpt:
+        return Excerpt(match, self.trace, self.terms, self.schedule)
 
-    def owners(self, sites: Sequence[AnySite]) -> dict[fx.Node, AnySite]:
-        """The nodes that go if these sites are rewritten, each with the site that takes over its work."""
+    def owners(self, matches: Sequence[Match]) -> dict[fx.Node, Match]:
+        """The nodes that go if these matches are rewritten, each with the match that takes over its work."""
         trace, live = self.trace, live_nodes(self.trace)
-        owners = {node: site for site in sites for node in site.replaced}
-        given = {node for site in sites for node in site.given}
+        owners = {node: match for match in matches for node in match.replaced}
+        given = {node for match in matches for node in match.given}
         for node in reversed(trace.graph.nodes):
             users = [user for user in node.users if user in live]
             removable = trace.storages(node) and (node in trace.pure or not has_effect(node))
@@ -61,10 +60,9 @@ class Findings:
 
     def coverage(self) -> Coverage:
         trace, live, fused = self.trace, live_nodes(self.trace), self.owners(self.applied)
-        for site in (site for site in self.applied if isinstance(site, SequenceSite)):
-            # A replacement may make one of the calls itself, as when a convolution stays in cuDNN.
-            kept = {node.target for node in self.excerpt(site).rewritten().graph.nodes}
-            for node in (node for node in site.members if node.target in kept):
+        for match in (match for match in self.applied if match.may_keep_calls):
+            kept = {node.target for node in self.excerpt(match).rewritten().graph.nodes}
+            for node in (node for node in match.replaced if node.target in kept):
                 del fused[node]
         calls = [node for node in trace.graph.nodes if node.op.startswith("call") and node in live]
         calls = [node for node in calls if node not in trace.checkpoints]  # whose bodies count for themselves

@@ -16,9 +16,9 @@ from ..graph.expand import inherit_meta
 from ..graph.saving import saved_by
 from ..graph.trace import TensorMeta, Trace
 from ..runtime.snapshot import snapshot, write_back
-from .choose import AnySite
 from .hazards import Cure, Hazard, Hazards
 from .memory import Memory
+from .protocol import Match
 from .writer import Rewritten
 
 aten = torch.ops.aten
@@ -27,9 +27,9 @@ aten = torch.ops.aten
 def protect(old: Trace, schedule: Schedule, new: Rewritten, sealed: bool) -> list[Hazard]:
     """Changes `new`, and gives the hazards that it still has. There should be none."""
     eager_reads: dict[fx.Node, frozenset[fx.Node]] = {}
-    for site, calls in new.calls.items():
-        new.saved |= _saved_by_replacement(old, new, site, calls)
-        own = schedule.differentiated & site.nodes
+    for match, calls in new.calls.items():
+        new.saved |= _saved_by_replacement(old, new, match, calls)
+        own = schedule.differentiated & match.nodes
         eager_reads |= dict.fromkeys(calls, frozenset(base_of(old, x) for y in own for x in old.saved.get(y, ())))
 
     hazards, editor = Hazards(old, new, eager_reads, sealed), _Editor(new)
@@ -76,9 +76,9 @@ def keep_boundary(old: Trace, body: Rewritten, places: Iterable[int]) -> None:
 
 
 def _saved_by_replacement(
-    old: Trace, new: Rewritten, site: AnySite, calls: Sequence[fx.Node]
+    old: Trace, new: Rewritten, match: Match, calls: Sequence[fx.Node]
 ) -> dict[fx.Node, list[fx.Node]]:
-    if site.node in old.without_grad or not any(old.meta[x].requires_grad for x in site.given):
+    if match.node in old.without_grad or not any(old.meta[x].requires_grad for x in match.given):
         return {}
 
     def fake(node: fx.Node) -> Any:
@@ -89,7 +89,7 @@ def _saved_by_replacement(
         return meta.fake().requires_grad_(tracked)
 
     inputs = {x for call in calls for x in call.all_input_nodes}.difference(calls)
-    with private.faking(old.mode), old.modes_at(site.node):
+    with private.faking(old.mode), old.modes_at(match.node):
         return saved_by(calls, {x: fake(x) for x in inputs})
 
 

@@ -1,7 +1,8 @@
 """Builds the rewritten graph, from copies of the old one's nodes and from traces of replacements."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -33,7 +34,7 @@ class Rewritten(Trace):
     stands_for: dict[fx.Node, fx.Node] = field(default_factory=dict)
     # For each view and in-place call, the argument whose memory it gives.
     views: dict[fx.Node, fx.Node] = field(default_factory=dict)
-    # For each site, the nodes that its pattern's rewrite became.
+    # For each match, the nodes that its pattern's rewrite became.
     calls: dict[Any, list[fx.Node]] = field(default_factory=dict)
 
 
@@ -116,12 +117,13 @@ class Writer:
     def in_any_layout(self, node: fx.Node) -> Written:
         return self._unconformed.get(node) or self.source(node)
 
-    def write_calls(self, site: Any, run: Callable[[], None]) -> None:
-        """Notes what `run` appends as the site's calls."""
+    @contextlib.contextmanager
+    def calls_of(self, match: Any) -> Iterator[None]:
+        """Notes what is appended meanwhile as the match's calls."""
         count = len(self._new.graph.nodes)
-        run()
+        yield
         added = islice(reversed(self._new.graph.nodes), len(self._new.graph.nodes) - count)
-        self._new.calls[site] = list(added)[::-1]
+        self._new.calls[match] = list(added)[::-1]
 
     def standalone(self, tensor: Tensor, result: Tensor, holder: Holder, replaced: Sequence[Holder]) -> Tensor:
         """`tensor`, made from a replacement's `result`, fit to stand for one of the `replaced`. This is traced."""
@@ -176,5 +178,5 @@ class Writer:
             if node not in live:
                 graph.erase_node(node)
         graph.lint()
-        self._new.calls = {site: [x for x in calls if x in live] for site, calls in self._new.calls.items()}
+        self._new.calls = {match: [x for x in calls if x in live] for match, calls in self._new.calls.items()}
         return self._new

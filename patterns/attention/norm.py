@@ -15,7 +15,7 @@ from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, composite_op, kernel
 from ..common import layer_norm
 from ..common.sizes import WARP, ceil_div, power_of_two
 from ..common.tensors import DTYPES, dtype_name, dtype_of, needs_grad
-from ..linear import calls
+from ..rows import calls
 from .source import Source, pack_of, require
 
 MAX_WIDTH = 1024

@@ -20,7 +20,7 @@ from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, kernel_op
 from ..common.config import type_name
 from ..common.sizes import WARP, blocks_in, ceil_div
 from ..common.tensors import DTYPES, times
-from ..linear.precision import BLOCK_BYTES, FINE_FLOAT32, PRECISIONS
+from ..rows.precision import BLOCK_BYTES, FINE_FLOAT32, PRECISIONS
 from .source import Source, require
 
 _PRODUCT_WARPS, _TOTAL_WARPS = 8, 16

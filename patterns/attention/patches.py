@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from fusion_backend.pattern import composite_op, size_hint
+from fusion_backend.rows.ir import FACTOR_DTYPES
 
 from ..common.tensors import DTYPES, dtype_name, needs_grad
-from ..linear import calls
-from ..linear.program import FACTOR_DTYPES
+from ..rows import calls
 from .patch_kernels import Tiling, convolution_op, shares_for, totals_op, transpose_op
 
 

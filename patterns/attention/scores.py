@@ -12,7 +12,7 @@ from torch import Tensor
 from fusion_backend.pattern import CUDA_TYPES, Expression, vjp
 
 from ..common.tensors import DTYPES, times
-from ..linear.precision import FINE_FLOAT32
+from ..rows.precision import FINE_FLOAT32
 
 MAX_TOKENS = 32
 MAX_SIZE = 128

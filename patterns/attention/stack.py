@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from fusion_backend.pattern import CUDA_TYPES, Expression
+from fusion_backend.rows.ir import FACTOR_DTYPES
 
-from ..linear.program import FACTOR_DTYPES
 from .dropout import check_seed
 from .scores import MAX_SIZE, MAX_TOKENS, Scores
 from .source import require

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fusion_backend.pattern import Gpu
 
 from ..common.sizes import BLOCK, blocks_in, ceil_div
-from ..linear.precision import BLOCK_BYTES, FINE_FLOAT32, PRECISIONS, Precision
+from ..rows.precision import BLOCK_BYTES, FINE_FLOAT32, PRECISIONS, Precision
 from .stack import PARTS, Stack, Sublayer
 
 WARPS = 8

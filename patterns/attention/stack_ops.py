@@ -10,7 +10,7 @@ from torch import Tensor
 from fusion_backend.pattern import Gpu, Launch, composite_op, kernel_op, size_hint
 
 from ..common.tensors import DTYPES, needs_grad
-from ..linear import calls
+from ..rows import calls
 from . import stack_plan, stack_reference
 from .source import require
 from .stack import PARTS, Factors, Saved, Stack, Tensors

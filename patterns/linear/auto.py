@@ -1,28 +1,32 @@
-"""Which networks `fuse="auto"` leaves to Inductor. The limits come from benchmarks/linear_sweep.py on an H100.
+"""Which regions `fuse="auto"` leaves to Inductor. The limits come from sweeps on an H100.
 
 A layer must win even without its activation, since Inductor may fold that into the kernel that follows.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fusion_backend.pattern import Network, size_hint
+from fusion_backend.pattern import Gpu, Region, RowProgram, size_hint
 
 from ..common.sizes import BLOCK, blocks_in
-from . import policy
-from .network import precision_of
-from .plan import WEIGHTS_PER_LAUNCH
-from .policy import Shapes, gradients_fit_registers, weight_shapes
-from .program import FACTOR_DTYPES
+from ..rows import policy
+from ..rows.pieces import in_pieces
+from ..rows.plan import WEIGHTS_PER_LAUNCH
+from ..rows.policy import BLOCKS_TO_FILL_GPU, LONG_SUM, Shapes, gradients_fit_registers
+from ..rows.precision import PRECISIONS
+from ..rows.steps import MAX_WIDTH, lower
+from ..rows.wide import wide_tiling
 
 _VECTOR_ROWS = 8  # with fewer, cuBLAS's float32 products are bound by memory alone
 _MANY_ROWS = 1 << 20
 _NARROW = 64
-BLOCKS_TO_FILL_GPU = 256
-LONG_SUM = 2048
+_LOSING_SHARE = 0.1  # of a wide network's weights
+_MOST_WEIGHTS = 1 << 19  # of a layer in 16 bits, beyond which cuBLAS gains more than the fusion saves
+_MOST_TRAINED_ROWS = 1 << 14  # in 16 bits, beyond which it does in training
 
 _VECTOR = f"with fewer than {_VECTOR_ROWS} rows, cuBLAS is as fast"
-LARGE = "at this size and precision, cuBLAS is as fast"
+_LARGE = "at this size and precision, cuBLAS is as fast"
 
 
 class Work(NamedTuple):
@@ -38,19 +42,14 @@ class Work(NamedTuple):
         return self.precision == "float32"
 
 
-def slower(network: Network, rule: Callable[[Work, int], str | None] | None = None) -> str | None:
-    """The rule gives the reason for one number of rows. The default is this family's."""
-    rule = rule or obstacle
-    precision, rows = precision_of(network), network.rows
-    casts = all(weight.dtype != FACTOR_DTYPES[precision] for weight in policy.weights(network))
-    training = any(network.values[x].requires_grad for x in network.outputs)
-    shapes, layers = weight_shapes(network), [x for x in network.layers if x.stream]
-    widths = {x.results: size_hint(network.values[x.results[0]].shape[1]) for x in layers}
-    ends = {*network.outputs, *layers[-1].results}
-    stored = sum(width for results, width in widths.items() if {*results} & ends)
-    work = Work(precision, casts, training, shapes, shapes[0][1] + stored, sum(widths.values()) - stored)
-    if policy.is_gated_pair(network):
-        work = work._replace(shapes=((2 * shapes[0][0], shapes[0][1]),))
+def slower(region: Region) -> str | None:
+    program, rows = in_pieces(region.program).program, region.rows
+    if not program.find("matmul"):
+        return "with no linear layer next to it, Inductor makes as few kernels of it"
+    work = _work(program, training=not region.requires_grad.isdisjoint(region.program.outputs))
+    rule: Callable[[Work, int], str | None] = _obstacle
+    if policy.widest(program) > MAX_WIDTH and (len(work.shapes) > 1 or program.find("sum")):
+        rule = functools.partial(_wide_obstacle, Gpu.for_reports(region.device))
     if (reason := rule(work, size_hint(rows))) or isinstance(rows, int):
         return reason
     # The graph will serve any number of rows.
@@ -58,7 +57,32 @@ def slower(network: Network, rule: Callable[[Work, int], str | None] | None = No
     return next((f"the number of rows may change, and with {n} cuBLAS is as fast" for n in loses), None)
 
 
-def obstacle(work: Work, rows: int) -> str | None:
+def _work(program: RowProgram, training: bool) -> Work:
+    body, shapes = lower(program), policy.weight_shapes(program)
+    casts = all(weight.dtype != program.factor_dtype for weight in policy.weights(program))
+    layers = [step for step in body.steps if step.streams]
+    stored = sum(x.width for x in layers if x is layers[-1] or not {*x.results}.isdisjoint(body.outputs))
+    work = Work(
+        program.precision, casts, training, shapes, shapes[0][1] + stored, sum(x.width for x in layers) - stored
+    )
+    return work._replace(shapes=((2 * shapes[0][0], shapes[0][1]),)) if policy.is_gated_pair(program) else work
+
+
+def _wide_obstacle(gpu: Gpu, work: Work, rows: int) -> str | None:
+    """Each layer of a wide network is a launch. Nearly all weights must be in layers that would win by themselves."""
+    losing = 0
+    for outputs, inputs in work.shapes:
+        reason = _obstacle(work._replace(shapes=((outputs, inputs),)), rows)
+        if reason not in (None, _LARGE):
+            return reason
+        is_wide = wide_tiling(gpu, PRECISIONS[work.precision], rows, outputs, inputs, gpu.multiprocessors, 1)
+        few = outputs * inputs <= _MOST_WEIGHTS and (rows <= _MOST_TRAINED_ROWS or not work.training)
+        wins = work.is_float32 or (work.casts_weights and few)
+        losing += outputs * inputs if reason and not (is_wide and wins) else 0
+    return _LARGE if losing > _LOSING_SHARE * sum(m * n for m, n in work.shapes) else None
+
+
+def _obstacle(work: Work, rows: int) -> str | None:
     longest = LONG_SUM if work.is_float32 or work.casts_weights else LONG_SUM // 2
     for outputs, inputs in work.shapes:
         if inputs > longest and blocks_in(rows) * blocks_in(outputs) < BLOCKS_TO_FILL_GPU:
@@ -81,7 +105,7 @@ def _layer_obstacle(work: Work, rows: int) -> str | None:
         wins = weights <= 1 << 20 and rows * weights <= 1 << 25
     else:
         wins = weights <= 1 << 16 and rows * weights <= 1 << 24
-    return None if wins else LARGE
+    return None if wins else _LARGE
 
 
 def _chain_obstacle(work: Work, rows: int) -> str | None:
@@ -96,7 +120,7 @@ def _chain_obstacle(work: Work, rows: int) -> str | None:
         # A few tiles of rows keep only a few multiprocessors busy, and each of those reads all the weights.
         few_tiles = rows < 256 and (last == 1 or (rows > BLOCK and (deep or not work.is_float32)))
         if few_tiles or (deep and rows > 1 << 16):
-            return LARGE
+            return _LARGE
     if work.is_float32:
         return None
     # Either cuBLAS's tiles are half empty, or most of what Inductor writes and reads stays on the chip.
@@ -105,4 +129,4 @@ def _chain_obstacle(work: Work, rows: int) -> str | None:
     else:
         streams_slowly = work.precision != "tf32" and not work.casts_weights and max(*hidden, last) > 128
         wins = rows <= (BLOCK if streams_slowly else 256)
-    return None if wins else LARGE
+    return None if wins else _LARGE

@@ -1,33 +1,36 @@
-"""Linear layers, each with whatever pointwise code follows it. Layers that meet are fused as one."""
+"""Linear layers with what lies between them, and the sums that follow. Layers that meet are fused as one."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusion_backend.pattern import Form, Network, NetworkPattern, formula
+from fusion_backend.pattern import NetworkPattern, Region
+from fusion_backend.rows.text import recipe
 
-from . import auto, policy
-from .network import obstacle, program_of
-from .ops import linear
-from .program import MAX_WIDTH
+from ..rows import policy
+from ..rows.limits import obstacle
+from ..rows.ops import LINEAR, VAE
+from ..rows.pieces import in_pieces
+from ..rows.steps import MAX_WIDTH, lower
+from ..vae.signs import is_vae
+from . import auto
 
 
-@formula(x="*rows inputs", w="*outputs inputs")
-def layer(x: Form, w: Form) -> dict[str, Form]:
-    return {"y": (x * w).sum("inputs")}
-
-
-def check(network: Network) -> str | None:
-    if reason := obstacle(network):
+def check(region: Region) -> str | None:
+    """Wide layers are a launch each, and one op holds all their results. Only a sum or a sample makes up for that."""
+    if reason := obstacle(region.program):
         return reason
-    if len(network.layers) > 1 and not policy.is_gated_pair(network) and (width := policy.widest(network)) > MAX_WIDTH:
+    program = in_pieces(region.program).program
+    is_chain = len(lower(program).steps) > 1 and not policy.is_gated_pair(program)
+    if is_chain and (width := policy.widest(program)) > MAX_WIDTH and not (program.find("sum") or is_vae(region)):
         return f"width {width} is above the limit of {MAX_WIDTH} for a chain of layers"
     return None
 
 
-def rewrite(network: Network, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    program = program_of(network, network.layers[0].stream[0])
-    return linear([inputs[x] for x in program.inputs], str(program), policy.recomputes(network))
+def rewrite(region: Region, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    resolved, ops = in_pieces(region.program), VAE if is_vae(region) else LINEAR
+    arguments = region.sizes, recipe(resolved.program), policy.recomputes(resolved.program)
+    return resolved.run(lambda tensors: ops.run(tensors, *arguments), inputs)
 
 
-PATTERN = NetworkPattern("linear", layer, check, rewrite, auto.slower, dropout=True, norms=True)
+PATTERN = NetworkPattern("linear", check, rewrite, auto.slower, subfamilies={"vae": is_vae})

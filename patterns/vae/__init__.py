@@ -1,1 +1,1 @@
-"""The sampling and the losses of a variational autoencoder, with the layers around them."""
+"""Tells the regions that belong to a variational autoencoder. They run as `linear`'s do, under a name of their own."""

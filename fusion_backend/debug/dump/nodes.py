@@ -44,9 +44,9 @@ def stages(outcome: Outcome) -> dict[str, list[Node]]:
             ("captured", "normalised", "rewritten"), _nodes(outcome.captured, examples, _Marks({}, {}))
         )
 
-    number, trace = {site: i for i, site in enumerate(found.sites)}, found.trace
-    owners = found.owners([site for site, reason in found.sites.items() if reason]) | found.owners(found.applied)
-    matches = {node: number[site] for node, site in owners.items()} | {site.node: i for site, i in number.items()}
+    number, trace = {match: i for i, match in enumerate(found.matches)}, found.trace
+    owners = found.owners([match for match, reason in found.matches.items() if reason]) | found.owners(found.applied)
+    matches = {node: number[match] for node, match in owners.items()} | {match.node: i for match, i in number.items()}
     misses, captured_misses = defaultdict(list), defaultdict(list)
     for i, (node, _) in enumerate(found.misses):
         misses[node].append(i)

@@ -10,15 +10,8 @@ from torch import Tensor, fx
 from ...expression.functions import FUNCTIONS, all_arguments
 from ...graph import sizes
 from ...index.dropout import ATTENTION, Noise, draw_seed
-from ...match.choose import AnySite
-from ...match.readers.match import ReaderSite
 from ...pipeline import Outcome
-from ...rows.match import NetworkSite
 from .runnable import copied
-
-
-def noise_of(site: AnySite) -> Sequence[Noise]:
-    return site.noise if isinstance(site, NetworkSite | ReaderSite) else ()
 
 
 def with_noise(original: fx.GraphModule, noises: Sequence[Noise], device: torch.device) -> fx.GraphModule:
@@ -38,7 +31,7 @@ def with_fused_noise(outcome: Outcome) -> fx.Graph:
         return copied(outcome.captured)
     copies: dict[Any, fx.Node] = {}
     graph = copied(outcome.findings.trace.graph, copies)
-    taken = {x.view.term.node: (x, site.device) for site in outcome.findings.applied for x in noise_of(site)}
+    taken = {x.view.term.node: (x, match.device) for match in outcome.findings.applied for x in match.noise}
     for node, (noise, device) in taken.items():
         with graph.inserting_before(copies[node]):
             _give(copies[node], noise, graph.call_function(draw_seed, (device,)))

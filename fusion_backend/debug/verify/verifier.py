@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ...match.choose import AnySite
 from ...match.findings import Findings
+from ...match.protocol import Match
 from ...pipeline import Outcome
 from .compare import Trial, disagreement
 from .runnable import Runnable, copied
-from .same_noise import noise_of, with_noise
+from .same_noise import with_noise
 from .spares import Spares, aside, unchanged
 from .whole_graph import WholeGraph
 
@@ -24,8 +24,8 @@ class Verifier:
 
     def __init__(self, outcome: Outcome) -> None:
         self._checked, self._whole = Runnable.of(outcome, _with_checks), WholeGraph(outcome)
-        self._passed = all(site.device.type == "meta" for site in outcome.applied)
-        self._places = ", ".join(dict.fromkeys(f"{site.pattern.family} at {site.source}" for site in outcome.applied))
+        self._passed = all(match.device.type == "meta" for match in outcome.applied)
+        self._places = ", ".join(dict.fromkeys(f"{match.family} at {match.source}" for match in outcome.applied))
 
     def before_first(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """`compiled`, with the check before each call until it has passed once."""
@@ -55,33 +55,33 @@ class Verifier:
 
 
 def _with_checks(outcome: Outcome) -> fx.Graph:
-    """A copy of the unfused graph, with a check at each site."""
+    """A copy of the unfused graph, with a check at each match."""
     found, copies = outcome.findings, dict[fx.Node, fx.Node]()
     if found is None:
         return copied(outcome.captured)
     graph = copied(found.trace.graph, copies)
-    for site in (site for site in found.applied if site.device.type != "meta"):
-        inputs, check = _check_of(site, found)
-        with graph.inserting_before(copies[max(site.replaced, key=found.schedule.position.__getitem__)]):
+    for match in (match for match in found.applied if match.device.type != "meta"):
+        inputs, check = _check_of(match, found)
+        with graph.inserting_before(copies[max(match.replaced, key=found.schedule.position.__getitem__)]):
             graph.call_function(check, tuple(copies[node] for node in inputs))
     return graph
 
 
-def _check_of(site: AnySite, findings: Findings) -> tuple[list[fx.Node], Callable[..., None]]:
-    excerpt, trace = findings.excerpt(site), findings.trace
+def _check_of(match: Match, findings: Findings) -> tuple[list[fx.Node], Callable[..., None]]:
+    excerpt, trace = findings.excerpt(match), findings.trace
     tensors = [trace.tensor(node) for node in excerpt.inputs]
-    noise = noise_of(site)
+    noise = match.noise
     trial = Trial(
-        with_noise(excerpt.original(), noise, site.device) if noise else excerpt.original(),
+        with_noise(excerpt.original(), noise, match.device) if noise else excerpt.original(),
         excerpt.rewritten(),
         [node.name for node in excerpt.inputs],
         [node.name for node in excerpt.outputs],
         [bool(meta and meta.requires_grad) for meta in tensors],
         [excerpt.is_differentiated(node) for node in excerpt.outputs],
         excerpt.dtypes(),
-        site.device,
+        match.device,
     )
-    place = f"{site.pattern.family} at {site.source} ({site.summary})"
+    place = f"{match.family} at {match.source} ({match.summary})"
 
     def check(*inputs: Any) -> None:
         if problem := disagreement(trial, inputs):

@@ -1,30 +1,37 @@
 """Searches a graph for a pattern: steps first, then the longest chain of them that can be replaced."""
 
-from collections.abc import Hashable, Iterator, Sequence, Set
+from collections.abc import Hashable, Sequence, Set
 
 from torch import fx
 
 from ...graph.effects import Schedule, is_barrier, written_arguments
 from ...graph.naming import describe, source_of
-from ...graph.trace import Trace
 from ...index.terms import Term, Terms
+from ...index.uses import outside_use
 from ...report import Miss
-from .match import Pattern, Site
-from .steps import Step, StepFinder, outside_use, role_assignments
+from ..search import Search
+from .match import FormulaMatch
+from .pattern import Pattern
+from .steps import Step, StepFinder, role_assignments
 
 # Variants of a chain by their kind. Each lists its steps from the last to the first.
 _Chains = dict[Hashable, list[Step]]
 _MIXING = ("sum", "softmax", "layer_norm")
 
 
-class Matcher:
-    """Finds the sites of one pattern that leave the `claimed` terms alone."""
+def find_formulas(pattern: Pattern, search: Search) -> list[FormulaMatch]:
+    finder, schedule = _Finder(pattern, search), search.schedule
+    if search.thorough and (len(schedule.barriers) > 1 or any(schedule.writes.values())):
+        _explain_interruptions(pattern, search, finder.explained)
+    return finder.matches
 
-    def __init__(self, pattern: Pattern, terms: Terms, schedule: Schedule, claimed: frozenset[Term]) -> None:
-        self.sites: list[Site] = []
-        self.misses: dict[fx.Node, Miss] = {}
-        self.explained: set[fx.Node] = set()  # the nodes of all sites and refused chains
-        self._pattern, self._schedule, self._claimed = pattern, schedule, claimed
+
+class _Finder:
+    def __init__(self, pattern: Pattern, search: Search) -> None:
+        terms, schedule, claimed = search.terms, search.schedule, search.claimed
+        self.matches: list[FormulaMatch] = []
+        self.explained = {x.node for term in claimed for x in term.holders}  # and the nodes of all chains that it sees
+        self._pattern, self._search, self._schedule, self._claimed = pattern, search, schedule, claimed
         self._finder = StepFinder(terms, pattern.formula, claimed)
         self._watchers = _gradient_watchers(terms, schedule)
         self._seen: set[Term] = set(claimed)
@@ -38,13 +45,13 @@ class Matcher:
     def _explain_cuts(self) -> None:
         """Where one chain begins with what another ends in, and neither knew of the other, says what parts them."""
         formula = self._pattern.formula
-        ends = {x.node for site in self.sites for x in site.steps[-1].outputs[formula.main].term.holders}
-        for site in self.sites:
-            start = site.steps[0].inputs[formula.stream].term
+        ends = {x.node for match in self.matches for x in match.steps[-1].outputs[formula.main].term.holders}
+        for match in self.matches:
+            start = match.steps[0].inputs[formula.stream].term
             if start.op == "leaf" and start.node in ends:
                 barriers = self._schedule.barriers[self._schedule.region[start.node] : start.region]
                 for cause in [*barriers, *self._schedule.writes[start.holders[0].meta.storage]][:1]:
-                    site.cut = f"{describe(cause)} parts it from the step before it"
+                    match.cut = f"{describe(cause)} parts it from the step before it"
 
     def _match_at(self, root: Term) -> None:
         reason = ""
@@ -55,7 +62,7 @@ class Matcher:
                 break
             reason = reason or why_not
         if reason:
-            self.misses[root.node] = Miss(self._pattern.family, source_of(root.node), reason)
+            self._search.miss(self._pattern.family, root.node, reason)
 
     def _extend(self, chains: _Chains) -> tuple[_Chains, str]:
         """Adds earlier steps for as long as there are some of the same kind. Says why one was left out."""
@@ -105,9 +112,9 @@ class Matcher:
         watchers = (self._watchers.get(holder.meta.storage) for holder in term.holders)
         return next((describe(node) for node in watchers if node), None)
 
-    def _hidden_gradient(self, site: Site) -> str | None:
+    def _hidden_gradient(self, match: FormulaMatch) -> str | None:
         """Autograd does not see the gradient that reaches an output from inside the replacement."""
-        for step in site.steps:
+        for step in match.steps:
             for x in step.outputs.values():
                 if not step.inner.isdisjoint(x.term.users) and (watcher := self._watcher(x.term)):
                     return f"{watcher} may ask for the gradient of {describe(x.term.node)}, which the kernel hides"
@@ -118,37 +125,37 @@ class Matcher:
         variants = sorted(chains.values(), key=lambda steps: -len(steps[0].inner))
         length, reason = len(variants[0]), ""
         while length:
-            sites = [
-                Site(self._pattern, steps[:length][::-1], self._schedule, self._claimed, cut) for steps in variants
+            matches = [
+                FormulaMatch(self._pattern, steps[:length][::-1], self._schedule, self._claimed, cut)
+                for steps in variants
             ]
-            for site in sites:
-                problem = self._hidden_gradient(site) or site.problem(self._schedule)
+            for match in matches:
+                problem = self._hidden_gradient(match) or match.problem(self._schedule)
                 if problem is None:
-                    self.sites.append(site)
-                    self._cover(site)
+                    self.matches.append(match)
+                    self._cover(match)
                     return ""
                 reason = problem
             # A shorter chain helps only where a later step's input depends on an earlier step's output.
-            if not self._schedule.obstacle(site.after, site.before):
+            if not self._schedule.obstacle(match.after, match.before):
                 break
             length, cut = length - 1, f"with the step before it, {reason}"
-        self._cover(site)
+        self._cover(match)
         return reason
 
-    def _cover(self, site: Site) -> None:
-        self._seen |= site.claims
-        self._fed.update(*(feed.terms for feed in site.all_feeds()))
+    def _cover(self, match: FormulaMatch) -> None:
+        self._seen |= match.claims
+        self._fed.update(*(feed.terms for feed in match.all_feeds()))
         # What only these chains need is gone with them, and so is no match of its own.
-        for term in sorted(site.inner - self._fed, key=lambda term: -term.serial):
+        for term in sorted(match.inner - self._fed, key=lambda term: -term.serial):
             if not outside_use(term, self._seen):
                 self._seen.add(term)
-        self.explained |= {holder.node for term in site.claims for holder in term.holders}
+        self.explained |= {holder.node for term in match.claims for holder in term.holders}
 
 
-def interrupted(
-    pattern: Pattern, trace: Trace, schedule: Schedule, trusting: Terms, explained: Set[fx.Node]
-) -> Iterator[tuple[fx.Node, Miss]]:
-    """The steps that would match if a barrier or a write were not in the middle of them."""
+def _explain_interruptions(pattern: Pattern, search: Search, explained: Set[fx.Node]) -> None:
+    """Adds a miss for each step that would match if a barrier or a write were not in the middle of it."""
+    trace, schedule, trusting = search.trace, search.schedule, search.trusting_terms
     finder, nodes = StepFinder(trusting, pattern.formula, frozenset()), list(schedule.position)
     for root in _roots(trusting):
         if root.node in explained:
@@ -169,7 +176,7 @@ def interrupted(
                 reason = f"{describe(node)} writes in place to one of its tensors, which is visible elsewhere"
             else:
                 continue
-            yield root.node, Miss(pattern.family, source_of(root.node), reason)
+            search.misses[pattern.family, root.node] = Miss(pattern.family, source_of(root.node), reason)
             break
 
 

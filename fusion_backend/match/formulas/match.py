@@ -1,121 +1,27 @@
-"""A pattern, and one place in a graph where it applies."""
+"""A chain of a formula's steps as a match."""
 
 from __future__ import annotations
 
-import functools
-import itertools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import fx
+from torch import Tensor, fx
 
-from ...expression.expression import Expression
 from ...graph import sizes
 from ...graph.effects import Schedule
-from ...graph.naming import describe, source_of
+from ...graph.naming import describe
+from ...index import layout
 from ...index.axes import Axis
 from ...index.terms import Holder, Indexed, Term
-from .formula import Formula
-from .steps import Step, outside_use, producers
+from ...index.uses import producers
+from ..protocol import Match
+from ..writer import Writer, Written
+from .formula import Capture, Form, Free
+from .pattern import Captures, Pattern
+from .steps import Step
 from .totals import Total, find_total
-
-
-@dataclass(frozen=True)
-class Pattern:
-    """One fusion: what to recognise, when it is valid, and what to run in its place.
-
-    `check(match)` gives the reason why the match cannot be fused, or None.
-
-    `slower(match)` gives the reason why Inductor would do as well, or None. Only `fuse="auto"` asks.
-
-    `rewrite(match, **tensors)` is traced. It gets the formula's tensors and gives its outputs by name,
-    each with one dim for each of its axes. An optional axis that a tensor lacks has size 1, or is
-    missing if it comes first. A tensor that the match lacks is None.
-
-    With `repeat` above 1, up to so many steps form one match, each feeding its first output to the
-    next as its first tensor. Every other tensor is then a list with an entry for each step, or with one
-    entry whose first dim is the step, if the model stacks them; the list is empty if the match lacks
-    it. Every other output is the sum over the steps if `match.summed(name)`, and else their stack.
-
-    A match ends at a step whose first output is also needed elsewhere, unless `keep` allows that for so
-    many steps. With `keep`, that output is a list: a tensor for each step in `match.kept`, then the last step's.
-    """
-
-    family: str
-    formula: Formula
-    check: Callable[[Match], str | None]
-    rewrite: Callable[..., Mapping[str, Any]]
-    repeat: int = 1
-    slower: Callable[[Match], str | None] = lambda match: None
-    keep: int = 0
-
-
-class Match:
-    """What a pattern may ask about a place where its formula was found."""
-
-    def __init__(
-        self, formula: Formula, steps: Sequence[Step], totals: Mapping[str, Total], inner: frozenset[Term]
-    ) -> None:
-        self._formula, self._steps, self._totals, self._inner = formula, steps, totals, inner
-
-    @property
-    def steps(self) -> int:
-        return len(self._steps)
-
-    @functools.cached_property
-    def kept(self) -> tuple[int, ...]:
-        """The steps before the last whose first output the model also needs elsewhere."""
-        links = enumerate(itertools.pairwise(self._steps))
-        return tuple(k for k, (step, then) in links if outside_use(step.outputs[self._formula.main].term, then.inner))
-
-    @property
-    def dtypes(self) -> set[torch.dtype]:
-        """The floating dtypes of the tensors, and of everything that the model computes from them."""
-        terms = [*self._inner, *(x.term for step in self._steps for x in step.inputs.values())]
-        return {term.dtype for term in terms if term.dtype.is_floating_point and term.op != "size"}
-
-    @property
-    def requires_grad(self) -> bool:
-        """Whether there may be a backward pass."""
-        outputs = (x.term for step in self._steps for x in step.outputs.values())
-        return any(holder.meta.requires_grad for term in outputs for holder in term.producers)
-
-    @property
-    def device(self) -> torch.device:
-        return self._steps[0].inputs[self._formula.stream].term.holders[0].meta.device
-
-    def dtype(self, name: str) -> torch.dtype:
-        """The dtype that the model has for a tensor or an output. An output's may be wider than the tensors'."""
-        if name not in self._steps[0].outputs:
-            return self._steps[0].inputs[name].term.holders[0].meta.dtype
-        values = [self._totals[name].result] if self.summed(name) else [s.outputs[name] for s in self._steps]
-        return functools.reduce(torch.promote_types, (x.term.dtype for x in values))
-
-    def size(self, axis: str) -> sizes.Size:
-        return math.prod(each.size for each in self._steps[0].binding.roles[axis])
-
-    def has(self, name: str) -> bool:
-        """Whether the model has this tensor, free expression or output."""
-        return name in self._steps[0].outputs or self._steps[0].binding.values.get(name) is not None
-
-    def same(self, name: str, other: str) -> bool:
-        """Whether two of the formula's tensors are one in the model."""
-        return any(step.inputs[name] == step.inputs[other] for step in self._steps)
-
-    def constant(self, name: str) -> float:
-        value = self._steps[0].binding.values[name]
-        assert value is not None
-        return value.term.summed[0] if value.term.op == "size" else float(value.term.detail)  # type: ignore[return-value]
-
-    def expression(self, name: str) -> Expression:
-        return self._steps[0].binding.expressions[name]
-
-    def summed(self, name: str) -> bool:
-        """Whether the model only needs this output's sum over the steps."""
-        return name in self._totals
+from .unify import Binding
 
 
 @dataclass(frozen=True)
@@ -143,11 +49,11 @@ class Delivery:
     entry: int | None = None  # its place in a list
 
 
-class Site:
-    """A match as the compiler sees it: what it reads, what it replaces, and when it has to run."""
+class FormulaMatch(Match):
+    pattern: Pattern
 
     def __init__(
-        self, pattern: Pattern, steps: Sequence[Step], schedule: Schedule, claimed: frozenset[Term], cut: str
+        self, pattern: Pattern, steps: Sequence[Step], schedule: Schedule, claimed: Set[Term], cut: str
     ) -> None:
         formula = pattern.formula
         self.pattern, self.steps, self.cut = pattern, steps, cut
@@ -165,51 +71,35 @@ class Site:
                 self.deliveries += [Delivery(name, value, step=k) for k, value in enumerate(values)]
         self.claims = frozenset().union(*(step.streamed for step in steps), *(t.partial_sums for t in totals.values()))
         self.nodes = producers(self.inner | self.claims)
-        self.match = Match(formula, steps, totals, self.inner)
-        streams = [steps[k].outputs[formula.main] for k in (*self.match.kept, -1)]
+        self.captures = Captures(formula, steps, totals, self.inner)
+        streams = [steps[k].outputs[formula.main] for k in (*self.captures.kept, -1)]
         self.deliveries[:0] = [
             Delivery(formula.main, x, entry=i if pattern.keep else None) for i, x in enumerate(streams)
         ]
 
         region = steps[-1].outputs[formula.main].term.region
         self.after, writes = schedule.around(region, (feed.holder for feed in self.all_feeds()))
-        self.replaced = [holder.node for each in self.deliveries for holder in each.value.term.producers]
+        self._outputs = {(each.name, each.entry): each for each in self.deliveries}
+        self._holders = {x.node: (each, x) for each in self.deliveries for x in each.value.term.producers}
+        self.replaced = list(self._holders)
         self.before = [*self.replaced, *writes]
+        addends = (x.term for each in self.deliveries if each.total for _, x in each.total.others)
+        self.reads = {*addends, *(feed.value.term for feed in self.all_feeds())}
+        self.given = [term.holders[0].node for term in self.reads if term.op != "const"]
+        self.node, self.device = steps[0].outputs[formula.main].term.node, self.captures.device
 
     def all_feeds(self) -> Iterator[Feed]:
         return (feed for feeds in self.feeds.values() for feed in feeds)
 
-    @property
-    def reads(self) -> set[Term]:
-        addends = (x.term for each in self.deliveries if each.total for _, x in each.total.others)
-        return {*addends, *(feed.value.term for feed in self.all_feeds())}
-
-    @property
-    def given(self) -> list[fx.Node]:
-        return [term.holders[0].node for term in self.reads if term.op != "const"]
-
     def slower(self) -> str | None:
-        return self.pattern.slower(self.match)
-
-    @property
-    def node(self) -> fx.Node:
-        """Where the first step ends."""
-        return self.steps[0].outputs[self.pattern.formula.main].term.node
-
-    @property
-    def source(self) -> str:
-        return source_of(self.node)
-
-    @property
-    def device(self) -> torch.device:
-        return self.match.device
+        return self.pattern.slower(self.captures)
 
     @property
     def summary(self) -> str:
-        shape = [f"{role} {self.match.size(role)}" for role in self.steps[0].binding.roles]
+        shape = [f"{role} {self.captures.size(role)}" for role in self.steps[0].binding.roles]
         count = [f"{len(self.steps)} step{'s' * (len(self.steps) > 1)}"] if self.pattern.repeat > 1 else []
-        lacking = [f"without {name}" for name in self.pattern.formula.outputs if not self.match.has(name)]
-        kept = [f"{len(self.match.kept)} inner {self.pattern.formula.main} kept"] if self.match.kept else []
+        lacking = [f"without {name}" for name in self.pattern.formula.outputs if not self.captures.has(name)]
+        kept = [f"{len(self.captures.kept)} inner {self.pattern.formula.main} kept"] if self.captures.kept else []
         return ", ".join(count + shape + lacking + kept) + (f"; {self.cut}" if self.cut else "")
 
     def problem(self, schedule: Schedule) -> str | None:
@@ -218,7 +108,72 @@ class Site:
             return "its tensors are on different devices"
         if obstacle := schedule.obstacle(self.after, self.before):
             return f"it needs {describe(obstacle)}, which cannot run until a part of the pattern has"
-        return self.pattern.check(self.match)
+        return self.pattern.check(self.captures)
+
+    def rewrite(self, writer: Writer) -> Sequence[Written]:
+        """Calls the pattern's rewrite. Each result gets a dim for each axis, and a stack one for the step."""
+        formula, feeds = self.pattern.formula, list(self.all_feeds())
+        differentiable = _differentiable(self)
+
+        def replacement(*tensors: Tensor) -> list[Tensor]:
+            size: dict[Axis, sizes.Size] = {
+                a: x.shape[dim]
+                for f, x in zip(feeds, tensors, strict=True)
+                for a, dim in zip(f.value.axes, f.holder.dims, strict=True)
+            }
+            unused = iter(tensors)
+            arguments: dict[str, Any] = {}
+            for name, its_feeds in self.feeds.items():
+                capture = formula.inputs[name]
+                given = [
+                    _arrange(
+                        _as_tracked(feed, next(unused), differentiable), feed, capture.roles, capture.optional, size
+                    )
+                    for feed in its_feeds
+                ]
+                listed = self.pattern.repeat > 1 and name != formula.stream
+                arguments[name] = given if listed else next(iter(given), None)
+            produced = self.pattern.rewrite(self.captures, **arguments)
+            counter = Axis(len(self.steps))
+            size[counter] = counter.size
+            return [
+                layout.split(
+                    produced[name] if entry is None else produced[name][entry],
+                    [(counter,)] * (each.step is not None) + _groups(self, name),
+                    size,
+                )
+                for (name, entry), each in self._outputs.items()
+            ]
+
+        return writer.splice(replacement, [writer.source(feed.holder.node) for feed in feeds], self.node)
+
+    def deliver(self, writer: Writer, node: fx.Node, results: Sequence[Written]) -> None:
+        delivery, holder = self._holders[node]
+        result = results[list(self._outputs).index((delivery.name, delivery.entry))]
+        total, wanted = delivery.total, layout.labels_of(holder, delivery.value.axes)
+        others = total.others if total else ()
+        sources = [result, *(writer.source(x.term.holders[0].node) for _, x in others if x.term.op != "const")]
+        # The model's tensors do not share memory, and it may go on to write to them.
+        shared = delivery.step is not None or len(delivery.value.term.producers) > 1
+        tracked = node not in writer.old.without_grad and any(
+            feed.holder.meta.requires_grad for feed in self.all_feeds()
+        )
+
+        def finish(tensor: Tensor, *tensors: Tensor) -> list[Tensor]:
+            tensor = tensor if delivery.step is None else tensor[delivery.step]
+            tensor = layout.align(tensor, [axis for group in _groups(self, delivery.name) for axis in group], wanted)
+            tensor = -tensor if total and total.sign < 0 else tensor.clone() if shared else tensor
+            unused = iter(tensors)
+            for sign, x in others:
+                other: Any = float(x.term.detail) if x.term.op == "const" else next(unused)
+                if x.term.op != "const":
+                    other = layout.align(other, layout.labels_of(x.term.holders[0], x.axes), wanted)
+                tensor = tensor + other if sign > 0 else tensor - other
+            if tracked and not holder.meta.requires_grad:
+                tensor = tensor.detach()
+            return [layout.conform(tensor, holder.meta)]
+
+        writer.replace(node, *writer.splice(finish, sources, node))
 
     def _feeds(self, name: str) -> list[Feed]:
         steps = self.steps[:1] if name == self.pattern.formula.stream else self.steps
@@ -249,3 +204,50 @@ def _is_steady(total: Total, schedule: Schedule) -> bool:
         return False
     needed = {holder.node for holder in holders}
     return not needed or all(needed <= schedule.earlier(each.node) for each in total.result.term.producers)
+
+
+def _as_tracked(feed: Feed, tensor: Tensor, differentiable: set[Term]) -> Tensor:
+    """The replacement may differentiate all that it reads, but where the model does not, the gradient is None."""
+    return tensor.detach() if feed.holder.meta.requires_grad and differentiable.isdisjoint(feed.terms) else tensor
+
+
+def _groups(match: FormulaMatch, output: str) -> list[tuple[Axis, ...]]:
+    return [match.steps[-1].binding.roles[role] for role in match.pattern.formula.outputs[output].form.roles]
+
+
+def _arrange(tensor: Tensor, feed: Feed, roles: Sequence[str], optional: frozenset[str], size: Any) -> Tensor:
+    labels = layout.labels_of(feed.holder, feed.value.axes)
+    lacking = [role in optional and set(feed.roles[role]).isdisjoint(labels) for role in roles]
+    groups = [() if lacks else feed.roles[role] for role, lacks in zip(roles, lacking, strict=True)]
+    steps = [(feed.step_axis,)] if feed.step_axis else []
+    # Each view costs host time on every call, so a leading axis stays missing if it is missing in the model.
+    if lacking[:1] == [True] and len(labels) < len(steps) + len(groups):
+        groups = groups[1:]
+    return layout.merge(tensor, labels, [*steps, *groups], size)
+
+
+def _differentiable(match: FormulaMatch) -> set[Term]:
+    """The inputs to which the replacement passes a gradient, from the outputs that the model differentiates."""
+    formula, found = match.pattern.formula, set()
+    onward = match.steps[-1].outputs[formula.main].term.differentiated
+    for k, step in reversed(list(enumerate(match.steps))):
+        onward |= k in match.captures.kept and step.outputs[formula.main].term.differentiated
+        outputs = [
+            name for name, x in step.outputs.items() if (onward if name == formula.main else x.term.differentiated)
+        ]
+        names = {name for output in outputs for name in _reached(formula.outputs[output].form, step.binding)}
+        found |= {x.term for name, x in step.inputs.items() if name in names}
+        onward = formula.stream in names
+    return found
+
+
+def _reached(form: Form, binding: Binding) -> Iterator[str]:
+    """The tensors in `form` that its gradient reaches."""
+    parts = form.parts
+    if isinstance(form, Capture):
+        yield form.name
+    elif isinstance(form, Free):
+        expression = binding.expressions.get(form.name)
+        parts = tuple(part for name, part in form.operands.items() if expression and expression.differentiates(name))
+    for part in parts:
+        yield from _reached(part, binding)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
+from collections.abc import Hashable, Iterator, Mapping, Set
 from dataclasses import dataclass
-
-from torch import fx
 
 from ...graph.naming import describe
 from ...index.axes import Axis
 from ...index.terms import Indexed, Term, Terms
+from ...index.uses import between, outside_use
 from .formula import Capture, Constant, Either, Form, Formula, Free, Group
 from .unify import MAX_EXPRESSION, Binding, Unifier, arrangements
 
@@ -26,12 +25,6 @@ class Step:
     inner: frozenset[Term]  # all that it computes, outputs included
     streamed: frozenset[Term]  # those that depend on the formula's stream
     kind: Hashable  # equal for steps that one kernel can repeat
-
-
-def outside_use(term: Term, inside: Set[Term]) -> str | None:
-    """Describes something outside of `inside` that needs the term."""
-    users = [*term.readers, *(user.node for user in term.users if user.live and user not in inside)]
-    return describe(users[0]) if users else None
 
 
 def role_assignments(formula: Formula, root: Term) -> Iterator[tuple[Indexed, dict[str, tuple[Axis, ...]]]]:
@@ -136,7 +129,7 @@ class StepFinder:
                 queue += [(user, found[1].without(form.name) if found else so_far) for user in users]
 
     def _problem(self, step: Step) -> str | None:
-        if not self._claimed.isdisjoint(step.streamed):
+        if not self._claimed.isdisjoint(step.inner):
             return ""
         outputs = {x.term for x in step.outputs.values()}
         for term in sorted(step.streamed - outputs, key=lambda term: -term.serial):
@@ -147,22 +140,6 @@ class StepFinder:
             if unwanted or not x.term.producers or x.term not in step.inner or not x.term.dtype.is_floating_point:
                 return ""
         return None if any(term.live for term in outputs) else ""
-
-
-def between(outputs: Iterable[Term], inputs: Set[Term]) -> set[Term]:
-    """The terms on the way from `inputs` to `outputs`, without the inputs and constants."""
-    found: set[Term] = set()
-    pending = list(outputs)
-    while pending:
-        term = pending.pop()
-        if term not in found and term not in inputs and term.op != "const":
-            found.add(term)
-            pending += [operand.term for operand in term.operands]
-    return found
-
-
-def producers(terms: Iterable[Term]) -> frozenset[fx.Node]:
-    return frozenset(holder.node for term in terms for holder in term.producers)
 
 
 def _adds_equals(term: Term) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...expression.expression import Builder, Expression, Operand
+from ...expression.expression import MAX_EXPRESSION, Builder, Expression, Operand
 from ...expression.functions import COMMUTATIVE, FUNCTIONS, ROUNDINGS
 from ...graph import sizes
 from ...graph.naming import describe
@@ -17,8 +17,6 @@ from ...index.axes import Axis
 from ...index.terms import Indexed, Term, Terms
 from .formula import Along, Apply, Capture, Constant, Count, Either, Form, Free, Group, Literal, Sum
 
-# Bounds the search for a free expression, and the code that is printed for it.
-MAX_EXPRESSION = 128
 # For a sum and a product: the function that takes its second operand's inverse, the one that gives it, and the unit.
 _INVERSES = {"add": ("sub", "neg", 0), "mul": ("div", "reciprocal", 1)}
 

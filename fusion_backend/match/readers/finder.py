@@ -1,46 +1,41 @@
 """Asks a reader about each tensor of a graph, the latest first, so that a match is met at its end."""
 
-from collections.abc import Callable
+from collections.abc import Set
 
 from torch import fx
 
 from ...graph import sizes
-from ...graph.effects import Schedule
-from ...graph.naming import describe, source_of
+from ...graph.naming import describe
 from ...index.axes import Axis, Index
 from ...index.element import VIEWS, Element, memory_order
-from ...index.terms import Term, Terms
+from ...index.terms import Term
 from ...index.view import View
-from ...report import Miss
-from .match import ReaderSite, is_replaceable, sources
+from ..search import Search
+from .match import ReaderMatch, is_replaceable, sources
 from .pattern import ReaderPattern, Reading, Root
 
 
-class ReaderMatcher:
-    """Finds and schedules the sites of all readers. One that is declined as slower leaves its terms to others."""
+def find_readings(pattern: ReaderPattern, search: Search) -> list[ReaderMatch]:
+    return _Finder(pattern, search).matches
 
-    def __init__(self, schedule: Schedule, veto: Callable[[ReaderSite], str]) -> None:
-        self.sites: dict[ReaderSite, str] = {}  # with the reason why each is not rewritten, or ""
-        self.taken: list[ReaderSite] = []
-        self.misses: dict[tuple[str, fx.Node], Miss] = {}
-        self._schedule, self._veto = schedule, veto
-        self._read: set[Term] = set()  # by the sites that are taken
-        self._gone: set[Term] = set()  # what they replace, or alone need
+
+class _Finder:
+    def __init__(self, pattern: ReaderPattern, search: Search) -> None:
+        self.matches: list[ReaderMatch] = []
+        self._pattern, self._search = pattern, search
+        self._read: set[Term] = set()  # by its matches
+        self._gone = set(search.terms.all) - search.free_terms()  # what matches replace, or alone need
         self._declined: set[Term] = set()
-        self._refused: list[tuple[ReaderSite, fx.Node, str]] = []
+        self._refused: list[tuple[ReaderMatch, fx.Node, str]] = []
+        for term in reversed(search.terms.all):
+            if term not in self._gone and term.dtype.is_floating_point and is_replaceable(term):
+                self._match_at(term)
+        for match, node, reason in self._refused:
+            if any(term.op not in VIEWS for term in match.claims - self._gone - self._declined):
+                search.miss(pattern.family, node, reason)
 
-    def search(self, pattern: ReaderPattern, terms: Terms) -> None:
-        for term in reversed(terms.all):
-            if term.live and term not in self._gone and term.dtype.is_floating_point and is_replaceable(term):
-                self._match_at(pattern, term)
-
-    def explain(self) -> None:
-        """Adds a miss for each refused reading whose work no other site has taken."""
-        for site, node, reason in self._refused:
-            if any(term.op not in VIEWS for term in site.claims - self._gone - self._declined):
-                self._miss(site.pattern, node, reason)
-
-    def _match_at(self, pattern: ReaderPattern, term: Term) -> None:
+    def _match_at(self, term: Term) -> None:
+        pattern, search = self._pattern, self._search
         axes, meta = [Axis(sizes.simplified(size)) for size in term.sizes], term.holders[0].meta
         if any(sizes.example(axis.size) == 0 for axis in axes):
             return
@@ -49,37 +44,31 @@ class ReaderMatcher:
         for reading in pattern.read(Root(element, ordered, meta.dtype, meta.device, meta.requires_grad)):
             if isinstance(reading, str):
                 if element.term is term or not sources(element.term):  # or it is asked about without the view, too
-                    self._miss(pattern, element.term.node, reading)
+                    search.miss(pattern.family, element.term.node, reading)
                 continue
-            site = ReaderSite(pattern, reading, _checked(reading, View.of(term, index, reading.groups)), self._schedule)
-            if not self._gone.isdisjoint(site.inner):
+            root = _checked(reading, View.of(term, index, reading.groups))
+            match = ReaderMatch(pattern, reading, root, search.schedule)
+            if not self._gone.isdisjoint(match.inner):
                 continue
-            if problem := site.problem(self._schedule, self._outside_use):
-                self._refused.append((site, element.term.node, problem))
-            elif (reason := self._veto(site)) and reason == site.slower():
-                if element.term not in self._declined:
-                    self.sites[site] = reason
-                    self._declined |= site.claims
-            else:
-                return self._take(site, reason)
+            if problem := match.problem(search.schedule, self._outside_use):
+                self._refused.append((match, element.term.node, problem))
+            elif not search.declines(match):
+                return self._keep(match)
+            elif element.term not in self._declined:
+                self.matches.append(match)
+                self._declined |= match.claims
 
-    def _take(self, site: ReaderSite, reason: str) -> None:
-        self.sites[site] = reason
-        self.taken.append(site)
-        if not reason:
-            self._schedule.insert(site, site.after, site.before)
-        self._read |= site.reads
-        self._gone |= site.claims
-        for term in sorted(site.inner, key=lambda term: -term.serial):
+    def _keep(self, match: ReaderMatch) -> None:
+        self.matches.append(match)
+        self._read |= match.reads
+        self._gone |= match.claims
+        for term in sorted(match.inner, key=lambda term: -term.serial):
             if not self._outside_use(term, set()):
                 self._gone.add(term)
 
-    def _outside_use(self, term: Term, inside: set[Term]) -> str | None:
-        users = (user.node for user in term.users if user.live and user not in inside and user not in self._gone)
+    def _outside_use(self, term: Term, inside: Set[Term]) -> str | None:
+        users = (user.node for user in term.users if user not in inside and user not in self._gone)
         return next(map(describe, (*term.readers, *users)), "another match" if term in self._read else None)
-
-    def _miss(self, pattern: ReaderPattern, node: fx.Node, reason: str) -> None:
-        self.misses.setdefault((pattern.family, node), Miss(pattern.family, source_of(node), reason))
 
 
 def _checked(reading: Reading, root: View | None) -> View:

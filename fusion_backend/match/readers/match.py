@@ -1,18 +1,26 @@
-"""One reading of a graph, as the compiler sees it: what it reads, what it replaces, and when it has to run."""
+"""A reading as a match."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
+
+from torch import Tensor, fx
 
 from ...graph import sizes
 from ...graph.effects import Schedule
-from ...graph.naming import describe, source_of
+from ...graph.naming import describe
+from ...index import layout
+from ...index.dropout import draw_seed
 from ...index.element import CHEAP, VIEWS
 from ...index.terms import Holder, Term
+from ...index.uses import between, producers
 from ...index.view import View
-from ..formulas.steps import between, producers
+from ..protocol import Match
+from ..writer import Writer, Written
 from .pattern import ReaderPattern, Reading
 
 
-class ReaderSite:
+class ReaderMatch(Match):
+    pattern: ReaderPattern
+
     def __init__(self, pattern: ReaderPattern, reading: Reading, root: View, schedule: Schedule) -> None:
         self.pattern, self.reading, self.outputs = pattern, reading, [root, *reading.others]
         self.node, self.device = root.term.node, root.holder.meta.device
@@ -30,12 +38,9 @@ class ReaderSite:
 
         self.after, writes = schedule.around(root.term.region, (view.holder for view in reading.inputs))
         self.given = [view.holder.node for view in reading.inputs]
-        self.replaced = [holder.node for view in self.outputs for holder in sources(view.term)]
+        self._holders = {x.node: (i, x) for i, view in enumerate(self.outputs) for x in sources(view.term)}
+        self.replaced = list(self._holders)
         self.before = [*self.replaced, *writes]
-
-    @property
-    def source(self) -> str:
-        return source_of(self.node)
 
     @property
     def summary(self) -> str:
@@ -44,7 +49,7 @@ class ReaderSite:
     def slower(self) -> str | None:
         return self.reading.slower
 
-    def problem(self, schedule: Schedule, use: Callable[[Term, set[Term]], str | None]) -> str | None:
+    def problem(self, schedule: Schedule, use: Callable[[Term, Set[Term]], str | None]) -> str | None:
         """Why the match cannot be replaced. `use` describes something outside some terms that needs a term."""
         tensors = [view.holder.meta for view in (*self.reading.inputs, *self.outputs)]
         if any(meta.device != self.device for meta in tensors):
@@ -60,6 +65,30 @@ class ReaderSite:
         if obstacle := schedule.obstacle(self.after, self.before):
             return f"it needs {describe(obstacle)}, which cannot run until a part of the pattern has"
         return None
+
+    def rewrite(self, writer: Writer) -> Sequence[Written]:
+        holders = list(dict.fromkeys(view.holder for view in self.reading.inputs))
+
+        def replacement(*tensors: Tensor) -> Sequence[Tensor]:
+            given = dict(zip(holders, tensors, strict=True))
+            inputs = [view.take(given[view.holder]) for view in self.reading.inputs]
+            return self.reading.rewrite(*inputs, *([draw_seed(self.device)] if self.noise else []))
+
+        lengths = [size for view in (*self.reading.inputs, *self.outputs) for size in view.lengths]
+        return writer.splice(replacement, [writer.source(x.node) for x in holders], self.node, lengths)
+
+    def deliver(self, writer: Writer, node: fx.Node, results: Sequence[Written]) -> None:
+        i, holder = self._holders[node]
+        view = self.outputs[i]
+
+        def finish(result: Tensor) -> list[Tensor]:
+            tensor = view.restore(result, holder)
+            if not holder.meta.requires_grad and any(x.requires_grad for x in self.reading.inputs):
+                tensor = tensor.detach()
+            return [writer.standalone(layout.conform(tensor, holder.meta), result, holder, sources(view.term))]
+
+        lengths = [*view.lengths, *holder.meta.shape]
+        writer.replace(node, *writer.splice(finish, [results[i]], node, lengths))
 
 
 def sources(term: Term) -> list[Holder]:

@@ -1,21 +1,20 @@
 """Searches a graph for sequences. Each follows its first call's result for as long as nothing else needs that."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torch import fx
 
-from ...expression.expression import Builder, Operand
+from ...expression.expression import MAX_EXPRESSION, Builder, Operand
 from ...expression.functions import FUNCTIONS
 from ...graph import sizes
-from ...graph.effects import Schedule, live_nodes
-from ...graph.naming import describe, source_of
-from ...graph.trace import Trace, aten_name
-from ...index.terms import Indexed, Term, Terms
-from ...report import Miss
-from ..formulas.unify import MAX_EXPRESSION
-from .match import Link, SequenceSite
+from ...graph.effects import live_nodes
+from ...graph.naming import describe
+from ...graph.trace import aten_name
+from ...index.terms import Indexed
+from ..search import Search
+from .match import Link, SequenceMatch
 from .pattern import SequencePattern
 
 
@@ -23,55 +22,65 @@ class _NotPointwise(Exception):
     pass
 
 
-class SequenceMatcher:
-    def __init__(
-        self, pattern: SequencePattern, trace: Trace, terms: Terms, schedule: Schedule, taken: Set[Term]
-    ) -> None:
-        self.misses: dict[fx.Node, Miss] = {}
-        self._pattern, self._trace, self._terms, self._schedule = pattern, trace, terms, schedule
-        self._taken, self._live = taken, live_nodes(trace)
-        self._matched = set[fx.Node]()
+def find_sequences(pattern: SequencePattern, search: Search) -> list[SequenceMatch]:
+    finder = _Finder(pattern, search)
+    matches = list(finder.matches())
+    for node, reason in finder.misses.items():
+        search.miss(pattern.family, node, reason)
+    return matches
 
-    def sites(self, veto: Callable[[SequenceSite], str]) -> Iterator[tuple[SequenceSite, str]]:
-        """If a site is to be rewritten, it has to enter the schedule before the next one is asked for."""
+
+class _Finder:
+    def __init__(self, pattern: SequencePattern, search: Search) -> None:
+        self.misses: dict[fx.Node, str] = {}
+        self._pattern, self._trace, self._terms, self._schedule = pattern, search.trace, search.terms, search.schedule
+        self._taken, self._declines, self._live = search.claimed, search.declines, live_nodes(search.trace)
+        self._matched = search.replaced | {x.node for term in search.claimed for x in term.producers}
+
+    def matches(self) -> Iterator[SequenceMatch]:
+        """In the place of one that is declined, it gives the longest beginning that is not."""
         for node in self._trace.graph.nodes:
             starts = aten_name(node.target) in self._pattern.first and node in self._live and node not in self._matched
-            if starts and (site := self._match_at(node)):
-                if (reason := veto(site)) and (part := next((x for x in self._parts(site) if not veto(x)), None)):
-                    self._left_out(site.links[len(part.links)].node, reason)
-                    site, reason = part, ""
-                self._matched.update(site.members)
-                yield site, reason
+            if starts and (match := self._match_at(node)):
+                parts = (x for x in self._parts(match) if not self._declines(x))
+                if (reason := self._declines(match)) and (part := next(parts, None)):
+                    self._left_out(match.links[len(part.links)].node, reason)
+                    match = part
+                self._matched.update(match.members)
+                yield match
 
-    def _site(self, stream: fx.Node, links: Sequence[Link]) -> SequenceSite:
-        return SequenceSite(self._pattern, stream, links, self._trace, self._terms, self._schedule)
+    def _match(self, start: fx.Node, links: Sequence[Link]) -> SequenceMatch:
+        return SequenceMatch(self._pattern, start, links, self._trace, self._terms, self._schedule)
 
     def _is_enough(self, links: Sequence[Link]) -> bool:
         return len(links) > 1 and any(aten_name(link.node.target) in self._pattern.following for link in links)
 
-    def _parts(self, site: SequenceSite) -> Iterator[SequenceSite]:
+    def _parts(self, match: SequenceMatch) -> Iterator[SequenceMatch]:
         """Its beginnings that could be rewritten, the longest first."""
-        for length in reversed(range(len(site.links))):
-            if self._is_enough(links := site.links[:length]) and not (part := self._site(site.stream, links)).problem():
+        for length in reversed(range(len(match.links))):
+            if (
+                self._is_enough(links := match.links[:length])
+                and not (part := self._match(match.input, links)).problem()
+            ):
                 yield part
 
-    def _match_at(self, first: fx.Node) -> SequenceSite | None:
+    def _match_at(self, first: fx.Node) -> SequenceMatch | None:
         if (link := self._call(first)) is None:
             return None
-        stream, links = first.all_input_nodes[0], [link]
+        start, links = first.all_input_nodes[0], [link]
         if aten_name(first.target) in self._pattern.led and (lead := self._lead(link)):
-            stream, links = lead.stream, list(lead.links)
+            start, links = lead.input, list(lead.links)
         while len(links) < MAX_EXPRESSION and (link := self._next(links[-1].result)):
             links.append(link)
         refusal = None
         while self._is_enough(links):
-            site = self._site(stream, links)
-            if not (problem := site.problem()):
+            match = self._match(start, links)
+            if not (problem := match.problem()):
                 if refusal:
                     self._left_out(*refusal)
                 else:
                     self._explain_end(links[-1].result)
-                return site
+                return match
             refusal = links.pop().node, problem
         if first in self.misses:  # a sequence that began earlier has said why
             return None
@@ -81,22 +90,22 @@ class SequenceMatcher:
             self._explain_end(links[-1].result)
         return None
 
-    def _lead(self, link: Link) -> SequenceSite | None:
+    def _lead(self, link: Link) -> SequenceMatch | None:
         """The call with the pointwise call before it, if the pattern takes that."""
         node = link.node.all_input_nodes[0]
         if self._users(node) != [link.node] or not self._is_free(node, link.node) or self._schedule.feeds_unit(node):
             return None
         for start in node.all_input_nodes:
             lead = self._expressed(start, [node]) if self._trace.tensor(start) else None
-            if lead and not (site := self._site(start, [lead, link])).problem():
-                return site
+            if lead and not (match := self._match(start, [lead, link])).problem():
+                return match
         return None
 
     def _left_out(self, node: fx.Node, reason: str) -> None:
         self._miss(node, f"{describe(node)} is not fused with the calls before it: {reason}")
 
     def _miss(self, node: fx.Node, reason: str) -> None:
-        self.misses[node] = Miss(self._pattern.family, source_of(node), reason)
+        self.misses[node] = reason
 
     def _users(self, node: fx.Node) -> list[fx.Node]:
         return [user for user in node.users if user in self._live]
@@ -147,8 +156,8 @@ class SequenceMatcher:
         given, result = self._trace.meta[start], self._trace.meta[node]
         if not (result.dtype.is_floating_point and sizes.all_equal(given.shape, result.shape)):
             return None
-        stream = terms.value(start)
-        if stream is None:
+        first = terms.value(start)
+        if first is None:
             return None
         outside = (x for each in inside for x in each.all_input_nodes if x is not start and x not in inside)
         available = {terms.value(x): (x, 0) for x in outside}
@@ -158,7 +167,7 @@ class SequenceMatcher:
                 # They run along the second dim.
                 rank = len(self._trace.meta[each].shape)
                 available.setdefault(value.relabelled({-1: 1 - rank}), (slopes, rank - 2))
-        builder, written, operands = Builder(), dict[Indexed, Operand]({stream: "x"}), list[tuple[fx.Node, int]]()
+        builder, written, operands = Builder(), dict[Indexed, Operand]({first: "x"}), list[tuple[fx.Node, int]]()
 
         def write(x: Indexed) -> Operand:
             if x.term.op == "const":
@@ -167,7 +176,7 @@ class SequenceMatcher:
                 if x in available:
                     written[x] = f"a{len(operands)}"
                     operands.append(available[x])
-                elif x.term.op in FUNCTIONS and x.term is not stream.term:
+                elif x.term.op in FUNCTIONS and x.term is not first.term:
                     written[x] = builder.call(x.term.op, *map(write, x.operands()))
                 else:
                     raise _NotPointwise

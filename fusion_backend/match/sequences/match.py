@@ -1,4 +1,4 @@
-"""One sequence in a graph, as the compiler sees it: what it reads, what it replaces, and when it has to run."""
+"""A sequence of calls as a match."""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,9 +14,12 @@ from ...expression.expression import Expression
 from ...expression.functions import all_arguments
 from ...graph import sizes
 from ...graph.effects import Schedule, is_barrier, written_arguments
-from ...graph.naming import describe, source_of
+from ...graph.naming import describe
 from ...graph.trace import CONVOLUTIONS, Trace, aten_name
+from ...index import layout
 from ...index.terms import Terms
+from ..protocol import Match
+from ..writer import Writer, Written
 from .pattern import POINTWISE, Call, CallSequence, SequencePattern
 
 # Inductor hands these to a library, which reads its operands from memory.
@@ -42,11 +45,14 @@ class Link:
         return [x for x in private.tree_leaves((self.node.args[1:], self.node.kwargs)) if isinstance(x, fx.Node)]
 
 
-class SequenceSite:
+class SequenceMatch(Match):
+    pattern: SequencePattern
+    may_keep_calls = True
+
     def __init__(
         self,
         pattern: SequencePattern,
-        stream: fx.Node,
+        start: fx.Node,
         links: Sequence[Link],
         trace: Trace,
         terms: Terms,
@@ -55,28 +61,23 @@ class SequenceSite:
         self.pattern, self.links, self._trace, self._schedule = pattern, tuple(links), trace, schedule
         self.node, self.result = links[0].node, links[-1].result
         self.members = list(dict.fromkeys(node for link in links for node in link.members))
-        self.claims = frozenset(terms.computed[node].term for node in self.members if node in terms.computed)
+        self.inner = self.claims = frozenset(
+            terms.computed[node].term for node in self.members if node in terms.computed
+        )
         self.nodes = frozenset(self.members)
-        self.stream = stream
+        self.input, self.device = start, trace.meta[self.node].device
         self.shared = [link.result for link, following in pairwise(links) if following.shares]
         self.inputs = list(dict.fromkeys(x for link in links for x in link.inputs if trace.tensor(x)))
         with private.faking(trace.mode):
-            nodes = stream, *self.inputs, *(link.result for link in links)
+            nodes = start, *self.inputs, *(link.result for link in links)
             self._fakes = {x: trace.meta[x].fake() for x in nodes}
             for node, tensor in self._fakes.items():
                 tensor.requires_grad_(trace.meta[node].requires_grad)
 
         # It runs in the place of all its members, so it waits for whatever else they wait for.
-        self.given, self.replaced, self.before = [self.stream, *self.inputs], self.members, list(self.members)
+        self.given, self.replaced, self.before = [self.input, *self.inputs], self.members, list(self.members)
+        self.reads = {x.term for node in self.given if (x := terms.value(node))}
         self.after = [x for node in self.members for x in schedule.awaited(node, 0) if x not in self.members]
-
-    @property
-    def source(self) -> str:
-        return source_of(self.node)
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device(self._trace.meta[self.node].device)
 
     @property
     def summary(self) -> str:
@@ -117,7 +118,7 @@ class SequenceSite:
         if not self._trace.meta[self.result].requires_grad:
             return None
         images = [x for link in self.links for x, _ in link.operands]
-        images += [] if aten_name(self.node.target) in CONVOLUTIONS else [self.stream]
+        images += [] if aten_name(self.node.target) in CONVOLUTIONS else [self.input]
         for x in (*self.inputs, *images):
             if x not in written and (writes := self._schedule.writes_after(self._trace.meta[x].storage, self.node)):
                 return f"{describe(writes[0])} writes to a tensor that the backward pass would need"
@@ -145,6 +146,25 @@ class SequenceSite:
         with private.faking(self._trace.mode):
             return self.pattern.slower(self.sequence(self._fakes))
 
+    def rewrite(self, writer: Writer) -> Sequence[Written]:
+        def replacement(x: Tensor, *tensors: Tensor) -> list[Tensor]:
+            found = self.pattern.rewrite(self.sequence(dict(zip(self.inputs, tensors, strict=True))), x)
+            *shared, result = [found] if isinstance(found, Tensor) else found
+            return [*shared, result if result.dtype == self.read_as else result.to(self.read_as)]
+
+        arguments = [self._trace.meta[x] for link in self.links for x in link.inputs]
+        symbolic = [x for x in arguments if isinstance(x, torch.SymInt)]
+        return writer.splice(replacement, list(map(writer.in_any_layout, self.given)), self.node, symbolic)
+
+    def deliver(self, writer: Writer, node: fx.Node, results: Sequence[Written]) -> None:
+        meta, result = self._trace.meta[node], dict(zip([*self.shared, self.result], results, strict=True)).get(node)
+        if result is None:
+            return writer.copy(node, idle=True)
+        if node in self.shared and not meta.requires_grad:  # though what is computed from it may
+            (result,) = writer.splice(lambda x: [x.detach()], [result], node)
+        (conformed,) = writer.splice(lambda x: [layout.conform(x, meta)], [result], node)
+        writer.replace(node, conformed, None if self.barrier_given(node) else result)
+
     def sequence(self, tensors: Mapping[fx.Node, Tensor]) -> CallSequence:
         """With these tensors for the inputs."""
         trace, calls = self._trace, [self._call(link, tensors) for link in self.links]
@@ -155,8 +175,8 @@ class SequenceSite:
             any_layout,
             self.read_as,
             stored=any(map(self._works_on_memory, self._users(self.result))),
-            input=self._fakes[self.stream],
-            input_stored=self._is_stored(self.stream),
+            input=self._fakes[self.input],
+            input_stored=self._is_stored(self.input),
             operands_stored=all(map(self._is_stored, whole)),
         )
 

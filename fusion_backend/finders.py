@@ -1,0 +1,45 @@
+"""The kinds of pattern. Each is one way to find matches."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .match.choose import Finder
+from .match.formulas.finder import find_formulas
+from .match.formulas.pattern import Pattern
+from .match.protocol import Match
+from .match.readers.finder import find_readings
+from .match.readers.pattern import ReaderPattern
+from .match.sequences.finder import find_sequences
+from .match.sequences.pattern import SequencePattern
+from .rows.regions.finder import find_regions
+from .rows.regions.pattern import NetworkPattern
+
+AnyPattern = Pattern | NetworkPattern | ReaderPattern | SequencePattern
+
+BUILT_IN = "fusion_patterns"  # the package of the five families
+
+# With whether its matches are divisible.
+_KINDS: dict[type, tuple[Callable[..., Iterable[Match]], bool]] = {
+    Pattern: (find_formulas, False),
+    ReaderPattern: (find_readings, False),
+    NetworkPattern: (find_regions, True),
+    SequencePattern: (find_sequences, True),
+}
+
+
+def finder_of(pattern: AnyPattern) -> Finder:
+    find, divisible = next(entry for kind, entry in _KINDS.items() if isinstance(pattern, kind))
+    return Finder(functools.partial(find, pattern), is_built_in(pattern), divisible)
+
+
+def families_of(pattern: AnyPattern) -> list[str]:
+    return [pattern.family, *(pattern.subfamilies if isinstance(pattern, NetworkPattern) else ())]
+
+
+def code_of(pattern: AnyPattern) -> Any:
+    return pattern.read if isinstance(pattern, ReaderPattern) else pattern.rewrite
+
+
+def is_built_in(pattern: AnyPattern) -> bool:
+    return str(getattr(code_of(pattern), "__module__", "")).startswith(f"{BUILT_IN}.")

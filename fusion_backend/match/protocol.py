@@ -1,0 +1,70 @@
+"""What every match is, however it was found."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence, Set
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..graph.naming import source_of
+from ..index.dropout import Noise
+from ..index.terms import Term
+from .writer import Writer, Written
+
+
+class Match(ABC):
+    """A part of a trace, and what a pattern would run in its place."""
+
+    pattern: Any
+    node: fx.Node  # whose line the report names, and whose modes the replacement runs in
+    device: torch.device
+
+    # What it replaces.
+    nodes: Set[fx.Node]  # the calls whose work it does
+    inner: Set[Term]  # all that it computes
+    claims: Set[Term]  # those of them that nothing else may compute. The rest is cheap, and may be shared.
+
+    # What it reads.
+    reads: Set[Term]
+    given: Sequence[fx.Node]
+
+    # What it gives.
+    replaced: Sequence[fx.Node]  # the nodes whose values or effects come from the replacement
+
+    # When it runs.
+    after: Sequence[Any]
+    before: Sequence[fx.Node]
+
+    noise: Sequence[Noise] = ()  # that it draws in the place of the model's dropouts
+    may_keep_calls = False  # whether its rewrite may make a replaced call itself, as when a convolution stays in cuDNN
+
+    @property
+    def family(self) -> str:
+        return str(self.pattern.family)
+
+    @property
+    def source(self) -> str:
+        return source_of(self.node)
+
+    @property
+    def listing(self) -> str:
+        """Its code, for dumps, if it has a form that people can read."""
+        return ""
+
+    @property
+    @abstractmethod
+    def summary(self) -> str:
+        """Its sizes, for the report."""
+
+    @abstractmethod
+    def slower(self) -> str | None:
+        """The reason why Inductor would do as well, or None."""
+
+    @abstractmethod
+    def rewrite(self, writer: Writer) -> Sequence[Written]:
+        """Writes the calls of the pattern's rewrite, and gives their results."""
+
+    @abstractmethod
+    def deliver(self, writer: Writer, node: fx.Node, results: Sequence[Written]) -> None:
+        """Makes of the results the very tensor that one of the `replaced` gave."""

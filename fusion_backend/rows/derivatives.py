@@ -1,0 +1,221 @@
+"""Reverse mode for row programs: a rule for each op, and one walk. A backward pass is a row program too."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+
+from ..expression.expression import Expression, Operand
+from ..expression.tracing import vjp as expression_vjp
+from .ir import Emitter, Instruction, MapBuilder, RowProgram, Value
+from .residuals import TRANSIENT, inner_dtype
+
+
+class Backward(NamedTuple):
+    """`program` takes gradients for the outputs at the places in `graded`, and then the values in `saved`.
+
+    It gives a gradient for each of the `targets`. An input that is there twice gets their sum. Like one of autograd's,
+    a gradient may still have to be summed to the input's shape.
+    """
+
+    program: RowProgram
+    graded: list[int]
+    saved: list[Value]
+    targets: list[Value]
+
+
+def differentiable(program: RowProgram, inputs: Iterable[Value]) -> set[Value]:
+    """The values whose gradients reach some of these inputs."""
+    found = set(inputs)
+    for each in program.instructions:
+        found.update(y for y in each.results if not found.isdisjoint(_passes_to(each, y)))
+    return found
+
+
+def differentiated(program: RowProgram, outputs: Iterable[Value]) -> set[Value]:
+    """The values that the gradients of these outputs reach."""
+    found = set(outputs)
+    for each in reversed(program.instructions):
+        found.update([x for y in each.results if y in found for x in _passes_to(each, y)])
+    return found
+
+
+def _passes_to(each: Instruction, result: Value) -> Sequence[Value]:
+    if each.op != "map":
+        return each.operands
+    code = each.expression if len(each.results) == 1 else each.expression.output(each.results.index(result))
+    return [x for name, x in zip(code.inputs, each.operands, strict=True) if code.differentiates(name)]
+
+
+def vjp(
+    forward: RowProgram,
+    tracked: Collection[Value],
+    graded: Sequence[int],
+    available: Sequence[Value],
+    column_major: Collection[Value] = (),
+) -> Backward:
+    """The gradients of the `tracked` inputs, given those of the outputs at the places in `graded`.
+
+    `forward` has its maps fused, and its residuals. The result may read its inputs and the `available` values, and
+    computes all others again. A `column_major` weight gets a gradient in that layout.
+    """
+    pull = _Pullback(forward, differentiable(forward, tracked), column_major)
+    given = [pull.value(forward.outputs[i].dtype, forward.outputs[i].shape) for i in graded]
+    for i, gradient in zip(graded, given, strict=True):
+        pull.addends[forward.outputs[i]].append(gradient)
+    for each in reversed(forward.instructions):
+        if any(map(pull.has_gradient, each.results)):
+            _RULES[each.op](pull, each)
+    for x in filter(pull.has_gradient, forward.inputs):
+        pull.targets[pull.added_up(x)] = x
+
+    inputs = tuple(dict.fromkeys([*given, *forward.inputs, *available]))
+    instructions = (*forward.instructions, *pull.instructions)
+    program = RowProgram(forward.precision, inputs, instructions, tuple(pull.targets)).pruned()
+    used = [i for i, gradient in zip(graded, given, strict=True) if gradient in program.inputs]
+    return Backward(program, used, list(program.inputs[len(used) :]), list(pull.targets.values()))
+
+
+class _Pullback(Emitter):
+    """A value's gradient is the sum of its `addends` and its `products`, which wait so that they become one op."""
+
+    def __init__(self, forward: RowProgram, wanted: set[Value], column_major: Collection[Value]) -> None:
+        super().__init__(forward.values)
+        self.forward, self.definitions = forward, forward.definitions()
+        self.wanted, self.column_major = wanted, column_major
+        self.addends: dict[Value, list[Value]] = defaultdict(list)
+        self.products: dict[Value, list[tuple[Value, Value, int]]] = defaultdict(list)  # a gradient, a weight, a start
+        self.targets: dict[Value, Value] = {}  # for each finished gradient, its input
+
+    def has_gradient(self, x: Value) -> bool:
+        return x in self.wanted and bool(self.addends[x] or self.products[x])
+
+    def op_of(self, x: Value) -> str:
+        return self.definitions[x].op if x in self.definitions else "input"
+
+    def terms(self, x: Value) -> list[Value]:
+        """What adds up to the gradient. Only the next map may read the first, if it is a product."""
+        if not (products := self.products.pop(x, None)):
+            return self.addends[x]
+        operands, starts = (y for g, w, _ in products for y in (g, w)), tuple(start for *_, start in products)
+        return [self.emit("matmul_grad", operands, torch.float32, x.shape, starts=starts), *self.addends[x]]
+
+    def added_up(self, x: Value) -> Value:
+        code, terms = MapBuilder(), self.terms(x)
+        return self.add(code.instruction({self.value(x.dtype, x.shape): _total(code, terms)}))
+
+
+def _total(code: MapBuilder, terms: Sequence[Value]) -> Operand:
+    total, *others = map(code.read, terms)
+    for other in others:
+        total = code.call("add", total, other)
+    return total
+
+
+def _matmul(pull: _Pullback, each: Instruction) -> None:
+    (gradient,), (weight, *pieces) = pull.addends[each.result], each.operands
+    for x, start in zip(pieces, accumulate((x.width for x in pieces), initial=0), strict=False):
+        pull.products[x].append((gradient, weight, start))
+    if weight in pull.wanted:
+        layout = {"column_major": True} if weight in pull.column_major else {}
+        pull.targets[pull.emit("outer_sum", [gradient, *pieces], weight.dtype, weight.shape, **layout)] = weight
+
+
+def _layer_norm(pull: _Pullback, each: Instruction) -> None:
+    (gradient,), (x,) = pull.addends[each.result], each.operands
+    pulled = pull.emit("layer_norm_grad", [x, gradient], torch.float32, x.shape, eps=each.get("eps"))
+    pull.addends[x].append(pull.cast(pulled, x.dtype))
+
+
+def _sum(pull: _Pullback, each: Instruction) -> None:
+    (gradient,), (x,) = pull.addends[each.result], each.operands
+    pull.addends[x].append(pull.emit("broadcast", [gradient], gradient.dtype, x.shape))
+
+
+def _map(pull: _Pullback, each: Instruction) -> None:
+    """The derivative is the one that autograd records for the expression."""
+    live, shape = list(filter(pull.has_gradient, each.results)), each.result.shape
+    # One product comes right before the map. Further results that feed layers add theirs up first.
+    for y in [y for y in live if pull.products[y]][1:]:
+        pull.addends[y] = [pull.added_up(y)]
+    terms = {y: pull.terms(y) for y in live}
+    expression = _detaching(each.expression, [y not in live for y in each.results])
+    code, inner = MapBuilder(), inner_dtype(pull.forward, each)
+    gradients = _inline_vjp(pull, code, each, expression, terms, inner)
+
+    # Equal gradients, such as those of a product and its bias, are one value. So is one that is passed on as it came.
+    passed_on = (terms[y][0] for y in live if len(terms[y]) == len(pull.addends[y]) == 1)
+    shared: dict[tuple[Operand, torch.dtype], Value] = {(g.name, g.dtype): g for g in passed_on}
+    results: dict[Value, Operand] = {}
+
+    def result(gradient: Operand, dtype: torch.dtype, share: bool = True) -> Value:
+        if share and (gradient, dtype) in shared:
+            return shared[gradient, dtype]
+        results[new := pull.value(dtype, shape)] = gradient
+        return shared.setdefault((gradient, dtype), new) if share else new
+
+    biases = []
+    for name, x, gradient in zip(expression.inputs, each.operands, gradients, strict=True):
+        if x not in pull.wanted or not expression.differentiates(name):
+            continue
+        if pull.op_of(x) == "matmul":
+            pull.addends[x].append(result(gradient, pull.forward.factor_dtype))
+        elif pull.op_of(x) != "input" or (x.is_matrix and x.shape == shape):
+            pull.addends[x].append(result(gradient, x.dtype))
+        elif each.result.is_matrix and not x.has_rows:
+            biases.append((x, result(gradient, inner)))
+        else:
+            pull.targets[result(gradient, torch.float32, share=False)] = x
+    if results:
+        pull.add(code.instruction(results))
+    for x, by_rows in biases:
+        pull.targets[pull.emit("outer_sum", [by_rows], x.dtype, (by_rows.width,))] = x
+
+
+def _inline_vjp(
+    pull: _Pullback,
+    code: MapBuilder,
+    each: Instruction,
+    expression: Expression,
+    terms: dict[Value, list[Value]],
+    inner: torch.dtype,
+) -> list[Operand]:
+    """The gradients of the map's operands. Where they need one of its results, they read that."""
+    derivative, count = expression_vjp(expression), len(each.operands)
+    products = [some[0] for y, some in terms.items() if len(some) > len(pull.addends[y])]
+    for x in (*products, *each.operands, *each.results):  # in this order
+        code.read(x)
+
+    bound: dict[Operand, Operand] = {name: x.name for name, x in zip(derivative.inputs, each.operands, strict=False)}
+    stored = {name for name, x in zip(derivative.inputs, each.operands, strict=False) if pull.op_of(x) not in TRANSIENT}
+    for output, y in reversed(list(zip(derivative.outputs[count:], each.results, strict=True))):
+        if y.dtype in (torch.float32, inner) and output not in stored:  # one that was cast to fewer bits will not do
+            bound[output] = y.name
+    for name, y in zip(derivative.inputs[count:], each.results, strict=True):
+        if y in terms:
+            bound[name] = _total(code, terms[y])
+    for i, (function, operands) in enumerate(derivative.statements):
+        if i not in bound:
+            bound[i] = code.call(function, *(bound.get(x, x) for x in operands))
+    return [bound.get(x, x) for x in derivative.outputs[:count]]
+
+
+def _detaching(expression: Expression, detached: Sequence[bool]) -> Expression:
+    """Zeros would not do for an output that has no gradient: they become NaN where its derivative is infinite."""
+    copies, first = tuple(("detach", (output,)) for output in expression.outputs), len(expression.statements)
+    outputs = (first + i if detach else expression.outputs[i] for i, detach in enumerate(detached))
+    return replace(expression, statements=expression.statements + copies, outputs=tuple(outputs))
+
+
+# No gradient passes through `rand` and `size`. Slices and concats are resolved before, and the rest is only made here.
+_RULES: dict[str, Callable[[_Pullback, Instruction], None]] = {
+    "map": _map,
+    "matmul": _matmul,
+    "layer_norm": _layer_norm,
+    "sum": _sum,
+}

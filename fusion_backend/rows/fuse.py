@@ -1,0 +1,70 @@
+"""Merges maps, so that each op is followed by one that has all the pointwise code on its result.
+
+What a map computes on the way stays in registers, and is not rounded.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from ..expression.expression import Operand
+from .ir import Instruction, MapBuilder, RowProgram, Shape, Value
+
+SOURCES = ("rand", "size")  # which are made where they are read, like inputs
+
+
+def fuse_maps(program: RowProgram) -> RowProgram:
+    """A map joins the latest op that it reads. Maps of sums come last, one for each shape.
+
+    A map that only reads inputs is computed again by each that reads it, unless it has to be stored. So is a mask.
+    """
+    body = [each for each in program.instructions if each.op not in SOURCES]
+    needed = {*program.outputs, *(x for each in body if each.op != "map" for x in each.operands)}
+    place: dict[Value, int] = {}  # of the map that computes or follows it
+    ends: dict[Shape, int] = {}
+    for i, each in enumerate(body):
+        if each.op == "sum":
+            place[each.result] = ends.setdefault(each.result.shape, len(body) + len(ends))
+        elif each.op == "map" and (places := [place[x] for x in each.operands if x in place]):
+            place |= dict.fromkeys(each.results, max(places))
+        elif each.op != "map" or not needed.isdisjoint(each.results):
+            place |= dict.fromkeys(each.results, i)
+
+    maps = {x: each for each in body if each.op == "map" for x in each.results}
+    computed = defaultdict(list)
+    for x in filter(place.__contains__, maps):
+        computed[place[x]].append(x)
+
+    fused: list[Instruction] = []
+    for i in reversed(range(len(body) + len(ends))):
+
+        def is_inlined(x: Value, here: int = i) -> bool:
+            return x in maps and (place.get(x, here) == here or x.dtype == torch.bool)
+
+        op = [body[i]] if i < len(body) and body[i].op != "map" else []
+        if results := [x for x in computed[i] if x in needed]:
+            fused.append(_merged(results, [each.result for each in op], maps, is_inlined))
+            needed.update(fused[-1].operands)
+        fused += op
+    sources = (each for each in program.instructions if each.op in SOURCES)
+    return replace(program, instructions=(*sources, *reversed(fused))).pruned()
+
+
+def _merged(
+    results: Sequence[Value],
+    first: Sequence[Value],
+    maps: Mapping[Value, Instruction],
+    is_inlined: Callable[[Value], bool],
+) -> Instruction:
+    code = MapBuilder()
+    written = {x: code.read(x) for x in first}
+
+    def write(x: Value) -> Operand:
+        if x not in written and is_inlined(x):
+            outputs = code.inline(maps[x].expression, list(map(write, maps[x].operands)))
+            written.update(zip(maps[x].results, outputs, strict=True))
+        return written[x] if x in written else code.read(x)
+
+    return code.instruction({x: write(x) for x in results})

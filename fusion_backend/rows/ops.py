@@ -1,0 +1,147 @@
+"""What each op of the row IR means: the shapes that it takes, and its value in PyTorch's ops."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..expression.noise import noise
+from .ir import ROWS, Instruction, RowProgram, Value
+
+
+class _Call(NamedTuple):
+    """One run of a program."""
+
+    sizes: Sequence[Any]
+    device: torch.device
+    factor_dtype: torch.dtype
+    working_dtype: torch.dtype
+
+    def factor(self, x: Tensor) -> Tensor:
+        return x.to(self.factor_dtype).to(self.working_dtype)
+
+    def joined_factors(self, pieces: Iterable[Tensor]) -> Tensor:
+        return torch.cat(list(map(self.factor, pieces)), 1)
+
+
+class Op(NamedTuple):
+    fits: Callable[..., bool]  # takes the instruction, its result and its operands
+    evaluate: Callable[..., Any]  # takes the call, the instruction and a tensor for each operand
+
+
+def _by_rows(*values: Value) -> bool:
+    return all(x.shape == (ROWS, x.width) for x in values)
+
+
+def _total_width(values: Iterable[Value]) -> int:
+    return sum(x.width for x in values)
+
+
+def _broadcasts(x: Value, y: Value) -> bool:
+    return len(x.shape) <= len(y.shape) and all(a in (1, b) for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False))
+
+
+def _map_fits(each: Instruction, y: Value, *operands: Value) -> bool:
+    alike = all(x.shape == y.shape for x in each.results) and len(each.results) == len(each.expression.outputs)
+    fits = all(_broadcasts(x, y) and x.dtype != torch.int64 for x in operands)
+    return alike and fits and (_by_rows(y) or len(y.shape) < 2)
+
+
+def _map(call: _Call, each: Instruction, *operands: Tensor) -> Sequence[Tensor]:
+    expression, given = each.expression, [x.to(call.working_dtype) for x in operands]
+    if not given:  # an input tells the dtype and the device
+        expression = replace(expression, inputs=("unread",))
+        given = [torch.zeros((), dtype=call.working_dtype, device=call.device)]
+    return [y.expand(each.result.sized(call.sizes[0])) for y in expression(*given)]
+
+
+def _matmul_grad_fits(each: Instruction, y: Value, *operands: Value) -> bool:
+    terms = zip(operands[::2], operands[1::2], each.get("starts"), strict=True)
+    return all(_by_rows(y, g) and w.shape == (g.width, w.width) and 0 <= at <= w.width - y.width for g, w, at in terms)
+
+
+def _matmul_grad(call: _Call, each: Instruction, *operands: Tensor) -> Any:
+    terms = zip(operands[::2], operands[1::2], each.get("starts"), strict=True)
+    return sum(call.factor(g) @ call.factor(w.narrow(1, at, each.result.width)) for g, w, at in terms)
+
+
+def _outer_sum_fits(each: Instruction, y: Value, g: Value, *pieces: Value) -> bool:
+    return _by_rows(g, *pieces) and y.shape == ((g.width, _total_width(pieces)) if pieces else (g.width,))
+
+
+def _outer_sum(call: _Call, each: Instruction, g: Tensor, *pieces: Tensor) -> Tensor:
+    return call.factor(g).T @ call.joined_factors(pieces) if pieces else g.to(call.working_dtype).sum(0)
+
+
+def _layer_norm(call: _Call, each: Instruction, x: Tensor, grad: Tensor | None = None) -> Tensor:
+    centred = (x := x.to(call.working_dtype)) - x.mean(1, keepdim=True)
+    scale = torch.rsqrt(centred.square().mean(1, keepdim=True) + each.get("eps"))
+    if grad is None:
+        return centred * scale
+    y, grad = centred * scale, grad.to(call.working_dtype)
+    return (grad - grad.mean(1, keepdim=True) - (grad * y).mean(1, keepdim=True) * y) * scale
+
+
+def _is_sum_of(y: Value, x: Value) -> bool:
+    return _by_rows(x) and y.shape in ((), (ROWS,), (x.width,))
+
+
+def _sum(call: _Call, each: Instruction, x: Tensor) -> Tensor:
+    return x.double().sum(1 if each.result.has_rows else 0 if each.result.shape else (0, 1))
+
+
+def broadcast(each: Instruction, x: Tensor, rows: Any) -> Tensor:
+    """The view of its operand that a `broadcast` gives."""
+    return (x[:, None] if each.operands[0].has_rows else x).expand(each.result.sized(rows))
+
+
+OPS = {
+    "map": Op(_map_fits, _map),
+    "matmul": Op(
+        lambda each, y, w, x, *more: _by_rows(y, x, *more) and w.shape == (y.width, _total_width([x, *more])),
+        lambda call, each, w, *pieces: call.joined_factors(pieces) @ call.factor(w).T,
+    ),
+    "matmul_grad": Op(_matmul_grad_fits, _matmul_grad),
+    "outer_sum": Op(_outer_sum_fits, _outer_sum),
+    "layer_norm": Op(lambda each, y, x: _by_rows(y) and x.shape == y.shape, _layer_norm),
+    "layer_norm_grad": Op(lambda each, y, x, g: _by_rows(y) and x.shape == g.shape == y.shape, _layer_norm),
+    "slice": Op(
+        lambda each, y, x: _by_rows(y, x) and 0 <= each.get("start") <= x.width - y.width,
+        lambda call, each, x: x.narrow(1, each.get("start"), each.result.width),
+    ),
+    "concat": Op(
+        lambda each, y, *pieces: _by_rows(y, *pieces) and y.width == _total_width(pieces),
+        lambda call, each, *pieces: torch.cat(pieces, 1),
+    ),
+    "sum": Op(lambda each, y, x: _is_sum_of(y, x), _sum),
+    "broadcast": Op(
+        lambda each, y, x: _is_sum_of(x, y) and x.dtype == y.dtype,
+        lambda call, each, x: broadcast(each, x, call.sizes[0]),
+    ),
+    "rand": Op(
+        lambda each, y, seed: _by_rows(y) and (seed.dtype, seed.shape) == (torch.int64, ()),
+        lambda call, each, seed: noise(seed, each.get("stream"), call.sizes[0], each.result.width),
+    ),
+    "size": Op(
+        lambda each, y: y.shape == (),
+        lambda call, each: torch.full((), call.sizes[each.get("index")], dtype=call.working_dtype, device=call.device),
+    ),
+}
+
+
+def interpret(program: RowProgram, inputs: Sequence[Tensor], sizes: Sequence[Any], exact: bool = False) -> list[Tensor]:
+    """Runs the program with PyTorch's ops, which autograd can differentiate. The first size is the number of rows.
+
+    Each result is rounded to its dtype, as in the kernels. With `exact`, everything is computed in float64 instead.
+    """
+    is_double = exact or any(x.dtype == torch.float64 for x in program.values)
+    working_dtype = torch.float64 if is_double else torch.float32
+    call = _Call(sizes, inputs[0].device, working_dtype if exact else program.factor_dtype, working_dtype)
+    tensors = dict(zip(program.inputs, inputs, strict=True))
+    for each in program.instructions:
+        found = OPS[each.op].evaluate(call, each, *map(tensors.__getitem__, each.operands))
+        for x, tensor in zip(each.results, [found] if isinstance(found, Tensor) else found, strict=True):
+            tensors[x] = tensor.to(working_dtype if exact else x.dtype)
+    return [tensors[x] for x in program.outputs]

@@ -1,0 +1,165 @@
+"""Searches a graph for regions. Each grows from the first product, or the first sample or loss, that is still free."""
+
+import functools
+from collections.abc import Iterator
+
+from ...expression.expression import MAX_EXPRESSION
+from ...graph import sizes
+from ...index.terms import Term
+from ...index.uses import outside_use
+from ...match.search import Search
+from .builder import RegionBuilder
+from .explain import explain_ends
+from .growth import Check, Growth, Step
+from .match import RegionMatch
+from .pattern import NetworkPattern
+from .products import Product
+
+_LOOKAHEAD = 3  # the layers over which the two factors of a first product are compared as the one with the rows
+_MOST_LAYERS = 32  # that are added before the pattern is asked
+_EXPRESSION_LIMITS = (MAX_EXPRESSION, 32, 8, 4, 2, 1, 0)  # a first layer may be taken with less pointwise code
+_LONG_SIDE = 64  # of the rows or the columns, beyond which a kernel gains nothing
+
+
+def find_regions(pattern: NetworkPattern, search: Search) -> list[RegionMatch]:
+    matches = list(_Finder(pattern, search).matches())
+    explain_ends(pattern, search, matches)
+    return matches
+
+
+class _Finder:
+    def __init__(self, pattern: NetworkPattern, search: Search) -> None:
+        self._pattern, self._search, self._growth = pattern, search, Growth(pattern, search)
+        self._match = functools.cache(lambda region: RegionMatch(pattern, region, search.trace))
+        self._cuts: dict[Term, str] = {}  # why a product was kept out of the region that feeds it
+        self._refusal = "", ""  # the family and the reason of the first refusal since the last start
+
+    def matches(self) -> Iterator[RegionMatch]:
+        """A loss starts a region only if none that has layers takes it."""
+        growth, tried = self._growth, set[Term]()
+        for starts in (growth.ends.before_samples, growth.ends.before_losses):
+            for term in (term for term in self._search.terms.all if term in growth.free and term not in tried):
+                self._refusal = "", ""
+                if growth.products(term):
+                    tried.add(term)
+                    yield from self._from_product(term)
+                elif term in starts and (match := self._from_pointwise(term)):
+                    tried |= match.claims
+                    yield match
+                    if not self._search.declines(match):
+                        self._occupy(match)
+
+    def _from_product(self, term: Term) -> Iterator[RegionMatch]:
+        """A region that reaches a sum or a sample is offered whole first, since a pattern may allow it more."""
+        if not (choices := [x for x in self._growth.products(term) if x.is_steady]):
+            return self._search.miss(self._pattern.family, term.node, "its widths change from call to call")
+        product = max(choices, key=self._promise) if len(choices) > 1 else choices[0]
+        match = whole = self._whole(product) if term in self._growth.ends.near else None
+        if whole:
+            yield whole
+        if not whole or self._search.declines(whole):
+            is_slower = whole and not self._search.excludes(whole.family)
+            match = self._layer_by_layer(product, self._while_faster() if is_slower else self._check)
+            if match and not (whole and whole.claims == match.claims):
+                yield match
+        if match and not (whole and self._search.declines(match)):  # or a later layer may start a smaller one
+            self._occupy(match)
+            if cut := self._cuts.get(term):
+                reason = f"it is not fused with the layers before it, since then {cut}"
+                self._search.miss(match.family, term.node, reason)
+
+    def _whole(self, product: Product) -> RegionMatch | None:
+        start = self._growth.from_product(product, lambda region: None)
+        return self._unasked(start) if start.region else None
+
+    def _layer_by_layer(self, product: Product, check: Check) -> RegionMatch | None:
+        self._refusal = "", ""
+        starts = (self._growth.from_product(product, check, limit) for limit in _EXPRESSION_LIMITS)
+        start = next((x for x in starts if x.region), None)
+        if not (match := start and self._asked(start, check)):
+            self._report_refusal(product.output.term)
+        return match
+
+    def _from_pointwise(self, term: Term) -> RegionMatch | None:
+        """The largest region, in any choice of its rows, that has a sample or the sum of a loss."""
+        ends, found = self._growth.ends, []
+        for start in (x for x in self._growth.from_pointwise(term) if x.region):
+            match = self._unasked(start) or self._asked(start, self._check)
+            if match and not (match.inner.isdisjoint(ends.samples) and match.inner.isdisjoint(ends.losses)):
+                found.append(match)
+        if not found:
+            self._report_refusal(term)
+        return max(found, key=_merit, default=None)
+
+    def _unasked(self, start: Step) -> RegionMatch | None:
+        """All that the start can grow into, if the pattern takes that."""
+        match = self._match(self._growth.with_sums(self._growth.grown(start, lambda region: None, _MOST_LAYERS)[0]))
+        return match if match.replaced and not self._refusal_of(match) else None
+
+    def _asked(self, start: Step, check: Check) -> RegionMatch | None:
+        """The start with each layer that `check` accepts, and then with the sums."""
+        region, refusals = self._growth.grown(start, check)
+        assert start.region is not None
+        self._cuts |= {term: reason for term, reason in refusals.items() if not self._is_beside(term, start.region)}
+        accepted = (x for x in (self._growth.with_sums(region), region) if not check(x))
+        return next((match for match in map(self._match, accepted) if match.replaced), None)
+
+    def _while_faster(self) -> Check:
+        """A check that also refuses what would make a region slower than Inductor, once it is faster."""
+        is_faster = False
+
+        def check(region: RegionBuilder) -> str | None:
+            nonlocal is_faster
+            if (reason := self._check(region)) or not self._match(region).replaced:
+                return reason
+            if (reason := self._match(region).slower()) and is_faster:
+                return reason
+            is_faster = not reason
+            return None
+
+        return check
+
+    def _is_beside(self, term: Term, first: RegionBuilder) -> bool:
+        """Whether it is a product of the region's own input."""
+        return any(x.x.term is read.x.term for x in self._growth.products(term) for read in first.reads.values())
+
+    def _check(self, region: RegionBuilder) -> str | None:
+        """What would make a region one of an unwanted subfamily stays outside it."""
+        match = self._match(region)
+        if not match.replaced:
+            return None
+        is_other = match.family != self._pattern.family
+        return self._refusal_of(match) or (self._search.excludes(match.family) if is_other else None) or None
+
+    def _refusal_of(self, match: RegionMatch) -> str | None:
+        if (reason := self._pattern.check(match.region)) and not self._refusal[1]:
+            self._refusal = match.family, reason
+        return reason
+
+    def _report_refusal(self, term: Term) -> None:
+        family, reason = self._refusal
+        if reason:
+            self._search.miss(family, term.node, reason)
+
+    def _promise(self, product: Product) -> tuple[int, int]:
+        """Ranks a choice of the rows by the layers that follow, then by whether the biases run along the columns."""
+        start = self._growth.from_product(product, lambda region: None)
+        if start.region is None:
+            return 0, 0
+        operands = {x for each in start.region.instructions if each.op == "map" for x in each.operands}
+        reads = [read.groups for x, read in start.region.reads.items() if x in operands]
+        biases = sum(bool(groups and groups[-1]) - (len(groups) == 2 and bool(groups[0])) for groups in reads)
+        return self._growth.grown(start, self._check, _LOOKAHEAD)[0].layers, biases
+
+    def _occupy(self, match: RegionMatch) -> None:
+        """Takes the match's terms from later ones, with those that only it needs."""
+        free = self._growth.free
+        free -= match.claims
+        free -= {term for term in match.inner if not outside_use(term, match.inner)}
+        self._match.cache_clear()
+
+
+def _merit(match: RegionMatch) -> tuple[int, int]:
+    sides = match.region.rows, match.region.program.find("map")[0].result.width
+    rows, columns = (min(sizes.size_hint(side), _LONG_SIDE) for side in sides)
+    return len(match.inner), rows * columns

@@ -1,0 +1,169 @@
+"""Grows a region forward from its start, a layer at a time, with the pointwise code that follows each."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ...expression.expression import MAX_EXPRESSION
+from ...expression.functions import FUNCTIONS, ROUNDINGS
+from ...graph import sizes
+from ...index.axes import Axes, extent
+from ...index.terms import Indexed, Term
+from ...match.search import Search
+from . import rules
+from .builder import Outside, RegionBuilder, Scope
+from .ends import Ends
+from .pattern import NetworkPattern
+from .products import Product, in_memory_order, products, with_axes
+from .queue import Queue
+from .sums import add_sums
+
+# Gives the reason why a region is refused, or None.
+Check = Callable[[RegionBuilder], str | None]
+_Way = Callable[[RegionBuilder], None]  # to add a term
+
+# What may lie between a layer's result and the next layer's product.
+_ON_THE_WAY = (*rules.JOINS, "mul", *ROUNDINGS.values())
+
+
+class Step(NamedTuple):
+    """A region after one more layer, and the terms that could start the next. Or no region, and the reason, if any."""
+
+    region: RegionBuilder | None
+    heads: list[Term]
+    refusal: str
+
+
+class Growth:
+    """It only takes `free` terms. Its methods leave the regions that they are given as they are."""
+
+    def __init__(self, pattern: NetworkPattern, search: Search) -> None:
+        self._trace, self.free = search.trace, search.free_terms()
+        self.products = functools.cache(products)
+        self.ends = Ends(search.terms, self.free, lambda term: bool(self.products(term)))
+        self._scope = Scope(search.schedule, self.free, self.ends.before_any, pattern.ops)
+
+    def from_product(self, product: Product, check: Check, limit: int = MAX_EXPRESSION) -> Step:
+        """A region of one layer, with up to `limit` pointwise terms."""
+        seed = min((term.node for term in product.inner), key=self._scope.schedule.position.__getitem__)
+        region = RegionBuilder(self._scope, seed, product.x.term.holders[0].meta.device, extent(product.rows))
+        siblings = self._siblings(product.output.term)
+        region.slot.narrow([], [term.node for term in siblings])  # or the first map would read them from outside
+        step = self._extended(region, self._with_products([product]), check, limit)
+        return step._replace(heads=step.heads + siblings)
+
+    def from_pointwise(self, term: Term) -> Iterator[Step]:
+        """Regions that start with pointwise code, one for each choice of the axes that are their rows."""
+        for x, rows, columns in _splits(term):
+            region = RegionBuilder(self._scope, term.node, self._trace.meta[term.node].device, extent(rows))
+            root = functools.partial(rules.add_root, x=x, rows=rows, columns=columns)
+            yield self._extended(region, [root], lambda region: None)
+
+    def grown(self, start: Step, check: Check, layers: float = math.inf) -> tuple[RegionBuilder, dict[Term, str]]:
+        """The region with up to so many layers, and the reason for each that was refused."""
+        region, queue, refusals = start.region, Queue(start.heads), {}
+        assert region is not None
+        for term in queue:
+            if term not in region.members and region.layers < layers:
+                ways = self._with_products([x for x in self.products(term) if x.is_steady])
+                if term.op in rules.HEADS and not self.products(term):
+                    ways = [functools.partial(rules.add_head, term=term)]
+                if (step := self._extended(region, ways, check)).region:
+                    region = step.region
+                    queue.extend(step.heads)
+                elif step.refusal:
+                    refusals[term] = step.refusal
+        return region, refusals
+
+    def with_sums(self, region: RegionBuilder) -> RegionBuilder:
+        """One that has a loss or a sample also takes the other losses over the same rows, so that one op has all."""
+        if any(map(self._is_end, region.members)):
+            for term in sorted(self.ends.before_losses & self.free, key=lambda term: term.serial):
+                if term not in region.members and term not in region.passed:
+                    region = self._with_loss(region, term)
+        add_sums(region := region.copy(), self.ends.sums)
+        return region
+
+    def _is_end(self, term: Term) -> bool:
+        return term in self.ends.samples or not self.ends.losses.isdisjoint(term.users)
+
+    def _with_loss(self, region: RegionBuilder, term: Term) -> RegionBuilder:
+        if self._scope.schedule.region[term.node] == self._scope.schedule.region[region.seed]:
+            for x, rows, columns in _splits(term):
+                if sizes.equal(extent(rows), region.sizes[0]):
+                    root = functools.partial(rules.add_root, x=x, rows=rows, columns=columns)
+                    larger = self._extended(region, [root], lambda region: None).region
+                    if larger and any(map(self._is_end, larger.members.keys() - region.members.keys())):
+                        return larger
+        return region
+
+    def _siblings(self, term: Term) -> list[Term]:
+        """The later products of the same input."""
+        x = self.products(term)[0].x.term
+        near = dict.fromkeys(each for user in x.users for each in (user, *user.users))
+        later = (each for each in near if each in self.free and each.serial > term.serial)
+        return [each for each in later if any(product.x.term is x for product in self.products(each)[:1])]
+
+    def _with_products(self, choices: list[Product]) -> list[_Way]:
+        """A `cat` that is refused in pieces may be taken whole."""
+        return [
+            functools.partial(rules.add_product, product=product, in_place=in_place)
+            for product in choices
+            for in_place in ((True, False) if rules.is_joined(product.x) else (True,))
+        ]
+
+    def _extended(self, region: RegionBuilder, ways: list[_Way], check: Check, limit: int = MAX_EXPRESSION) -> Step:
+        """With the first of the ways to go on that `check` accepts."""
+        reason = ""
+        for add in ways:
+            larger = region.copy()
+            try:
+                add(larger)
+            except Outside as error:
+                reason = reason or str(error)
+                continue
+            heads = self._add_pointwise(larger, list(larger.members)[len(region.members) :], limit)
+            larger.layers += 1
+            if (refusal := check(larger)) is None:
+                return Step(larger, heads, "")
+            reason = reason or refusal
+        return Step(None, [], reason)
+
+    def _add_pointwise(self, region: RegionBuilder, new: list[Term], limit: int) -> list[Term]:
+        """Adds up to `limit` pointwise terms that follow the new members. Gives what could start a further layer."""
+        queue, heads = Queue(user for term in new for user in term.users), []
+        for term in queue:
+            if term not in self.free or term in region.members:
+                continue
+            if self.products(term) or (term.op in rules.HEADS and term.op not in FUNCTIONS):
+                heads.append(term)
+                continue
+            with contextlib.suppress(Outside):
+                if term.op == "reshape":
+                    rules.add_reshape(region, term)
+                elif term.op in FUNCTIONS and limit and not self._is_factor(term):
+                    rules.add_pointwise(region, term)
+                    limit -= 1
+            if term in region.members or term.op in _ON_THE_WAY:
+                queue.extend(term.users)
+            if term not in region.members and rules.is_map_of_join(term):
+                heads.append(term)
+        return heads
+
+    def _is_factor(self, term: Term) -> bool:
+        """Whether the term is only the multiplication in a layer or in a norm, and so not worth storing."""
+        square = len({x.term for x in term.operands}) == 1
+        users = [user for user in term.users if user.live]
+        summed = (x.op == "sum" and x not in self.ends.sums and (square or self.products(x)) for x in users)
+        return term.op == "mul" and not term.readers and all(summed)
+
+
+def _splits(term: Term) -> Iterator[tuple[Indexed, Axes, Axes]]:
+    """The ways to call the outer axes the rows and the inner ones the columns, which need static sizes."""
+    x = with_axes(term)
+    axes = in_memory_order(x)
+    for split in range(len(axes) + 1 if axes and term.dtype.is_floating_point else 0):
+        if not sizes.symbols(axis.size for axis in axes[split:]):
+            yield x, axes[:split], axes[split:]

@@ -1,0 +1,145 @@
+"""A region as a match."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, fx
+
+from ...expression.noise import noise
+from ...graph import sizes
+from ...graph.trace import Trace
+from ...index import layout
+from ...index.axes import extent
+from ...index.dropout import Noise, draw_seed
+from ...index.terms import Term
+from ...index.uses import between, outside_use, producers
+from ...match.protocol import Match
+from ...match.writer import Writer, Written
+from ..derivatives import differentiable, differentiated
+from ..fuse import fuse_maps
+from ..ir import RowProgram, Value
+from ..text import show
+from .builder import Read, RegionBuilder
+from .ends import is_normal
+from .pattern import NetworkPattern, Region
+from .products import with_axes
+
+_LISTED_WIDTHS = 6
+
+
+class RegionMatch(Match):
+    """The part of what a builder has that the graph needs. That may be nothing."""
+
+    pattern: NetworkPattern
+
+    def __init__(self, pattern: NetworkPattern, builder: RegionBuilder, trace: Trace) -> None:
+        self.pattern, self.node, self.device = pattern, next(iter(builder.members)).node, builder.device
+        self._outputs = {term: builder.members[term] for term in _outputs(builder)}
+        values = tuple(member.value for member in self._outputs.values())
+        inputs = (*builder.reads, builder.rng)
+        program = RowProgram(builder.precision or "float32", inputs, tuple(builder.instructions), values).pruned()
+        self._inputs = {x: builder.reads[x] for x in program.inputs if x != builder.rng}
+        self.noise = [Noise(builder.drawn[x.result], _stream(x.get("stream"))) for x in program.find("rand")]
+
+        has_grad = self.node not in trace.without_grad
+        tracked = {x for x, read in self._inputs.items() if has_grad and read.holder.meta.requires_grad}
+        reached = differentiated(program, (x.value for term, x in self._outputs.items() if term.differentiated))
+        self.tracked, self._detached = bool(tracked), tracked - reached  # whose gradient is None, and not zeros
+        self.region = self._region(program, builder, tracked & reached)
+
+        self.reads = {read.x.term for read in self._inputs.values()}
+        self.inner = between(self._outputs, self.reads)
+        self.claims, self.nodes = self.inner & builder.members.keys(), producers(self.inner)
+        self.given = [read.holder.node for read in self._inputs.values()]
+        self._holders = {x.node: (i, term, x) for i, term in enumerate(self._outputs) for x in term.producers}
+        self.replaced, schedule = list(self._holders), builder.scope.schedule
+        self.after, writes = schedule.around(schedule.region[self.node], (x.holder for x in self._inputs.values()))
+        self.before = [*self.replaced, *writes]
+
+    def _region(self, program: RowProgram, builder: RegionBuilder, tracked: set[Value]) -> Region:
+        fused = fuse_maps(program).renumbered()
+        new = dict(zip(program.inputs, fused.inputs, strict=True))
+        return Region(
+            fused,
+            tuple(builder.sizes),
+            self.device,
+            frozenset(differentiable(fused, map(new.__getitem__, tracked))),
+            frozenset(new[x] for x, read in self._inputs.items() if is_normal(read.x.term)),
+        )
+
+    @functools.cached_property
+    def family(self) -> str:
+        return self.pattern.family_of(self.region)
+
+    @property
+    def listing(self) -> str:
+        return show(self.region.program)
+
+    @property
+    def summary(self) -> str:
+        program, rows = self.region.program, self.region.rows
+        layers, norms, sums = map(program.find, ("matmul", "layer_norm", "sum"))
+        first = layers[0].operands[1] if layers else program.find("map")[0].result
+        widths = [str(x.width) for x in (first, *(each.result for each in layers))]
+        counts = {"layer": len(layers), "norm": len(norms), "sum": len(sums)}
+        parts = " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
+        if len(widths) > _LISTED_WIDTHS:
+            widths[_LISTED_WIDTHS - 3 : -2] = ["…"]
+        plural = "" if isinstance(rows, int) and rows == 1 else "s"
+        return f"{parts or 'pointwise code'}, {' → '.join(widths)}, {rows} row{plural}"
+
+    def slower(self) -> str | None:
+        return self.pattern.slower(self.region)
+
+    def rewrite(self, writer: Writer) -> Sequence[Written]:
+        def replacement(*tensors: Tensor) -> Sequence[Tensor]:
+            given = zip(self._inputs.items(), tensors, strict=True)
+            inputs = [_arranged(y.detach() if x in self._detached else y, x, read) for (x, read), y in given]
+            return self.pattern.rewrite(self.region, inputs + ([draw_seed(self.device)] if self.noise else []))
+
+        lengths = [axis.size for read in self._inputs.values() for axes in read.groups for axis in axes]
+        return writer.splice(
+            replacement, list(map(writer.source, self.given)), self.node, [*lengths, *self.region.sizes]
+        )
+
+    def deliver(self, writer: Writer, node: fx.Node, results: Sequence[Written]) -> None:
+        place, term, holder = self._holders[node]
+        member, axes = self._outputs[term], with_axes(term).axes
+        groups = [group for group in member.axes(axes) if group or member.value.is_matrix]
+
+        def finish(result: Tensor) -> list[Tensor]:
+            tensor, labels = result, [group[0] if group else None for group in groups]
+            if any(len(group) > 1 for group in groups):
+                tensor = layout.split(tensor, groups, {axis: axis.size for axis in axes})
+                labels = [axis for group in groups for axis in group]
+            tensor = layout.align(tensor, labels, layout.labels_of(holder, axes))
+            if self.tracked and not holder.meta.requires_grad:
+                tensor = tensor.detach()
+            return [writer.standalone(layout.conform(tensor, holder.meta), result, holder, term.producers)]
+
+        writer.replace(node, *writer.splice(finish, [results[place]], node, term.sizes))
+
+
+def _outputs(builder: RegionBuilder) -> list[Term]:
+    """What is used outside. If the region cannot give that, the graph computes it from what the region can."""
+    inside, outputs = builder.members.keys() | builder.passed, []
+    recomputed: set[Term] = set()
+    for term in sorted(inside, key=lambda term: -term.serial):
+        if outside_use(term, inside) or not recomputed.isdisjoint(term.users):
+            member = builder.members.get(term)
+            if member and not member.is_view and term.producers and term.dtype.is_floating_point:
+                outputs.append(term)
+            else:
+                recomputed.add(term)
+    return outputs[::-1]
+
+
+def _stream(number: int) -> Callable[[Tensor, Sequence[int]], Tensor]:
+    return lambda seed, shape: noise(seed, number, *shape)
+
+
+def _arranged(tensor: Tensor, value: Value, read: Read) -> Tensor:
+    size, shape = {axis: axis.size for axes in read.groups for axis in axes}, list(map(extent, read.groups))
+    tensor = tensor if tensor.dtype == value.dtype else tensor.to(value.dtype)
+    tensor = layout.merge(tensor, layout.labels_of(read.holder, read.x.axes), read.groups, size)
+    return tensor if sizes.all_equal(tensor.shape, shape) else tensor.expand(shape)

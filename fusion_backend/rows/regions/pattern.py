@@ -1,0 +1,59 @@
+"""A pattern that takes row programs, and what it is told about one region of a graph."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ...graph.sizes import Size
+from ..ir import RowProgram, Value
+from ..ops import OPS
+
+
+@dataclass(frozen=True)
+class Region:
+    """A part of a graph in which rows do not meet, except in sums at its end."""
+
+    program: RowProgram  # with its maps fused
+    sizes: tuple[Size, ...]  # the number of rows, and then any that `size` instructions read. They may be symbolic.
+    device: torch.device
+    requires_grad: frozenset[Value]
+    normal: frozenset[Value]  # the inputs that the model draws from a standard normal distribution
+
+    @property
+    def rows(self) -> Size:
+        return self.sizes[0]
+
+
+@dataclass(frozen=True)
+class NetworkPattern:
+    """A fusion of any number of layers, with what lies between them and the sums that follow.
+
+    `check(region)` gives the reason why the region cannot be fused as one, or None. It is asked again for each layer
+    that could join, and a layer that it refuses starts a region of its own.
+
+    `slower(region)` gives the reason why Inductor would do as well, or None. Only `fuse="auto"` asks.
+
+    `rewrite(region, inputs)` is traced. It gets a tensor for each of the program's inputs, and gives one for each
+    output. Where the model passes no gradient to an input, it must not pass one either, not even zeros.
+
+    A region ends before what would need an op that is not among the `ops`. It belongs to the first of the
+    `subfamilies` whose function says so, or else to `family`.
+    """
+
+    family: str
+    check: Callable[[Region], str | None]
+    rewrite: Callable[[Region, Sequence[Tensor]], Sequence[Tensor]]
+    slower: Callable[[Region], str | None] = lambda region: None
+    ops: Collection[str] = frozenset(OPS)
+    subfamilies: Mapping[str, Callable[[Region], bool]] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        if not callable(self.check):
+            raise TypeError("a NetworkPattern takes a family, a check and a rewrite, and no formula. See CHANGELOG.md")
+        if unknown := set(self.ops) - OPS.keys():
+            raise ValueError(f"row programs have no op {min(unknown)!r}, only {', '.join(OPS)}")
+
+    def family_of(self, region: Region) -> str:
+        return next((name for name, has in self.subfamilies.items() if has(region)), self.family)

@@ -1,0 +1,68 @@
+"""Reads a term as a layer's product, with each choice of the factor that has the rows."""
+
+from typing import NamedTuple
+
+import torch
+
+from ...graph import sizes
+from ...index.axes import Axes, Axis
+from ...index.terms import Indexed, Term
+
+
+class Product(NamedTuple):
+    """`output` is the sum of `x * weight` over `summed`."""
+
+    output: Indexed
+    x: Indexed
+    weight: Indexed
+    rows: Axes
+    columns: Axes
+    summed: Axes  # as `x` lays them out
+    inner: frozenset[Term]  # the multiplication and the sum
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that the model multiplies in. Autocast may widen a sum that follows."""
+        return min((term.dtype for term in self.inner), key=lambda dtype: dtype.itemsize)
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether its widths are static. One that varies is likely a batch size, and each value would need a kernel."""
+        return not sizes.symbols(axis.size for axis in self.columns + self.summed)
+
+
+def with_axes(term: Term) -> Indexed:
+    return Indexed(term, tuple(Axis(sizes.simplified(size)) for size in term.sizes))
+
+
+def products(term: Term) -> list[Product]:
+    """The one in which the left factor has the rows comes first."""
+    # A dot product of two vectors has neither rows nor columns, and is a layer only if the model calls it one.
+    if not term.matrix_product and not (term.op == "sum" and term.sizes):
+        return []
+    output, summed = with_axes(term), tuple(Axis(sizes.simplified(size)) for size in term.summed)
+    product = output.operands(summed)[0] if term.op == "sum" else output
+    if product.term.op != "mul":
+        return []
+    factors, order = product.operands(), in_memory_order(output)
+    if not all(x.term.holders for x in factors) or set(factors[0].axes) & set(factors[1].axes) != set(summed):
+        return []
+    found: dict[Term, Product] = {}
+    for x, weight in (factors, factors[::-1]):
+        rows, columns = (tuple(axis for axis in order if axis in each.axes) for each in (x, weight))
+        along = tuple(axis for axis in in_memory_order(x) if axis in summed)
+        found.setdefault(x.term, Product(output, x, weight, rows, columns, along, frozenset([term, product.term])))
+    return list(found.values())
+
+
+def in_memory_order(x: Indexed) -> Axes:
+    """The axes as the model lays them out, outermost first. A product with a bias has no tensor before that."""
+    while not x.term.holders:
+        users = (user for user in x.term.users if user.live and user.pointwise and len(user.sizes) == len(x.axes))
+        if (user := next(users, None)) is None:
+            return x.axes
+        places = next(operand.axes for operand in user.operands if operand.term is x.term)
+        x = Indexed(user, tuple(x.axes[places.index(i)] for i in range(len(places))))
+    holder = x.term.holders[0]
+    stride = {axis: sizes.example(holder.meta.strides[dim]) for axis, dim in zip(x.axes, holder.dims, strict=True)}
+    return tuple(sorted(x.axes, key=lambda axis: -(stride[axis] or 0)))

@@ -1,0 +1,95 @@
+"""Prints a row program, and reads it back. The text on one line is the recipe that a fused op takes."""
+
+import ast
+import functools
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from ..expression.expression import Expression
+from .ir import FACTOR_DTYPES, ROWS, Instruction, RowProgram, Value
+from .ops import OPS
+
+_DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_DTYPES |= {"i64": torch.int64, "bool": torch.bool}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+_DECLARATION = re.compile(r"v(\d+): (\w+)\[([\w, ]*)\]")
+_DECLARATIONS = rf"(?:{_DECLARATION.pattern}(?:, )?)+"
+_HEAD = re.compile(rf"program\((?P<inputs>{_DECLARATIONS})\) precision=(?P<precision>\w+)\s+")
+_INSTRUCTION = re.compile(rf"(?P<results>{_DECLARATIONS}) = (?P<call>\w+\([^()]*\))(?: \{{(?P<code>[^}}]*)\}})?\s+")
+_RETURN = re.compile(r"return ([\w, ]+)")
+
+
+def show(program: RowProgram) -> str:
+    """With a line for each instruction."""
+    head = f"program({_declared(program.inputs)}) precision={program.precision}"
+    return "\n  ".join([head, *map(_line, program.instructions), f"return {_names(program.outputs)}"])
+
+
+def recipe(program: RowProgram) -> str:
+    return show(program).replace("\n ", "")
+
+
+def _names(values: Iterable[Value]) -> str:
+    return ", ".join(x.name for x in values)
+
+
+def _declared(values: Iterable[Value]) -> str:
+    return ", ".join(f"{x.name}: {_NAMES[x.dtype]}[{', '.join(map(str, x.shape))}]" for x in values)
+
+
+def _line(each: Instruction) -> str:
+    if each.op == "map":
+        code = str(each.expression.renamed([x.name for x in each.operands])).partition(") ")[2]
+        return f"{_declared(each.results)} = map({_names(each.operands)}) {{{code}}}"
+    attributes = (f"{name}={list(x) if isinstance(x, tuple) else x!r}" for name, x in each.attributes)
+    return f"{_declared(each.results)} = {each.op}({', '.join([*(x.name for x in each.operands), *attributes])})"
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(text: str) -> RowProgram:
+    """Takes either form of the text. Raises a ValueError unless all shapes fit."""
+    text, known = text.strip(), dict[str, Value]()
+    if not (head := _HEAD.match(text)) or head["precision"] not in FACTOR_DTYPES:
+        raise ValueError(f"not the head of a row program: {text[:80]!r}")
+    line = head
+    try:
+        inputs, instructions = _declare(head["inputs"], known), []
+        while found := _INSTRUCTION.match(text, line.end()):
+            instructions.append(_instruction(line := found, known))
+        if not (last := _RETURN.fullmatch(text, line.end())):
+            raise ValueError("what follows is no instruction")
+        outputs = tuple(known[name] for name in last[1].split(", "))
+    except (KeyError, SyntaxError, TypeError, ValueError) as error:
+        problem = f"{error} is unknown" if isinstance(error, KeyError) else error
+        raise ValueError(f"at {line[0].strip()!r} in a row program: {problem}") from error
+    return RowProgram(head["precision"], inputs, tuple(instructions), outputs)
+
+
+def _declare(text: str, known: dict[str, Value]) -> tuple[Value, ...]:
+    values = []
+    for number, dtype, dims in _DECLARATION.findall(text):
+        x = Value(int(number), _DTYPES[dtype], tuple(d if d == ROWS else int(d) for d in dims.split(", ") if d))
+        if x.name in known or len(x.shape) > 2 or ROWS in x.shape[1:]:
+            raise ValueError(f"{x.name} is defined twice, or has a shape that no value may have")
+        values.append(known.setdefault(x.name, x))
+    return tuple(values)
+
+
+def _instruction(line: re.Match[str], known: dict[str, Value]) -> Instruction:
+    call = ast.parse(line["call"], mode="eval").body
+    assert isinstance(call, ast.Call)
+    op, operands = ast.unparse(call.func), tuple(known[ast.unparse(x)] for x in call.args)
+    given = ((str(x.arg), ast.literal_eval(x.value)) for x in call.keywords)
+    attributes = tuple((name, tuple(x) if isinstance(x, list) else x) for name, x in given)
+    if op == "map":
+        names = [x.name for x in operands]
+        expression = replace(Expression.parse(f"({', '.join(names or ['v'])}) {line['code']}"), inputs=tuple(names))
+        attributes = (("expression", expression.renamed([f"a{i}" for i in range(len(names))])),)
+    each = Instruction(op, operands, _declare(line["results"], known), attributes)
+    if (op != "map" and len(each.results) > 1) or not OPS[op].fits(each, each.result, *operands):
+        raise ValueError("its shapes do not fit")
+    return each

@@ -1,0 +1,283 @@
+"""Writes the program of a chain kernel: cuda_kernels/linear/chain.cuh has the calls that it is made of."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fusion_backend.pattern import CUDA_TYPES, Gpu, Kernel, Launch
+
+from ..common.config import indented
+from ..common.sizes import RESERVED_BYTES, WARP, blocks_in, ceil_div
+from ..common.tensors import scratch
+from .layout import Layout, patch_shape
+from .precision import BLOCK_BYTES, Precision
+from .slots import Slots, shared_matrix
+from .source import Source
+from .steps import Fold, Step, Term, Total
+
+_REGISTER_LIFE = 2  # a value that is read more steps later than this waits in shared memory
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Steps over the same rows, and totals to sum on the chip.
+
+    `values` has a tensor for each value. The kernel reads those that its steps do not compute, and writes `stored`.
+    """
+
+    precision: Precision
+    rows: int
+    steps: Sequence[Step]
+    values: Mapping[int, Tensor]
+    stored: Collection[int]
+    totals: Sequence[tuple[Total, Tensor]] = ()
+    folds: Sequence[tuple[Fold, Tensor]] = ()
+    first_row: int = 0  # among those of the whole op
+
+
+class ChainKernel:
+    """A chain in one layout. Each total is left as the copies in `partials`."""
+
+    def __init__(self, gpu: Gpu, chain: Chain, layout: Layout) -> None:
+        self._chain, self._layout, self._source = chain, layout, Source()
+        self._members: list[str] = []
+        self._staging: list[str] = []
+        self._body: list[str] = []
+        self._summing: list[str] = [] if layout.summing_warps else self._body
+        self._ending: list[str] = []
+        self._born = {x: i for i, step in enumerate(chain.steps) for x in step.results}
+        totals = sorted((total for total, _ in chain.totals), key=self._due, reverse=True)
+        self._summed = {x: self._due(total) for total in totals for x in total.values}  # with the first such step
+        self._loaded = {x: i for x, i in self._summed.items() if x not in self._born}
+        self._pending: list[tuple[int, list[int]]] = []  # steps, with their values that are only in registers yet
+        self._slot_reads = self._plan_slot_reads()
+        self._prefetched: set[int] = set()
+        self._cast: set[int] = set()  # to factors in registers, on their way to shared memory
+        self.partials: list[Tensor] = []
+        self._total_registers = 0
+        self.blocks = ceil_div(chain.rows, layout.tile_rows)
+        if layout.persistent:
+            self.blocks = min(self.blocks, gpu.multiprocessors * layout.blocks_per_sm)
+
+        self._weights: dict[tuple[int, int, int], str] = {}
+        limit = (gpu.shared_bytes + RESERVED_BYTES) // layout.blocks_per_sm - RESERVED_BYTES
+        self._row_sums_at = self._stage_weights() if layout.resident else 0
+        row_sums = layout.row_sums_bytes if any(step.norm for step in chain.steps) else 0
+        self._slots = Slots(range(self._row_sums_at + row_sums, limit), layout, self._write_barrier)
+        self._sums = [(total, list(self._declare_total(total, result))) for total, result in chain.totals]
+        for i, step in enumerate(chain.steps):
+            self._write_step(i, step)
+        self.fits = self._slots.end <= gpu.shared_bytes and self._total_registers <= layout.total_registers
+
+    def launch(self) -> Launch:
+        layout = self._layout
+        shape = f"{layout.warp_rows}, {layout.warp_columns}, {layout.row_blocks}, {layout.summing_warps}"
+        methods = {
+            "stage_weights(const Tensors& t)": self._staging,
+            "run(const Tensors& t, const Layout c)": self._body,
+            "run_summing_warp()": self._summing if layout.summing_warps else [],
+            "store_totals(const Tensors& t)": self._ending,
+        }
+        program = list(self._members)
+        for head, body in methods.items():
+            program += [f"__device__ __forceinline__ void {head} {{", *indented(body), "}"]
+        lines = [
+            f"using Layout = Chain<{self._chain.precision.type}, {shape}>;",
+            f"constexpr int kBlocksPerSm = {layout.blocks_per_sm};",
+            *("struct Program {", *indented(program), "};"),
+        ]
+        kernel = Kernel("linear/chain.cu", "linear_chain", self._source.text(lines))
+        arguments = [self._chain.rows, *self._source.arguments]
+        return Launch(kernel, (self.blocks,), layout.warps * WARP, arguments, self._slots.end)
+
+    def _write_barrier(self) -> None:
+        if self._layout.summing_warps:
+            self._body.append("meet();")
+            self._summing.append("meet();")
+        else:
+            self._body.append("__syncthreads();")
+
+    def _width(self, value: int) -> int:
+        return self._chain.values[value].shape[1]
+
+    def _due(self, total: Total) -> int:
+        """The step after which the total is summed."""
+        if self._layout.straight and not total.right and total.left not in self._born:
+            # The sum of an input waits for a product with it, and needs no barrier of its own.
+            return min((self._due(t) for t, _ in self._chain.totals if t.left == total.left and t.right), default=0)
+        return max(self._born.get(x, 0) for x in total.values)
+
+    def _plan_slot_reads(self) -> set[tuple[int, int]]:
+        """The values that are read from shared memory, with the time: 2 i in step i, and 2 i + 1 after it."""
+        reads = {(x, 2 * self._due(t) + 1) for t, _ in self._chain.totals for x in t.values}
+        for i, step in enumerate(self._chain.steps):
+            for x in filter(self._born.__contains__, step.reads):
+                across_warps = self._layout.warp_columns > 1 and any(term.value == x for term in step.terms)
+                if across_warps or i - self._born[x] > (1 if x in self._summed else _REGISTER_LIFE):
+                    reads.add((x, 2 * i))
+        return reads
+
+    def _read_after(self, time: int) -> set[int]:
+        return {x for x, when in self._slot_reads if when > time}
+
+    def _factor_type(self, split: bool) -> str:
+        precision = self._chain.precision
+        return "float" if precision.is_split and not split else precision.type
+
+    def _slot_type(self, value: int) -> str:
+        """A value waits as a factor, so that only one warp casts it, unless another reader needs what that loses."""
+        chain = self._chain
+        operands = [step for i, step in enumerate(chain.steps) if (value, 2 * i) in self._slot_reads]
+        if chain.precision.block_bytes < BLOCK_BYTES["float"]:
+            whole = any(value in step.operands for step in operands)
+            whole |= any(total.left == value and not total.right for total, _ in chain.totals)
+        else:  # the last few bits only
+            whole = any(step.needs_magnitude(value) for step in operands)
+        whole |= any(value in step.normed for step in operands)
+        return CUDA_TYPES[chain.values[value].dtype] if whole else self._factor_type(self._layout.split_values)
+
+    def _stage_weights(self) -> int:
+        used, kind = 0, self._factor_type(self._layout.split_weights)
+        for term in (term for step in self._chain.steps for term in step.terms):
+            if (key := (term.weight, term.start, term.stop)) not in self._weights:
+                part = self._chain.values[term.weight][:, term.start : term.stop]
+                rows, columns = part.shape
+                slot = self._weights[key] = shared_matrix(kind, used, columns, left=term.transposed)
+                self._staging.append(f"Layout::stage<{rows}, {columns}>({slot}, {self._source.matrix(part)});")
+                used += blocks_in(rows) * blocks_in(columns) * BLOCK_BYTES[kind]
+        self._staging.append("__syncthreads();")
+        return used
+
+    def _declare_total(self, total: Total, result: Tensor) -> Iterator[str]:
+        """Gives, for each piece of the total, the start of the call that adds a tile to it."""
+        layout, left, widths = self._layout, self._width(total.left), [self._width(x) for x in total.right]
+        patches = [patch_shape(layout, left, right) for right in widths or [0]]
+        kinds = [
+            f"Layout::Total<{left}, {w}, {p.down}, {p.across}>" for w, p in zip(widths or [0], patches, strict=True)
+        ]
+        copies = max(patch.copies for patch in patches)
+        self.partials.append(scratch(self.blocks * copies, result.numel()))
+        self._total_registers += sum(patch.registers for patch in patches)
+        result = self.partials[-1].as_strided(result.shape, result.stride())
+        for kind, part in zip(kinds, result.split(widths, 1) if widths else [result[None]], strict=True):
+            matrix, name = self._source.matrix(part), f"total{len(self._members)}"
+            self._members.append(f"{kind} {name};")
+            self._ending.append(f"{name}.store({matrix}, {result.numel()}, {copies});")
+            yield f"{name}.add("
+
+    def _global(self, value: int, width: int) -> str:
+        tensor = self._chain.values[value].expand(self._chain.rows, width)
+        matrix = self._source.matrix(tensor, batch=0)
+        is_input = value not in self._born and value not in self._prefetched
+        if self._layout.persistent and is_input and tensor.stride() == (width, 1):
+            self._prefetched.add(value)
+            self._body.append(f"c.prefetch_next<{width}>({matrix});")
+        return matrix
+
+    def _read_slot(self, value: int) -> str:
+        """For a warp of the grid. Its lanes wait for one another after the writing, or in straight code only here."""
+        if self._layout.straight and not self._slots.is_shared(value):
+            self._body.append("__syncwarp();")
+        return self._slots.read(value)
+
+    def _write_product(self, i: int, step: Step, term: Term) -> None:
+        x, depth = term.value, self._width(term.value)
+        if (x, 2 * i) in self._slot_reads:
+            value = self._read_slot(x)
+        elif x in self._born or (self._layout.straight and x in self._loaded and self._loaded[x] <= i):
+            value = f"s{x}" if x in self._cast else f"v{x}"
+        else:
+            value = self._global(x, depth)
+        value_bytes = 0 if x in self._born else self._chain.values[x].itemsize
+        weight = self._chain.values[term.weight]
+        if self._layout.resident:
+            factor = self._weights[term.weight, term.start, term.stop] + ".transposed()" * term.transposed
+        else:
+            factor = self._source.matrix(term.factor(weight))
+        ahead = min(blocks_in(depth), self._layout.ahead(step.width, value_bytes, weight.itemsize))
+        self._body.append(f"c.multiply_add<{step.width}, {depth}, {ahead}>(y{i}, {value}, {factor});")
+
+    def _without_tail(self, x: int, value: str) -> str:
+        """Rows beyond the last must add nothing to a total. Straight code zeros them before the slot, not in it."""
+        return f"c.without_tail<{self._width(x)}>({value})" if self._layout.straight and x in self._summed else value
+
+    def _write_to_slot(self, x: int) -> None:
+        kind, width, value = self._slot_type(x), self._width(x), f"v{x}"
+        # Beyond the last row, an input reads as zeros unless it repeats one row.
+        if x in self._loaded and self._chain.values[x].expand(self._chain.rows, width).stride(0) == 0:
+            value = self._without_tail(x, value)
+        self._body.append(f"const auto s{x} = c.cast<{kind}, {width}>({value});")
+        if kind == self._chain.precision.type:
+            self._cast.add(x)
+        left = all(total.left != x for total, _ in self._chain.totals)  # a total reads its factors transposed
+        slot = self._slots.write(x, kind, width, left)
+        self._body.append(f"c.put<{width}>({slot}, s{x});")
+        if not self._layout.straight:
+            self._body.append("__syncwarp();")
+            if x in self._summed:
+                self._body.append(f"c.clear_tail<{width}>({slot});")
+
+    def _write_step(self, i: int, step: Step) -> None:
+        body, width = self._body, step.width
+        loaded = [x for x, first_use in self._loaded.items() if first_use == i]
+        body.append(f"// step {i}")
+
+        # Loads from global memory start before the product, which hides their latency.
+        for x in loaded:
+            body.append(f"const auto v{x} = c.fetch<{self._width(x)}>({self._global(x, self._width(x))});")
+        names = {x: f"v{x}" for x in (*step.normed, *step.operands)}
+        for x in (x for x in names if x not in self._born):
+            if (stream := dict(step.draws).get(x)) is not None:
+                names[x] = (
+                    f"c.fetch<{width}>({self._source.noise(self._chain.values[x], stream, self._chain.first_row)})"
+                )
+            else:
+                names[x] += f"_{i}"
+                body.append(f"const auto {names[x]} = c.fetch<{width}>({self._global(x, width)});")
+
+        if self._layout.warp_columns > 1:
+            self._slots.share([term.value for term in step.terms if term.value in self._born])
+        body.append(f"auto y{i} = Layout::zero<{width}>();")
+        for term in step.terms:
+            self._write_product(i, step, term)
+        # Values that go on in registers are handed over one product late. The summing warps then lag by as much, and
+        # finish a tile while the others start on the next.
+        lags, is_last = self._layout.summing_warps and self._layout.warp_columns == 1, i + 1 == len(self._chain.steps)
+        if self._pending and not is_last:
+            self._hand_over()
+        names |= {x: f"c.fetch<{width}>({self._read_slot(x)})" for x in names if (x, 2 * i) in self._slot_reads}
+        if step.norm:
+            values = ", ".join(names[x] for x in step.normed)
+            body.append(f"y{i} = c.normed<{width}, {self._row_sums_at}>(float({step.norm.eps!r}), {values});")
+        arguments = [self._source.function(step.expression), f"y{i}", *(names[x] for x in step.operands)]
+        body.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
+        for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):
+            result = self._without_tail(x, f"r{i}[{k}]")
+            body.append(f"const auto v{x} = c.finish<{CUDA_TYPES[dtype]}, {width}>({result});")
+            if x in self._chain.stored:
+                body.append(f"c.put<{width}>({self._global(x, width)}, v{x});")
+            for fold, parts in self._chain.folds:
+                if fold.value == x:
+                    folded = self._source.folded(parts, fold.kept, self._chain.rows, width)
+                    body.append(f"c.put<{width}>({folded}, v{x});")
+
+        self._pending.append((i, [*step.results, *loaded]))
+        if not lags or is_last:
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        """Puts the pending steps' values in shared memory if they are read there, and adds the totals that are due."""
+        first, last = self._pending[0][0], self._pending[-1][0]
+        awaited = self._read_after(2 * first)
+        self._slots.keep_only(awaited)
+        for x in (x for _, values in self._pending for x in values if x in awaited):
+            self._write_to_slot(x)
+        self._pending = []
+
+        due = [(t, sums) for t, sums in self._sums if first <= self._due(t) <= last]
+        self._slots.share([x for total, _ in due for x in total.values])
+        for total, sums in due:
+            for call, right in zip(sums, [[x] for x in total.right] or [[]], strict=True):
+                self._summing.append(f"{call}{', '.join(map(self._slots.read, [total.left, *right]))});")
+        self._slots.keep_only(self._read_after(2 * last + 1))

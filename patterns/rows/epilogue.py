@@ -1,0 +1,45 @@
+"""Launches a map of scalars or vectors, such as a weighted total of losses. It finishes the sums that it reads."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from fusion_backend.pattern import CUDA_TYPES, Argument, Expression, Kernel, Launch, device_function
+
+from ..common.sizes import WARP, ceil_div
+
+_THREADS, _MOST_THREADS = 256, 1024
+_PARTS_PER_THREAD = 8  # which are on their way at once
+
+
+def launch(expression: Expression, given: Sequence[Any], summed: Sequence[bool], outputs: Sequence[Tensor]) -> Launch:
+    """The expression is `given` tensors and sizes. A tensor that is `summed` has parts to add up along its last dim."""
+    inputs: dict[str, tuple[Any, bool]] = dict(zip(expression.inputs, zip(given, summed, strict=True), strict=True))
+    inputs = inputs or {"unread": (0, False)}
+    order = sorted(inputs, key=lambda name: (not inputs[name][1], not isinstance(inputs[name][0], Tensor)))
+    parts = [x for x, is_summed in inputs.values() if is_summed]
+    operands = [x for x, is_summed in inputs.values() if isinstance(x, Tensor) and not is_summed]
+    counts, length = [x for x, _ in inputs.values() if not isinstance(x, Tensor)], outputs[0].numel()
+
+    needed = ceil_div(max((x.shape[-1] for x in parts), default=0), _PARTS_PER_THREAD)
+    team = next((n for n in (1, WARP, _THREADS) if needed <= n), _MOST_THREADS)
+    threads = max(team, _THREADS if length > 1 else WARP)
+
+    arguments: list[Argument] = [length]
+    for x in (x.expand(length, -1) for x in parts):
+        arguments += [x, *x.stride(), x.shape[1]]
+    for x in (x.expand(length) for x in operands):
+        arguments += [x, *x.stride()]
+    arguments += [*counts, *outputs]
+
+    kinds = [*["Parts"] * len(parts), *(f"Vector<{CUDA_TYPES[x.dtype]}>" for x in operands), *["Count"] * len(counts)]
+    config = [
+        f"constexpr int kThreads = {threads}, kTeam = {team}, kAhead = {_PARTS_PER_THREAD};",
+        f"#define INPUTS {', '.join(kinds)}",
+        f"#define OUTPUTS {', '.join(CUDA_TYPES[x.dtype] + '*' for x in outputs)}",
+        device_function("expression", replace(expression, inputs=tuple(order))),
+    ]
+    kernel = Kernel("vae/totals.cu", "vae_totals", "\n".join(config))
+    return Launch(kernel, (ceil_div(length * team, threads),), threads, arguments)

@@ -1,0 +1,241 @@
+"""Writes the launches of the jobs kernel: cuda_kernels/linear/jobs.cuh has the kinds of job."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fusion_backend.pattern import CUDA_TYPES, Gpu, Kernel, Launch
+
+from ..common.config import indented
+from ..common.sizes import BLOCK, WARP, blocks_in, ceil_div, power_of_two
+from ..common.tensors import scratch
+from .groups import Group
+from .precision import Precision
+from .source import Source
+from .steps import Step, Term
+from .tiling import WARPS, Tiling, choose_tiling
+from .wide import INCLUDE, WideTiling, wide_tiling
+
+_THREADS = WARPS * WARP
+_PACKET_BYTES, _LINE_BYTES = 16, 128
+_ROWS_AHEAD = 8
+_SHORT_LANES, _STRIDED_LANES = 16, 4  # along a row whose packets are short, or whose elements lie apart
+
+
+@dataclass(frozen=True)
+class _Job:
+    blocks: int
+    lines: Sequence[str]
+    shared_bytes: int
+    duration: int = 0  # of one thread block, in no unit
+
+
+class _Epilogue(NamedTuple):
+    operands: Mapping[str, str]  # the name of each block that it loads, and the matrix
+    lines: Sequence[str]
+
+    def _parts(self) -> tuple[list[str], list[str]]:
+        """All loads come first, since the compiler would not move one in front of a store."""
+        requests = [f"const auto next_{x} = {matrix}.request(m, n);" for x, matrix in self.operands.items()]
+        return requests, [*(f"const auto {x} = next_{x}.get();" for x in self.operands), *self.lines]
+
+    def of_product(self, weights: int) -> list[str]:
+        requests, body = self._parts()
+        return [f"job.finish<{weights}>([&](int m, int n, const auto& y) {{", *indented([*requests, *body]), "});"]
+
+    def of_wide_tile(self) -> list[str]:
+        (requests, body), captures = self._parts(), "".join(f", next_{x}" for x in self.operands)
+        rest = [f"return [&, m, n{captures}](const auto& y) {{", *indented(body), "};"]
+        return ["job.finish([&](int m, int n) {", *indented([*requests, *rest]), "});"]
+
+
+class Jobs:
+    """Jobs that do not depend on one another, for one launch.
+
+    With an `earlier` launch that can cast weights, large products use Hopper's own instructions.
+    """
+
+    def __init__(self, gpu: Gpu, precision: Precision, earlier: Jobs | None = None) -> None:
+        self._gpu, self._precision, self._earlier, self._source = gpu, precision, earlier, Source()
+        self._jobs: list[_Job] = []
+        self._instructions: dict[str, None] = {}
+        self._cast: dict[tuple[tuple[Term, ...], WideTiling], Tensor] = {}
+
+    def _wide(self, *sizes: int) -> WideTiling | None:
+        return wide_tiling(self._gpu, self._precision, *sizes) if self._earlier else None
+
+    def total_tilings(
+        self, rows: int, columns: tuple[int, ...], depth: int, itemsize: int, multiprocessors: int, most_splits: int
+    ) -> list[Tiling | WideTiling]:
+        """One for each product that `choose_tiling` describes. All have the same number of splits."""
+        precision, widest = self._precision, max(columns)
+        if precision.is_half or not (wide := self._wide(rows, widest, depth, multiprocessors, most_splits)):
+            sizes = rows, columns, depth, itemsize, multiprocessors, most_splits
+            return [choose_tiling(precision, *sizes, by_columns=precision.is_half)] * len(columns)
+        part, share = ceil_div(depth, wide.splits), ceil_div(multiprocessors, wide.splits)
+        return [
+            wide
+            if n == widest
+            else choose_tiling(precision, rows, (n,), part, itemsize, share, 1)._replace(splits=wide.splits)
+            for n in columns
+        ]
+
+    def streamed_tiling(self, group: Group) -> WideTiling | None:
+        first, products = group.steps[0], sum(bool(step.terms) for step in group.steps)
+        depth = sum(group.values[term.value].shape[1] for term in first.terms)
+        return self._wide(group.rows, first.width, depth, self._gpu.multiprocessors, 1) if products == 1 else None
+
+    def steps(self, group: Group, multiprocessors: int) -> None:
+        source, values, first = self._source, group.values, group.steps[0]
+        products = [step for step in group.steps if step.terms] or [first]
+        depth = sum(values[term.value].shape[1] for term in first.terms)
+        if wide := self.streamed_tiling(group):
+            return self._streamed(wide, group, products[0])
+        itemsize = max((values[x].itemsize for term in first.terms for x in (term.value, term.weight)), default=4)
+        columns = first.width if len(products) == 1 else len(products) * blocks_in(first.width) * BLOCK
+        sizes = group.rows, (columns,), depth, itemsize, multiprocessors, 1
+        tiling, factors = choose_tiling(self._precision, *sizes, len(products)), []
+        for terms in zip(*(step.terms for step in products), strict=True):
+            weights = [term.factor(values[term.weight]) for term in terms]
+            if len(weights) == 1:
+                right = self._factor(weights[0], tiling)
+            else:
+                right = f"alternating({', '.join(map(source.matrix, weights))})"
+            factors.append((source.matrix(values[terms[0].value], batch=0), right))
+        self._product(tiling, group.rows, columns, depth, factors, self._epilogue(group, products), len(products))
+
+    def _factor(self, x: Tensor, tiling: Tiling | WideTiling, batch: int | None = None) -> str:
+        matrix = self._source.matrix(x, batch)
+        staged = isinstance(tiling, Tiling) and tiling.shares == 1
+        pack = _pack(x, len(x), x.stride(1))
+        if staged and self._precision.is_half and x.stride(0) == 1 and pack > 1:
+            return f"by_columns<{CUDA_TYPES[x.dtype]}, {pack}>({matrix})"
+        return matrix
+
+    def _streamed(self, tiling: WideTiling, group: Group, step: Step) -> None:
+        assert self._earlier is not None
+        source, (down, across) = self._source, tiling.grid(group.rows, step.width)
+        cast = self._earlier.cast_weights(step.terms, group.values, tiling)
+        (kind, shared_bytes), epilogue = tiling.job(streamed=True), self._epilogue(group, [step])
+        self._instructions[tiling.instructions()] = None
+        lines = [
+            f"{kind} job(block, {across}, {source.matrix(cast)}.data, {len(cast) // across});",
+            *(f"job.multiply_add({source.matrix(group.values[term.value], batch=0)});" for term in step.terms),
+            *epilogue.of_wide_tile(),
+        ]
+        self._jobs.append(
+            _Job(down * across, lines, shared_bytes, len(cast) // across * tiling.batch * BLOCK * tiling.across)
+        )
+
+    def cast_weights(self, terms: tuple[Term, ...], values: Mapping[int, Tensor], tiling: WideTiling) -> Tensor:
+        """Gives the batches that a `StreamedJob` reads, one in each row."""
+        if (terms, tiling) not in self._cast:
+            weights = [term.factor(values[term.weight]) for term in terms]
+            counts, (_, across) = [tiling.batches(x.shape[1]) for x in weights], tiling.grid(0, len(weights[0]))
+            cast = self._cast[terms, tiling] = scratch(across * sum(counts), tiling.batch_bytes // 4)
+            self._instructions[INCLUDE] = None
+            for x, first, count in zip(weights, accumulate(counts, initial=0), counts, strict=False):
+                arguments = f"{self._source.matrix(x)}, {self._source.matrix(cast)}.data, {first}, {sum(counts)}"
+                blocks = ceil_div(across * tiling.across * count * tiling.batch, WARPS)
+                self._jobs.append(_Job(blocks, [f"cast_weights_job<{tiling.batch_type}>(block, {arguments});"], 0))
+        return self._cast[terms, tiling]
+
+    def _epilogue(self, group: Group, products: Sequence[Step]) -> _Epilogue:
+        source, width, lines = self._source, group.steps[0].width, []
+        streams = dict(draw for step in group.steps for draw in step.draws)
+
+        def by_rows(value: int) -> str:
+            if value in streams:
+                return source.noise(group.values[value], streams[value], group.first_row)
+            return source.matrix(group.values[value].expand(group.rows, width), batch=0)
+
+        born = {x for step in group.steps for x in step.results}
+        loaded = dict.fromkeys(x for step in group.steps for x in step.operands if x not in born)
+        operands = {f"v{x}": by_rows(x) for x in loaded}
+        for i, step in enumerate(group.steps):
+            y = f"y[{products.index(step)}]" if step in products else "Block<float>{}"
+            if step.norm:
+                matrices = ", ".join(map(by_rows, step.normed))
+                y = f"normed_block<{width}>(float({step.norm.eps!r}), m, n, {matrices})"
+            arguments = [source.function(step.expression), y, *(f"v{x}" for x in step.operands)]
+            lines.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
+            for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):
+                lines.append(f"const auto v{x} = convert<{CUDA_TYPES[dtype]}>(r{i}[{k}]);")
+                targets = [by_rows(x)] if x in group.stored else []
+                targets += [source.folded(parts, f.kept, group.rows, width) for f, parts in group.folds if f.value == x]
+                lines += [f"{target}.store(m, n, v{x});" for target in targets]
+        return _Epilogue(operands, lines)
+
+    def outer_product(
+        self, left: Tensor, right: Tensor, result: Tensor, tiling: Tiling | WideTiling, stride: int
+    ) -> None:
+        """`result = left.T @ right`. Each of the tiling's splits writes a part of it, `stride` after the one before."""
+        factors = self._factor(left.T, tiling, batch=1), self._factor(right.T, tiling, batch=1)
+        store = f"{self._source.matrix(result)}.shifted(i64(job.split) * {stride}).store(m, n, y[0]);"
+        self._product(tiling, len(result), result.shape[1], len(left), [factors], _Epilogue({}, [store]))
+
+    def sum_rows(self, matrix: Tensor, sums: Tensor) -> None:
+        """Sums the rows of `matrix` in as many parts as `sums`, which is contiguous, has rows."""
+        (rows, width), splits = matrix.shape, len(sums)
+        contiguous = matrix.stride(1) == 1
+        pack = _pack(matrix, width, matrix.stride(0)) if contiguous else 1
+        # Threads take a cache line of a row, or as much more as leaves each of them one round of requests.
+        least = min(_LINE_BYTES // (pack * matrix.itemsize), _SHORT_LANES) if contiguous else _STRIDED_LANES
+        own_rows = ceil_div(rows, splits) or 1
+        lanes = max(least, _THREADS // power_of_two(ceil_div(own_rows, _ROWS_AHEAD)))
+        lanes = min(lanes, power_of_two(width // pack))
+        ahead = min(2 * _ROWS_AHEAD, power_of_two(ceil_div(own_rows * lanes, _THREADS)))
+        arguments = self._source.number(splits), self._source.matrix(matrix, batch=0), self._source.matrix(sums[:1])
+        call = f"sum_rows_job<{CUDA_TYPES[matrix.dtype]}, {pack}, {lanes}, {ahead}>(block, {', '.join(arguments)});"
+        self._jobs.append(_Job(splits * ceil_div(width, lanes * pack), [call], 4 * pack * _THREADS))
+
+    def _product(
+        self,
+        tiling: Tiling | WideTiling,
+        rows: int,
+        columns: int,
+        depth: int,
+        factors: Sequence[tuple[str, str]],
+        epilogue: _Epilogue,
+        weights: int = 1,
+    ) -> None:
+        down, across = tiling.grid(rows, columns)
+        if isinstance(tiling, WideTiling):
+            self._instructions[tiling.instructions()] = None
+            kind, shared_bytes = tiling.job(streamed=False)
+            blocks, finish = tiling.across * ceil_div(depth, tiling.splits), epilogue.of_wide_tile()
+        else:
+            kind = f"ProductJob<{', '.join(map(str, [self._precision.type, *tiling[:-1]]))}>"
+            shared_bytes, finish = tiling.shared_bytes(self._precision), epilogue.of_product(weights)
+            blocks = tiling.down * tiling.across * ceil_div(depth, tiling.splits * tiling.shares)
+        lines = [
+            f"{kind} job(block, {across}, {self._source.number(tiling.splits) if tiling.splits > 1 else 1});",
+            *(f"job.multiply_add({a}, {b});" for a, b in factors),
+            *finish,
+        ]
+        self._jobs.append(_Job(down * across * tiling.splits, lines, shared_bytes, blocks))
+
+    def launches(self) -> list[Launch]:
+        if not any(job.blocks for job in self._jobs):
+            return []
+        body = []
+        for job in sorted(self._jobs, key=lambda job: -job.duration):  # short ones then fill the gaps
+            count = self._source.number(job.blocks)
+            body += [f"if (block < {count}) {{", *indented([*job.lines, "return;"]), "}", f"block -= {count};"]
+        lines = ["__device__ __forceinline__ void run_job(const Tensors& t, unsigned block) {", *indented(body), "}"]
+        kernel = Kernel(
+            "linear/jobs.cu", "linear_jobs", self._source.text([*self._instructions, *lines]), bool(self._instructions)
+        )
+        grid, shared_bytes = sum(job.blocks for job in self._jobs), max(job.shared_bytes for job in self._jobs)
+        return [Launch(kernel, (grid,), _THREADS, self._source.arguments, shared_bytes)]
+
+
+def _pack(x: Tensor, *multiples: int) -> int:
+    """How many neighbours one instruction can read, if the runs of them begin and end at these multiples."""
+    return math.gcd(_PACKET_BYTES // x.itemsize, x.storage_offset(), *multiples)

@@ -1,0 +1,164 @@
+"""How a chain kernel spreads its work over warps, registers and shared memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
+
+from fusion_backend.pattern import Gpu
+
+from ..common.sizes import BLOCK, blocks_in, ceil_div, power_of_two
+from .precision import Precision
+from .steps import Step
+
+_WARPS = 8
+
+# A tile's code is unrolled. Beyond this many instructions, warps wait for them to come from L2.
+_CACHED_INSTRUCTIONS = 6000
+_NORM_INSTRUCTIONS = 40  # for each block that it reads
+_CHEAP_FUNCTIONS = {
+    *("add", "sub", "mul", "neg", "abs", "where", "eq", "ne", "lt", "le", "gt", "ge", "detach", "real"),
+    *("maximum", "minimum", "clamp", "clamp_min", "clamp_max", "relu", "leaky_relu", "threshold", "hardtanh"),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    warp_rows: int
+    warp_columns: int
+    row_blocks: int  # of each warp
+    summing_warps: int = 0  # that only add to the totals
+    resident: bool = False  # weights are copied to shared memory once, and not read from L2 for each tile
+    persistent: bool = False  # a thread block takes many tiles
+    tight: bool = False  # values take less shared memory, for more barriers
+    # In float32, whether shared memory holds factors that are split already. Those take half as much room again.
+    split_weights: bool = True
+    split_values: bool = True
+    blocks_per_sm: int = 1
+
+    @property
+    def warps(self) -> int:
+        return self.warp_rows * self.warp_columns + self.summing_warps
+
+    @property
+    def total_warps(self) -> int:
+        return self.summing_warps or self.warps
+
+    @property
+    def total_registers(self) -> int:
+        """Of a thread's 255, for the totals that it keeps from tile to tile."""
+        return 160 if self.summing_warps else 112
+
+    @property
+    def straight(self) -> bool:
+        """Whether a tile's code avoids branches and waits, at some cost in instructions and registers.
+
+        The compiler overlaps nothing across those. Here no other work would fill the gap: a scheduler has one warp of
+        the grid, with one block of rows.
+        """
+        return self.summing_warps > 0 and self.row_blocks == 1
+
+    @property
+    def tile_rows(self) -> int:
+        return self.warp_rows * self.row_blocks * BLOCK
+
+    @property
+    def row_sums_bytes(self) -> int:
+        """That a norm needs, where warps share rows."""
+        return 2 * 4 * self.tile_rows * self.warp_columns if self.warp_columns > 1 else 0
+
+    def ahead(self, width: int, value_bytes: int, weight_bytes: int) -> int:
+        """How many blocks along a product's sum a warp has on their way from global memory, given an element's size."""
+        weight_blocks = 0 if self.resident else ceil_div(blocks_in(width), self.warp_columns)
+        registers = 2 * (self.row_blocks * value_bytes + weight_blocks * weight_bytes)
+        spare = 32 if self.resident or self.row_blocks > 2 else 64  # more would spill
+        return max(1, spare // registers) if registers else 1
+
+
+class Patch(NamedTuple):
+    """The blocks of a total that one warp sums. `Chain::Total` computes the same number of copies."""
+
+    down: int
+    across: int
+    copies: int
+    registers: int
+
+
+def patch_shape(layout: Layout, left: int, right: int) -> Patch:
+    """For a total that is [left, right], or a vector of `left` sums if `right` is 0."""
+    rows, columns = (blocks_in(left), blocks_in(right)) if right else (1, blocks_in(left))
+
+    def patches(shape: tuple[int, ...]) -> int:
+        return ceil_div(rows, shape[0]) * ceil_div(columns, shape[1])
+
+    shapes = (s for s in product(range(1, rows + 1), range(1, columns + 1)) if patches(s) <= layout.total_warps)
+    down, across = min(shapes, key=lambda shape: (shape[0] * shape[1], sum(shape)))
+    copies = max(1, min(layout.total_warps // patches((down, across)), layout.tile_rows // BLOCK))
+    return Patch(down, across, copies, down * across * (8 if right else 4))
+
+
+def _roomy_then_tight(*layouts: Layout) -> Iterator[Layout]:
+    splits = (True, True), (True, False), (False, False)
+    for layout, (weights, values), tight in product(layouts, splits, (False, True)):
+        yield replace(layout, tight=tight, split_weights=weights, split_values=values)
+
+
+def _instructions(layout: Layout, precision: Precision, step: Step) -> int:
+    """An estimate of the step's code."""
+    element = sum(3 if function in _CHEAP_FUNCTIONS else 24 for function, _ in step.expression.statements) / 2
+    # A transposed term does not say how deep it is, so its weight is taken to be square.
+    depth = sum(blocks_in(step.width if term.transposed else term.stop - term.start) for term in step.terms)
+    block = depth * precision.product_instructions + 8 * element + len(step.results) * precision.cast_instructions
+    block += _NORM_INSTRUCTIONS * len(step.normed)
+    return int(layout.row_blocks * ceil_div(blocks_in(step.width), layout.warp_columns) * block)
+
+
+def _resident(precision: Precision, steps: Sequence[Step], shapes: Iterable[tuple[int, int, int, int]]) -> list[Layout]:
+    """In the order of the shapes, except that those with too much code come last."""
+    layouts = (Layout(*shape, resident=True, persistent=True) for shape in dict.fromkeys(shapes))
+    return sorted(layouts, key=lambda x: max(_CACHED_INSTRUCTIONS, sum(_instructions(x, precision, s) for s in steps)))
+
+
+def has_few_rows(gpu: Gpu, rows: int) -> bool:
+    """Whether latency counts for more than throughput."""
+    return blocks_in(rows) <= 2 * gpu.multiprocessors
+
+
+def _streamed(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> list[Layout]:
+    """The warps split the columns, so that a tile reads each weight once. Taller tiles read them less often."""
+    width = max(step.width for step in steps)
+    if has_few_rows(gpu, rows):
+        tall = (2, 1) if blocks_in(rows) > gpu.multiprocessors else (1,)
+        return [Layout(1, min(_WARPS, blocks_in(width)), row_blocks) for row_blocks in tall]
+    columns = ceil_div(blocks_in(width), 2)
+    tallest = 8 if not precision.is_split and columns > _WARPS // 2 else 4
+    if normed := max(len(step.normed) for step in steps):  # which stay in registers as floats
+        tallest = 4 // normed
+    heights = (n for n in (8, 4, 2, 1) if n <= tallest and 4 * blocks_in(rows) >= 3 * n * gpu.multiprocessors)
+    return [Layout(1, columns, row_blocks, blocks_per_sm=_WARPS // columns) for row_blocks in heights]
+
+
+def plain_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:
+    """For a chain without totals, the fastest first."""
+    width = max(step.width for step in steps)
+    if not has_few_rows(gpu, rows):
+        columns = power_of_two(ceil_div(blocks_in(width), 4))
+        most = 8 if precision.is_split else 12 if precision.type == "Tf32" else 16
+        warp_rows = max(1, min(most // columns, ceil_div(blocks_in(rows), 2 * gpu.multiprocessors)))
+        shapes = [(n, columns, 2, 0) for n in (warp_rows, min(warp_rows, _WARPS // columns))]
+        if columns == 1:
+            shapes.append((warp_rows, 1, 1, 0))
+        yield from _roomy_then_tight(*_resident(precision, steps, shapes))
+    yield from _roomy_then_tight(*_streamed(gpu, precision, rows, steps))
+
+
+def accumulating_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:
+    """For a chain that keeps its totals in registers, the fastest first."""
+    width = max(step.width for step in steps)
+    shapes = [(8, 1, 2, 0)] if width <= 2 * BLOCK else []
+    shapes += [(4, 1, 1, 4)] if precision.is_split else [(4, 1, 2, 4), (8, 1, 1, 0), (4, 2, 2, 0)]
+    shapes += [(4, 2, 1, 0), (2, 4, 2, 0), (2, 4, 1, 0), (1, 8, 2, 0), (1, 8, 1, 0)]
+    for layout in _resident(precision, steps, shapes):
+        fills_gpu = layout.tile_rows == BLOCK or rows >= layout.tile_rows * gpu.multiprocessors // 2
+        if fills_gpu and blocks_in(width) <= 4 * layout.warp_columns:
+            yield from _roomy_then_tight(layout)

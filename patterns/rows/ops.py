@@ -1,0 +1,136 @@
+"""A family's ops for row programs. Each takes tensors, sizes, and the recipe of a program with no slices or concats."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusion_backend.pattern import RowProgram, Value, composite_op, interpret, kernel_op
+from fusion_backend.rows.derivatives import differentiable, vjp
+from fusion_backend.rows.residuals import with_residuals
+from fusion_backend.rows.text import parse, recipe
+
+from ..common.checks import requirement
+from ..common.tensors import needs_grad
+from . import plan
+from .stages import run_in_stages
+from .steps import MAX_WIDTH, lower
+
+_ARGUMENTS = "Tensor[] inputs, SymInt[] sizes, str program"
+
+_require = requirement("linear")
+
+
+class RowOps:
+    """Each family has its own, so that profiles name it.
+
+    `run` is differentiable. With `recompute`, its backward pass computes the hidden layers again.
+    """
+
+    def __init__(self, family: str) -> None:
+        self.forward, self.backward = (
+            kernel_op(
+                f"{family}_{name}({_ARGUMENTS}) -> Tensor[]", fake=empty_outputs, reference=_reference, plan=_plan
+            )
+            for name in ("forward", "backward")
+        )
+        self.run = composite_op(f"{family}({_ARGUMENTS}, bool recompute) -> Tensor[]", self._run)
+
+    def _run(self, inputs: Sequence[Tensor], sizes: Sequence[int], text: str, recompute: bool) -> list[Tensor]:
+        if needs_grad(*inputs):
+            return list(_Differentiated.apply(self, parse(text), sizes, recompute, *inputs))
+        return list(self.forward(inputs, sizes, text))
+
+
+def empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
+    """Raises unless the kernels could index the tensors safely."""
+    program = parse(text)
+    lower(program)
+    _require(len(inputs) == len(program.inputs), f"expected {len(program.inputs)} tensors, not {len(inputs)}")
+    _require(all(x.get("index") < len(sizes) for x in program.find("size")) and bool(sizes), "a size is missing")
+    for x, tensor in zip(program.inputs, inputs, strict=True):
+        if (tensor.dtype, tuple(tensor.shape)) != (x.dtype, x.sized(sizes[0])):
+            _require(False, f"{x.name} must be {x.dtype} {x.sized(sizes[0])}, and is {tensor.dtype} {tensor.shape}")
+    by_columns = {x.result for x in program.find("outer_sum") if x.get("column_major")}
+    return [
+        inputs[0].new_empty_strided(x.sized(0), (1, *x.sized(0)[:1]), dtype=x.dtype)
+        if x in by_columns
+        else inputs[0].new_empty(x.sized(sizes[0]), dtype=x.dtype)
+        for x in program.outputs
+    ]
+
+
+@torch.no_grad()
+def _reference(inputs: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
+    return interpret(parse(text), inputs, sizes)
+
+
+def _plan(gpu: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sizes: Sequence[int], text: str) -> Any:
+    return plan.launches(gpu, parse(text), inputs, sizes, outputs)
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, ops: RowOps, program: RowProgram, sizes: Sequence[int], recompute: bool, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        program = with_residuals(program)
+        tensors = dict(zip(program.inputs, inputs, strict=True))
+        tracked = [x for x, needed in zip(program.inputs, ctx.needs_input_grad[4:], strict=True) if needed]
+        by_columns = [x for x in tracked if _is_weight(program, x) and x.shape[0] != 1 and tensors[x].stride(0) == 1]
+        saved = vjp(program, tracked, range(len(program.outputs)), _available(program, recompute)).saved
+
+        kept = (x for x in saved if x not in tensors and x not in program.outputs)
+        keeping = replace(program, outputs=(*program.outputs, *kept)).pruned()
+        results = ops.forward([tensors[x] for x in keeping.inputs], sizes, recipe(keeping))
+        tensors.update(zip(keeping.outputs, results, strict=True))
+
+        ctx.ops, ctx.program, ctx.sizes = ops, program, sizes
+        ctx.tracked, ctx.by_columns, ctx.values = tracked, by_columns, saved
+        ctx.save_for_backward(*(tensors[x] for x in saved))
+        varying = differentiable(program, tracked)
+        ctx.mark_non_differentiable(*(tensors[x] for x in program.outputs if x not in varying))
+        ctx.set_materialize_grads(False)
+        return tuple(tensors[x] for x in program.outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> Sequence[Tensor | None]:
+        program: RowProgram = ctx.program
+        saved = dict(zip(ctx.values, ctx.saved_tensors, strict=True))
+        graded = [i for i, grad in enumerate(grads) if grad is not None]
+        backward, found = vjp(program, ctx.tracked, graded, list(saved), ctx.by_columns), dict[Value, Tensor]()
+        if backward.targets:
+            tensors: list[Any] = [*(grads[i] for i in backward.graded), *(saved[x] for x in backward.saved)]
+
+            def run(inputs: Sequence[Tensor], part: RowProgram) -> Sequence[Tensor]:
+                return ctx.ops.backward(inputs, ctx.sizes, recipe(part))  # type: ignore[no-any-return]
+
+            widths = [x.result.width for x in program.find("map") if x.result.is_matrix]
+            if len(program.find("matmul")) > 1 and max(widths) > MAX_WIDTH:
+                results: Sequence[Tensor] = run_in_stages(backward.program, tensors, ctx.sizes[0], run)
+            else:
+                results = run(tensors, backward.program)
+            for x, result in zip(backward.targets, results, strict=True):
+                grad = (result.expand(1, -1) if result.dim() < len(x.shape) else result).sum_to_size(
+                    x.sized(ctx.sizes[0])
+                )
+                found[x] = found[x] + grad if x in found else grad
+        return None, None, None, None, *map(found.get, program.inputs)
+
+
+def _is_weight(program: RowProgram, x: Value) -> bool:
+    return any(each.operands[0] == x for each in program.find("matmul"))
+
+
+def _available(program: RowProgram, recompute: bool) -> list[Value]:
+    """What the forward pass may keep. What follows a sum is small, and never computed again."""
+    normed = {each.result for each in program.find("layer_norm")}
+    # A norm's backward pass needs its input anyway, and has its residual from that.
+    results = (x.results if normed.isdisjoint(x.operands) else x.results[:-1] for x in program.find("map"))
+    return [*program.outputs, *(x for some in results for x in some if not (recompute and x.is_matrix))]
+
+
+LINEAR, VAE = RowOps("linear"), RowOps("vae")

@@ -1,0 +1,48 @@
+"""The choices that are made from a program's widths. It has no slices and no concats."""
+
+from fusion_backend.pattern import RowProgram, Value
+
+from ..common.sizes import blocks_in
+from .steps import MAX_WIDTH, lower
+
+BLOCKS_TO_FILL_GPU = 256
+LONG_SUM = 2048
+
+_MAX_REGISTER_BLOCKS = 96  # of weight gradients, which a thread block sums in its registers
+
+Shapes = tuple[tuple[int, int], ...]  # each layer's outputs and inputs
+
+
+def weights(program: RowProgram) -> list[Value]:
+    return [each.operands[0] for each in program.find("matmul")]
+
+
+def weight_shapes(program: RowProgram) -> Shapes:
+    return tuple((each.result.width, each.operands[0].width) for each in program.find("matmul"))
+
+
+def widest(program: RowProgram) -> int:
+    return max(step.width for step in lower(program).steps)
+
+
+def is_gated_pair(program: RowProgram) -> bool:
+    """Whether it is two layers on one input, of which the second takes in the first. They are one product."""
+    first, *others = lower(program).steps
+    return (
+        len(others) == 1 and first.streams == others[0].streams and not {*first.results}.isdisjoint(others[0].operands)
+    )
+
+
+def gradients_fit_registers(shapes: Shapes) -> bool:
+    return sum(blocks_in(outputs) * blocks_in(inputs) for outputs, inputs in shapes) <= _MAX_REGISTER_BLOCKS
+
+
+def recomputes(program: RowProgram) -> bool:
+    """Whether the backward pass can keep everything on the chip. It then has time to compute the layers again."""
+    if not (shapes := weight_shapes(program)):
+        return True
+    if len(shapes) == 1 or widest(program) > MAX_WIDTH or max(inputs for _, inputs in shapes) > 2 * MAX_WIDTH:
+        return False
+    # Eager's backward pass does not read the layers before a `detach`, which may have been trained on since.
+    functions = (function for step in lower(program).steps for function, _ in step.expression.statements)
+    return gradients_fit_registers(shapes) and "detach" not in functions

@@ -1,0 +1,58 @@
+"""The types that the kernels multiply in, and what each costs. cuda_kernels/common/product.cuh defines them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .steps import Body
+
+_PERIODIC_FUNCTIONS = {"sin", "cos", "tan"}
+_LATENCY_BOUND_PRODUCTS = 1 << 28
+
+
+class Precision(NamedTuple):
+    """The costs are rough figures from an H100, which only rank layouts and tilings."""
+
+    type: str
+    block_bytes: int  # in shared memory
+    product_instructions: int  # for each pair of blocks
+    product_cycles: int
+    cast_instructions: int  # for each block
+    cast_cycles: int
+    read_cycles: int  # for a block that is cast already
+
+    @property
+    def is_half(self) -> bool:
+        return self.block_bytes == BLOCK_BYTES["__half"]
+
+    @property
+    def is_split(self) -> bool:
+        return self.type.startswith("Split")
+
+
+FINE_FLOAT32 = Precision("Split<float>", 2048, 22, 60, 40, 60, 48)
+PRECISIONS = {
+    "float32": Precision("Split<__nv_bfloat16>", 1536, 18, 44, 50, 70, 48),
+    "tf32": Precision("Tf32", 1024, 7, 32, 14, 40, 12),
+    "float16": Precision("__half", 512, 4, 20, 14, 44, 10),
+    "bfloat16": Precision("__nv_bfloat16", 512, 4, 20, 14, 44, 10),
+}
+BLOCK_BYTES = {"float": 1024} | {each.type: each.block_bytes for each in (FINE_FLOAT32, *PRECISIONS.values())}
+
+
+def choose_precision(body: Body, values: Mapping[int, Tensor], rows: int, few_rows: bool) -> Precision:
+    """The finer float32 takes half as many products again.
+
+    It is used where the time does not go to products, and before a periodic function, whose argument is often large.
+    """
+    if body.precision != "float32":
+        return PRECISIONS[body.precision]
+    widths = {x: tensor.shape[-1] for x, tensor in values.items() if tensor.dim()}
+    weights = max(
+        sum(step.width * widths[term.value] for step in body.steps for term in step.terms),
+        sum(widths[total.left] * widths[x] for total in body.totals.values() for x in total.right),
+    )
+    is_free = few_rows and rows * weights <= _LATENCY_BOUND_PRODUCTS
+    functions = {function for step in body.steps for function, _ in step.expression.statements}
+    return FINE_FLOAT32 if is_free or functions & _PERIODIC_FUNCTIONS else PRECISIONS["float32"]

@@ -1,0 +1,188 @@
+"""Lowers a row program to what the kernels run: steps of one op and one map, and sums across the rows."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusion_backend.pattern import CUDA_TYPES, Expression, Instruction, RowProgram, Value
+from fusion_backend.rows.residuals import TRANSIENT
+
+from ..common.checks import requirement
+from ..common.sizes import blocks_in
+
+MAX_WIDTH = 256  # of the layers of a chain; a single layer may have any
+
+_require = requirement("linear")
+
+
+class Term(NamedTuple):
+    """`value @ part.T`, or `value @ part` if transposed, where `part = weight[:, start:stop]`."""
+
+    value: int
+    weight: int
+    start: int
+    stop: int
+    transposed: bool = False
+
+    def factor(self, weight: Tensor) -> Tensor:
+        """The part as [outputs, inputs]."""
+        part = weight[:, self.start : self.stop]
+        return part.T if self.transposed else part
+
+
+class Norm(NamedTuple):
+    """Each row of the first value, standardised. With a second value, the first one's gradient, given that one's."""
+
+    eps: float
+    values: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    """`results = expression(norm or sum(terms), *operands)`. The results are [rows, width], and operands broadcast."""
+
+    width: int
+    terms: tuple[Term, ...]
+    operands: tuple[int, ...]
+    expression: Expression
+    results: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+    norm: Norm | None = None
+    draws: tuple[tuple[int, int], ...] = ()  # the operands that are random numbers, each with its stream
+
+    @property
+    def normed(self) -> tuple[int, ...]:
+        return self.norm.values if self.norm else ()
+
+    @property
+    def streams(self) -> tuple[int, ...]:
+        """The values of which each result needs a whole row."""
+        return *self.normed, *(term.value for term in self.terms)
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return *self.streams, *self.operands
+
+    def needs_magnitude(self, value: int) -> bool:
+        """Whether the expression does more with the value than compare it with zero, as ReLU's derivative does."""
+        names = {name for name, x in zip(self.expression.inputs[1:], self.operands, strict=True) if x == value}
+        uses = ((function, args) for function, args in self.expression.statements if names.intersection(args))
+        compared = all(function in ("lt", "le", "gt", "ge") and "0.0" in args for function, args in uses)
+        return not (compared and names.isdisjoint(self.expression.outputs))
+
+
+@dataclass(frozen=True)
+class Total:
+    """A sum over the rows: `left.T @ cat(right, 1)`, or `left.sum(0)` if `right` is empty."""
+
+    left: int
+    right: tuple[int, ...]
+    most_splits: int | None = None  # among thread blocks, each of which needs memory for a copy of the result
+
+    @property
+    def values(self) -> tuple[int, ...]:
+        return self.left, *self.right
+
+
+class Fold(NamedTuple):
+    """Sums of a step's result, in parts that add up along the last dim. Each part comes from one block of 16 x 16."""
+
+    value: int
+    kept: str  # "rows" or "columns" for a sum of each, or "" for one sum
+
+    def shape(self, rows: int, width: int) -> tuple[int, ...]:
+        down, across = blocks_in(rows), blocks_in(width)
+        # A size that may be 1 or more would cost a guard, so a row of blocks has at least two parts of one sum.
+        return {"": (down * max(across, 2),), "rows": (rows, across), "columns": (width, down)}[self.kept]
+
+    def slab(self, parts: Tensor, start: int, width: int) -> Tensor:
+        """The parts from row `start` on, which is the first of a block."""
+        first = self.shape(start, width)
+        return parts[:, first[1] :] if self.kept == "columns" else parts[first[0] :]
+
+
+class Body(NamedTuple):
+    """Values are known by their numbers. The sums are by the values that they give."""
+
+    precision: str
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]  # among the results of the steps
+    totals: dict[Value, Total]
+    folds: dict[Value, Fold]
+
+
+@functools.lru_cache(maxsize=256)
+def lower(program: RowProgram) -> Body:
+    """All but the maps of scalars and vectors, which run before and after. Raises unless the kernels can run it."""
+    _check(program)
+    definitions = program.definitions()
+    steps = tuple(_step(each, definitions) for each in program.find("map") if each.result.is_matrix)
+    born = {x: i for i, step in enumerate(steps) for x in step.results}
+    # As their factors become known, and a weight's gradient before its bias's.
+    outer_sums = sorted(
+        program.find("outer_sum"), key=lambda x: (born.get(x.operands[0].number, -1), not x.operands[1:])
+    )
+    totals = {x.result: Total(x.operands[0].number, _numbers(x.operands[1:]), x.get("most_splits")) for x in outer_sums}
+    folds = {x.result: Fold(x.operands[0].number, _kept(x.result)) for x in program.find("sum")}
+    return Body(program.precision, steps, tuple(x for x in _numbers(program.outputs) if x in born), totals, folds)
+
+
+def _numbers(values: tuple[Value, ...]) -> tuple[int, ...]:
+    return tuple(x.number for x in values)
+
+
+def _kept(total: Value) -> str:
+    return "rows" if total.has_rows else "columns" if total.shape else ""
+
+
+def _step(each: Instruction, definitions: dict[Value, Instruction]) -> Step:
+    op = next((definitions[x] for x in each.operands[:1] if x in definitions and definitions[x].op in TRANSIENT), None)
+    operands = each.operands[bool(op) :]
+    expression = each.expression if op else replace(each.expression, inputs=("y", *each.expression.inputs))
+    sources = (definitions[x] for x in operands if x in definitions)
+    draws = tuple((x.result.number, x.get("stream")) for x in sources if x.op == "rand")
+    dtypes = tuple(x.dtype for x in each.results)
+    step = Step(each.result.width, (), _numbers(operands), expression, _numbers(each.results), dtypes, draws=draws)
+    if op is None:
+        return step
+    if op.op == "matmul":
+        weight, *pieces = op.operands
+        starts = accumulate((x.width for x in pieces), initial=0)
+        terms = (Term(x.number, weight.number, at, at + x.width) for x, at in zip(pieces, starts, strict=False))
+    elif op.op == "matmul_grad":
+        factors = zip(op.operands[::2], op.operands[1::2], op.get("starts"), strict=True)
+        terms = (Term(g.number, w.number, at, at + step.width, transposed=True) for g, w, at in factors)
+    else:
+        return replace(step, norm=Norm(op.get("eps"), _numbers(op.operands)))
+    return replace(step, terms=tuple(terms))
+
+
+def _check(program: RowProgram) -> None:
+    ops = {x: each.op for x, each in program.definitions().items()}
+    ended = {y for each in program.find("map") for y in each.results if any(ops.get(x) == "sum" for x in each.operands)}
+
+    def is_readable(x: Value, place: int, reader: Instruction) -> bool:
+        op, y = ops.get(x, "input"), reader.result
+        if op == "input" or x in ended:
+            return op == "input" and reader.op != "sum"
+        if reader.op == "map" and not y.is_matrix:
+            return op in ("sum", "size")
+        if reader.op == "map":
+            return x.shape == y.shape and (op in ("map", "rand", "broadcast") or (op in TRANSIENT and place == 0))
+        return op == "map" or (op == "broadcast" and reader.op != "sum")
+
+    dtypes = {program.factor_dtype, *(x.dtype for x in program.values)}
+    _require(dtypes <= {*CUDA_TYPES, torch.int64}, "the kernels take float32, float16 and bfloat16")
+    _require(all(0 not in x.shape for x in program.values), "a value has no columns")
+    for each in program.instructions:
+        _require(each.op not in ("slice", "concat"), f"the kernels have no {each.op}")
+        fits = all(is_readable(x, place, each) for place, x in enumerate(each.operands))
+        _require(fits, f"the kernels cannot bring its operands to the {each.op} that gives {each.result.name}")
+    are_new = all(ops.get(x) in ("map", "outer_sum") for x in program.outputs)
+    _require(are_new and len(set(program.outputs)) == len(program.outputs), "an output must be a new tensor")
