@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from .bench import race, side_by_side
+from .bench import benchmark, side_by_side
 from .bench.demo import demo
 from .bench.factory import FactoryError, FactoryTask
 from .bench.task import PASSES, PRECISIONS, STEP, Task
@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--fuse", choices=["auto", "always"], default="auto", help="always also applies without a GPU")
     report.add_argument("--dump", type=Path, metavar="FOLDER", help="also write the graphs and index.html there")
     report.add_argument("--verify", action="store_true", help="run each replacement against the code it replaces")
-    bench = commands.add_parser("bench", help="race against eager PyTorch and Inductor on a GPU")
+    bench = commands.add_parser("bench", help="benchmark against eager PyTorch and Inductor on a GPU")
     bench.add_argument(
         "workloads",
         nargs="*",
@@ -53,7 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--precisions", nargs="+", choices=PRECISIONS, default=["fp32"], help="bf16 means autocast (default: fp32)"
     )
-    bench.add_argument("--peers", nargs="+", choices=list(race.PEERS), default=list(race.PEERS))
+    bench.add_argument(
+        "--peers", nargs="+", choices=list(benchmark.BASELINES), default=list(benchmark.BASELINES), help="the baselines"
+    )
     bench.add_argument("--jobs", type=int, default=1, help="rows that compile side by side, and then take turns")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     return parser
@@ -83,20 +85,20 @@ def _bench(arguments: argparse.Namespace) -> None:
     workloads = dict.fromkeys(itertools.chain(*arguments.workloads)) or WORKLOADS
     rows_asked = itertools.product(workloads, arguments.passes, arguments.precisions)
     tasks = [(Task if name in WORKLOADS else FactoryTask)(name, *rest) for name, *rest in rows_asked]
-    contenders = [*arguments.peers, *race.OURS]
+    variants = [*arguments.peers, *benchmark.OURS]
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
     if arguments.jobs > 1:
-        races = side_by_side.races(dict.fromkeys(tasks, contenders), arguments.jobs)
+        timed = side_by_side.rows(dict.fromkeys(tasks, variants), arguments.jobs)
     else:
-        races = (race.race(task, race.prepare(task, contenders)) for task in tasks)
+        timed = (benchmark.timed(task, benchmark.prepare(task, variants)) for task in tasks)
     rows = []
-    for row in races:
+    for row in timed:
         rows.append(row)
         print(f"\n{row}", flush=True)
         if arguments.json:  # after each row, so that a run that is cut short keeps its figures
-            race.save(rows, arguments.json)
+            benchmark.save(rows, arguments.json)
     if len(rows) > 1:
-        print(f"\n{race.ranking(rows)}")
+        print(f"\n{benchmark.ranking(rows)}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -123,5 +125,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(str(error))
     except VerificationError as error:
         parser.exit(1, f"{error}\n")
-    except race.WrongResult as error:
+    except benchmark.WrongResult as error:
         parser.exit(1, f"wrong result in {error}\n")

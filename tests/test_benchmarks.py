@@ -1,68 +1,238 @@
-"""The sweeps, as far as they go without timing. They read figures from a file in place of measuring them."""
+"""The benchmarks' runner, results and tables. No test looks at how long anything takes."""
 
-import importlib
 import json
+import multiprocessing
 import os
 import re
-import sys
+import threading
+from functools import partial
 
 import pytest
-import targets
+import run
+import torch
+import write_docs
+from harness import jobs, methods
+from harness.results import PUBLISHED, Result, Results, Setup
+from harness.tables import markdown
+from suites import SUITES
 
-from fusion_backend.bench import race
-from fusion_backend.bench.processes import Processes
-from fusion_backend.bench.task import PASSES, Task
+from fusion_backend.bench import measure, side_by_side, workers
+from fusion_backend.bench.task import PASSES, STEP
+from fusion_backend.bench.workers import Turn, run_jobs
 
-SWEEPS = ["attention_sweep", "conv_norm_sweep", "library_forms", "linear_sweep", "norm_blocks", "vae_sweep"]
-
-
-@pytest.mark.parametrize("name", SWEEPS)
-def test_a_sweep_prints_the_figures_that_it_resumes_from(name, tmp_path, monkeypatch, capsys):
-    script, file = importlib.import_module(name), tmp_path / "figures.json"
-    assert len({str(point) for point in script.POINTS}) == len(script.POINTS)
-    assert {point.run for point in script.POINTS} == set(PASSES)  # any other would run with gradients
-    monkeypatch.setattr(script, "POINTS", script.POINTS[-1:])
-    monkeypatch.setattr(sys, "argv", [name, str(file)])
-    for ours, slower in (20, False), (60, True):
-        file.write_text(json.dumps({str(point): [30, ours, 0, 0] for point in script.POINTS}))
-        with pytest.raises(SystemExit) as status:
-            script.main()
-        (cell,) = re.findall(rf"(\(?{30 / ours:.2f}\)?) \|", capsys.readouterr().out)
-        assert status.value.code == (slower and "(" not in cell)
+OLD, NEW = Setup("H200", "2.11", "old"), Setup("H200", "2.11.0+cu130", "new")
 
 
-def test_the_run_of_all_bars_names_what_it_misses(tmp_path, monkeypatch, capsys):
-    def row(task, ours_us, our_bytes=0):
-        figures = {"inductor": race.Figures(100, 100, 9, 8, 0.1), "fusion": race.Figures(ours_us, 10, 1, our_bytes, 1)}
-        return race.Row(task, 1, figures).as_json()
+def timed(setup, fields=None, **gpu_us):
+    variants = {name: {"gpu_us": us} for name, us in gpu_us.items()}
+    return Result(setup, variants, **fields or {}).with_ratios()
 
-    def run(rows):
-        file.write_text(json.dumps({"rows": rows}))
-        with pytest.raises(SystemExit) as status:
-            targets.main()
-        return status.value.code
 
-    file, (first, second, third, *rest) = tmp_path / "figures.json", targets.BARS
-    monkeypatch.setattr(sys, "argv", ["targets", str(file)])
-    assert run([row(task, 10) for task in targets.BARS]) is None
-    assert "| planar-small infer fp32 | - | 100.0 | - | - | 10.0 | - | 2.5 | 10.00 |" in capsys.readouterr().out
-    assert run([row(second, 50), row(third, 10, 9), *(row(task, 10) for task in rest)]).splitlines() == [
-        f"{first}: not measured",
-        f"{second}: the ratio in GPU time is 2.000, and its bar 4",
-        f"{third}: the peak memory is 1 bytes above Inductor's",
+def test_the_page_is_what_the_script_writes():
+    page = write_docs.PAGE.read_text("utf-8")
+    assert sorted(re.findall(r"<!-- results: (\w+) -->", page)) == sorted(SUITES)
+    assert write_docs.filled(page, Results(PUBLISHED)) == page, "run benchmarks/write_docs.py"
+
+
+def test_the_chart_shows_the_published_ratios():
+    labels = re.findall(r">(\d+\.\d\d)<", write_docs.PAGE.with_name("speed.svg").read_text("utf-8"))
+    rows = [x for name, x in Results(PUBLISHED).rows["reference"].items() if name.endswith("fp32")]
+    assert sorted(labels) == sorted(f"{ratio:.2f}" for x in rows for ratio in (x.gpu_ratio, x.call_ratio))
+
+
+def test_each_row_has_a_name_of_its_own_and_each_published_one_a_task():
+    published = Results(PUBLISHED)
+    for name, suite in SUITES.items():
+        names = {str(task) for task in suite.tasks}
+        assert len(names) == len(suite.tasks) and published.rows[name].keys() <= names
+        assert {task.run for task in suite.tasks} <= {*PASSES, STEP}  # any other would run with gradients
+
+
+def test_saving_loses_nothing(tmp_path):
+    results = Results(PUBLISHED)
+    results.file = tmp_path / "copy.json"
+    results.save()
+    assert results.file.read_text() == PUBLISHED.read_text()
+
+
+def test_a_row_without_baselines_keeps_those_of_the_same_card():
+    old = timed(OLD, inductor=30, fusion=20, **{"fusion reduce-overhead": 5})
+    merged = timed(NEW, fusion=10).after(old)
+    assert merged == timed(NEW, {"baseline_commit": "old"}, inductor=30, fusion=10) and merged.gpu_ratio == 3
+    assert timed(NEW._replace(commit="newer"), fusion=10).after(merged).baseline_commit == "old"
+    for new in timed(NEW._replace(card="H100"), fusion=10), timed(NEW, eager=50, fusion=10):
+        assert new.after(old) == new
+
+
+def test_a_table_names_each_setup_and_each_failure(tmp_path):
+    results, (first, second, third, *_) = Results(tmp_path / "absent.json"), map(str, SUITES["vae"].tasks)
+    results.rows["vae"] = {
+        first: timed(OLD, {"taken": True}, inductor=9, fusion=10),
+        second: timed(OLD, {"taken": False}, inductor=5, fusion=10),
+        third: Result(NEW, error="TimeoutError"),
+    }
+    assert markdown("vae", results).splitlines() == [
+        "H200, PyTorch 2.11, commit old.",
+        f"H200, PyTorch 2.11, commit new for {third}.",
+        "",
+        "| Widths | Rows | fp32 infer | fp32 train | bf16 infer |",
+        "| --- | --- | --- | --- | --- |",
+        "| 64, 64, 8 | 128 | 0.90 | (0.50) | failed |",
+        "",
+        f"- Failed: {third}: TimeoutError",
+        f'- Missed: {first}: fuse="auto" takes it, and the ratio in GPU time is 0.90',
     ]
 
 
-def process_of(task):
-    if task.workload == "bad":
-        raise ValueError("no such model")
+@pytest.mark.parametrize(
+    ("suite", "line"),
+    [("linear", "| infer | layers | 2 | 2.00 | 3.0 | 4.0 |"), ("attention", "| SDPA | 64 | 1, 2, 3 | 2.00 to 4.0 |")],
+)
+def test_rows_that_auto_takes_replace_a_summary(suite, line):
+    results, tasks = Results(PUBLISHED), [x for x in SUITES[suite].tasks if (x.run, x.precision) == ("infer", "fp32")]
+    rows = zip(tasks, (2, 4, 1))
+    results.rows[suite] = {str(task): timed(NEW, {"taken": us > 1}, inductor=us, fusion=1) for task, us in rows}
+    assert markdown(suite, results).splitlines()[4:] == [line]
+
+
+def test_the_reference_rows_bars_name_what_misses_them():
+    def result(ratio, peak_mib):
+        return Result(NEW, {"inductor": {"peak_mib": 8}, "fusion": {"peak_mib": peak_mib}}, ratio, 10)
+
+    suite = SUITES["reference"]
+    _, second, third, *_ = results = dict.fromkeys(suite.tasks, result(10, 8))
+    assert list(suite.misses(results)) == []
+    assert list(suite.misses(results | {second: result(2, 24), third: result(10, 9)})) == [
+        f"{second}: the ratio in GPU time is 2.00, and its bar 4",
+        f"{third}: the peak memory is 9.00 MiB, and Inductor's 8.00",
+    ]
+
+
+def logged(log, name, crashes=False):
+    for stage, turn in enumerate([Turn.ALONE, Turn.SIDE_BY_SIDE, Turn.ALONE]):
+        with log.open("a") as file:
+            print(name, stage, file=file)
+        yield turn
+        if crashes:
+            os._exit(1)
     return os.getpid()
 
 
-def test_a_task_returns_to_the_process_that_prepared_it():
-    bad, tasks = Task("bad", "infer"), [Task(name, "infer") for name in "abc"]
-    with Processes(2) as processes:
-        prepared = processes.side_by_side(process_of, [*tasks, bad])
-        homes = [prepared[task].result() for task in tasks]
-        assert homes[0] != homes[1] and homes == [processes.submit(process_of, task).result() for task in tasks]
-    assert str(prepared[bad].exception()) == "no such model"
+def test_jobs_keep_step_in_processes_of_their_own(tmp_path):
+    log = tmp_path / "log"
+    homes = dict(run_jobs({name: partial(logged, log, name) for name in "ab"}, workers=2))
+    assert len({*homes.values(), os.getpid()}) == 3
+    assert log.read_text().splitlines()[2:4] == ["a 1", "b 1"]  # in turn, and after all first stages
+
+
+def test_a_crash_ends_one_job_and_its_neighbour_starts_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "_SPAWN", multiprocessing.get_context("fork"))  # which saves importing PyTorch twice
+    log = tmp_path / "log"
+    outcomes = dict(run_jobs({name: partial(logged, log, name, name == "a") for name in "ab"}, workers=1, share=2))
+    assert isinstance(outcomes["a"], RuntimeError) and isinstance(outcomes["b"], int)
+    assert log.read_text().splitlines() == ["a 0", "b 0", "b 0", "b 1", "b 2"]
+
+
+def endless():
+    yield threading.Event().wait()
+
+
+def test_a_job_that_never_ends_does_not_stop_the_next():
+    outcomes = dict(run_jobs(dict.fromkeys("ab", endless), workers=1, time_limit=0.1))
+    assert {name: type(x) for name, x in outcomes.items()} == dict.fromkeys("ab", TimeoutError)
+
+
+def in_this_process(work, *_, **__):
+    for key, job in work.items():
+        try:
+            stages = job()
+            while True:
+                next(stages)
+        except StopIteration as end:
+            yield key, end.value
+        except Exception as error:
+            yield key, error
+
+
+@pytest.fixture
+def own_limits():
+    """A job lifts Dynamo's limits for its process."""
+    config = torch._dynamo.config
+    with config.patch({name: getattr(config, name) for name in ("recompile_limit", "accumulated_recompile_limit")}):
+        yield
+
+
+@pytest.fixture
+def made_up_figures(monkeypatch, own_limits):
+    """The runner takes its paths for a GPU, with no other process, and with these figures."""
+    for module in methods, side_by_side:
+        monkeypatch.setattr(module, "run_jobs", in_this_process)
+    monkeypatch.setattr(methods, "default_device", lambda: "cuda")
+    monkeypatch.setitem(jobs.VARIANTS, "fusion", {})  # which then compiles nothing
+    monkeypatch.setattr(measure, "call_times", lambda calls: {name: 80 / len(name) for name in calls})
+    monkeypatch.setattr(measure, "gpu_time", lambda call: (8, 2))
+    monkeypatch.setattr(measure, "peak_memory", lambda runner: 3 << 20)
+    monkeypatch.setattr(measure, "hardware_limit", lambda task, runner: 2)
+    monkeypatch.setattr(measure, "start_profiler", lambda: None)
+
+
+def rows_after(file, *arguments):
+    run.main([*arguments, "--output", str(file), "--default-mode"])
+    return {row["row"]: row for each in json.loads(file.read_text()) for row in each["rows"]}
+
+
+@pytest.mark.usefixtures("made_up_figures")
+def test_the_runner_records_figures_and_what_auto_takes(tmp_path):
+    filters = ["--rows", "mlp-small", "8 infer fp32 128 ", "--passes", "infer", "--baselines"]
+    rows = rows_after(tmp_path / "out.json", "reference", "vae", *filters)
+    figures = {"gpu_us": 8, "launches": 2, "peak_mib": 3}
+    whole = {**figures, "call_us": 13.3333, "share_of_limit": 0.25}
+    assert list(rows.values()) == [
+        {"row": "mlp-small infer fp32", "variants": {"fusion": whole}},
+        {"row": "64, 64, 8 infer fp32 128 rows", "variants": {"fusion": figures}, "taken": True},
+    ]
+
+
+@pytest.mark.usefixtures("made_up_figures")
+def test_a_failed_row_is_recorded_and_is_the_only_one_to_resume(tmp_path, monkeypatch, capsys):
+    file, arguments = tmp_path / "out.json", ["reference", "--rows", "mlp-small", "--resume", "--baselines"]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="infer fp32: ZeroDivisionError"):
+        patch.setattr(measure, "hardware_limit", lambda task, runner: 1 / (task.run == "train"))
+        rows_after(file, *arguments)
+    errors = [x.error for x in Results(file).rows["reference"].values()]
+    assert errors == ["ZeroDivisionError: division by zero", None]
+    capsys.readouterr()
+    assert not any("error" in row for row in rows_after(file, *arguments).values())
+    assert capsys.readouterr().out == "reference: mlp-small infer fp32: gpu_us 8, call_us 13.333\n"
+
+
+@pytest.mark.usefixtures("made_up_figures")
+def test_a_changed_rule_is_set_against_the_files_times(tmp_path):
+    results, task = Results(tmp_path / "out.json"), SUITES["vae"].tasks[0]
+    results.rows["vae"][str(task)] = timed(OLD, {"taken": False}, inductor=5, fusion=10)
+    results.save()
+    with pytest.raises(SystemExit, match=r"takes it, and the ratio in GPU time is 0\.50"):
+        rows_after(results.file, "vae", "--rules-only")
+    assert Results(results.file).rows["vae"] == {str(task): timed(OLD, {"taken": True}, inductor=5, fusion=10)}
+
+
+def test_a_field_models_step_is_checked_and_runs(monkeypatch, own_limits):
+    monkeypatch.setattr(measure, "call_times", lambda calls: {name: call().item() for name, call in calls.items()})
+    (task,) = (x for x in SUITES["steps"].tasks if x.workload == "mlp_classifier")
+    ((_, losses),) = in_this_process({task: partial(jobs.on_the_cpu, task, ["eager", "fusion"])})
+    assert losses["fusion"]["call_us"] == pytest.approx(losses["eager"]["call_us"], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--rows", "planer"], "no row passes the filters"),
+        (["--output", "absent/out.json"], "there is no folder absent"),
+        (["--output", __file__], "is not a file of results"),
+        (["--workers", "0"], "0 is not positive"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run.main(["reference", "--output", str(tmp_path / "out.json"), *arguments])
+    assert message in capsys.readouterr().err

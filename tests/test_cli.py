@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import ALWAYS, DEVICE, needs_cuda_build
 
-from fusion_backend.bench import race
+from fusion_backend.bench import benchmark
 from fusion_backend.bench.check import Checker
 from fusion_backend.bench.factory import FactoryTask
 from fusion_backend.bench.task import Runner, Task
@@ -58,10 +58,10 @@ def test_the_benchmarks_check_notices_a_wrong_result(error):
 def test_rows_are_ranked_by_their_distance_from_the_limit():
     def row(workload, ours, limit):
         times = {"eager": 900, "inductor": 80, "fusion": 2 * ours, "fusion reduce-overhead": ours}
-        figures = {name: race.Figures(us, us + 80, 1, None, limit / us) for name, us in times.items()}
-        return race.Row(Task(workload, "infer"), limit, figures)
+        figures = {name: benchmark.Figures(us, us + 80, 1, None, limit / us) for name, us in times.items()}
+        return benchmark.Row(Task(workload, "infer"), limit, figures)
 
-    _, *lines = map(str.split, race.ranking([row("near", 40, 30), row("far", 10, 1)]).splitlines())
+    _, *lines = map(str.split, benchmark.ranking([row("near", 40, 30), row("far", 10, 1)]).splitlines())
     assert lines == [
         ["far", "infer", "fp32", "8.00x", "1.78x", "10.0%"],
         ["near", "infer", "fp32", "2.00x", "1.33x", "75.0%"],
@@ -172,7 +172,7 @@ def test_the_benchmarks_check_takes_a_users_inputs_and_outputs(models, factory):
 
 
 @pytest.mark.gpu
-def test_the_benchmark_races_a_users_model(models, capsys):
+def test_the_benchmark_times_a_users_model(models, capsys):
     main(["bench", f"{models}:named", "--passes", "train", "--peers", "eager"])
     assert "best peer / ours" in capsys.readouterr().out
 

@@ -1,4 +1,4 @@
-"""Checks a contender's results, with eager PyTorch in float64 as the truth."""
+"""Checks a variant's results, with eager PyTorch in float64 as the truth."""
 
 import copy
 from collections.abc import Callable
@@ -57,7 +57,7 @@ class Checker:
         sizes = {name: _norm(value) for name, value in self._truth.items()}
         # A gradient that is zero on paper is only the rounding noise of the others.
         noise = 0.1 * max((size for name, size in sizes.items() if name.startswith("gradient")), default=0.0)
-        # cuDNN may convolve in TF32, and whether it does depends on the layout that a contender chooses.
+        # cuDNN may convolve in TF32, and whether it does depends on the layout that a variant chooses.
         convolves = any(isinstance(module, _CONVOLUTIONS) for module in model.modules())
         tf32 = convolves and Gpu.allows_tf32(torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
         floor = max(_FLOOR[task.precision], _FLOOR["tf32"] * tf32)

@@ -5,8 +5,8 @@ import textwrap
 import torch
 
 from ..explanation import explain
+from .benchmark import WrongResult, prepare, progress, timed
 from .check import Checker
-from .race import WrongResult, prepare, progress, race
 from .task import PASSES, Runner, Task
 from .workloads import WORKLOADS
 
@@ -29,7 +29,7 @@ def demo() -> None:
         if on_gpu and any(match.applied for match in report.matches):
             for run in PASSES:
                 task = Task(f"{name}-large", run)
-                row = race(task, prepare(task, ["inductor", "fusion"]))
+                row = timed(task, prepare(task, ["inductor", "fusion"]))
                 gpu, call = row.speedup("gpu_us"), row.speedup("call_us")
                 print(f"  {task}: {gpu:.1f}x as fast as Inductor in GPU time, {call:.1f}x in call time.", flush=True)
     if not on_gpu:

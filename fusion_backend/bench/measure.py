@@ -20,17 +20,22 @@ _BLOCK_SECONDS = 0.05
 _PROFILED_CALLS = 20
 
 
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def _seconds_per_call(call: Call, count: int) -> float:
-    torch.cuda.synchronize()
+    synchronize()
     start = time.perf_counter()
     for _ in range(count):
         call()
-    torch.cuda.synchronize()
+    synchronize()
     return (time.perf_counter() - start) / count
 
 
 def call_times(calls: Mapping[str, Call]) -> dict[str, float]:
-    """Wall time in µs of calls made back to back. The contenders take turns, since the host's speed drifts."""
+    """Wall time in µs of calls made back to back. The variants take turns, since the host's speed drifts."""
     counts = {name: max(5, int(_BLOCK_SECONDS / _seconds_per_call(call, 5))) for name, call in calls.items()}
     blocks = [{name: _seconds_per_call(call, counts[name]) for name, call in calls.items()} for _ in range(_BLOCKS)]
     return {name: 1e6 * statistics.median(block[name] for block in blocks) for name in calls}
@@ -45,6 +50,7 @@ def gpu_time(call: Call) -> tuple[float, float]:
     return sum(event.device_time for event in events) / _PROFILED_CALLS, len(events) / _PROFILED_CALLS
 
 
+@functools.cache
 def start_profiler() -> None:
     """Its first use in a process takes seconds."""
     gpu_time(torch.cuda.synchronize)

@@ -1,4 +1,4 @@
-"""One row of the benchmark: a workload, a pass and a precision, ready to be run by any contender."""
+"""One row of the benchmark: a workload, a pass and a precision, ready to be run by any variant."""
 
 import contextlib
 import copy
@@ -18,6 +18,10 @@ STEP = "step"  # a further pass: training with Adam
 PRECISIONS = ("fp32", "tf32", "bf16")
 
 _LEARNING_RATE = 1e-6  # so that thousands of steps leave the values ordinary
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def tensors_in(values: Any) -> list[Tensor]:
@@ -54,7 +58,7 @@ class Task:
 
 
 def _stepper(task: Task, model: nn.Module, compile_arguments: Mapping[str, Any]) -> Callable[..., Tensor]:
-    """Our default is `train_step`. Any other contender runs the plain loop, with PyTorch's fastest Adam."""
+    """Our default is `train_step`. Any other variant runs the plain loop, with PyTorch's fastest Adam."""
     device = next(model.parameters()).device.type
 
     def loss_of(*inputs: Any) -> Tensor:
@@ -63,8 +67,9 @@ def _stepper(task: Task, model: nn.Module, compile_arguments: Mapping[str, Any])
         first, *rest = [y.square().mean() if y.dim() else y for y in outputs]
         return sum(rest, first)
 
-    if compile_arguments == {"backend": "fusion"}:
-        return train_step(loss_of, torch.optim.Adam(model.parameters(), _LEARNING_RATE))
+    if compile_arguments.get("backend") == "fusion" and "mode" not in compile_arguments:
+        options = compile_arguments.get("options")
+        return train_step(loss_of, torch.optim.Adam(model.parameters(), _LEARNING_RATE), options=options)
     optimizer = torch.optim.Adam(model.parameters(), _LEARNING_RATE, fused=True)
     compiled = torch.compile(loss_of, **compile_arguments) if compile_arguments else loss_of
 

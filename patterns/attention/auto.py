@@ -1,4 +1,4 @@
-"""Which matches `fuse="auto"` leaves to Inductor. The limits come from benchmarks/attention_sweep.py on an H100.
+"""Which matches `fuse="auto"` leaves to Inductor. The limits come from benchmarks/suites/attention.py on an H100.
 
 A size that may change from call to call has to win with every value.
 """

@@ -1,6 +1,6 @@
 """Which chains `fuse="auto"` leaves to Inductor.
 
-The limits come from benchmarks/conv_norm_sweep.py on an H100, and those in `_LEAST_ELEMENTS` from norm_blocks.py.
+The limits come from benchmarks/suites/conv_norm.py on an H100, and those in `_LEAST_ELEMENTS` from norm_blocks.py.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Which networks `fuse="auto"` leaves to Inductor. The limits come from benchmarks/linear_sweep.py on an H100.
+"""Which networks `fuse="auto"` leaves to Inductor. The limits come from benchmarks/suites/linear.py on an H100.
 
 A layer must win even without its activation, since Inductor may fold that into the kernel that follows.
 """

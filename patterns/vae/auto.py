@@ -1,4 +1,4 @@
-"""Which networks `fuse="auto"` leaves to `linear` and to Inductor. benchmarks/vae_sweep.py tests these limits."""
+"""Which networks `fuse="auto"` leaves to `linear` and to Inductor. benchmarks/suites/vae.py tests these limits."""
 
 import functools
 

@@ -1,16 +1,12 @@
-"""Races dropout, gates, norms between layers and towers against Inductor, and prints a Markdown table.
-
-It fails if a result is wrong, or if fuse="auto" takes a point that is more than 3% slower.
-"""
+"""Dropout, gates, norms between layers and towers, as libraries write them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise, product
-from operator import attrgetter
 
 import torch
 import torch.nn.functional as F
-from sweep import COLUMNS, auto_matches, race_grid
+from harness.suite import COLUMNS, Suite
 from torch import Tensor, nn
 
 from fusion_backend.bench.task import PASSES, Task
@@ -134,10 +130,4 @@ POINTS = [
 ]
 
 
-def main() -> None:
-    labels = {"Form": attrgetter("workload"), "Batch": attrgetter("batch")}
-    race_grid(POINTS, labels, lambda point: all(x.applied for x in auto_matches(point, device="cpu")))
-
-
-if __name__ == "__main__":
-    main()
+SUITE = Suite(POINTS, always_fuses=True, takes=lambda _, matches: all(x.applied for x in matches))

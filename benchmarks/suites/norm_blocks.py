@@ -1,16 +1,11 @@
-"""Races norm blocks as libraries write them against Inductor, and prints a Markdown table.
-
-Every point is fused for the race. Those that `fuse="auto"` leaves to Inductor are printed in brackets, and the exit
-status is 1 if any other is more than 3% slower, or if a point fails. The limits to set from it are `_LEAST_ELEMENTS` in
-patterns/conv_norm/auto.py. To try a changed rule, pass the file that an earlier run wrote.
-"""
+"""Norm blocks as libraries write them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from sweep import auto_matches, race_grid
+from harness.suite import Suite, of_family
 from torch import Tensor, nn
 
 from fusion_backend.bench.task import Task
@@ -118,14 +113,6 @@ def point(form: str, run: str) -> Point:
 POINTS = [point(name, run) for name, form in FORMS.items() for run in form.runs.split()]
 
 
-def is_fused(point: Point) -> bool:
-    device = "cuda" if torch.cuda.is_available() else "meta"  # where convolutions do not keep channels-last
-    return any(match.applied for match in auto_matches(point, "conv_norm", device))
-
-
-def main() -> None:
-    race_grid(POINTS, {"Block": lambda p: p.workload}, is_fused, lambda p: f"{p.run} {p.precision} {p.size}")
-
-
-if __name__ == "__main__":
-    main()
+SUITE = Suite(
+    POINTS, always_fuses=True, takes=lambda _, matches: any(x.applied for x in of_family("conv_norm", matches))
+)

@@ -1,13 +1,8 @@
-"""Races planar flows of other shapes than the two workloads against Inductor, and prints a Markdown table.
-
-With arguments, it runs only the flows whose name contains one of them, such as `kept` or `leaky`.
-"""
-
-import sys
+"""Planar flows of other shapes than the reference model's."""
 
 import torch
 import torch.nn.functional as F
-from sweep import FIGURES_HEAD, print_table, sweep
+from harness.suite import Suite
 from torch import Tensor, nn
 
 from fusion_backend.bench.task import PASSES, Task
@@ -88,15 +83,4 @@ class ShapeTask(Task):
 
 
 TASKS = [ShapeTask(shape, run) for shape in SHAPES for run in PASSES]
-
-
-def main() -> None:
-    tasks = [task for task in TASKS if any(part in task.workload for part in sys.argv[1:] or [""])]
-    figures = sweep(tasks)
-    lines = ([task.workload, task.run, *x.cells(ratio_digits=1)] for task, x in figures.items())
-    print_table(["Flow", "Pass", *FIGURES_HEAD], lines)
-    raise SystemExit(len(figures) < len(tasks))
-
-
-if __name__ == "__main__":
-    main()
+SUITE = Suite(TASKS, always_fuses=True)

@@ -1,21 +1,20 @@
-"""Races convolutions with norms, activations and pools against Inductor, and prints a Markdown table.
+"""Convolutions with norms, activations and pools."""
 
-Every point is fused for the race. Those that `fuse="auto"` leaves to Inductor are printed in brackets, and the exit
-status is 1 if any other is more than 3% slower, or if a point fails. To try a changed rule, pass the file that an
-earlier run wrote.
-"""
-
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
-from operator import attrgetter
+from pathlib import Path
 
 import torch
-from sweep import auto_matches, race_grid
+from harness.internals import explained
+from harness.suite import Suite, of_family
 from torch import Tensor, nn
 
 from fusion_backend.bench.task import Task
+from fusion_backend.report import Fusion
 
-CHAINS = {
+CHAINS: dict[str, Callable[[int], list[nn.Module]]] = {
     "conv, BN, ReLU, max": lambda n: [nn.BatchNorm2d(n), nn.ReLU(), nn.MaxPool2d(2)],
     "convT, BN, ReLU": lambda n: [nn.BatchNorm2d(n), nn.ReLU()],
     "conv, GN, SiLU": lambda n: [nn.GroupNorm(32, n), nn.SiLU()],
@@ -76,7 +75,7 @@ class Point(Task):
         return model, (x.to(memory_format=layout),)
 
 
-def _is_raced(chain: str, mode: str, precision: str, case: str) -> bool:
+def _is_in_sweep(chain: str, mode: str, precision: str, case: str) -> bool:
     if mode == "infer" and "BN" not in chain:
         return False
     if (chain, mode, precision, case) == ("conv, BN, ReLU, max", "train", "fp32", "RGB"):
@@ -89,19 +88,20 @@ def _is_raced(chain: str, mode: str, precision: str, case: str) -> bool:
 POINTS = [
     Point(chain, MODES[mode], precision, case, mode)
     for chain, mode, precision, case in product(CHAINS, MODES, ("fp32", "bf16"), ALL_CASES)
-    if _is_raced(chain, mode, precision, case)
+    if _is_in_sweep(chain, mode, precision, case)
 ]
 
 
-def is_fused(point: Point) -> bool:
-    (match,) = auto_matches(point, "conv_norm")
+def takes_chain(_: Task, matches: Sequence[Fusion]) -> bool:
+    (match,) = of_family("conv_norm", matches)
     return match.applied
 
 
-def main() -> None:
-    labels = {"Chain": attrgetter("workload"), "Pass": attrgetter("mode"), "Precision": attrgetter("precision")}
-    race_grid(POINTS, labels, is_fused, attrgetter("case"))
+def star(point: Task) -> str:
+    """Marks where our own kernel convolves. The report does not tell, but a dump does."""
+    with tempfile.TemporaryDirectory() as folder:
+        explained(point, fuse="always", dump=folder)
+        return "*" * any("conv_norm_convolving" in x.read_text("utf-8") for x in Path(folder).glob("*/rewritten.py"))
 
 
-if __name__ == "__main__":
-    main()
+SUITE = Suite(POINTS, always_fuses=True, takes=takes_chain, mark=star)

@@ -1,13 +1,10 @@
-"""Races conditional VAEs of several sizes against Inductor, and prints a Markdown table.
-
-It fails if a result is wrong, or if fuse="auto" takes a point that is more than 3% slower.
-"""
+"""Conditional VAEs of several sizes."""
 
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from sweep import COLUMNS, auto_matches, race_grid
+from harness.suite import COLUMNS, Suite, of_family
 from torch import Tensor, nn
 
 from fusion_backend.bench.task import Task
@@ -27,7 +24,7 @@ class Point(Task):
     rows: int = 0
 
     def __str__(self) -> str:
-        return f"{super().__str__()} {self.sizes} {self.rows}"
+        return f"{super().__str__()} {self.rows} rows"
 
     def build(self, device: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
         torch.manual_seed(0)
@@ -37,16 +34,10 @@ class Point(Task):
         return model, (torch.rand(self.rows, features, device=device), labels.to(device))
 
 
-POINTS = [Point("cvae", run, precision, sizes, n) for sizes in ROWS for n in ROWS[sizes] for precision, run in COLUMNS]
-
-
-def is_fused(point: Point) -> bool:
-    return all(x.applied for x in auto_matches(point, "vae", "cpu"))
-
-
-def main() -> None:
-    race_grid(POINTS, {"Widths": lambda p: ", ".join(map(str, p.sizes)), "Rows": lambda p: p.rows}, is_fused)
-
-
-if __name__ == "__main__":
-    main()
+POINTS = [
+    Point(", ".join(map(str, sizes)), run, precision, sizes, n)
+    for sizes in ROWS
+    for n in ROWS[sizes]
+    for precision, run in COLUMNS
+]
+SUITE = Suite(POINTS, always_fuses=True, takes=lambda _, matches: all(x.applied for x in of_family("vae", matches)))

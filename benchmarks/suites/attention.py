@@ -1,18 +1,16 @@
-"""Races attention over 1 to 32 tokens, encoder stacks and residual norms against Inductor, and prints Markdown tables.
+"""Attention over 1 to 32 tokens, encoder stacks and residual norms."""
 
-It fails if a result is wrong, or if fuse="auto" takes a point that is more than 3% slower.
-"""
-
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from operator import attrgetter
 
 import torch
 import torch.nn.functional as F
-from sweep import COLUMNS, auto_matches, race_grid
+from harness.suite import COLUMNS, Suite, of_family
 from torch import Tensor, nn
 
 from fusion_backend.bench.task import Task
+from fusion_backend.report import Fusion
 
 HEADS = 4
 FEW, SOME, MANY = 64, 4096, 32768  # tokens in a batch
@@ -53,7 +51,7 @@ class Point(Task):
     tokens: int = 1
 
     def __str__(self) -> str:
-        return f"{super().__str__()} {self.size} {self.rows} {self.tokens}"
+        return f"{self.workload} {self.size} {self.run} {self.precision} {self.rows} rows of {self.tokens}"
 
     def build(self, device: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
         torch.manual_seed(0)
@@ -64,22 +62,14 @@ class Point(Task):
 
         model: nn.Module
         if self.workload == "encoder":
-            options = {"dropout": 0.0, "batch_first": True}
-            model = nn.Sequential(
-                *(nn.TransformerEncoderLayer(self.size, HEADS, 4 * self.size, **options) for _ in "12")
-            )
+            sizes = self.size, HEADS, 4 * self.size
+            model = nn.Sequential(*(nn.TransformerEncoderLayer(*sizes, dropout=0.0, batch_first=True) for _ in "12"))
             return model.to(device).train(self.run == "train"), (tokens(self.size),)
         if self.workload == "norm":
             model = Norm(tokens(self.size), tokens(self.size).to(dtype))
         else:
             model = Core(tokens(3 * HEADS * self.size).to(dtype), self.workload == "written out")
         return model.to(device), (torch.zeros(1, device=device),)
-
-    @property
-    def is_fused(self) -> bool:
-        """Whether auto takes the largest match."""
-        matches = auto_matches(self, "attention")
-        return all(x.applied for x in matches if self.workload != "encoder" or "layer" in x.summary)
 
 
 # For each workload and size: the rows and the tokens.
@@ -102,10 +92,10 @@ POINTS = [
 ]
 
 
-def main() -> None:
-    fields = {"Case": "workload", "Size": "size", "Rows": "rows", "Tokens": "tokens"}
-    race_grid(POINTS, {label: attrgetter(field) for label, field in fields.items()}, attrgetter("is_fused"))
+def takes_largest(point: Task, matches: Sequence[Fusion]) -> bool:
+    return all(
+        x.applied for x in of_family("attention", matches) if point.workload != "encoder" or "layer" in x.summary
+    )
 
 
-if __name__ == "__main__":
-    main()
+SUITE = Suite(POINTS, always_fuses=True, takes=takes_largest)

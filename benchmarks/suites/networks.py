@@ -1,14 +1,11 @@
-"""Races whole networks, which fuse only in parts, against Inductor under `fuse="auto"`, and prints a Markdown table.
+"""Whole networks, which fuse only in parts."""
 
-Arguments pick the networks whose names contain them.
-"""
-
-import sys
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
-from sweep import COLUMNS, print_grid, sweep
+from harness.suite import COLUMNS, Suite
 from torch import Tensor, nn
 
 from fusion_backend.bench.task import Task
@@ -62,7 +59,7 @@ def long_encoder() -> nn.Module:
     return nn.Sequential(*(nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True) for _ in range(2)))
 
 
-NETWORKS = {  # with the input's shape
+NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {  # with the input's shape
     "VGG": (vgg, (64, 3, 64, 64)),
     "ResNet": (resnet, (64, 3, 64, 64)),
     "U-Net": (UNet, (8, 3, 128, 128)),
@@ -82,14 +79,4 @@ class Network(Task):
 
 
 TASKS = [Network(name, run, precision) for name in NETWORKS for precision, run in COLUMNS]
-
-
-def main() -> None:
-    tasks = [task for task in TASKS if any(part in task.workload for part in sys.argv[1:] or [""])]
-    figures = sweep(tasks, "auto")
-    print_grid(figures, figures, {"Network": lambda task: task.workload})
-    raise SystemExit(len(figures) < len(tasks))
-
-
-if __name__ == "__main__":
-    main()
+SUITE = Suite(TASKS)

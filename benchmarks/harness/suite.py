@@ -1,0 +1,45 @@
+"""What a suite tells the runner."""
+
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from fusion_backend.bench.task import PASSES, Task
+from fusion_backend.report import Fusion
+
+from .results import Result
+
+COLUMNS = list(product(("fp32", "bf16"), PASSES))
+SLOWEST_RATIO = 0.97  # of a row that fuse="auto" takes
+
+
+class Method(enum.Enum):
+    ALL_FIGURES = enum.auto()  # those of `fusion-backend bench`
+    GPU_TIME = enum.auto()  # and peak memory, which is far quicker
+    PASSES = enum.auto()
+    COLD_START = enum.auto()
+
+
+def of_family(family: str, matches: Sequence[Fusion]) -> list[Fusion]:
+    return [x for x in matches if x.family == family]
+
+
+def slower_rows(results: Mapping[Task, Result]) -> Iterator[str]:
+    for task, result in results.items():
+        if (result.taken or result.matches) and result.gpu_ratio and result.gpu_ratio < SLOWEST_RATIO:
+            yield f'{task}: fuse="auto" takes it, and the ratio in GPU time is {result.gpu_ratio:.2f}'
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Each task is a row, and its `str` is the row's name in the results."""
+
+    tasks: Sequence[Task]
+    method: Method = Method.GPU_TIME
+    baselines: Callable[[Task], Sequence[str]] = lambda _: ["inductor"]
+    misses: Callable[[Mapping[Task, Result]], Iterable[str]] = slower_rows
+    always_fuses: bool = False  # so that the rule of fuse="auto" can be set against the times
+    takes: Callable[[Task, Sequence[Fusion]], bool] | None = None  # whether these matches of "auto" take the row
+    mark: Callable[[Task], str] | None = None  # for the row's cell in a table
+    counts_matches: bool = False

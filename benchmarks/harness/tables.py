@@ -1,0 +1,239 @@
+"""Turns each suite's results into Markdown, under a line that names the card and the commit."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import geometric_mean, median
+from typing import Any
+
+from suites import SUITES
+from suites.field_models import GROUPS
+
+from fusion_backend.bench.benchmark import VARIANTS
+from fusion_backend.bench.task import PASSES
+
+from .results import Result, Results, Setup
+from .suite import COLUMNS
+
+Rows = Mapping[Any, Result]  # by the suite's own kind of task
+Lines = list[dict[str, Any]]  # each maps the columns' heads to its cells
+Column = Callable[[Any], object]
+
+
+def _number(value: float | None, digits: int) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def _figure(result: Result, variant: str, name: str, digits: int) -> str:
+    return _number(result.figure(variant, name), digits)
+
+
+def _ratio(result: Result, digits: int = 2) -> str:
+    text = "failed" if result.error else _number(result.gpu_ratio, digits)
+    return (f"({text})" if result.taken is False else text) + (result.mark or "")
+
+
+def _mean(ratios: Iterable[float | None], digits: int = 2) -> str:
+    known = [x for x in ratios if x]
+    return _number(geometric_mean(known) if known else None, digits)
+
+
+def _table(lines: Lines) -> str:
+    """Where columns have the same head, their keys differ after a `#`."""
+    keys = list(dict.fromkeys(key for line in lines for key in line))
+    head = [key.partition("#")[0] for key in keys]
+    cells = [head, ["---"] * len(keys), *([str(line.get(key, "")) for key in keys] for line in lines)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+
+
+def _merged(lines: Iterable[tuple[dict[str, Any], dict[str, Any]]]) -> Lines:
+    """Joins the cells that have equal labels."""
+    found: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for labels, cells in lines:
+        found.setdefault(tuple(labels.values()), labels).update(cells)
+    return list(found.values())
+
+
+def _grid(
+    labels: Callable[[Any], dict[str, Any]], column: Callable[[Any], str] = lambda x: f"{x.precision} {x.run}"
+) -> Callable[[Rows], str]:
+    def table(rows: Rows) -> str:
+        lines = _merged((labels(task), {column(task): _ratio(result)}) for task, result in rows.items())
+        return _table(_in_usual_order(lines))
+
+    return table
+
+
+def _in_usual_order(lines: Lines) -> Lines:
+    """Precisions and passes come last, and in the order of `COLUMNS`."""
+    usual = [f"{precision} {run}" for precision, run in COLUMNS]
+    keys = dict.fromkeys(key for line in lines for key in line)
+    order = [*(key for key in keys if key not in usual), *(key for key in usual if key in keys)]
+    return [{key: line.get(key, "") for key in order} for line in lines]
+
+
+def _reference(rows: Rows) -> str:
+    def times(name: str, digits: int, ratio: str) -> str:
+        def line(task: Any, x: Result) -> dict[str, Any]:
+            cells = {who: _figure(x, who, name, digits) for who in VARIANTS}
+            return {"Workload": task, **cells, "Ratio": _number(getattr(x, ratio), 2)}
+
+        return _table([line(*row) for row in rows.items()])
+
+    def costs(task: Any, x: Result) -> dict[str, Any]:
+        share = max(x.figures("share_of_limit", ours=True).values(), default=None)
+        return {
+            "Workload": task,
+            "Launches, Inductor": _figure(x, "inductor", "launches", 0),
+            "Ours#launches": _figure(x, "fusion", "launches", 0),
+            "Peak MiB, Inductor": _figure(x, "inductor", "peak_mib", 2),
+            "Ours#peak": _figure(x, "fusion", "peak_mib", 2),
+            "Our share of the limit": "-" if share is None else f"{share:.0%}",
+        }
+
+    float32 = [x for task, x in rows.items() if task.precision == "fp32" and x.gpu_ratio]
+    means = f"{_mean(x.gpu_ratio for x in float32)} in GPU time and {_mean(x.call_ratio for x in float32)} in call time"
+    return "\n\n".join(
+        [
+            f"Over the {len(float32)} float32 rows, the geometric mean of the ratios is {means}.",
+            *("GPU time in µs:", times("gpu_us", 1, "gpu_ratio")),
+            *("Call time in µs:", times("call_us", 0, "call_ratio")),
+            _table([costs(*row) for row in rows.items()]),
+        ]
+    )
+
+
+def _fields(rows: Rows) -> str:
+    def cells(run: str, x: Result) -> dict[str, Any]:
+        theirs, ours = (min(x.figures("gpu_us", ours).values(), default=None) for ours in (False, True))
+        head = f"{run.capitalize()}: best baseline"
+        return {head: _number(theirs, 0), f"Ours#{run}": _number(ours, 0), f"Ratio#{run}": _ratio(x)}
+
+    lines = _merged(({"Group": GROUPS[t.workload], "Model": t.workload}, cells(t.run, x)) for t, x in rows.items())
+    groups = dict.fromkeys(line["Group"] for line in lines)
+    means = (f"{_mean((x.gpu_ratio for t, x in rows.items() if GROUPS[t.workload] == g), 1)} for {g}" for g in groups)
+    mean = _mean((x.gpu_ratio for x in rows.values()), 1)
+    return f"{_table(lines)}\n\nThe geometric mean of the ratios is {mean}: {', '.join(means)}."
+
+
+def _steps(rows: Rows) -> str:
+    lines = [
+        {
+            "Model": task.workload,
+            **{who: _figure(x, who, "call_us", 0) for who in ("eager", "reduce-overhead")},
+            "`train_step`": _figure(x, "fusion", "call_us", 0),
+            "Its GPU time": _figure(x, "fusion", "gpu_us", 0),
+            "Its launches": _figure(x, "fusion", "launches", 0),
+            "Ratio": _number(x.call_ratio, 1),
+        }
+        for task, x in rows.items()
+    ]
+    mean = _mean((x.with_ratios().call_ratio for x in rows.values()), 1)  # the times have more digits than the ratios
+    return f"{_table(lines)}\n\nThe geometric mean of the ratios is {mean}."
+
+
+def _flows(rows: Rows) -> str:
+    def line(task: Any, x: Result) -> dict[str, Any]:
+        times = {"Inductor, GPU µs": _figure(x, "inductor", "gpu_us", 1), "Ours": _figure(x, "fusion", "gpu_us", 1)}
+        return {"Flow": task.workload, "Pass": task.run, **times, "Ratio": _ratio(x, 1)}
+
+    return _table([line(*row) for row in rows.items()])
+
+
+def _taken(rows: Rows, group: Column) -> dict[Any, list[float]]:
+    """The ratios of the rows that `fuse="auto"` takes."""
+    groups = defaultdict(list)
+    for task, x in rows.items():
+        if x.taken and x.gpu_ratio:
+            groups[group(task)].append(x.gpu_ratio)
+    return groups
+
+
+def _linear(rows: Rows) -> str:
+    def line(run: str, models: str, ratios: Sequence[float]) -> dict[str, Any]:
+        spread = {"Lowest ratio": f"{min(ratios):.2f}", "Median": f"{median(ratios):.1f}"}
+        return {"Pass": run, "Models": models, "Points": len(ratios), **spread, "Highest": f"{max(ratios):.1f}"}
+
+    groups = _taken(rows, lambda x: (x.run, "layers" if len(x.widths) == 2 else "chains"))
+    return _table([line(run, models, ratios) for (run, models), ratios in groups.items()])
+
+
+def _attention(rows: Rows) -> str:
+    def labels(case: str, size: int) -> dict[str, Any]:
+        tokens = sorted({x.tokens for x in rows if (x.workload, x.size) == (case, size)})
+        return {"Case": case, "Head size or width": size, "Tokens": ", ".join(map(str, tokens))}
+
+    groups = _taken(rows, lambda x: (x.workload, x.size, f"{x.precision} {x.run}"))
+    cells = ((labels(case, size), {key: f"{min(x):.2f} to {max(x):.1f}"}) for (case, size, key), x in groups.items())
+    return _table(_in_usual_order(_merged(cells)))
+
+
+def _survey(head: str) -> Callable[[Rows], str]:
+    def table(rows: Rows) -> str:
+        def cells(run: str, x: Result) -> dict[str, Any]:
+            return {
+                f"Fused in {'inference' if run == 'infer' else 'training'}": x.matches or "-",
+                f"Ratio#{run}": _ratio(x),
+            }
+
+        lines = _merged(({head: task.workload}, cells(task.run, x)) for task, x in rows.items())
+        for line in lines:
+            if line.get("Fused in training", "-") == line.get("Fused in inference"):
+                line["Fused in training"] = "the same"
+        return _table(lines)
+
+    return table
+
+
+def _passes(rows: Rows) -> str:
+    heads = dict(zip(PASSES, ("Inference", "Training"), strict=True))
+    return _table(
+        _merged(({"Model": t.workload}, {heads[t.run]: _figure(x, "fusion", "seconds", 2)}) for t, x in rows.items())
+    )
+
+
+def _cold_starts(rows: Rows) -> str:
+    def line(task: Any, x: Result) -> dict[str, Any]:
+        seconds = {"Inductor": _figure(x, "inductor", "seconds", 1), "Ours": _figure(x, "fusion", "seconds", 1)}
+        return {"Workload": f"{task.workload} {task.run}", **seconds}
+
+    return _table([line(*row) for row in rows.items()])
+
+
+_TABLES: dict[str, Callable[[Rows], str]] = {
+    "reference": _reference,
+    "fields": _fields,
+    "steps": _steps,
+    "planar_flow": _flows,
+    "linear": _linear,
+    "conv_norm": _grid(lambda x: {"Chain": x.workload, "Pass": x.mode, "Precision": x.precision}, lambda x: x.case),
+    "norm_blocks": _grid(lambda x: {"Block": x.workload}, lambda x: f"{x.run} {x.precision} {x.size}"),
+    "attention": _attention,
+    "vae": _grid(lambda x: {"Widths": x.workload, "Rows": x.rows}),
+    "forms": _grid(lambda x: {"Form": x.workload, "Batch": x.batch}),
+    "networks": _grid(lambda x: {"Network": x.workload}),
+    "libraries": _survey("Module"),
+    "public_models": _survey("Model"),
+    "compile_time": _passes,
+    "cold_start": _cold_starts,
+}
+
+
+def _origin(setup: Setup, baseline_commit: str | None = None) -> str:
+    text = f"{setup.card}, PyTorch {setup.release}, commit {setup.commit}"
+    return text + f" (baselines from {baseline_commit})" * bool(baseline_commit)
+
+
+def markdown(name: str, results: Results) -> str:
+    """A suite's tables, and what failed or missed a bar. Rows take the place of a summary."""
+    suite, known = SUITES[name], results.rows[name]
+    if not (rows := {task: known[str(task)] for task in suite.tasks if str(task) in known}):
+        summary = results.summaries.get(name)
+        return f"{_origin(summary.setup)}.\n\n{_table(summary.lines)}" if summary else "Not measured."
+    origins = defaultdict(list)
+    for task, x in rows.items():
+        origins[_origin(x.setup, x.baseline_commit)].append(str(task))
+    usual, *others = sorted(origins, key=lambda origin: -len(origins[origin]))
+    caption = "\n".join([f"{usual}.", *(f"{origin} for {'; '.join(origins[origin])}." for origin in others)])
+    notes = [f"- Failed: {task}: {x.error}" for task, x in rows.items() if x.error]
+    notes += [f"- Missed: {miss}" for miss in suite.misses(rows)]
+    return "\n\n".join(filter(None, [caption, _TABLES[name](rows), "\n".join(notes)]))

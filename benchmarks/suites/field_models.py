@@ -1,0 +1,56 @@
+"""The field models of tests/acceptance/fields.py: each pass by itself, and whole training steps."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+from harness.results import Result
+from harness.suite import Method, Suite
+from torch import Tensor, nn
+
+from fusion_backend.bench.task import PASSES, STEP, Task
+
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "acceptance"))
+fields = import_module("fields")
+
+GROUPS: dict[str, str] = {name: group for name, (group, _) in fields.GROUPS.items()}
+# The steps of these models have two bars.
+SMALL_MODELS = ("ppo", "mlp_classifier", "sac", "realnvp")
+HOST_BAR = 45  # µs that a call may take beyond its GPU time
+MEAN_BAR = 7  # of the ratios in call time
+
+
+class FieldModel(Task):
+    def build(self, device: str) -> tuple[nn.Module, tuple[Tensor, ...]]:
+        torch.manual_seed(0)
+        model, inputs = fields.WORKLOADS[self.workload]()
+        return model.to(device).train(self.run != "infer"), tuple(x.to(device) for x in inputs)
+
+
+def baselines(task: Task) -> list[str]:
+    if task.workload == "nerf" and task.run != "infer":
+        return ["eager"]  # Inductor compiles it for minutes
+    return ["eager", "reduce-overhead"] if task.run == STEP else ["eager", "inductor", "reduce-overhead"]
+
+
+def step_misses(results: Mapping[Task, Result]) -> Iterator[str]:
+    small = {task: result for task, result in results.items() if task.workload in SMALL_MODELS}
+    for task, result in small.items():
+        call, gpu = result.figure("fusion", "call_us"), result.figure("fusion", "gpu_us")
+        if call and gpu and call - gpu > HOST_BAR:
+            yield f"{task}: a call takes {call - gpu:.0f} µs more than its kernels, and its bar is {HOST_BAR}"
+    ratios = [result.call_ratio for result in small.values() if result.call_ratio]
+    if len(ratios) == len(SMALL_MODELS) and geometric_mean(ratios) < MEAN_BAR:
+        yield f"the geometric mean in call time is below {MEAN_BAR}"
+
+
+FIELDS = Suite([FieldModel(name, run) for name in GROUPS for run in PASSES], Method.ALL_FIGURES, baselines)
+STEPS = Suite(
+    [FieldModel(name, STEP) for name in dict.fromkeys([*SMALL_MODELS, *GROUPS])],
+    Method.ALL_FIGURES,
+    baselines,
+    step_misses,
+)
