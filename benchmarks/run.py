@@ -10,6 +10,7 @@ import random
 import re
 import subprocess
 import sys
+import textwrap
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
@@ -130,8 +131,8 @@ class Run:
 
     def _fail(self, entry: Entry, error: Exception) -> str:
         progress("".join([f"{entry.task} failed:\n", *traceback.format_exception(error)]))
-        first_line = str(error).strip().partition("\n")[0]
-        text = ", ".join([f"{type(error).__name__}: {first_line}", *getattr(error, "__notes__", [])])
+        message = textwrap.shorten(str(error).strip().partition("\n\n")[0], 200)
+        text = ", ".join([f"{type(error).__name__}: {message}", *getattr(error, "__notes__", [])])
         self._failures.append(f"{entry.suite_name}: {entry.task}: {text}")
         return text
 

@@ -1,12 +1,14 @@
 """The benchmarks' runner, results and tables. No test looks at how long anything takes."""
 
 import json
+import math
 import multiprocessing
 import os
 import re
 import threading
 from functools import partial
 
+import fields
 import pytest
 import run
 import torch
@@ -17,7 +19,7 @@ from harness.tables import markdown
 from suites import SUITES
 
 from fusion_backend.bench import measure, side_by_side, workers
-from fusion_backend.bench.task import PASSES, STEP
+from fusion_backend.bench.task import PASSES, STEP, Runner, Task
 from fusion_backend.bench.workers import Turn, run_jobs
 
 OLD, NEW = Setup("H200", "2.11", "old"), Setup("H200", "2.11.0+cu130", "new")
@@ -221,6 +223,15 @@ def test_a_field_models_step_is_checked_and_runs(monkeypatch, own_limits):
     (task,) = (x for x in SUITES["steps"].tasks if x.workload == "mlp_classifier")
     ((_, losses),) = in_this_process({task: partial(jobs.on_the_cpu, task, ["eager", "fusion"])})
     assert losses["fusion"]["call_us"] == pytest.approx(losses["eager"]["call_us"], rel=1e-3)
+
+
+def test_the_hardwares_limit_counts_products_under_vjp(monkeypatch):
+    monkeypatch.setattr(measure, "copy_bandwidth", lambda: math.inf)
+    monkeypatch.setattr(measure, "tensor_core_rate", lambda: 6e6)  # in float32, one operation a µs
+    task, points = Task("sdf", "infer"), torch.randn(1, 3)
+    runner = Runner(task, fields.EikonalSDF(), (points, points))
+    weights = sum(x.numel() for x in runner.model.parameters() if x.dim() == 2)
+    assert measure.hardware_limit(task, runner) == pytest.approx(3 * 2 * weights)  # twice forward, and once back
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,7 @@ def tensor_core_rate() -> float:
 def hardware_limit(task: Task, eager: Runner) -> float:
     """The time in µs that the task's unavoidable bytes or its products need, whichever is more."""
     with torch.enable_grad(), FlopCounterMode(display=False) as counter:  # fast paths would hide products
+        counter.mod_tracker.__exit__()  # its hooks on modules raise under torch.func.vjp, and only the total is needed
         outputs = eager()
     moved = sum(tensor.nbytes for tensor in (*eager.model.parameters(), *tensors_in((eager.inputs, outputs))))
     # Backward reads the inputs again and the outputs' gradients, and writes the parameters'.
