@@ -8,9 +8,8 @@ from unittest import mock
 import torch
 from torch import fx
 
-from fusion_backend import Report, explain, registry
+from fusion_backend import Report, explain, pipeline, registry
 from fusion_backend.bench.task import Task, default_device
-from fusion_backend.compiler import pipeline
 from fusion_backend.options import Options
 
 

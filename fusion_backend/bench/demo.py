@@ -4,7 +4,7 @@ import textwrap
 
 import torch
 
-from ..explanation import explain
+from ..debug.explain import explain
 from .benchmark import WrongResult, prepare, progress, timed
 from .check import Checker
 from .task import PASSES, Runner, Task
