@@ -15,6 +15,7 @@ from torch import nn
 
 from fusion_backend import explain
 from fusion_backend.bench.task import Runner, Task
+from fusion_backend.rows.text import parse
 from fusion_backend.runtime import driver
 from fusion_backend.runtime.nvrtc import Kernel, compile_kernel, whole_source
 
@@ -65,6 +66,13 @@ def test_the_dumped_kernels_are_those_that_run(name, tmp_path):
         Runner(task, model, inputs, backend="fusion", options={**ALWAYS, "dump": tmp_path})()
     dumped = {path.read_text() for path in tmp_path.glob("*/kernels/*.cu")}
     assert dumped and dumped == {whole_source(call.args[0]) for call in load.call_args_list}
+
+
+def test_a_regions_row_program_is_there_to_read(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh())
+    explain(model, torch.randn(3, 4), fusion_options={"fuse": "always", "dump": tmp_path})
+    title, text = next(tmp_path.glob("*/programs.txt")).read_text().split("\n", 1)
+    assert title == "# match 0" and [x.op for x in parse(text).instructions] == ["matmul", "map"]
 
 
 def test_the_kernels_are_there_when_pytorchs_cache_has_the_graph(tmp_path):

@@ -1,7 +1,7 @@
 """Attention over up to 32 tokens, and what surrounds it.
 
-Stacks of encoder layers are looked for first, or a norm behind one would take its last sum. What is left is fused in
-parts: the attention core, residual norms, and a patch convolution with its projection.
+Stacks of encoder layers are a pattern of their own, or a norm behind one would take its last sum. What is left is fused
+in parts: the attention core, residual norms, and a patch convolution with its projection.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,6 +23,5 @@ def _pattern(*readers: Callable[[Root], Iterator[Reading]]) -> ReaderPattern:
     return ReaderPattern("attention", read)
 
 
-# Patterns are tried in the order of their entry points' names.
 LAYERS = _pattern(read_stack.readings)
 PARTS = _pattern(read_core.readings, read_norm.readings, read_patches.readings)

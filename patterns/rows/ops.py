@@ -9,12 +9,12 @@ from torch import Tensor
 
 from fusion_backend.pattern import RowProgram, Value, composite_op, interpret, kernel_op
 from fusion_backend.rows.derivatives import differentiable, vjp
-from fusion_backend.rows.residuals import with_residuals
 from fusion_backend.rows.text import parse, recipe
 
 from ..common.checks import requirement
 from ..common.tensors import needs_grad
 from . import plan
+from .saving import prepared
 from .stages import run_in_stages
 from .steps import MAX_WIDTH, lower
 
@@ -76,11 +76,11 @@ class _Differentiated(torch.autograd.Function):
     def forward(
         ctx: Any, ops: RowOps, program: RowProgram, sizes: Sequence[int], recompute: bool, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        program = with_residuals(program)
+        program, available = prepared(program, sizes[0], recompute)
         tensors = dict(zip(program.inputs, inputs, strict=True))
         tracked = [x for x, needed in zip(program.inputs, ctx.needs_input_grad[4:], strict=True) if needed]
         by_columns = [x for x in tracked if _is_weight(program, x) and x.shape[0] != 1 and tensors[x].stride(0) == 1]
-        saved = vjp(program, tracked, range(len(program.outputs)), _available(program, recompute)).saved
+        saved = vjp(program, tracked, range(len(program.outputs)), available).saved
 
         kept = (x for x in saved if x not in tensors and x not in program.outputs)
         keeping = replace(program, outputs=(*program.outputs, *kept)).pruned()
@@ -123,14 +123,6 @@ class _Differentiated(torch.autograd.Function):
 
 def _is_weight(program: RowProgram, x: Value) -> bool:
     return any(each.operands[0] == x for each in program.find("matmul"))
-
-
-def _available(program: RowProgram, recompute: bool) -> list[Value]:
-    """What the forward pass may keep. What follows a sum is small, and never computed again."""
-    normed = {each.result for each in program.find("layer_norm")}
-    # A norm's backward pass needs its input anyway, and has its residual from that.
-    results = (x.results if normed.isdisjoint(x.operands) else x.results[:-1] for x in program.find("map"))
-    return [*program.outputs, *(x for some in results for x in some if not (recompute and x.is_matrix))]
 
 
 LINEAR, VAE = RowOps("linear"), RowOps("vae")

@@ -47,6 +47,9 @@ def _write_graph(root: Path, outcome: Outcome, graphs: Mapping[str, list[Node]],
     for stage, nodes in graphs.items():
         _write(folder / f"{stage}.py", as_code(nodes, outcome.report))
         _write(folder / f"{stage}.dot", as_dot(nodes, outcome.report))
+    matches = outcome.findings.matches if outcome.findings else ()
+    if listings := [f"# match {i}\n{match.listing}\n" for i, match in enumerate(matches) if match.listing]:
+        _write(folder / "programs.txt", "\n".join(listings))
     _write(folder / "nodes.json", json.dumps(graphs, default=vars))
     sources = ((Path(kernel.source).stem, whole_source(kernel)) for kernel in kernels)
     files = {f"kernels/{name}-{digest([source])[:8]}.cu": source for name, source in sources}
