@@ -1,21 +1,25 @@
-"""All that a pattern is written with. docs/patterns.md explains it, and the built-in families use nothing else."""
+"""All that a pattern is written with. docs/patterns.md explains it."""
 
-from .compiler.axes import Axis, atoms, extent
-from .compiler.dropout import Noise
-from .compiler.element import Element
-from .compiler.formula import Form, Output, constant, either, formula, free, optional
-from .compiler.match import Match, Pattern
-from .compiler.network import Ending, Layer, Network, NetworkPattern, Value
-from .compiler.reader import ReaderPattern, Reading, Root
-from .compiler.sequence import Call, CallSequence, SequencePattern
-from .compiler.sizes import size_hint
-from .compiler.view import View
 from .expression.cuda import device_function
+from .expression.expression import Expression
 from .expression.noise import noise
-from .expression.program import Expression
 from .expression.tracing import vjp
+from .graph.sizes import size_hint
+from .index.axes import Axis, atoms, extent
+from .index.dropout import Noise
+from .index.element import Element
+from .index.view import View
+from .match.formulas.formula import Form, Output, constant, either, formula, free, optional
+from .match.formulas.pattern import Captures as Match
+from .match.formulas.pattern import Pattern
+from .match.readers.pattern import ReaderPattern, Reading, Root
+from .match.sequences.pattern import Call, CallSequence, SequencePattern
 from .registry import register
 from .replacing import replaces
+from .rows.ir import ROWS, Instruction, RowProgram, Value
+from .rows.ops import interpret
+from .rows.regions.pattern import NetworkPattern, Region
+from .rows.text import show
 from .runtime.config import Config
 from .runtime.nvrtc import CUDA_TYPES, Kernel
 from .runtime.ops import composite_op, kernel_op
@@ -24,28 +28,29 @@ from .runtime.recompute import differentiable_op
 
 __all__ = [
     "CUDA_TYPES",
+    "ROWS",
     "Argument",
     "Axis",
     "Call",
     "CallSequence",
     "Config",
     "Element",
-    "Ending",
     "Expression",
     "Form",
     "Gpu",
+    "Instruction",
     "Kernel",
     "Launch",
-    "Layer",
     "Match",
-    "Network",
     "NetworkPattern",
     "Noise",
     "Output",
     "Pattern",
     "ReaderPattern",
     "Reading",
+    "Region",
     "Root",
+    "RowProgram",
     "SequencePattern",
     "Value",
     "View",
@@ -58,11 +63,13 @@ __all__ = [
     "extent",
     "formula",
     "free",
+    "interpret",
     "kernel_op",
     "noise",
     "optional",
     "register",
     "replaces",
+    "show",
     "size_hint",
     "vjp",
 ]

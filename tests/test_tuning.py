@@ -8,8 +8,9 @@ from support import DEVICE, ops_run
 from torch import nn
 
 import fusion_backend
+from fusion_backend import pipeline
 from fusion_backend.bench.workloads import ConditionalVAE
-from fusion_backend.compiler import pipeline, tuning
+from fusion_backend.cost import timing
 from fusion_backend.kernel_calls import KernelCalls
 from fusion_backend.options import Options
 
@@ -34,7 +35,7 @@ def timed(monkeypatch, tmp_path):
             steps.append(ops_run(step))
             return fused if any(name.startswith("fusion::") for name in steps[-1]) else inductor
 
-        monkeypatch.setattr(tuning, "gpu_microseconds", timer)
+        monkeypatch.setattr(timing, "gpu_microseconds", timer)
         return steps
 
     return timed
@@ -79,7 +80,7 @@ def test_a_sample_and_its_losses_are_timed_with_the_layers(timed):
     steps, model = timed(10.0, 20.0), ConditionalVAE(8, 3, 16, 4).to(DEVICE)
     inputs = torch.rand(6, 8, device=DEVICE), torch.rand(6, 3, device=DEVICE)
     (match,) = fusion_backend.explain(model, *inputs, fusion_options=TUNE).matches
-    assert (match.family, match.applied, len(steps)) == ("vae", True, 2) and "fusion::vae_totals" in steps[0]
+    assert (match.family, match.applied, len(steps)) == ("vae", True, 2) and "fusion::vae_forward" in steps[0]
 
 
 @pytest.mark.gpu

@@ -49,7 +49,7 @@ struct RightBatch {
 };
 
 // `Instructions::multiply(plane, c, a, b, adds)` starts c = a b^T, or c += a b^T, in the type of that plane.
-// Its operands are N fragments of registers, and so patterns/linear/wide.py has to write it.
+// Its operands are N fragments of registers, and so patterns/rows/wide.py has to write it.
 template <class Precision, int N, int Batch, class Instructions>
 struct WideTile {
   using Right = RightBatch<Precision, N, Batch>;

@@ -1,4 +1,4 @@
-// The parts of a chain kernel. patterns/linear/chain.py lists, in config.h, the calls that a tile of rows goes through.
+// The parts of a chain kernel. patterns/rows/chain.py lists, in config.h, the calls that a tile of rows goes through.
 //
 // The warps of a thread block form a grid. Each has `RowFragments` of the tile's rows and a share of every value's
 // columns. With one column of warps, a value goes to the next layer in registers; with more, through shared memory.

@@ -20,17 +20,22 @@ _BLOCK_SECONDS = 0.05
 _PROFILED_CALLS = 20
 
 
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def _seconds_per_call(call: Call, count: int) -> float:
-    torch.cuda.synchronize()
+    synchronize()
     start = time.perf_counter()
     for _ in range(count):
         call()
-    torch.cuda.synchronize()
+    synchronize()
     return (time.perf_counter() - start) / count
 
 
 def call_times(calls: Mapping[str, Call]) -> dict[str, float]:
-    """Wall time in µs of calls made back to back. The contenders take turns, since the host's speed drifts."""
+    """Wall time in µs of calls made back to back. The variants take turns, since the host's speed drifts."""
     counts = {name: max(5, int(_BLOCK_SECONDS / _seconds_per_call(call, 5))) for name, call in calls.items()}
     blocks = [{name: _seconds_per_call(call, counts[name]) for name, call in calls.items()} for _ in range(_BLOCKS)]
     return {name: 1e6 * statistics.median(block[name] for block in blocks) for name in calls}
@@ -45,6 +50,7 @@ def gpu_time(call: Call) -> tuple[float, float]:
     return sum(event.device_time for event in events) / _PROFILED_CALLS, len(events) / _PROFILED_CALLS
 
 
+@functools.cache
 def start_profiler() -> None:
     """Its first use in a process takes seconds."""
     gpu_time(torch.cuda.synchronize)
@@ -81,6 +87,7 @@ def tensor_core_rate() -> float:
 def hardware_limit(task: Task, eager: Runner) -> float:
     """The time in µs that the task's unavoidable bytes or its products need, whichever is more."""
     with torch.enable_grad(), FlopCounterMode(display=False) as counter:  # fast paths would hide products
+        counter.mod_tracker.__exit__()  # its hooks on modules raise under torch.func.vjp, and only the total is needed
         outputs = eager()
     moved = sum(tensor.nbytes for tensor in (*eager.model.parameters(), *tensors_in((eager.inputs, outputs))))
     # Backward reads the inputs again and the outputs' gradients, and writes the parameters'.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..expression.cuda import device_function
-from ..expression.program import Expression
+from ..expression.expression import Expression
 from .nvrtc import CUDA_TYPES, Kernel
 from .plan import Argument
 

@@ -1,0 +1,101 @@
+"""Decides which matches to keep where they overlap.
+
+One rule holds for all kinds. An outside pattern wins over a built-in one. Then a match that has to be taken whole wins
+over one that can give up a part. Then the one that replaces more calls wins. A pattern that lost searches again in what
+is left, and a match that is declined leaves its calls to others.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from ..index.terms import Term
+from .protocol import Match
+from .search import Search
+
+
+class Finder(NamedTuple):
+    """`find` gives one pattern's matches that leave the chosen ones alone. Only declined ones overlap each other."""
+
+    find: Callable[[Search], Iterable[Match]]
+    built_in: bool
+    divisible: bool  # whether a match can do without any of its calls, and be found again with the others
+
+    @property
+    def rank(self) -> tuple[bool, bool]:
+        return self.built_in, self.divisible
+
+
+def choose(finders: Sequence[Finder], search: Search, cannot_run: Callable[[Match], str]) -> dict[Match, str]:
+    """The matches, each with the reason why it is not rewritten, or "". Those to rewrite are in the schedule.
+
+    A match that cannot run here keeps its calls, so that the report tells what would happen where it can.
+    """
+    chooser = _Chooser(search, cannot_run)
+    for _, equals in groupby(sorted(finders, key=lambda finder: finder.rank), lambda finder: finder.rank):
+        pending = list(equals)
+        while pending:
+            pending = chooser.round(pending)
+    return chooser.matches
+
+
+class _Chooser:
+    def __init__(self, search: Search, cannot_run: Callable[[Match], str]) -> None:
+        self.matches: dict[Match, str] = {}
+        self._search, self._cannot_run = search, cannot_run
+        self._declined: set[tuple[str, object]] = set()  # the nodes of declined matches, by family
+
+    def round(self, finders: Sequence[Finder]) -> list[Finder]:
+        """Gives the finders that have to search again."""
+        search, found, missed = self._search, dict[Match, Finder](), {}
+        for finder in finders:
+            known = set(search.misses)
+            found |= dict.fromkeys(finder.find(search), finder)
+            missed[finder] = search.misses.keys() - known
+
+        taken, beaten = list[Match](), set[Finder]()
+        computed: set[Term] = set()  # by this round's matches, whose reads the others have not seen
+        for match in sorted(found, key=lambda match: -len(match.nodes)):
+            fits = computed.isdisjoint(match.claims) and self._fits(match)
+            if reason := search.declines(match):
+                if fits:
+                    self._decline(match, reason)
+            elif fits:
+                self._take(match)
+                taken.append(match)
+                computed |= match.inner
+            else:
+                beaten.add(found[match])
+
+        for finder in beaten:  # what it missed inside the winners is of no interest
+            won = {node for match in taken if found[match] is not finder for node in match.nodes}
+            for key in (key for key in missed[finder] if key[1] in won):
+                del search.misses[key]
+        return [finder for finder in finders if finder in beaten and taken]
+
+    def _fits(self, match: Match) -> bool:
+        search = self._search
+        is_free = search.claimed.isdisjoint(match.inner) and search.replaced.isdisjoint(match.replaced)
+        return is_free and not search.schedule.obstacle(match.after, match.before)
+
+    def _decline(self, match: Match, reason: str) -> None:
+        """Of a family's declined matches that overlap, the report lists the largest."""
+        nodes = {(match.family, node) for node in match.nodes}
+        if self._declined.isdisjoint(nodes):
+            self._declined |= nodes
+            self.matches[match] = reason
+
+    def _take(self, match: Match) -> None:
+        search = self._search
+        self.matches[match] = self._cannot_run(match)
+        search.claimed |= match.claims
+        search.replaced.update(match.replaced)
+        _note_reads(match)
+        if not self.matches[match]:
+            search.schedule.insert(match, match.after, match.before)
+
+
+def _note_reads(match: Match) -> None:
+    """A later match has to deliver what this one reads, even if it computes all else that uses it."""
+    for term in match.reads:
+        term.readers.append(match.node)
