@@ -8,7 +8,7 @@ from torch import fx
 
 from . import registry, torch_private
 from .building import with_kernels
-from .compiler.budget import repeating_safely
+from .compiler.budget import partition_safely
 from .compiler.checks import warn_unfused
 from .compiler.direct import direct_call
 from .compiler.floats import FloatHistory
@@ -38,7 +38,7 @@ class _Backend:
     def compile(
         self, module: fx.GraphModule, inputs: Sequence[Any], mode: str | None, settings: Options
     ) -> Callable[..., Any]:
-        with repeating_safely(module.graph, settings.remainder == "inductor"):
+        with torch_private.without_memory_budget() if settings.remainder == "eager" else contextlib.nullcontext():
             call = self._compile(module, inputs, mode, settings)
         self._floats.release()
         return call
@@ -87,10 +87,10 @@ class _Backend:
             return verifier.before_first(call) if verifier else call
 
     def _remainder(self, mode: str | None, settings: Options) -> torch_private.Compiler:
-        inductor = torch_private.inductor(mode, settings.inductor)  # checks the mode and Inductor's options
+        inductor = torch_private.inductor(mode, settings.inductor, partition_safely)  # checks the mode and the options
         if inductor not in self._remainders:
             self._remainders.append(inductor)
-        return inductor if settings.remainder == "inductor" else torch_private.aot_eager()
+        return inductor if settings.remainder == "inductor" else torch_private.aot_eager(partition_safely)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`. Inductor then drops its CUDA graphs."""

@@ -4,6 +4,8 @@ import contextlib
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -14,7 +16,8 @@ from torch._C import FunctionSchema
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.backends.registry import lookup_backend
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
@@ -26,10 +29,11 @@ from torch._dynamo.utils import (
     numpy_to_tensor_wrapper,
 )
 from torch._functorch import config as aot_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import CompileContext, TracingContext, detect_fake_mode, tracing
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._inductor import config as inductor_config
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomPartitionerFn, get_hash_for_files
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException, is_fake, unset_fake_temporarily
@@ -57,6 +61,8 @@ __all__ = [
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+# Cuts the graph of both passes into a forward and a backward graph.
+Partitioner = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
 
 # Where the C++ bindings behind torch.linalg, torch.nn.functional and torch.special say that they live.
 BINDING_MODULES = ("torch._C._linalg", "torch._C._nn", "torch._C._special")
@@ -145,43 +151,29 @@ def noting_saved_tensors() -> Iterator[list[torch.Tensor]]:
         yield saved
 
 
+def _budget_annotations(graph: fx.Graph) -> list[tuple[fx.Node, str]]:
+    """The nodes in a region with a budget of its own, each with the key under which it says so."""
+    return [(node, key) for node in graph.nodes for key in node.meta.get("custom") or () if "memory_budget" in str(key)]
+
+
 def memory_budget(graph: fx.Graph) -> float:
     """Below 1, AOTAutograd may run any call again in the backward pass."""
-    annotations = (node.meta.get("custom") or {} for node in graph.nodes)
-    regions = [value for each in annotations for key, value in each.items() if "memory_budget" in str(key)]
-    return float(min(regions, default=aot_config.activation_memory_budget))  # type: ignore[attr-defined]
+    regions = [node.meta["custom"][key] for node, key in _budget_annotations(graph)]
+    marked = [node.meta["memory_budget"] for node in graph.nodes if "memory_budget" in node.meta]
+    return float(min(regions or marked, default=aot_config.activation_memory_budget))  # type: ignore[attr-defined]
 
 
-def budget_of_at_least(least: float) -> contextlib.AbstractContextManager[None]:
-    config: Any = aot_config
-    return config.patch(activation_memory_budget=max(config.activation_memory_budget, least))  # type: ignore[no-any-return]
+def without_memory_budget() -> contextlib.AbstractContextManager[None]:
+    """Sets aside the config's, but not a region's."""
+    return aot_config.patch(activation_memory_budget=1.0)  # type: ignore[attr-defined, no-any-return]
 
 
-def is_tangent(node: fx.Node) -> bool:
-    """Whether an input of a joint graph is the gradient of an output."""
-    return "tangents" in str(node.target)
-
-
-def lift_budget(node: fx.Node) -> None:
-    """Has the joint graph that holds the node partitioned as if there were no memory budget."""
-    node.meta["memory_budget"] = 1.0
-
-
-def on_joint_graph(function: Callable[[fx.Graph], None]) -> contextlib.AbstractContextManager[None]:
-    """Has Inductor give the function both passes' graph before it is partitioned, after any pass of the user's."""
-    own: Any = inductor_config.joint_custom_post_pass
-    passes = [*(own if isinstance(own, list | tuple) else filter(None, [own])), function]
-
-    class Pass(CustomGraphPass):
-        def __call__(self, graph: fx.Graph) -> None:
-            for each in passes:
-                each(graph)
-
-        def uuid(self) -> Any:
-            """None turns the caches off."""
-            return None if own else get_hash_for_files((inspect.getfile(function),))
-
-    return inductor_config.patch(joint_custom_post_pass=Pass())  # type: ignore[attr-defined, no-any-return]
+def set_memory_budget(joint: fx.GraphModule, budget: float) -> None:
+    """Has the graph of both passes partitioned under this budget, whatever the config or a region says."""
+    next(iter(joint.graph.nodes)).meta["memory_budget"] = budget  # the first node that has one decides
+    for module in (x for x in joint.modules() if isinstance(x, fx.GraphModule)):
+        for node, key in _budget_annotations(module.graph):
+            node.meta["custom"] = node.meta["custom"] | {key: budget}
 
 
 def pin(node: fx.Node) -> None:
@@ -251,13 +243,35 @@ def keeps_eagers_noise(options: Mapping[str, Any]) -> bool:
     return bool(given.get("fallback_random", inductor_config.fallback_random))
 
 
-def inductor(mode: str | None, options: Mapping[str, Any]) -> Compiler:
-    """The very object that `torch.compile(mode=..., options=...)` would use as its backend."""
-    return torch._TorchCompileInductorWrapper(mode, dict(options), None)
+@dataclass(frozen=True)
+class _WrappedPartitioner(CustomPartitionerFn):
+    wrapper: Partitioner
+    own: CustomPartitionerFn | None  # the user's
+
+    def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
+        return self.wrapper(self.own or min_cut_rematerialization_partition, gm, joint_inputs, **kwargs)
+
+    def uuid(self) -> Any:
+        """None would leave the partitioner out of the caches' keys."""
+        return get_hash_for_files((inspect.getfile(self.wrapper), __file__)), self.own and self.own.uuid()
 
 
-def aot_eager() -> Compiler:
-    return lookup_backend("aot_eager")  # type: ignore[return-value]
+def inductor(mode: str | None, options: Mapping[str, Any], wrapper: Partitioner | None = None) -> Compiler:
+    """What `torch.compile(mode=..., options=...)` would use as its backend.
+
+    The `wrapper` is called in place of the partitioner, with that as its first argument.
+    """
+    compiler = torch._TorchCompileInductorWrapper(mode, dict(options), None)
+    if wrapper:
+        own = compiler.config.get("custom_partitioner_fn", inductor_config.custom_partitioner_fn)
+        compiler.config["custom_partitioner_fn"] = _WrappedPartitioner(wrapper, own)
+    return compiler
+
+
+def aot_eager(wrapper: Partitioner) -> Compiler:
+    """PyTorch's backend of that name, with a `wrapper` as for `inductor`."""
+    partition = partial(wrapper, min_cut_rematerialization_partition)
+    return aot_autograd(fw_compiler=boxed_nop, partition_fn=partition, keep_inference_input_mutations=True)
 
 
 def fake_mode_like(inputs: Sequence[Any]) -> FakeTensorMode:

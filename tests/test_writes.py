@@ -286,6 +286,43 @@ def test_both_passes_see_one_mask_under_budgets_at_which_inductor_draws_again(bu
     torch.testing.assert_close((x * x.grad).sum(1), y, rtol=1e-3, atol=1e-3)  # which holds for one mask and no bias
 
 
+STATE_READS = {
+    "clone": lambda state: state.clone(),
+    "view of a clone": lambda state: state.clone().t()[0],
+    "clone of a piece": lambda state: state.chunk(2, 1)[1][:, 0].clone(),
+    "arithmetic": lambda state: state[:, 0] + 1,
+}
+
+
+@pytest.mark.parametrize("remainder", ["inductor", "eager"])
+@pytest.mark.parametrize(("read", "budget"), [*zip(STATE_READS, (1.0, 0.5, 1.0, 0.0), strict=True), ("clone", 0.5)])
+def test_an_unfused_backward_pass_reads_a_state_as_it_was_before_a_write(read, budget, remainder):
+    model, x, state = linear(8, 8), randn(8, 8), randn(8, 8)
+
+    def forward(x, state):
+        y = (model(x) * STATE_READS[read](state)).tanh()
+        state.mul_(-0.5)
+        return y
+
+    ours = state.clone()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        found = gradients(compiled(forward, {"fuse": "never", "remainder": remainder}), model, [x, ours])
+    torch.testing.assert_close((found, ours), (gradients(forward, model, [x, state]), state), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(torch.autograd.graph, "region_activation_memory_budget"), reason="needs a newer torch")
+@pytest.mark.parametrize("remainder", ["inductor", "eager"])
+def test_both_passes_see_one_mask_in_a_region_with_a_budget(remainder):
+    def forward(x):
+        with torch.autograd.graph.region_activation_memory_budget(0.0):
+            return F.dropout(x).cumsum(1).relu()
+
+    x = randn(64, 16).requires_grad_()
+    y = compiled(forward, {"remainder": remainder})(x).sum(1)
+    y.sum().backward()
+    torch.testing.assert_close((x * x.grad).sum(1), y, rtol=1e-3, atol=1e-3)
+
+
 def test_a_state_that_is_overwritten_under_a_memory_budget():
     model, x, state = nn.Sequential(linear(8, 8), nn.Tanh(), linear(8, 8)), randn(64, 8), randn(8)
 
