@@ -11,6 +11,7 @@ from .building import with_kernels
 from .compiler.budget import partition_safely
 from .compiler.checks import warn_unfused
 from .compiler.direct import direct_call
+from .compiler.fast_paths import TokenHistory
 from .compiler.floats import FloatHistory
 from .compiler.pipeline import attends_to_nothing, example_tensors, is_reported, log, transform
 from .dump.folder import dumping
@@ -23,7 +24,7 @@ class _Backend:
 
     def __init__(self) -> None:
         self._remainders: list[Any] = []
-        self._floats = FloatHistory()
+        self._floats, self._tokens = FloatHistory(), TokenHistory()
 
     def __call__(
         self,
@@ -53,6 +54,8 @@ class _Backend:
         can_run = settings.fuse == "always" or any(tensor.is_cuda for tensor in example_tensors(module))
         if not (patterns and can_run) and not is_reported(settings):
             return remainder(module, inputs)
+        if patterns and can_run:
+            self._tokens.hold_unchanged(module)
         fixed = self._floats.unchanged(module)
         outcome = transform(module, inputs, patterns, settings, fixed)
         log.info("graph %s: %s", torch_private.compile_id(), outcome.whole_report)
@@ -94,7 +97,7 @@ class _Backend:
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`. Inductor then drops its CUDA graphs."""
-        self._floats = FloatHistory()
+        self._floats, self._tokens = FloatHistory(), TokenHistory()
         while self._remainders:
             self._remainders.pop().reset()
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from . import registry
+from .compiler.fast_paths import TokenHistory
 from .compiler.floats import FloatHistory
 from .compiler.naming import user_frame
 from .compiler.pipeline import transform
@@ -35,6 +36,7 @@ def explain(
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal report
+        TokenHistory().hold_unchanged(module)
         outcome = transform(
             module, inputs, registry.patterns(), options, FloatHistory().unchanged(module), explaining=True
         )

@@ -224,6 +224,13 @@ def is_encoder_fast_path(target: Any) -> bool:
     return target is torch._transformer_encoder_layer_fwd
 
 
+def let_dynamo_capture_encoder_fast_path() -> None:
+    """PyTorch 2.11 has no fake for that call. It runs the real one on zeros, and breaks the graph on symbolic sizes."""
+    name = "aten::_transformer_encoder_layer_fwd"
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta"):
+        torch.library.impl(name, "Meta", lambda src, *args, **kwargs: src.new_empty(src.shape))
+
+
 def is_numpy_arithmetic(target: Any) -> bool:
     """Whether this is how Dynamo calls a NumPy ufunc, scalar type, operator or `item`."""
     if isinstance(target, numpy_to_tensor_wrapper):
@@ -370,6 +377,22 @@ def let_floats_vary(symbols: set[str]) -> None:
 def static_by_default() -> bool:
     """False while Dynamo compiles with `dynamic=True`."""
     return bool(torch._dynamo.config.assume_static_by_default)
+
+
+def marked_symbols(size: torch.SymInt) -> set[sympy.Symbol]:
+    """Those in the size's graph that `mark_dynamic` forbids a guard to fix."""
+    found: set[sympy.Symbol] = set()
+    for tracked in size.node.shape_env.tracked_fakes or ():
+        for dim, constraint in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", None) or ()):
+            if constraint and not constraint.warn_only and isinstance(marked := tracked.fake.shape[dim], torch.SymInt):
+                found |= expression(marked).free_symbols
+    return found
+
+
+def symbols_in(size: torch.SymInt) -> list[Any]:
+    """Each symbol that it is computed from, as a size."""
+    symbols = sorted(expression(size).free_symbols, key=str)
+    return [size.node.shape_env.create_symintnode(symbol, hint=None) for symbol in symbols]
 
 
 def copy_size_marks(source: torch.Tensor, target: torch.Tensor) -> None:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from mutations import traced
 from reference_models import FAMILIES, ran_fused, tiny
-from support import ALWAYS, DEVICE, check_agrees, forward_ops, ops_run
+from support import ALWAYS, DEVICE, check_agrees, compiled, forward_ops, ops_run
 from torch import nn
 
 
@@ -74,3 +74,77 @@ def test_a_size_that_a_guard_fixes_and_that_still_reads_as_a_square():
     model = traced(OverPixels(), inputs)  # which writes the sizes into the views
     check_agrees(model, inputs, dynamic=True)
     assert ran_fused(forward_ops(model, inputs, dynamic=True), "cvit")
+
+
+STACK, CORE = "fusion::attention_encoder_forward", "fusion::attention_forward"
+
+
+def encoder_layer(**options):
+    return nn.TransformerEncoderLayer(32, 4, 64, batch_first=True, device=DEVICE, **options).eval()
+
+
+def fused_on(run, model, rows, tokens, masks=""):
+    """The fused ops of a call, whose result must be eager's."""
+    x, places = torch.randn(rows, tokens, 32, device=DEVICE), torch.arange(tokens, device=DEVICE)
+    causal = places > places[:, None] if "causal" in masks else None
+    padding = places > torch.randint(tokens, (rows, 1), device=DEVICE) if "padding" in masks else None
+
+    def call(function):
+        return function(x, causal, padding, is_causal=causal is not None)
+
+    torch.testing.assert_close(call(run), call(model), rtol=1e-4, atol=1e-4)
+    return [name for name in ops_run(lambda: call(run)) if name.startswith("fusion::")]
+
+
+@pytest.mark.parametrize(
+    ("mode", "layers", "masks", "options"),
+    [
+        (torch.no_grad, 1, "", {}),
+        (torch.inference_mode, 1, "padding", {"norm_first": True, "activation": "gelu"}),
+        (torch.no_grad, 2, "causal", {"activation": "gelu"}),
+        (torch.inference_mode, 2, "causal padding", {"norm_first": True}),
+    ],
+)
+def test_encoder_layers_at_inference_are_one_stack_for_every_batch_size(mode, layers, masks, options):
+    layer = encoder_layer(**options)
+    model = layer if layers == 1 else nn.TransformerEncoder(layer, layers, enable_nested_tensor=False).eval()
+    run = compiled(model, dynamic=True, fullgraph=True)
+    with mode():
+        assert fused_on(run, model, 5, 6, masks) == [STACK]
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for rows in (2, 6, 33):
+                assert fused_on(run, model, rows, 6, masks) == [STACK]
+
+
+@torch.no_grad()
+def test_a_number_of_tokens_that_changes_costs_one_compilation():
+    model = encoder_layer()
+    run = compiled(model, dynamic=True)
+    assert fused_on(run, model, 5, 6) == [STACK]
+    assert CORE in fused_on(run, model, 5, 7)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert CORE in fused_on(run, model, 3, 11)
+
+
+@torch.no_grad()
+def test_a_number_of_tokens_that_is_marked_dynamic_is_not_held():
+    model, x = encoder_layer(), torch.randn(5, 6, 32, device=DEVICE)
+    torch._dynamo.mark_dynamic(x, 1)
+    run = compiled(model, dynamic=True)
+    torch.testing.assert_close(run(x), model(x), rtol=1e-4, atol=1e-4)
+    assert CORE in ops_run(lambda: run(x))
+
+
+@torch.no_grad()
+def test_tokens_that_are_an_images_pixels_and_a_class_token():
+    layer, token = encoder_layer(), nn.Parameter(torch.randn(1, 1, 32, device=DEVICE))
+
+    def model(x):
+        return layer(torch.cat([token.expand(len(x), 1, 32), x.flatten(2).mT], 1))[:, 0]
+
+    run = compiled(model, dynamic=True)
+    for rows in (3, 5, 7):  # at first, the batch size shares its symbol with the height
+        x = torch.randn(rows, 32, 3, 4, device=DEVICE)
+        with torch.compiler.set_stance("fail_on_recompile" if rows == 7 else "default"):
+            torch.testing.assert_close(run(x), model(x), rtol=1e-4, atol=1e-4)
+        assert STACK in ops_run(lambda: run(x))  # noqa: B023

@@ -5,11 +5,42 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 
 from .. import torch_private as private
+from . import sizes
 
 _PADDING_MASK = 1  # the type of a mask that is [batch, keys]
+_FEW_TOKENS = 32  # no kernel takes a whole layer with more
+
+private.let_dynamo_capture_encoder_fast_path()
+
+
+class TokenHistory:
+    """Remembers the first number of tokens of each frame's encoder layers.
+
+    Under `dynamic=True` that number is symbolic even if only the batch size ever changes, but a kernel for a whole
+    layer takes it as a constant. So it is held until it is seen to change, as in Dynamo's default mode.
+    """
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[str, int], set[int | None]] = {}
+
+    def hold_unchanged(self, module: fx.GraphModule) -> None:
+        if private.static_by_default():  # then a size is symbolic because it has changed
+            return
+        frame = private.compile_id().partition("/")[0]
+        layers = (node for node in module.graph.nodes if written_out(node.target) is _encoder_layer)
+        for i, layer in enumerate(layers):
+            tokens = sizes.simplified(layer.meta["example_value"].shape[1])
+            if not isinstance(tokens, torch.SymInt) or not 0 < (sizes.example(tokens) or 0) <= _FEW_TOKENS:
+                continue
+            symbols = private.symbols_in(tokens)  # such as an image's height and width
+            values = set(map(sizes.example, symbols))
+            is_marked = sizes.symbols(symbols) & private.marked_symbols(tokens)
+            if self._first.setdefault((frame, i), values) == values and not is_marked:
+                for symbol in symbols:
+                    int(symbol)  # adds the guard
 
 
 def written_out(target: Any) -> Callable[..., Tensor] | None:
