@@ -8,7 +8,7 @@ from torch import fx
 
 from . import registry, torch_private
 from .building import with_kernels
-from .compiler.budget import partition_safely
+from .compiler.budget import SafePartition
 from .compiler.checks import warn_unfused
 from .compiler.direct import direct_call
 from .compiler.fast_paths import TokenHistory
@@ -90,10 +90,10 @@ class _Backend:
             return verifier.before_first(call) if verifier else call
 
     def _remainder(self, mode: str | None, settings: Options) -> torch_private.Compiler:
-        inductor = torch_private.inductor(mode, settings.inductor, partition_safely)  # checks the mode and the options
+        inductor = torch_private.inductor(mode, settings.inductor, SafePartition())  # checks the mode and the options
         if inductor not in self._remainders:
             self._remainders.append(inductor)
-        return inductor if settings.remainder == "inductor" else torch_private.aot_eager(partition_safely)
+        return inductor if settings.remainder == "inductor" else torch_private.aot_eager(SafePartition())
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`. Inductor then drops its CUDA graphs."""

@@ -5,9 +5,8 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from types import CodeType
-from typing import Any
+from typing import Any, Protocol
 
 import sympy
 import torch
@@ -33,7 +32,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import CompileContext, TracingContext, detect_fake_mode, tracing
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._inductor import config as inductor_config
-from torch._inductor.custom_graph_pass import CustomPartitionerFn, get_hash_for_files
+from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn, get_hash_for_files
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException, is_fake, unset_fake_temporarily
@@ -176,6 +175,12 @@ def set_memory_budget(joint: fx.GraphModule, budget: float) -> None:
             node.meta["custom"] = node.meta["custom"] | {key: budget}
 
 
+def runs_in_backward(node: fx.Node) -> bool:
+    """Whether eager makes this call of a joint graph in its backward pass, perhaps as a checkpoint's second time."""
+    repeated = node.meta.get("recompute") in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
+    return repeated or node.meta.get("partitioner_tag") == "is_backward"
+
+
 def pin(node: fx.Node) -> None:
     """Forbids AOTAutograd to make the call again in the backward pass."""
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
@@ -250,34 +255,63 @@ def keeps_eagers_noise(options: Mapping[str, Any]) -> bool:
     return bool(given.get("fallback_random", inductor_config.fallback_random))
 
 
+class PartitionHooks(Protocol):
+    def observe(self, joint: fx.Graph, /) -> None:
+        """Is shown the graph of both passes before anything simplifies it."""
+
+    def partition(self, inner: Partitioner, /, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        """Is called in place of the `inner` partitioner."""
+
+
+def _source_hash(hooks: PartitionHooks) -> bytes:
+    return get_hash_for_files((inspect.getfile(hooks.partition), __file__))
+
+
 @dataclass(frozen=True)
-class _WrappedPartitioner(CustomPartitionerFn):
-    wrapper: Partitioner
+class _Observer(CustomGraphPass):
+    hooks: PartitionHooks
+    own: tuple[Any, ...]  # the user's passes
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for each in (*self.own, self.hooks.observe):
+            each(graph)
+
+    def uuid(self) -> Any:
+        """None turns the caches off."""
+        own = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.own]
+        return (_source_hash(self.hooks), *own) if all(own) else None
+
+
+@dataclass(frozen=True)
+class _Partitioner(CustomPartitionerFn):
+    hooks: PartitionHooks
     own: CustomPartitionerFn | None  # the user's
 
     def __call__(self, gm: fx.GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
-        return self.wrapper(self.own or min_cut_rematerialization_partition, gm, joint_inputs, **kwargs)
+        return self.hooks.partition(self.own or min_cut_rematerialization_partition, gm, joint_inputs, **kwargs)
 
     def uuid(self) -> Any:
-        """None would leave the partitioner out of the caches' keys."""
-        return get_hash_for_files((inspect.getfile(self.wrapper), __file__)), self.own and self.own.uuid()
+        return _source_hash(self.hooks), self.own and self.own.uuid()
 
 
-def inductor(mode: str | None, options: Mapping[str, Any], wrapper: Partitioner | None = None) -> Compiler:
-    """What `torch.compile(mode=..., options=...)` would use as its backend.
-
-    The `wrapper` is called in place of the partitioner, with that as its first argument.
-    """
+def inductor(mode: str | None, options: Mapping[str, Any], hooks: PartitionHooks | None = None) -> Compiler:
+    """What `torch.compile(mode=..., options=...)` would use as its backend, with the hooks."""
     compiler = torch._TorchCompileInductorWrapper(mode, dict(options), None)
-    if wrapper:
-        own = compiler.config.get("custom_partitioner_fn", inductor_config.custom_partitioner_fn)
-        compiler.config["custom_partitioner_fn"] = _WrappedPartitioner(wrapper, own)
+    if hooks:
+        config, names = compiler.config, ("joint_custom_pre_pass", "custom_partitioner_fn")
+        passes, partitioner = (config.get(name, getattr(inductor_config, name)) for name in names)
+        passes = passes if isinstance(passes, list | tuple) else filter(None, [passes])
+        config.update(zip(names, (_Observer(hooks, tuple(passes)), _Partitioner(hooks, partitioner)), strict=True))
     return compiler
 
 
-def aot_eager(wrapper: Partitioner) -> Compiler:
-    """PyTorch's backend of that name, with a `wrapper` as for `inductor`."""
-    partition = partial(wrapper, min_cut_rematerialization_partition)
+def aot_eager(hooks: PartitionHooks) -> Compiler:
+    """PyTorch's backend of that name, with the hooks."""
+
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        hooks.observe(joint.graph)
+        return hooks.partition(min_cut_rematerialization_partition, joint, *args, **kwargs)
+
     return aot_autograd(fw_compiler=boxed_nop, partition_fn=partition, keep_inference_input_mutations=True)
 
 
@@ -382,7 +416,8 @@ def static_by_default() -> bool:
 def marked_symbols(size: torch.SymInt) -> set[sympy.Symbol]:
     """Those in the size's graph that `mark_dynamic` forbids a guard to fix."""
     found: set[sympy.Symbol] = set()
-    for tracked in size.node.shape_env.tracked_fakes or ():
+    shape_env: Any = size.node.shape_env
+    for tracked in shape_env.tracked_fakes or ():
         for dim, constraint in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", None) or ()):
             if constraint and not constraint.warn_only and isinstance(marked := tracked.fake.shape[dim], torch.SymInt):
                 found |= expression(marked).free_symbols
@@ -391,8 +426,8 @@ def marked_symbols(size: torch.SymInt) -> set[sympy.Symbol]:
 
 def symbols_in(size: torch.SymInt) -> list[Any]:
     """Each symbol that it is computed from, as a size."""
-    symbols = sorted(expression(size).free_symbols, key=str)
-    return [size.node.shape_env.create_symintnode(symbol, hint=None) for symbol in symbols]
+    shape_env: Any = size.node.shape_env
+    return [shape_env.create_symintnode(symbol, hint=None) for symbol in sorted(expression(size).free_symbols, key=str)]
 
 
 def copy_size_marks(source: torch.Tensor, target: torch.Tensor) -> None:

@@ -323,6 +323,42 @@ def test_both_passes_see_one_mask_in_a_region_with_a_budget(remainder):
     torch.testing.assert_close((x * x.grad).sum(1), y, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("budget", [0.0, 0.5])
+def test_a_write_between_the_passes_under_a_memory_budget(budget):
+    model = nn.Sequential(nn.Embedding(999, 8), nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 32), nn.GELU()).to(DEVICE)
+    rows, saved = torch.randint(999, (64,), device=DEVICE), []
+    expected = gradients(model, model, [rows])
+
+    def forward(rows):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+            return run(rows)
+
+    def write():
+        for x in (model[0].weight, model[1].bias, model[3].bias):
+            x.data.add_(1)
+
+    run = compiled(model, OPTIONS)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        torch.testing.assert_close(gradients(forward, model, [rows], write), expected, rtol=1e-4, atol=1e-4)
+    assert saved and model[0].weight.shape not in saved
+
+
+@pytest.mark.parametrize("remainder", ["inductor", "eager"])
+def test_unfused_outputs_share_memory_as_in_eager(remainder):
+    def forward(x):
+        h, again = x.sin(), x.sin()
+        product = h * 1
+        return product, h, h.view(-1), product[1:], again, again.chunk(2)[1], x + 0, x[0]
+
+    def sharing(run):
+        x = torch.arange(32.0, device=DEVICE).view(4, 8).requires_grad_()
+        tensors = x, *run(x)
+        sum(y.sum() for y in tensors).backward()
+        return tensors, x.grad, [[a.untyped_storage() is b.untyped_storage() for a in tensors] for b in tensors]
+
+    torch.testing.assert_close(sharing(compiled(forward, {"fuse": "never", "remainder": remainder})), sharing(forward))
+
+
 def test_a_state_that_is_overwritten_under_a_memory_budget():
     model, x, state = nn.Sequential(linear(8, 8), nn.Tanh(), linear(8, 8)), randn(64, 8), randn(8)
 

@@ -1,56 +1,122 @@
-"""Keeps a backward pass from reading or computing other values than the forward pass did, in any graph.
+"""Keeps the cut between the two passes from changing a result, in fused and unfused graphs alike.
 
-AOTAutograd's partitioner saves an input in place of what is computed from it, even if the graph then overwrites that
-input. A `clone` is no protection, since it is removed or repeated. To meet an activation memory budget below 1, the
-partitioner may also repeat any call. Unlike in a checkpoint, a draw then gives other numbers.
+Inductor removes copies, and AOTAutograd's partitioner merges equal calls and saves an input in place of what is
+computed from it. So a write can reach what the backward pass reads, and separate outputs can share memory. To meet an
+activation memory budget below 1, the partitioner may repeat any call. Unlike in a checkpoint, a draw then gives other
+numbers. The copies that mend this are plain clones: Inductor keeps one that is an output of the forward graph.
 """
 
+import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from .. import torch_private as private
 from ..expression.functions import all_arguments
+from . import sizes
 from .program import aten_name
 
 aten = torch.ops.aten
 
 _LEAST_BUDGET = 1e-6  # at 0, pins are ignored
+_IN_EAGER = "fusion_in_eager"  # a key in the meta of a joint graph's output node
 
 
-def partition_safely(
-    partition: private.Partitioner, joint: fx.GraphModule, inputs: Sequence[Any], *, num_fwd_outputs: int, **rest: Any
-) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Cuts the graph of both passes in two with `partition`."""
-    if (budget := private.memory_budget(joint.graph)) < 1:
-        _pin_draws(joint, budget)
-    forward, backward = partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **rest)
-    _save_copies(forward, backward, num_fwd_outputs)
-    return forward, backward
+class _InEager(NamedTuple):
+    """A piece of memory goes by the name of the node that owns it."""
+
+    results: Sequence[str]  # the memory of each
+    read: Set[str]  # by the backward pass
 
 
-def _save_copies(forward: fx.GraphModule, backward: fx.GraphModule, first_saved: int) -> None:
-    """Of what lies in an input that the forward graph overwrites. Inductor keeps a clone that is an output."""
-    output, written = forward.graph.output_node(), _written(forward.graph)
-    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
-    # A backward pass that writes to an input needs the input itself.
-    kept = {x.name for x in _written(backward.graph)}
-    readers = {x.name: x for x in backward.graph.find_nodes(op="placeholder")}
-    start = next(x for x in forward.graph.nodes if x.op != "placeholder")
-    for i, saved in list(enumerate(results))[first_saved:]:
-        value = saved.meta.get("val")
-        if not isinstance(value, Tensor) or _viewed(saved) not in written or saved.name in kept:
+@dataclass(frozen=True)
+class SafePartition:
+    def observe(self, joint: fx.Graph) -> None:
+        results = [_viewed(x).name if _is_tensor(x) else "" for x in _results(joint)]
+        read = {_viewed(x).name for node in filter(private.runs_in_backward, joint.nodes) for x in node.all_input_nodes}
+        joint.output_node().meta[_IN_EAGER] = _InEager(results, read)
+
+    def partition(
+        self, inner: private.Partitioner, joint: fx.GraphModule, *args: Any, **kwargs: Any
+    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        if _IN_EAGER not in joint.graph.output_node().meta:  # a pass has made a new graph
+            self.observe(joint.graph)
+        eager, count = joint.graph.output_node().meta.pop(_IN_EAGER), kwargs["num_fwd_outputs"]
+        budget = private.memory_budget(joint.graph)
+        if budget < 1:
+            _pin_small_results(joint.graph, eager.read)
+            _pin_draws(joint, budget)
+        forward, backward = inner(joint, *args, **kwargs)
+
+        graph = forward.graph
+        outputs, saved = _results(graph)[:count], _results(graph)[count:]
+        outputs, owners = _separate(graph, outputs, eager.results)
+        exposed = _written(graph)
+        if budget < 1:  # the caller may write to the others between the passes
+            exposed |= {node for node, name in owners.items() if name not in eager.read}
+        results = (*outputs, *_out_of_reach(saved, exposed, backward.graph))
+        if list(results) != _results(graph):
+            graph.output_node().args = (results,)
+            forward.recompile()
+        return forward, backward
+
+
+def _separate(graph: fx.Graph, outputs: Sequence[Any], memory: Sequence[str]) -> tuple[list[Any], dict[fx.Node, str]]:
+    """Outputs that share no more than their `memory` in eager, and that of each node which the caller can write to."""
+    owners = {node: node.name for node in graph.find_nodes(op="placeholder")}
+    copies: dict[tuple[fx.Node, str], fx.Node] = {}
+
+    def apart(node: fx.Node, name: str) -> fx.Node:
+        if (node, name) not in copies:
+            if _viewed(node) is node:
+                copies[node, name] = _clone(node)
+            else:
+                source = node.all_input_nodes[0]
+                base = apart(source, name)
+                with graph.inserting_before(graph.output_node()):
+                    copies[node, name] = graph.node_copy(node, lambda x: base if x is source else x)
+        return copies[node, name]
+
+    pairs = zip(outputs, memory, strict=False)
+    return [apart(x, name) if name and owners.setdefault(_viewed(x), name) != name else x for x, name in pairs], owners
+
+
+def _out_of_reach(saved: Iterable[Any], exposed: Set[fx.Node], backward: fx.Graph) -> Iterable[Any]:
+    """The saved values, with copies for those in `exposed` memory."""
+    kept = {x.name for x in _written(backward)}  # a backward pass that writes to an input needs the input itself
+    readers = {x.name: x for x in backward.find_nodes(op="placeholder")}
+    for node in saved:
+        if not _is_tensor(node) or _viewed(node) not in exposed or node.name in kept:
+            yield node
             continue
-        with forward.graph.inserting_before(start if saved.op == "placeholder" else saved.next):
-            results[i] = forward.graph.call_function(aten.clone.default, (saved,))
-        results[i].meta["val"] = value.detach().clone()
-        if reader := readers.get(saved.name):
-            reader.meta = reader.meta | results[i].meta
-        output.args = (tuple(results),)
-        forward.recompile()
+        copy = _clone(node)
+        if reader := readers.get(node.name):
+            reader.meta = reader.meta | copy.meta
+        yield copy
+
+
+def _clone(node: fx.Node) -> fx.Node:
+    """As early as it can be made, and so before the graph's writes."""
+    place = node.next
+    while place.op == "placeholder":
+        place = place.next
+    with node.graph.inserting_before(place):
+        copy = node.graph.call_function(aten.clone.default, (node,))
+    copy.meta["val"] = node.meta["val"].detach().clone()
+    return copy
+
+
+def _results(graph: fx.Graph) -> list[Any]:
+    return private.tree_leaves(graph.output_node().args)
+
+
+def _is_tensor(node: Any) -> bool:
+    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), Tensor)
 
 
 def _written(graph: fx.Graph) -> set[fx.Node]:
@@ -64,9 +130,29 @@ def _viewed(node: fx.Node) -> fx.Node:
     return _viewed(call.all_input_nodes[0]) if is_view else node
 
 
+def _pin_small_results(joint: fx.Graph, read: Set[str]) -> None:
+    """Where those are smaller than the copy of an input that would be saved: a table's rows, or a weight's cast."""
+    users = defaultdict[fx.Node, set[fx.Node]](set)
+    for node in joint.nodes:
+        if node.op == "call_function" and _viewed(node) is node and not isinstance(node.meta.get("val"), torch.SymInt):
+            for source in map(_viewed, node.all_input_nodes):
+                users[source].add(node)
+    for source in joint.find_nodes(op="placeholder"):
+        calls = users[source]
+        if source.name not in read and _is_tensor(source) and sum(map(_bytes, calls)) < _bytes(source):
+            for call in calls:
+                private.pin(call)
+
+
+def _bytes(node: fx.Node) -> float:
+    """Infinite for what cannot be pinned, or has a size that depends on data."""
+    shape: Any = list(map(sizes.example, node.meta["val"].shape)) if _is_tensor(node) else [None]
+    return math.inf if None in shape else float(math.prod(shape) * node.meta["val"].itemsize)
+
+
 def _pin_draws(joint: fx.GraphModule, budget: float) -> None:
     draws = list(filter(_draws, joint.graph.nodes))
-    if all(isinstance(node.meta.get("val"), Tensor) for node in draws):
+    if all(map(_is_tensor, draws)):
         for node in draws:
             private.pin(node)
         private.set_memory_budget(joint, max(budget, _LEAST_BUDGET))
