@@ -11,8 +11,9 @@ from .building import with_kernels
 from .debug.dump.folder import dumping
 from .debug.verify.verifier import Verifier
 from .finders import families_of
-from .graph.budget import repeating_safely
+from .graph.fast_paths import TokenHistory
 from .graph.floats import FloatHistory
+from .graph.partition import SafePartition
 from .match.checks import warn_unfused
 from .options import Options
 from .pipeline import attends_to_nothing, example_tensors, is_reported, log, transform
@@ -24,7 +25,7 @@ class _Backend:
 
     def __init__(self) -> None:
         self._remainders: list[Any] = []
-        self._floats = FloatHistory()
+        self._floats, self._tokens = FloatHistory(), TokenHistory()
 
     def __call__(
         self,
@@ -39,7 +40,7 @@ class _Backend:
     def compile(
         self, module: fx.GraphModule, inputs: Sequence[Any], mode: str | None, settings: Options
     ) -> Callable[..., Any]:
-        with repeating_safely(module.graph, settings.remainder == "inductor"):
+        with torch_private.without_memory_budget() if settings.remainder == "eager" else contextlib.nullcontext():
             call = self._compile(module, inputs, mode, settings)
         self._floats.release()
         return call
@@ -54,6 +55,8 @@ class _Backend:
         can_run = settings.fuse == "always" or any(tensor.is_cuda for tensor in example_tensors(module))
         if not (patterns and can_run) and not is_reported(settings):
             return remainder(module, inputs)
+        if patterns and can_run:
+            self._tokens.hold_unchanged(module)
         fixed = self._floats.unchanged(module)
         outcome = transform(module, inputs, patterns, settings, fixed)
         log.info("graph %s: %s", torch_private.compile_id(), outcome.whole_report)
@@ -88,14 +91,14 @@ class _Backend:
             return verifier.before_first(call) if verifier else call
 
     def _remainder(self, mode: str | None, settings: Options) -> torch_private.Compiler:
-        inductor = torch_private.inductor(mode, settings.inductor)  # checks the mode and Inductor's options
+        inductor = torch_private.inductor(mode, settings.inductor, SafePartition())  # checks the mode and the options
         if inductor not in self._remainders:
             self._remainders.append(inductor)
-        return inductor if settings.remainder == "inductor" else torch_private.aot_eager()
+        return inductor if settings.remainder == "inductor" else torch_private.aot_eager(SafePartition())
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`. Inductor then drops its CUDA graphs."""
-        self._floats = FloatHistory()
+        self._floats, self._tokens = FloatHistory(), TokenHistory()
         while self._remainders:
             self._remainders.pop().reset()
 
