@@ -7,7 +7,7 @@ from collections.abc import Sequence, Set
 
 import torch
 
-from ..common.sizes import BLOCK, blocks_in, ceil_div
+from ..common.sizes import FRAGMENT, ceil_div, fragments_in
 from .patch_kernels import Tiling
 from .stack import Stack
 
@@ -28,13 +28,13 @@ def _at_least(size: Size, limit: int) -> bool:
 
 def core(heads: Size, tokens: int) -> str | None:
     """`heads` counts those of the whole batch."""
-    if tokens > BLOCK and not _at_least(heads, _HEADS_TO_FILL_GPU):
-        return f"with over {BLOCK} tokens, PyTorch is as fast unless the batch always has {_HEADS_TO_FILL_GPU} heads"
+    if tokens > FRAGMENT and not _at_least(heads, _HEADS_TO_FILL_GPU):
+        return f"with over {FRAGMENT} tokens, PyTorch is as fast unless the batch always has {_HEADS_TO_FILL_GPU} heads"
     return None
 
 
 def stack(stack: Stack, training: bool, batch: Size, width: int, mixed: Sequence[int]) -> str | None:
-    rows, sizes = blocks_in(stack.tokens) * BLOCK, zip(stack.sublayers, mixed, strict=True)
+    rows, sizes = fragments_in(stack.tokens) * FRAGMENT, zip(stack.sublayers, mixed, strict=True)
     per_tile, weights = rows // stack.tokens, width * sum((x.parts + 1) * n for x, n in sizes)
     if isinstance(batch, int) and ceil_div(batch, per_tile) <= _FEW_TILES:
         return None
@@ -42,7 +42,7 @@ def stack(stack: Stack, training: bool, batch: Size, width: int, mixed: Sequence
     if weights > _WIDE_WEIGHTS or width > _NARROW:
         wins = not training and filled > 0.9 and _at_least(batch, _TILES_TO_FILL_GPU * per_tile)
     else:
-        wins = not training or stack.tokens <= BLOCK or filled > 0.9 or weights <= _NARROW_WEIGHTS
+        wins = not training or stack.tokens <= FRAGMENT or filled > 0.9 or weights <= _NARROW_WEIGHTS
     return None if wins else "at this size, the layers are as fast in parts"
 
 

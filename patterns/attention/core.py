@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, composite_op, kernel_op, vjp
 
-from ..common.sizes import WARP, blocks_in, ceil_div
+from ..common.sizes import WARP, ceil_div, fragments_in
 from ..common.tensors import DTYPES, needs_grad
 from . import dropout
 from .scores import MAX_OPERANDS, MAX_SIZE, MAX_TOKENS, Scores
@@ -57,7 +57,10 @@ def _source(
     per_warp = dropout.sequences_per_square(queries, keys)
     source = Source(Precision=scores.factor_type, kSoftmax=scores.softmax_constant, score=scores.function)
     source.define(
-        kQueryFragments=blocks_in(queries), kKeyFragments=blocks_in(keys), kSize=q.shape[-1], kValueSize=v.shape[-1]
+        kQueryFragments=fragments_in(queries),
+        kKeyFragments=fragments_in(keys),
+        kSize=q.shape[-1],
+        kValueSize=v.shape[-1],
     )
     source.batch(batch)
     source.add(queries, keys, per_warp)

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from fusion_backend.pattern import noise
 
-from ..common.sizes import BLOCK, ceil_div
+from ..common.sizes import FRAGMENT, ceil_div
 from .source import require
 
-_SQUARE_ROWS = 2 * BLOCK
+_SQUARE_ROWS = 2 * FRAGMENT
 
 
 def sequences_per_square(queries: int, keys: int) -> int:
-    return max(1, BLOCK // max(queries, keys))
+    return max(1, FRAGMENT // max(queries, keys))
 
 
 def weights_noise(seed: Tensor, stream: int, batch: int, heads: int, queries: int, keys: int) -> Tensor:

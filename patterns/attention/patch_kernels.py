@@ -17,9 +17,9 @@ from torch import Tensor
 
 from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, kernel_op
 
-from ..common.sizes import WARP, blocks_in, ceil_div
+from ..common.sizes import WARP, ceil_div, fragments_in
 from ..common.tensors import DTYPES, times
-from ..rows.precision import BLOCK_BYTES, FINE_FLOAT32, PRECISIONS
+from ..rows.precision import FINE_FLOAT32, FRAGMENT_BYTES, PRECISIONS
 from .source import Source, require
 
 _PRODUCT_WARPS, _TOTAL_WARPS = 8, 16
@@ -116,7 +116,7 @@ def plan_convolution(gpu: Gpu, maps: Tensor, images: Tensor, weight: Tensor, *mo
     source.define(kDots=False)
     _add_vectors(source, Bias=bias, Scale=scale)
     source.add(None)
-    fragments = count * blocks_in(tiling.channels) * blocks_in(tiling.patches)
+    fragments = count * fragments_in(tiling.channels) * fragments_in(tiling.patches)
     return [source.launch("patch_product", (ceil_div(fragments, _PRODUCT_WARPS),), _PRODUCT_WARPS * WARP)]
 
 
@@ -145,7 +145,7 @@ def plan_transpose(gpu: Gpu, outputs: Sequence[Tensor], maps: Tensor, weight: Te
     source.define(kDots=True)
     _add_vectors(source, Bias=bias, Scale=addend)
     source.add(dots)
-    fragments = count * blocks_in(tiling.patches) * blocks_in(tiling.pixels)
+    fragments = count * fragments_in(tiling.patches) * fragments_in(tiling.pixels)
     return [source.launch("patch_product", (count + ceil_div(fragments, _PRODUCT_WARPS),), _PRODUCT_WARPS * WARP)]
 
 
@@ -171,14 +171,14 @@ def plan_totals(gpu: Gpu, outputs: Sequence[Tensor], maps: Tensor, images: Tenso
     source = _source(tiling, len(maps), **factors, C=(weight, 1, False))
     _add_vectors(source, Scale=scale)
     source.add(bias)
-    grid = blocks_in(tiling.channels), blocks_in(tiling.pixels) + 1, shares
-    return [source.launch("patch_totals", grid, _TOTAL_WARPS * WARP, _TOTAL_WARPS * BLOCK_BYTES["float"])]
+    grid = fragments_in(tiling.channels), fragments_in(tiling.pixels) + 1, shares
+    return [source.launch("patch_totals", grid, _TOTAL_WARPS * WARP, _TOTAL_WARPS * FRAGMENT_BYTES["float"])]
 
 
 def shares_for(tiling: Tiling, images: int) -> int:
     """As many as give each warp a few products, or about fill a GPU."""
-    fragments = blocks_in(tiling.channels) * (blocks_in(tiling.pixels) + 1)
-    return max(1, min(_TOTAL_BLOCKS // fragments, images * blocks_in(tiling.patches) // (4 * _TOTAL_WARPS)))
+    fragments = fragments_in(tiling.channels) * (fragments_in(tiling.pixels) + 1)
+    return max(1, min(_TOTAL_BLOCKS // fragments, images * fragments_in(tiling.patches) // (4 * _TOTAL_WARPS)))
 
 
 convolution_op = kernel_op(

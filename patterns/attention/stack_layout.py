@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from fusion_backend.pattern import Gpu
 
-from ..common.sizes import BLOCK, blocks_in, ceil_div
-from ..rows.precision import BLOCK_BYTES, FINE_FLOAT32, PRECISIONS, Precision
+from ..common.sizes import FRAGMENT, ceil_div, fragments_in
+from ..rows.precision import FINE_FLOAT32, FRAGMENT_BYTES, PRECISIONS, Precision
 from .stack import PARTS, Stack, Sublayer
 
 WARPS = 8
@@ -31,30 +31,33 @@ class Layout(NamedTuple):
 
 def units(kind: Sublayer, mixed: int) -> tuple[int, int]:
     """Their number, and the size of each."""
-    return kind.heads[:2] if kind.heads else (blocks_in(mixed), BLOCK)
+    return kind.heads[:2] if kind.heads else (fragments_in(mixed), FRAGMENT)
 
 
 def _unit_bytes(kind: Sublayer, precision: Precision, backward: bool) -> int:
     """For each row fragment."""
     if kind.heads is None and backward:
-        return kind.parts * precision.block_bytes
+        return kind.parts * precision.fragment_bytes
     if kind.heads is None:
-        return precision.block_bytes + (kind.parts * BLOCK_BYTES["float"] if kind.parts > 1 else 0)
-    plain = BLOCK_BYTES["float"] // (1 if kind.heads.scores.precision == "float32" else 2)
+        return precision.fragment_bytes + (kind.parts * FRAGMENT_BYTES["float"] if kind.parts > 1 else 0)
+    plain = FRAGMENT_BYTES["float"] // (1 if kind.heads.scores.precision == "float32" else 2)
     expanding, contracting = (1, PARTS) if backward else (PARTS, 1)
-    return blocks_in(kind.heads.size) * (expanding * plain + contracting * precision.block_bytes)
+    return fragments_in(kind.heads.size) * (expanding * plain + contracting * precision.fragment_bytes)
 
 
 def choose_layout(
     gpu: Gpu, stack: Stack, batch: int, width: int, mixed: Sequence[int], backward: bool
 ) -> Layout | None:
     """None if even one sequence and one head at a time do not fit in shared memory."""
-    group_fragments, counts = blocks_in(stack.tokens), [units(*x)[0] for x in zip(stack.sublayers, mixed, strict=True)]
-    groups = ceil_div(batch, group_fragments * BLOCK // stack.tokens)
+    group_fragments, counts = (
+        fragments_in(stack.tokens),
+        [units(*x)[0] for x in zip(stack.sublayers, mixed, strict=True)],
+    )
+    groups = ceil_div(batch, group_fragments * FRAGMENT // stack.tokens)
 
     def fitted(row_fragments: int, cluster: int, precision: Precision) -> Layout | None:
-        floats = (1 + (cluster > 1)) * BLOCK * (blocks_in(width) * BLOCK + 8)
-        fixed = row_fragments * (4 * floats + blocks_in(width) * precision.block_bytes)
+        floats = (1 + (cluster > 1)) * FRAGMENT * (fragments_in(width) * FRAGMENT + 8)
+        fixed = row_fragments * (4 * floats + fragments_in(width) * precision.fragment_bytes)
         sizes, chunks = [row_fragments * _unit_bytes(kind, precision, backward) for kind in stack.sublayers], []
         for kind, count, size in zip(stack.sublayers, counts, sizes, strict=True):
             own, room = ceil_div(count, cluster), (gpu.shared_bytes - fixed) // size

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusion_backend.pattern import Argument, Gpu, Launch, vjp
 
-from ..common.sizes import BLOCK, WARP
+from ..common.sizes import FRAGMENT, WARP
 from ..common.tensors import DTYPES, dtype_of
 from .source import MAX_PLACES, Source, pack_of, require
 from .stack import Factors, Heads, Place, Saved, Stack, Sublayer, Tensors
@@ -71,7 +71,7 @@ def _places(kind: Sublayer, tensors: Tensors) -> Sequence[Place]:
     if kind.heads:
         return kind.heads.places
     mixed, packed = tensors.outer.shape[1], len(tensors.inner) == 1
-    return [Place(0, i * mixed, BLOCK) if packed else Place(i, 0, BLOCK) for i in range(kind.parts)]
+    return [Place(0, i * mixed, FRAGMENT) if packed else Place(i, 0, FRAGMENT) for i in range(kind.parts)]
 
 
 def _add_sublayer(

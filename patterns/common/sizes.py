@@ -1,7 +1,7 @@
 """The hardware's units, and arithmetic on sizes."""
 
 WARP = 32
-BLOCK = 16  # the rows and the columns of a product's smallest tile
+FRAGMENT = 16  # the rows and the columns of a product's smallest tile
 RESERVED_BYTES = 1024  # of shared memory, which CUDA takes for each thread block
 
 
@@ -9,8 +9,8 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def blocks_in(size: int) -> int:
-    return ceil_div(size, BLOCK)
+def fragments_in(size: int) -> int:
+    return ceil_div(size, FRAGMENT)
 
 
 def power_of_two(at_least: int) -> int:

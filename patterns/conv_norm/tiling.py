@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fusion_backend.pattern import Gpu
 
-from ..common.sizes import BLOCK, WARP, ceil_div
+from ..common.sizes import FRAGMENT, WARP, ceil_div
 
 WARPS = 8
 
@@ -76,7 +76,7 @@ class Tiling:
 
     @property
     def chunk(self) -> int:
-        return BLOCK * self.across * self.warps_across
+        return FRAGMENT * self.across * self.warps_across
 
     @property
     def chunks(self) -> int:
@@ -89,7 +89,7 @@ class Tiling:
     @property
     def tiles(self) -> tuple[int, int]:
         """Those of one image."""
-        return ceil_div(self.problem.cells[0], self.warps_down * self.down), ceil_div(self.problem.cells[1], BLOCK)
+        return ceil_div(self.problem.cells[0], self.warps_down * self.down), ceil_div(self.problem.cells[1], FRAGMENT)
 
     @property
     def tile_count(self) -> int:
@@ -133,7 +133,7 @@ class Tiling:
 
     @property
     def _patch(self) -> tuple[int, int]:
-        return self.problem.down.span(self.warps_down * self.down), self.problem.across.span(BLOCK)
+        return self.problem.down.span(self.warps_down * self.down), self.problem.across.span(FRAGMENT)
 
     @property
     def _filter_bytes(self) -> int:

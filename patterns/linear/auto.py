@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from fusion_backend.pattern import Gpu, Region, RowProgram, size_hint
 
-from ..common.sizes import BLOCK, blocks_in
+from ..common.sizes import FRAGMENT, fragments_in
 from ..rows import policy
 from ..rows.pieces import in_pieces
 from ..rows.plan import WEIGHTS_PER_LAUNCH
-from ..rows.policy import BLOCKS_TO_FILL_GPU, LONG_SUM, Shapes, gradients_fit_registers
+from ..rows.policy import FRAGMENTS_TO_FILL_GPU, LONG_SUM, Shapes, gradients_fit_registers
 from ..rows.precision import PRECISIONS
 from ..rows.steps import MAX_WIDTH, lower
 from ..rows.wide import wide_tiling
@@ -53,7 +53,7 @@ def slower(region: Region) -> str | None:
     if (reason := rule(work, size_hint(rows))) or isinstance(rows, int):
         return reason
     # The graph will serve any number of rows.
-    loses = (n for n in (_VECTOR_ROWS, 2 * BLOCK, _MANY_ROWS) if rule(work, n))
+    loses = (n for n in (_VECTOR_ROWS, 2 * FRAGMENT, _MANY_ROWS) if rule(work, n))
     return next((f"the number of rows may change, and with {n} cuBLAS is as fast" for n in loses), None)
 
 
@@ -85,7 +85,7 @@ def _wide_obstacle(gpu: Gpu, work: Work, rows: int) -> str | None:
 def _obstacle(work: Work, rows: int) -> str | None:
     longest = LONG_SUM if work.is_float32 or work.casts_weights else LONG_SUM // 2
     for outputs, inputs in work.shapes:
-        if inputs > longest and blocks_in(rows) * blocks_in(outputs) < BLOCKS_TO_FILL_GPU:
+        if inputs > longest and fragments_in(rows) * fragments_in(outputs) < FRAGMENTS_TO_FILL_GPU:
             return f"cuBLAS spreads a few sums of {inputs} terms over more of the GPU"
     return _layer_obstacle(work, rows) if len(work.shapes) == 1 else _chain_obstacle(work, rows)
 
@@ -118,7 +118,7 @@ def _chain_obstacle(work: Work, rows: int) -> str | None:
     if work.training and len(hidden) > 1 and weights > 1 << 17:
         deep = weights > 1 << 18
         # A few tiles of rows keep only a few multiprocessors busy, and each of those reads all the weights.
-        few_tiles = rows < 256 and (last == 1 or (rows > BLOCK and (deep or not work.is_float32)))
+        few_tiles = rows < 256 and (last == 1 or (rows > FRAGMENT and (deep or not work.is_float32)))
         if few_tiles or (deep and rows > 1 << 16):
             return _LARGE
     if work.is_float32:
@@ -128,5 +128,5 @@ def _chain_obstacle(work: Work, rows: int) -> str | None:
         wins = not work.training or gradients_fit_registers(work.shapes) or rows <= 2048
     else:
         streams_slowly = work.precision != "tf32" and not work.casts_weights and max(*hidden, last) > 128
-        wins = rows <= (BLOCK if streams_slowly else 256)
+        wins = rows <= (FRAGMENT if streams_slowly else 256)
     return None if wins else _LARGE

@@ -10,9 +10,9 @@ from fusion_backend.pattern import ROWS, RowProgram, Value
 from fusion_backend.rows.ir import Emitter
 from fusion_backend.rows.text import recipe
 
-from ..common.sizes import blocks_in
+from ..common.sizes import fragments_in
 from .ops import LINEAR
-from .policy import BLOCKS_TO_FILL_GPU, LONG_SUM
+from .policy import FRAGMENTS_TO_FILL_GPU, LONG_SUM
 
 
 class Sum(NamedTuple):
@@ -44,7 +44,11 @@ class _Call(Emitter):
 def product(precision: str, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`."""
     rows, (outputs, depth), call = x.shape[0], map(int, weight.shape), _Call()
-    if isinstance(rows, int) and depth > LONG_SUM and blocks_in(rows) * blocks_in(outputs) < BLOCKS_TO_FILL_GPU:
+    if (
+        isinstance(rows, int)
+        and depth > LONG_SUM
+        and fragments_in(rows) * fragments_in(outputs) < FRAGMENTS_TO_FILL_GPU
+    ):
         # Only an outer sum spreads its terms over thread blocks. Its copies take at most half the memory of x.
         spread, splits = _Call(), max(1, depth // (2 * outputs))
         factors = spread.input(x.T), spread.input(weight.T)

@@ -7,20 +7,20 @@ from torch import Tensor
 
 from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch
 
-from ..common.sizes import RESERVED_BYTES, WARP, blocks_in, ceil_div
+from ..common.sizes import RESERVED_BYTES, WARP, ceil_div, fragments_in
 from ..common.tensors import scratch
 from .layout import Layout, patch_shape
-from .precision import BLOCK_BYTES, Precision
+from .precision import FRAGMENT_BYTES, Precision
 from .slots import Slots, shared_matrix
 from .source import Source
-from .steps import Fold, Step, Term, Total
+from .steps import Product, RowSum, Step, WeightGrad
 
 _REGISTER_LIFE = 2  # a value that is read more steps later than this waits in shared memory
 
 
 @dataclass(frozen=True)
 class Chain:
-    """Steps over the same rows, and totals to sum on the chip.
+    """Steps over the same rows, and weight gradients to sum on the chip.
 
     `values` has a tensor for each value. The kernel reads those that its steps do not compute, and writes `stored`.
     """
@@ -30,31 +30,31 @@ class Chain:
     steps: Sequence[Step]
     values: Mapping[int, Tensor]
     stored: Collection[int]
-    totals: Sequence[tuple[Total, Tensor]] = ()
-    folds: Sequence[tuple[Fold, Tensor]] = ()
+    weight_grads: Sequence[tuple[WeightGrad, Tensor]] = ()
+    row_sums: Sequence[tuple[RowSum, Tensor]] = ()
     first_row: int = 0  # among those of the whole op
 
 
 class ChainKernel:
-    """A chain in one layout. Each total is left as the copies in `partials`."""
+    """A chain in one layout. Each weight gradient is left as the copies in `partials`."""
 
     def __init__(self, gpu: Gpu, chain: Chain, layout: Layout) -> None:
         self._chain, self._layout, self._source = chain, layout, Source()
         self._members: list[str] = []
         self._staging: list[str] = []
         self._body: list[str] = []
-        self._summing: list[str] = [] if layout.summing_warps else self._body
+        self._consuming: list[str] = [] if layout.consumer_warps else self._body
         self._ending: list[str] = []
         self._born = {x: i for i, step in enumerate(chain.steps) for x in step.results}
-        totals = sorted((total for total, _ in chain.totals), key=self._due, reverse=True)
-        self._summed = {x: self._due(total) for total in totals for x in total.values}  # with the first such step
+        weight_grads = sorted((grad for grad, _ in chain.weight_grads), key=self._due, reverse=True)
+        self._summed = {x: self._due(grad) for grad in weight_grads for x in grad.values}  # with the first such step
         self._loaded = {x: i for x, i in self._summed.items() if x not in self._born}
         self._pending: list[tuple[int, list[int]]] = []  # steps, with their values that are only in registers yet
         self._slot_reads = self._plan_slot_reads()
         self._prefetched: set[int] = set()
         self._cast: set[int] = set()  # to factors in registers, on their way to shared memory
         self.partials: list[Tensor] = []
-        self._total_registers = 0
+        self._grad_registers = 0
         self.blocks = ceil_div(chain.rows, layout.tile_rows)
         if layout.persistent:
             self.blocks = min(self.blocks, gpu.multiprocessors * layout.blocks_per_sm)
@@ -64,18 +64,18 @@ class ChainKernel:
         self._row_sums_at = self._stage_weights() if layout.resident else 0
         row_sums = layout.row_sums_bytes if any(step.norm for step in chain.steps) else 0
         self._slots = Slots(range(self._row_sums_at + row_sums, limit), layout, self._write_barrier)
-        self._sums = [(total, list(self._declare_total(total, result))) for total, result in chain.totals]
+        self._sums = [(grad, list(self._declare_weight_grad(grad, result))) for grad, result in chain.weight_grads]
         for i, step in enumerate(chain.steps):
             self._write_step(i, step)
-        self.fits = self._slots.end <= gpu.shared_bytes and self._total_registers <= layout.total_registers
+        self.fits = self._slots.end <= gpu.shared_bytes and self._grad_registers <= layout.grad_registers
 
     def launch(self) -> Launch:
         layout = self._layout
-        shape = f"{layout.warp_rows}, {layout.warp_columns}, {layout.row_blocks}, {layout.summing_warps}"
+        shape = f"{layout.warp_rows}, {layout.warp_columns}, {layout.row_fragments}, {layout.consumer_warps}"
         methods = {
             "stage_weights(const Tensors& t)": self._staging,
             "run(const Tensors& t, const Layout c)": self._body,
-            "run_consumer_warp()": self._summing if layout.summing_warps else [],
+            "run_consumer_warp()": self._consuming if layout.consumer_warps else [],
             "store_weight_grads(const Tensors& t)": self._ending,
         }
         config = self._source.config(self._chain.rows)
@@ -88,28 +88,30 @@ class ChainKernel:
         return Launch(kernel, (self.blocks,), layout.warps * WARP, config.arguments, self._slots.end)
 
     def _write_barrier(self) -> None:
-        if self._layout.summing_warps:
+        if self._layout.consumer_warps:
             self._body.append("meet();")
-            self._summing.append("meet();")
+            self._consuming.append("meet();")
         else:
             self._body.append("__syncthreads();")
 
     def _width(self, value: int) -> int:
         return self._chain.values[value].shape[1]
 
-    def _due(self, total: Total) -> int:
-        """The step after which the total is summed."""
-        if self._layout.straight and not total.right and total.left not in self._born:
+    def _due(self, grad: WeightGrad) -> int:
+        """The step after which the weight gradient is summed."""
+        if self._layout.branchless and not grad.right and grad.left not in self._born:
             # The sum of an input waits for a product with it, and needs no barrier of its own.
-            return min((self._due(t) for t, _ in self._chain.totals if t.left == total.left and t.right), default=0)
-        return max(self._born.get(x, 0) for x in total.values)
+            return min(
+                (self._due(t) for t, _ in self._chain.weight_grads if t.left == grad.left and t.right), default=0
+            )
+        return max(self._born.get(x, 0) for x in grad.values)
 
     def _plan_slot_reads(self) -> set[tuple[int, int]]:
         """The values that are read from shared memory, with the time: 2 i in step i, and 2 i + 1 after it."""
-        reads = {(x, 2 * self._due(t) + 1) for t, _ in self._chain.totals for x in t.values}
+        reads = {(x, 2 * self._due(t) + 1) for t, _ in self._chain.weight_grads for x in t.values}
         for i, step in enumerate(self._chain.steps):
             for x in filter(self._born.__contains__, step.reads):
-                across_warps = self._layout.warp_columns > 1 and any(term.value == x for term in step.terms)
+                across_warps = self._layout.warp_columns > 1 and any(product.value == x for product in step.products)
                 if across_warps or i - self._born[x] > (1 if x in self._summed else _REGISTER_LIFE):
                     reads.add((x, 2 * i))
         return reads
@@ -125,9 +127,9 @@ class ChainKernel:
         """A value waits as a factor, so that only one warp casts it, unless another reader needs what that loses."""
         chain = self._chain
         operands = [step for i, step in enumerate(chain.steps) if (value, 2 * i) in self._slot_reads]
-        if chain.precision.block_bytes < BLOCK_BYTES["float"]:
+        if chain.precision.fragment_bytes < FRAGMENT_BYTES["float"]:
             whole = any(value in step.operands for step in operands)
-            whole |= any(total.left == value and not total.right for total, _ in chain.totals)
+            whole |= any(grad.left == value and not grad.right for grad, _ in chain.weight_grads)
         else:  # the last few bits only
             whole = any(step.needs_magnitude(value) for step in operands)
         whole |= any(value in step.normed for step in operands)
@@ -135,19 +137,19 @@ class ChainKernel:
 
     def _stage_weights(self) -> int:
         used, kind = 0, self._factor_type(self._layout.split_weights)
-        for term in (term for step in self._chain.steps for term in step.terms):
-            if (key := (term.weight, term.start, term.stop)) not in self._weights:
-                part = self._chain.values[term.weight][:, term.start : term.stop]
+        for product in (product for step in self._chain.steps for product in step.products):
+            if (key := (product.weight, product.start, product.stop)) not in self._weights:
+                part = self._chain.values[product.weight][:, product.start : product.stop]
                 rows, columns = part.shape
-                slot = self._weights[key] = shared_matrix(kind, used, columns, left=term.transposed)
+                slot = self._weights[key] = shared_matrix(kind, used, columns, left=product.transposed)
                 self._staging.append(f"Layout::stage<{rows}, {columns}>({slot}, {self._source.matrix(part)});")
-                used += blocks_in(rows) * blocks_in(columns) * BLOCK_BYTES[kind]
+                used += fragments_in(rows) * fragments_in(columns) * FRAGMENT_BYTES[kind]
         self._staging.append("__syncthreads();")
         return used
 
-    def _declare_total(self, total: Total, result: Tensor) -> Iterator[str]:
-        """Gives, for each piece of the total, the start of the call that adds a tile to it."""
-        layout, left, widths = self._layout, self._width(total.left), [self._width(x) for x in total.right]
+    def _declare_weight_grad(self, grad: WeightGrad, result: Tensor) -> Iterator[str]:
+        """Gives, for each piece of the weight gradient, the start of the call that adds a tile to it."""
+        layout, left, widths = self._layout, self._width(grad.left), [self._width(x) for x in grad.right]
         patches = [patch_shape(layout, left, right) for right in widths or [0]]
         kinds = [
             f"Layout::WeightGrad<{left}, {w}, {p.down}, {p.across}>"
@@ -155,7 +157,7 @@ class ChainKernel:
         ]
         copies = max(patch.copies for patch in patches)
         self.partials.append(scratch(self.blocks * copies, result.numel()))
-        self._total_registers += sum(patch.registers for patch in patches)
+        self._grad_registers += sum(patch.registers for patch in patches)
         result = self.partials[-1].as_strided(result.shape, result.stride())
         for kind, part in zip(kinds, result.split(widths, 1) if widths else [result[None]], strict=True):
             matrix, name = self._source.matrix(part), f"grad{len(self._members)}"
@@ -173,31 +175,31 @@ class ChainKernel:
         return matrix
 
     def _read_slot(self, value: int) -> str:
-        """For a warp of the grid. Its lanes wait for one another after the writing, or in straight code only here."""
-        if self._layout.straight and not self._slots.is_shared(value):
+        """For a warp of the grid. Its lanes wait for one another after the writing, or in branchless code only here."""
+        if self._layout.branchless and not self._slots.is_shared(value):
             self._body.append("__syncwarp();")
         return self._slots.read(value)
 
-    def _write_product(self, i: int, step: Step, term: Term) -> None:
-        x, depth = term.value, self._width(term.value)
+    def _write_product(self, i: int, step: Step, product: Product) -> None:
+        x, depth = product.value, self._width(product.value)
         if (x, 2 * i) in self._slot_reads:
             value = self._read_slot(x)
-        elif x in self._born or (self._layout.straight and x in self._loaded and self._loaded[x] <= i):
+        elif x in self._born or (self._layout.branchless and x in self._loaded and self._loaded[x] <= i):
             value = f"s{x}" if x in self._cast else f"v{x}"
         else:
             value = self._global(x, depth)
         value_bytes = 0 if x in self._born else self._chain.values[x].itemsize
-        weight = self._chain.values[term.weight]
+        weight = self._chain.values[product.weight]
         if self._layout.resident:
-            factor = self._weights[term.weight, term.start, term.stop] + ".transposed()" * term.transposed
+            factor = self._weights[product.weight, product.start, product.stop] + ".transposed()" * product.transposed
         else:
-            factor = self._source.matrix(term.factor(weight))
-        ahead = min(blocks_in(depth), self._layout.ahead(step.width, value_bytes, weight.itemsize))
+            factor = self._source.matrix(product.factor(weight))
+        ahead = min(fragments_in(depth), self._layout.ahead(step.width, value_bytes, weight.itemsize))
         self._body.append(f"c.multiply_add<{step.width}, {depth}, {ahead}>(y{i}, {value}, {factor});")
 
     def _without_tail(self, x: int, value: str) -> str:
-        """Rows beyond the last must add nothing to a total. Straight code zeros them before the slot, not in it."""
-        return f"c.without_tail<{self._width(x)}>({value})" if self._layout.straight and x in self._summed else value
+        """Rows beyond the last must add nothing to a sum. Branchless code zeros them before the slot, not in it."""
+        return f"c.without_tail<{self._width(x)}>({value})" if self._layout.branchless and x in self._summed else value
 
     def _write_to_slot(self, x: int) -> None:
         kind, width, value = self._slot_type(x), self._width(x), f"v{x}"
@@ -207,10 +209,12 @@ class ChainKernel:
         self._body.append(f"const auto s{x} = c.cast<{kind}, {width}>({value});")
         if kind == self._chain.precision.type:
             self._cast.add(x)
-        left = all(total.left != x for total, _ in self._chain.totals)  # a total reads its factors transposed
+        left = all(
+            grad.left != x for grad, _ in self._chain.weight_grads
+        )  # a weight gradient reads its factors transposed
         slot = self._slots.write(x, kind, width, left)
         self._body.append(f"c.put<{width}>({slot}, s{x});")
-        if not self._layout.straight:
+        if not self._layout.branchless:
             self._body.append("__syncwarp();")
             if x in self._summed:
                 self._body.append(f"c.clear_tail<{width}>({slot});")
@@ -226,21 +230,19 @@ class ChainKernel:
         names = {x: f"v{x}" for x in (*step.normed, *step.operands)}
         for x in (x for x in names if x not in self._born):
             if (stream := dict(step.draws).get(x)) is not None:
-                names[x] = (
-                    f"c.fetch<{width}>({self._source.noise(self._chain.values[x], stream, self._chain.first_row)})"
-                )
+                names[x] = f"c.fetch<{width}>({self._source.rng(self._chain.values[x], stream, self._chain.first_row)})"
             else:
                 names[x] += f"_{i}"
                 body.append(f"const auto {names[x]} = c.fetch<{width}>({self._global(x, width)});")
 
         if self._layout.warp_columns > 1:
-            self._slots.share([term.value for term in step.terms if term.value in self._born])
+            self._slots.share([product.value for product in step.products if product.value in self._born])
         body.append(f"auto y{i} = Layout::zero<{width}>();")
-        for term in step.terms:
-            self._write_product(i, step, term)
-        # Values that go on in registers are handed over one product late. The summing warps then lag by as much, and
+        for product in step.products:
+            self._write_product(i, step, product)
+        # Values that go on in registers are handed over one product late. The consumer warps then lag by as much, and
         # finish a tile while the others start on the next.
-        lags, is_last = self._layout.summing_warps and self._layout.warp_columns == 1, i + 1 == len(self._chain.steps)
+        lags, is_last = self._layout.consumer_warps and self._layout.warp_columns == 1, i + 1 == len(self._chain.steps)
         if self._pending and not is_last:
             self._hand_over()
         names |= {x: f"c.fetch<{width}>({self._read_slot(x)})" for x in names if (x, 2 * i) in self._slot_reads}
@@ -254,17 +256,17 @@ class ChainKernel:
             body.append(f"const auto v{x} = c.finish<{CUDA_TYPES[dtype]}, {width}>({result});")
             if x in self._chain.stored:
                 body.append(f"c.put<{width}>({self._global(x, width)}, v{x});")
-            for fold, parts in self._chain.folds:
-                if fold.value == x:
-                    folded = self._source.folded(parts, fold.kept, self._chain.rows, width)
-                    body.append(f"c.put<{width}>({folded}, v{x});")
+            for row_sum, parts in self._chain.row_sums:
+                if row_sum.value == x:
+                    row_sum_parts = self._source.row_sum_parts(parts, row_sum.kept, self._chain.rows, width)
+                    body.append(f"c.put<{width}>({row_sum_parts}, v{x});")
 
         self._pending.append((i, [*step.results, *loaded]))
         if not lags or is_last:
             self._hand_over()
 
     def _hand_over(self) -> None:
-        """Puts the pending steps' values in shared memory if they are read there, and adds the totals that are due."""
+        """Puts the pending steps' values in shared memory if they are read there, and adds the gradients that are due."""
         first, last = self._pending[0][0], self._pending[-1][0]
         awaited = self._read_after(2 * first)
         self._slots.keep_only(awaited)
@@ -273,8 +275,8 @@ class ChainKernel:
         self._pending = []
 
         due = [(t, sums) for t, sums in self._sums if first <= self._due(t) <= last]
-        self._slots.share([x for total, _ in due for x in total.values])
-        for total, sums in due:
-            for call, right in zip(sums, [[x] for x in total.right] or [[]], strict=True):
-                self._summing.append(f"{call}{', '.join(map(self._slots.read, [total.left, *right]))});")
+        self._slots.share([x for grad, _ in due for x in grad.values])
+        for grad, sums in due:
+            for call, right in zip(sums, [[x] for x in grad.right] or [[]], strict=True):
+                self._consuming.append(f"{call}{', '.join(map(self._slots.read, [grad.left, *right]))});")
         self._slots.keep_only(self._read_after(2 * last + 1))

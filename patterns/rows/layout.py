@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fusion_backend.pattern import Gpu
 
-from ..common.sizes import BLOCK, blocks_in, ceil_div, power_of_two
+from ..common.sizes import FRAGMENT, ceil_div, fragments_in, power_of_two
 from .precision import Precision
 from .steps import Step
 
@@ -15,7 +15,7 @@ _WARPS = 8
 
 # A tile's code is unrolled. Beyond this many instructions, warps wait for them to come from L2.
 _CACHED_INSTRUCTIONS = 6000
-_NORM_INSTRUCTIONS = 40  # for each block that it reads
+_NORM_INSTRUCTIONS = 40  # for each fragment that it reads
 _CHEAP_FUNCTIONS = {
     *("add", "sub", "mul", "neg", "abs", "where", "eq", "ne", "lt", "le", "gt", "ge", "detach", "real"),
     *("maximum", "minimum", "clamp", "clamp_min", "clamp_max", "relu", "leaky_relu", "threshold", "hardtanh"),
@@ -26,8 +26,8 @@ _CHEAP_FUNCTIONS = {
 class Layout:
     warp_rows: int
     warp_columns: int
-    row_blocks: int  # of each warp
-    summing_warps: int = 0  # that only add to the totals
+    row_fragments: int  # of each warp
+    consumer_warps: int = 0  # that only add to the weight gradients
     resident: bool = False  # weights are copied to shared memory once, and not read from L2 for each tile
     persistent: bool = False  # a thread block takes many tiles
     tight: bool = False  # values take less shared memory, for more barriers
@@ -38,29 +38,29 @@ class Layout:
 
     @property
     def warps(self) -> int:
-        return self.warp_rows * self.warp_columns + self.summing_warps
+        return self.warp_rows * self.warp_columns + self.consumer_warps
 
     @property
-    def total_warps(self) -> int:
-        return self.summing_warps or self.warps
+    def grad_warps(self) -> int:
+        return self.consumer_warps or self.warps
 
     @property
-    def total_registers(self) -> int:
-        """Of a thread's 255, for the totals that it keeps from tile to tile."""
-        return 160 if self.summing_warps else 112
+    def grad_registers(self) -> int:
+        """Of a thread's 255, for the weight gradients that it keeps from tile to tile."""
+        return 160 if self.consumer_warps else 112
 
     @property
-    def straight(self) -> bool:
+    def branchless(self) -> bool:
         """Whether a tile's code avoids branches and waits, at some cost in instructions and registers.
 
         The compiler overlaps nothing across those. Here no other work would fill the gap: a scheduler has one warp of
-        the grid, with one block of rows.
+        the grid, with one fragment of rows.
         """
-        return self.summing_warps > 0 and self.row_blocks == 1
+        return self.consumer_warps > 0 and self.row_fragments == 1
 
     @property
     def tile_rows(self) -> int:
-        return self.warp_rows * self.row_blocks * BLOCK
+        return self.warp_rows * self.row_fragments * FRAGMENT
 
     @property
     def row_sums_bytes(self) -> int:
@@ -68,15 +68,15 @@ class Layout:
         return 2 * 4 * self.tile_rows * self.warp_columns if self.warp_columns > 1 else 0
 
     def ahead(self, width: int, value_bytes: int, weight_bytes: int) -> int:
-        """How many blocks along a product's sum a warp has on their way from global memory, given an element's size."""
-        weight_blocks = 0 if self.resident else ceil_div(blocks_in(width), self.warp_columns)
-        registers = 2 * (self.row_blocks * value_bytes + weight_blocks * weight_bytes)
-        spare = 32 if self.resident or self.row_blocks > 2 else 64  # more would spill
+        """How many fragments along a product's sum a warp has on their way from memory, given an element's size."""
+        weight_fragments = 0 if self.resident else ceil_div(fragments_in(width), self.warp_columns)
+        registers = 2 * (self.row_fragments * value_bytes + weight_fragments * weight_bytes)
+        spare = 32 if self.resident or self.row_fragments > 2 else 64  # more would spill
         return max(1, spare // registers) if registers else 1
 
 
 class Patch(NamedTuple):
-    """The blocks of a total that one warp sums. `Chain::Total` computes the same number of copies."""
+    """The fragments of a weight gradient that one warp sums. `Chain::WeightGrad` computes the same number of copies."""
 
     down: int
     across: int
@@ -85,15 +85,15 @@ class Patch(NamedTuple):
 
 
 def patch_shape(layout: Layout, left: int, right: int) -> Patch:
-    """For a total that is [left, right], or a vector of `left` sums if `right` is 0."""
-    rows, columns = (blocks_in(left), blocks_in(right)) if right else (1, blocks_in(left))
+    """For a weight gradient that is [left, right], or a vector of `left` sums if `right` is 0."""
+    rows, columns = (fragments_in(left), fragments_in(right)) if right else (1, fragments_in(left))
 
     def patches(shape: tuple[int, ...]) -> int:
         return ceil_div(rows, shape[0]) * ceil_div(columns, shape[1])
 
-    shapes = (s for s in product(range(1, rows + 1), range(1, columns + 1)) if patches(s) <= layout.total_warps)
+    shapes = (s for s in product(range(1, rows + 1), range(1, columns + 1)) if patches(s) <= layout.grad_warps)
     down, across = min(shapes, key=lambda shape: (shape[0] * shape[1], sum(shape)))
-    copies = max(1, min(layout.total_warps // patches((down, across)), layout.tile_rows // BLOCK))
+    copies = max(1, min(layout.grad_warps // patches((down, across)), layout.tile_rows // FRAGMENT))
     return Patch(down, across, copies, down * across * (8 if right else 4))
 
 
@@ -106,11 +106,11 @@ def _roomy_then_tight(*layouts: Layout) -> Iterator[Layout]:
 def _instructions(layout: Layout, precision: Precision, step: Step) -> int:
     """An estimate of the step's code."""
     element = sum(3 if function in _CHEAP_FUNCTIONS else 24 for function, _ in step.expression.statements) / 2
-    # A transposed term does not say how deep it is, so its weight is taken to be square.
-    depth = sum(blocks_in(step.width if term.transposed else term.stop - term.start) for term in step.terms)
-    block = depth * precision.product_instructions + 8 * element + len(step.results) * precision.cast_instructions
-    block += _NORM_INSTRUCTIONS * len(step.normed)
-    return int(layout.row_blocks * ceil_div(blocks_in(step.width), layout.warp_columns) * block)
+    # A transposed product does not say how deep it is, so its weight is taken to be square.
+    depth = sum(fragments_in(step.width if x.transposed else x.stop - x.start) for x in step.products)
+    fragment = depth * precision.product_instructions + 8 * element + len(step.results) * precision.cast_instructions
+    fragment += _NORM_INSTRUCTIONS * len(step.normed)
+    return int(layout.row_fragments * ceil_div(fragments_in(step.width), layout.warp_columns) * fragment)
 
 
 def _resident(precision: Precision, steps: Sequence[Step], shapes: Iterable[tuple[int, int, int, int]]) -> list[Layout]:
@@ -121,30 +121,30 @@ def _resident(precision: Precision, steps: Sequence[Step], shapes: Iterable[tupl
 
 def has_few_rows(gpu: Gpu, rows: int) -> bool:
     """Whether latency counts for more than throughput."""
-    return blocks_in(rows) <= 2 * gpu.multiprocessors
+    return fragments_in(rows) <= 2 * gpu.multiprocessors
 
 
 def _streamed(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> list[Layout]:
     """The warps split the columns, so that a tile reads each weight once. Taller tiles read them less often."""
     width = max(step.width for step in steps)
     if has_few_rows(gpu, rows):
-        tall = (2, 1) if blocks_in(rows) > gpu.multiprocessors else (1,)
-        return [Layout(1, min(_WARPS, blocks_in(width)), row_blocks) for row_blocks in tall]
-    columns = ceil_div(blocks_in(width), 2)
+        tall = (2, 1) if fragments_in(rows) > gpu.multiprocessors else (1,)
+        return [Layout(1, min(_WARPS, fragments_in(width)), row_fragments) for row_fragments in tall]
+    columns = ceil_div(fragments_in(width), 2)
     tallest = 8 if not precision.is_split and columns > _WARPS // 2 else 4
     if normed := max(len(step.normed) for step in steps):  # which stay in registers as floats
         tallest = 4 // normed
-    heights = (n for n in (8, 4, 2, 1) if n <= tallest and 4 * blocks_in(rows) >= 3 * n * gpu.multiprocessors)
-    return [Layout(1, columns, row_blocks, blocks_per_sm=_WARPS // columns) for row_blocks in heights]
+    heights = (n for n in (8, 4, 2, 1) if n <= tallest and 4 * fragments_in(rows) >= 3 * n * gpu.multiprocessors)
+    return [Layout(1, columns, row_fragments, blocks_per_sm=_WARPS // columns) for row_fragments in heights]
 
 
 def plain_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:
-    """For a chain without totals, the fastest first."""
+    """For a chain without weight gradients, the fastest first."""
     width = max(step.width for step in steps)
     if not has_few_rows(gpu, rows):
-        columns = power_of_two(ceil_div(blocks_in(width), 4))
+        columns = power_of_two(ceil_div(fragments_in(width), 4))
         most = 8 if precision.is_split else 12 if precision.type == "Tf32" else 16
-        warp_rows = max(1, min(most // columns, ceil_div(blocks_in(rows), 2 * gpu.multiprocessors)))
+        warp_rows = max(1, min(most // columns, ceil_div(fragments_in(rows), 2 * gpu.multiprocessors)))
         shapes = [(n, columns, 2, 0) for n in (warp_rows, min(warp_rows, _WARPS // columns))]
         if columns == 1:
             shapes.append((warp_rows, 1, 1, 0))
@@ -153,12 +153,12 @@ def plain_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Ste
 
 
 def accumulating_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:
-    """For a chain that keeps its totals in registers, the fastest first."""
+    """For a chain that keeps its weight gradients in registers, the fastest first."""
     width = max(step.width for step in steps)
-    shapes = [(8, 1, 2, 0)] if width <= 2 * BLOCK else []
+    shapes = [(8, 1, 2, 0)] if width <= 2 * FRAGMENT else []
     shapes += [(4, 1, 1, 4)] if precision.is_split else [(4, 1, 2, 4), (8, 1, 1, 0), (4, 2, 2, 0)]
     shapes += [(4, 2, 1, 0), (2, 4, 2, 0), (2, 4, 1, 0), (1, 8, 2, 0), (1, 8, 1, 0)]
     for layout in _resident(precision, steps, shapes):
-        fills_gpu = layout.tile_rows == BLOCK or rows >= layout.tile_rows * gpu.multiprocessors // 2
-        if fills_gpu and blocks_in(width) <= 4 * layout.warp_columns:
+        fills_gpu = layout.tile_rows == FRAGMENT or rows >= layout.tile_rows * gpu.multiprocessors // 2
+        if fills_gpu and fragments_in(width) <= 4 * layout.warp_columns:
             yield from _roomy_then_tight(layout)

@@ -15,7 +15,7 @@ from ..common.checks import requirement
 from ..common.tensors import needs_grad
 from . import plan
 from .saving import prepared
-from .stages import run_in_stages
+from .segments import run_in_segments
 from .steps import MAX_WIDTH, lower
 
 _ARGUMENTS = "Tensor[] inputs, SymInt[] sizes, str program"
@@ -110,7 +110,7 @@ class _Differentiated(torch.autograd.Function):
 
             widths = [x.result.width for x in program.find("map") if x.result.is_matrix]
             if len(program.find("matmul")) > 1 and max(widths) > MAX_WIDTH:
-                results: Sequence[Tensor] = run_in_stages(backward.program, tensors, ctx.sizes[0], run)
+                results: Sequence[Tensor] = run_in_segments(backward.program, tensors, ctx.sizes[0], run)
             else:
                 results = run(tensors, backward.program)
             for x, result in zip(backward.targets, results, strict=True):

@@ -1,4 +1,4 @@
-"""Lists the launches of a program. Narrow steps share a chain kernel, and everything else is a job."""
+"""Lists the launches of a program. Narrow steps share a chain kernel, and everything else is in a grouped GEMM."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
@@ -9,22 +9,22 @@ from torch import Tensor
 from fusion_backend.pattern import Gpu, Launch, RowProgram, Value
 from fusion_backend.rows.ops import broadcast
 
-from ..common.sizes import BLOCK, blocks_in, ceil_div
+from ..common.sizes import FRAGMENT, ceil_div, fragments_in
 from ..common.tensors import scratch
 from . import epilogue, layout
 from .chain import Chain, ChainKernel
+from .grouped_gemm import GroupedGemm
 from .groups import Group, grouped
-from .jobs import Jobs
 from .precision import Precision, choose_precision
-from .steps import MAX_WIDTH, Body, Fold, Step, Total, lower
+from .steps import MAX_WIDTH, Body, RowSum, Step, WeightGrad, lower
 
 WEIGHTS_PER_LAUNCH = 24_000  # that one multiprocessor reads in the time that a small launch takes
-_SLAB_ROWS = 1 << 15
-_MAX_SLABS = 8
+_CHUNK_ROWS = 1 << 15
+_MAX_CHUNKS = 8
 _ROWS_PER_SUM = 1024  # that one thread block adds up for a bias
 
-_Folds = Sequence[tuple[Fold, Tensor]]
-_Totals = Sequence[tuple[Total, Tensor]]
+_RowSums = Sequence[tuple[RowSum, Tensor]]
+_WeightGrads = Sequence[tuple[WeightGrad, Tensor]]
 
 
 class _TooLarge(Exception):
@@ -43,51 +43,53 @@ def launches(
         if each.op == "map":
             results = [known.setdefault(x, scratch(*x.sized(rows), dtype=x.dtype)) for x in each.results]
             if not y.is_matrix:
-                summed = [x in body.folds for x in each.operands]
+                summed = [x in body.row_sums for x in each.operands]
                 (last if any(summed) else first).append(epilogue.launch(each.expression, operands, summed, results))
         elif each.op == "sum":
-            known[y] = scratch(*body.folds[y].shape(rows, each.operands[0].width))
+            known[y] = scratch(*body.row_sums[y].shape(rows, each.operands[0].width))
         elif each.op == "broadcast":
             known[y] = broadcast(each, known[each.operands[0]], rows)
         elif each.op in ("rand", "size"):
             known[y] = operands[0] if operands else sizes[each.get("index")]
     values = {x.number: tensor for x, tensor in known.items() if isinstance(tensor, Tensor)}
-    totals, folds = ([(each, known[x]) for x, each in sums.items()] for sums in (body.totals, body.folds))
-    return [*first, *_body(gpu, body, rows, values, totals, folds), *last]  # type: ignore[arg-type]
+    weight_grads, row_sums = (
+        [(each, known[x]) for x, each in sums.items()] for sums in (body.weight_grads, body.row_sums)
+    )
+    return [*first, *_body(gpu, body, rows, values, weight_grads, row_sums), *last]  # type: ignore[arg-type]
 
 
 def _body(
-    gpu: Gpu, body: Body, rows: int, values: Mapping[int, Tensor], totals: _Totals, folds: _Folds
+    gpu: Gpu, body: Body, rows: int, values: Mapping[int, Tensor], weight_grads: _WeightGrads, row_sums: _RowSums
 ) -> list[Launch]:
     precision = choose_precision(body, values, rows, layout.has_few_rows(gpu, rows))
     if rows == 0:
-        return _zeroing(gpu, precision, totals)
+        return _zeroing(gpu, precision, weight_grads)
     chained = _chained(gpu, body, values, rows)
-    if totals and chained and len(chained) == len(body.steps):
-        chain = Chain(precision, rows, chained, values, body.outputs, totals, folds)
+    if weight_grads and chained and len(chained) == len(body.steps):
+        chain = Chain(precision, rows, chained, values, body.outputs, weight_grads, row_sums)
         if found := _summing_on_chip(gpu, chain):
             return found
     try:
-        return _Schedule(gpu, body, rows, precision, values, totals, folds, chained).launches()
+        return _Schedule(gpu, body, rows, precision, values, weight_grads, row_sums, chained).launches()
     except _TooLarge:
-        return _Schedule(gpu, body, rows, precision, values, totals, folds, []).launches()
+        return _Schedule(gpu, body, rows, precision, values, weight_grads, row_sums, []).launches()
 
 
 def _chained(gpu: Gpu, body: Body, values: Mapping[int, Tensor], rows: int) -> list[Step]:
-    """The steps for the chain kernel. It gives a tile of rows to one multiprocessor, where a job can use them all."""
+    """The steps for the chain kernel. It gives a tile of rows to one multiprocessor, where a GEMM can use all."""
     few_rows = layout.has_few_rows(gpu, rows)
-    weights = {term.weight for step in body.steps for term in step.terms}
+    weights = {product.weight for step in body.steps for product in step.products}
     # In a chain, warps that split the columns each read all of the first layer's input.
-    splits_columns = not body.totals and all(step.width > 4 * BLOCK for step in body.steps)
+    splits_columns = not body.weight_grads and all(step.width > 4 * FRAGMENT for step in body.steps)
     if len(weights) <= 1 and (few_rows or splits_columns) and not any(step.norm for step in body.steps):
         return []
 
-    sizes = [step.width * sum(values[term.value].shape[1] for term in step.terms) for step in body.steps]
-    if rows <= BLOCK and sum(sizes) > WEIGHTS_PER_LAUNCH * len(sizes):
+    sizes = [step.width * sum(values[product.value].shape[1] for product in step.products) for step in body.steps]
+    if rows <= FRAGMENT and sum(sizes) > WEIGHTS_PER_LAUNCH * len(sizes):
         return []
 
     def suits(step: Step) -> bool:
-        deep = sum(values[term.value].shape[1] for term in step.terms) > 2 * MAX_WIDTH
+        deep = sum(values[product.value].shape[1] for product in step.products) > 2 * MAX_WIDTH
         return step.width <= MAX_WIDTH and not (deep and few_rows)
 
     suited = list(filter(suits, body.steps))
@@ -100,8 +102,8 @@ def _fitting(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainK
 
 
 def _summing_on_chip(gpu: Gpu, chain: Chain) -> list[Launch]:
-    """Launches in which no gradient of a layer reaches global memory, or none if the totals are too large for that."""
-    results = [result for _, result in chain.totals]
+    """Launches in which no gradient of a layer reaches global memory, or none if the weights are too large."""
+    results = [result for _, result in chain.weight_grads]
     if kernel := _fitting(gpu, chain, layout.accumulating_layouts(gpu, chain.precision, chain.rows, chain.steps)):
         return [kernel.launch(), *_adding_up(gpu, chain.precision, zip(kernel.partials, results, strict=True))]
     return []
@@ -109,14 +111,14 @@ def _summing_on_chip(gpu: Gpu, chain: Chain) -> list[Launch]:
 
 def _adding_up(gpu: Gpu, precision: Precision, stacks: Iterable[tuple[Tensor, Tensor]]) -> list[Launch]:
     """Sums each stack of partial results, whose rows are laid out like the result."""
-    jobs = Jobs(gpu, precision)
+    gemm = GroupedGemm(gpu, precision)
     for stack, result in stacks:
-        jobs.sum_rows(stack, _flat(result))
-    return jobs.launches()
+        gemm.sum_rows(stack, _flat(result))
+    return gemm.launches()
 
 
-def _zeroing(gpu: Gpu, precision: Precision, totals: _Totals) -> list[Launch]:
-    return _adding_up(gpu, precision, ((_flat(result)[:0], result) for _, result in totals))
+def _zeroing(gpu: Gpu, precision: Precision, weight_grads: _WeightGrads) -> list[Launch]:
+    return _adding_up(gpu, precision, ((_flat(result)[:0], result) for _, result in weight_grads))
 
 
 def _flat(result: Tensor) -> Tensor:
@@ -124,9 +126,9 @@ def _flat(result: Tensor) -> Tensor:
 
 
 class _Schedule:
-    """Runs a program in waves of a chain and some jobs, which hand on their values through global memory.
+    """Runs a program in stages of a chain and a grouped GEMM, which hand on their values through global memory.
 
-    With many rows, those values would take as much memory again as the saved activations. So the rows pass in slabs.
+    With many rows, those values would take as much memory again as the saved activations. So the rows pass in chunks.
     """
 
     def __init__(
@@ -136,111 +138,113 @@ class _Schedule:
         rows: int,
         precision: Precision,
         values: Mapping[int, Tensor],
-        totals: _Totals,
-        folds: _Folds,
+        weight_grads: _WeightGrads,
+        row_sums: _RowSums,
         chained: Sequence[Step],
     ) -> None:
-        self._gpu, self._body, self._values, self._totals = gpu, body, values, totals
+        self._gpu, self._body, self._values, self._weight_grads = gpu, body, values, weight_grads
         self._rows = rows
-        self._precision, self._folds, self._chained = precision, folds, chained
-        self._casting = Jobs(gpu, precision)
+        self._precision, self._row_sums, self._chained = precision, row_sums, chained
+        self._casting = GroupedGemm(gpu, precision)
 
         self._groups: list[list[Step]] = []
-        self._waves: dict[int, int] = {}  # in which each value is computed
+        self._stages: dict[int, int] = {}  # in which each value is computed
         on_chip: set[int] = set()
         for joins, run in groupby(body.steps, chained.__contains__):
             for steps in ([step] for step in run) if joins else grouped(list(run), values):
                 reads, results = [x for s in steps for x in s.reads], [x for s in steps for x in s.results]
-                waves = (self._waves[x] + (not (joins and x in on_chip)) for x in reads if x in self._waves)
-                self._waves |= dict.fromkeys(results, max(waves, default=0))
+                stages = (self._stages[x] + (not (joins and x in on_chip)) for x in reads if x in self._stages)
+                self._stages |= dict.fromkeys(results, max(stages, default=0))
                 if joins:
                     on_chip.update(results)
                 else:
                     self._groups.append(steps)
 
-        self._stored = {*body.outputs, *(x for total, _ in totals for x in total.values)}
+        self._stored = {*body.outputs, *(x for grad, _ in weight_grads for x in grad.values)}
         for step in body.steps:
-            wave = self._waves[step.results[0]]
-            self._stored.update(x for x in step.reads if self._waves.get(x) != wave)
+            stage = self._stages[step.results[0]]
+            self._stored.update(x for x in step.reads if self._stages.get(x) != stage)
 
         read = self._stored.union(*(step.reads for step in body.steps))
         self._by_rows = {x for x in read if values[x].dim() == 2 and len(values[x]) == self._rows}
-        handed_on = self._stored.intersection(self._waves).difference(body.outputs)
-        slabs = min(_MAX_SLABS, self._rows // _SLAB_ROWS, len(handed_on)) or 1
-        if any(term.weight in self._by_rows for step in body.steps for term in step.terms):
-            slabs = 1
-        self._slab_rows = min(self._rows, BLOCK * blocks_in(ceil_div(self._rows, slabs)))
-        self._buffers = {x: scratch(self._slab_rows, values[x].shape[1], dtype=values[x].dtype) for x in handed_on}
-        self._stacks: dict[int, Tensor] = {}  # the partial results of the totals that have any
+        handed_on = self._stored.intersection(self._stages).difference(body.outputs)
+        chunks = min(_MAX_CHUNKS, self._rows // _CHUNK_ROWS, len(handed_on)) or 1
+        if any(product.weight in self._by_rows for step in body.steps for product in step.products):
+            chunks = 1
+        self._chunk_rows = min(self._rows, FRAGMENT * fragments_in(ceil_div(self._rows, chunks)))
+        self._buffers = {x: scratch(self._chunk_rows, values[x].shape[1], dtype=values[x].dtype) for x in handed_on}
+        self._stacks: dict[int, Tensor] = {}  # the partial results of the weight gradients that have any
 
     def launches(self) -> list[Launch]:
         found = []
-        for slab, start in enumerate(range(0, self._rows, self._slab_rows)):
-            rows = min(self._slab_rows, self._rows - start)
-            for wave in range(max(self._waves.values(), default=0) + 2):
-                found += self._wave(wave, slab, slice(start, start + rows))
-        stacks = ((stack, self._totals[i][1]) for i, stack in self._stacks.items())
+        for chunk, start in enumerate(range(0, self._rows, self._chunk_rows)):
+            rows = min(self._chunk_rows, self._rows - start)
+            for stage in range(max(self._stages.values(), default=0) + 2):
+                found += self._stage(stage, chunk, slice(start, start + rows))
+        stacks = ((stack, self._weight_grads[i][1]) for i, stack in self._stacks.items())
         return self._casting.launches() + found + _adding_up(self._gpu, self._precision, stacks)
 
-    def _wave(self, wave: int, slab: int, span: slice) -> list[Launch]:
+    def _stage(self, stage: int, chunk: int, span: slice) -> list[Launch]:
         gpu, body, rows = self._gpu, self._body, span.stop - span.start
-        steps = [step for step in body.steps if self._waves[step.results[0]] == wave]
+        steps = [step for step in body.steps if self._stages[step.results[0]] == stage]
         values = {x: tensor[span] if x in self._by_rows else tensor for x, tensor in self._values.items()}
         values |= {x: buffer[:rows] for x, buffer in self._buffers.items()}
-        folds = [(x, x.slab(parts, span.start, values[x.value].shape[1])) for x, parts in self._folds]
+        row_sums = [(x, x.chunk(parts, span.start, values[x.value].shape[1])) for x, parts in self._row_sums]
 
         found = []
         if chained := [step for step in steps if step in self._chained]:
-            found += self._chain(Chain(self._precision, rows, chained, values, self._stored, (), folds, span.start))
-        jobs = Jobs(gpu, self._precision, self._casting)
-        due = (Group(rows, x, values, self._stored, folds, span.start) for x in self._groups if x[0] in steps)
+            found += self._chain(Chain(self._precision, rows, chained, values, self._stored, (), row_sums, span.start))
+        gemm = GroupedGemm(gpu, self._precision, self._casting)
+        due = (Group(rows, x, values, self._stored, row_sums, span.start) for x in self._groups if x[0] in steps)
         # A streamed layer has many short thread blocks, which follow the others. The rest share the multiprocessors.
-        groups = {x: 0 if jobs.streamed_tiling(x) else sum(_work(step, values) for step in x.steps) for x in due}
-        # Totals wait for the last wave in which there is anything to do, and so share one launch.
-        last = max((self._waves.get(x, -1) + 1 for t, _ in self._totals for x in t.values), default=0)
-        totals = list(enumerate(self._totals)) if wave == last else []
-        work = sum(groups.values()) + sum(_work(total, values) for _, (total, _) in totals)
+        groups = {x: 0 if gemm.streamed_tiling(x) else sum(_work(step, values) for step in x.steps) for x in due}
+        # Weight gradients wait for the last stage in which there is anything to do, and so share one launch.
+        last = max((self._stages.get(x, -1) + 1 for t, _ in self._weight_grads for x in t.values), default=0)
+        weight_grads = list(enumerate(self._weight_grads)) if stage == last else []
+        work = sum(groups.values()) + sum(_work(grad, values) for _, (grad, _) in weight_grads)
 
         def share(part: int) -> int:
             return max(1, gpu.multiprocessors * part // work) if part else gpu.multiprocessors
 
-        for i, (total, _) in totals:
-            self._add_total(jobs, i, slab, values, share(_work(total, values)))
+        for i, (grad, _) in weight_grads:
+            self._add_weight_grad(gemm, i, chunk, values, share(_work(grad, values)))
         for group, part in groups.items():
-            jobs.steps(group, share(part))
-        return found + jobs.launches()
+            gemm.steps(group, share(part))
+        return found + gemm.launches()
 
     def _chain(self, chain: Chain) -> list[Launch]:
-        layouts = layout.plain_layouts(self._gpu, chain.precision, self._slab_rows, chain.steps)
+        layouts = layout.plain_layouts(self._gpu, chain.precision, self._chunk_rows, chain.steps)
         if kernel := _fitting(self._gpu, chain, layouts):
             return [kernel.launch()]
         raise _TooLarge
 
-    def _add_total(self, jobs: Jobs, index: int, slab: int, values: Mapping[int, Tensor], multiprocessors: int) -> None:
-        total, result = self._totals[index]
-        left, pieces = values[total.left], [values[x] for x in total.right]
-        splits, tilings = ceil_div(self._slab_rows, _ROWS_PER_SUM), []
+    def _add_weight_grad(
+        self, gemm: GroupedGemm, index: int, chunk: int, values: Mapping[int, Tensor], multiprocessors: int
+    ) -> None:
+        grad, result = self._weight_grads[index]
+        left, pieces = values[grad.left], [values[x] for x in grad.right]
+        splits, tilings = ceil_div(self._chunk_rows, _ROWS_PER_SUM), []
         if pieces:
             itemsize = max(x.itemsize for x in (left, *pieces))
-            sizes = len(result), tuple(x.shape[1] for x in pieces), self._slab_rows, itemsize
-            tilings = jobs.total_tilings(*sizes, multiprocessors, total.most_splits or multiprocessors)
+            sizes = len(result), tuple(x.shape[1] for x in pieces), self._chunk_rows, itemsize
+            tilings = gemm.weight_grad_tilings(*sizes, multiprocessors, grad.most_splits or multiprocessors)
             splits = tilings[0].splits
         target = _flat(result)
-        if (copies := splits * ceil_div(self._rows, self._slab_rows)) > 1:
+        if (copies := splits * ceil_div(self._rows, self._chunk_rows)) > 1:
             stack = self._stacks.setdefault(index, scratch(copies, result.numel()))
-            target = stack[slab * splits : (slab + 1) * splits]
+            target = stack[chunk * splits : (chunk + 1) * splits]
         if not pieces:
-            return jobs.sum_rows(left, target)
+            return gemm.sum_rows(left, target)
         parts = target.as_strided(result.shape, result.stride()).split([x.shape[1] for x in pieces], 1)
         for piece, part, tiling in zip(pieces, parts, tilings, strict=True):
-            jobs.outer_product(left, piece, part, tiling, result.numel())
+            gemm.outer_product(left, piece, part, tiling, result.numel())
 
 
-def _work(job: Step | Total, values: Mapping[int, Tensor]) -> int:
-    """A measure of the time for each block of rows. Reading a block takes as long as a few products."""
-    if isinstance(job, Step):
-        width, pieces = job.width, job.streams
+def _work(problem: Step | WeightGrad, values: Mapping[int, Tensor]) -> int:
+    """A measure of the time for each fragment of rows. Reading a fragment takes as long as a few products."""
+    if isinstance(problem, Step):
+        width, pieces = problem.width, problem.streams
     else:
-        width, pieces = values[job.left].shape[1], job.right
-    sizes = [(blocks_in(width), blocks_in(values[x].shape[1])) for x in pieces]
+        width, pieces = values[problem.left].shape[1], problem.right
+    sizes = [(fragments_in(width), fragments_in(values[x].shape[1])) for x in pieces]
     return sum(m * n + 4 * (m + n) for m, n in sizes)

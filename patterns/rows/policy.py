@@ -2,13 +2,13 @@
 
 from fusion_backend.pattern import RowProgram, Value
 
-from ..common.sizes import blocks_in
+from ..common.sizes import fragments_in
 from .steps import MAX_WIDTH, lower
 
-BLOCKS_TO_FILL_GPU = 256
+FRAGMENTS_TO_FILL_GPU = 256
 LONG_SUM = 2048
 
-_MAX_REGISTER_BLOCKS = 96  # of weight gradients, which a thread block sums in its registers
+_MAX_REGISTER_FRAGMENTS = 96  # of weight gradients, which a thread block sums in its registers
 
 Shapes = tuple[tuple[int, int], ...]  # each layer's outputs and inputs
 
@@ -34,7 +34,7 @@ def is_gated_pair(program: RowProgram) -> bool:
 
 
 def gradients_fit_registers(shapes: Shapes) -> bool:
-    return sum(blocks_in(outputs) * blocks_in(inputs) for outputs, inputs in shapes) <= _MAX_REGISTER_BLOCKS
+    return sum(fragments_in(outputs) * fragments_in(inputs) for outputs, inputs in shapes) <= _MAX_REGISTER_FRAGMENTS
 
 
 def recomputes(program: RowProgram) -> bool:

@@ -15,16 +15,16 @@ class Precision(NamedTuple):
     """The costs are rough figures from an H100, which only rank layouts and tilings."""
 
     type: str
-    block_bytes: int  # in shared memory
-    product_instructions: int  # for each pair of blocks
+    fragment_bytes: int  # in shared memory
+    product_instructions: int  # for each pair of fragments
     product_cycles: int
-    cast_instructions: int  # for each block
+    cast_instructions: int  # for each fragment
     cast_cycles: int
-    read_cycles: int  # for a block that is cast already
+    read_cycles: int  # for a fragment that is cast already
 
     @property
     def is_half(self) -> bool:
-        return self.block_bytes == BLOCK_BYTES["__half"]
+        return self.fragment_bytes == FRAGMENT_BYTES["__half"]
 
     @property
     def is_split(self) -> bool:
@@ -38,7 +38,7 @@ PRECISIONS = {
     "float16": Precision("__half", 512, 4, 20, 14, 44, 10),
     "bfloat16": Precision("__nv_bfloat16", 512, 4, 20, 14, 44, 10),
 }
-BLOCK_BYTES = {"float": 1024} | {each.type: each.block_bytes for each in (FINE_FLOAT32, *PRECISIONS.values())}
+FRAGMENT_BYTES = {"float": 1024} | {each.type: each.fragment_bytes for each in (FINE_FLOAT32, *PRECISIONS.values())}
 
 
 def choose_precision(body: Body, values: Mapping[int, Tensor], rows: int, few_rows: bool) -> Precision:
@@ -50,8 +50,8 @@ def choose_precision(body: Body, values: Mapping[int, Tensor], rows: int, few_ro
         return PRECISIONS[body.precision]
     widths = {x: tensor.shape[-1] for x, tensor in values.items() if tensor.dim()}
     weights = max(
-        sum(step.width * widths[term.value] for step in body.steps for term in step.terms),
-        sum(widths[total.left] * widths[x] for total in body.totals.values() for x in total.right),
+        sum(step.width * widths[product.value] for step in body.steps for product in step.products),
+        sum(widths[grad.left] * widths[x] for grad in body.weight_grads.values() for x in grad.right),
     )
     is_free = few_rows and rows * weights <= _LATENCY_BOUND_PRODUCTS
     functions = {function for step in body.steps for function, _ in step.expression.statements}

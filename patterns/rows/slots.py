@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from ..common.sizes import BLOCK, blocks_in
+from ..common.sizes import FRAGMENT, fragments_in
 from .layout import Layout
-from .precision import BLOCK_BYTES
+from .precision import FRAGMENT_BYTES
 
 
 def shared_matrix(kind: str, offset: int, width: int, left: bool) -> str:
     """A `Shared`, which is fastest to read as the left factor or as the right one."""
-    return f"Shared<{kind}, {offset}, {blocks_in(width)}, Side::{'kLeft' if left else 'kRight'}>()"
+    return f"Shared<{kind}, {offset}, {fragments_in(width)}, Side::{'kLeft' if left else 'kRight'}>()"
 
 
 class Slots:
@@ -25,7 +25,7 @@ class Slots:
         self._held_another_tile = layout.persistent
 
     def write(self, value: int, kind: str, width: int, left: bool) -> str:
-        size = self._layout.tile_rows // BLOCK * blocks_in(width) * BLOCK_BYTES[kind]
+        size = self._layout.tile_rows // FRAGMENT * fragments_in(width) * FRAGMENT_BYTES[kind]
         live = [span for _, span in self._live.values()]
         # Bytes that other warps may still be using cost a barrier.
         span = self._first_free(size, live + self._touched)

@@ -33,11 +33,11 @@ class Source:
         self.arguments += [tensor, *shape, *strides]
         return self._field(f"Global<{', '.join(map(str, [CUDA_TYPES[tensor.dtype], *sizes, *steps, pack]))}>")
 
-    def noise(self, seed: Tensor, stream: int, first_row: int) -> str:
+    def rng(self, seed: Tensor, stream: int, first_row: int) -> str:
         self.arguments += [seed, stream, first_row]
         return self._field("Noise")
 
-    def folded(self, parts: Tensor, kept: str, rows: int, width: int) -> str:
+    def row_sum_parts(self, parts: Tensor, kept: str, rows: int, width: int) -> str:
         self.arguments += [parts, parts.stride(0), rows]
         return self._field(f"RowSum<Kept::k{kept.title() or 'Nothing'}, {width}>")
 

@@ -14,14 +14,14 @@ from fusion_backend.pattern import CUDA_TYPES, Expression, Instruction, RowProgr
 from fusion_backend.rows.residuals import TRANSIENT
 
 from ..common.checks import requirement
-from ..common.sizes import blocks_in
+from ..common.sizes import fragments_in
 
 MAX_WIDTH = 256  # of the layers of a chain; a single layer may have any
 
 _require = requirement("linear")
 
 
-class Term(NamedTuple):
+class Product(NamedTuple):
     """`value @ part.T`, or `value @ part` if transposed, where `part = weight[:, start:stop]`."""
 
     value: int
@@ -45,10 +45,10 @@ class Norm(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """`results = expression(norm or sum(terms), *operands)`. The results are [rows, width], and operands broadcast."""
+    """`results = expression(norm or sum(products), *operands)`. Results are [rows, width], and operands broadcast."""
 
     width: int
-    terms: tuple[Term, ...]
+    products: tuple[Product, ...]
     operands: tuple[int, ...]
     expression: Expression
     results: tuple[int, ...]
@@ -63,7 +63,7 @@ class Step:
     @property
     def streams(self) -> tuple[int, ...]:
         """The values of which each result needs a whole row."""
-        return *self.normed, *(term.value for term in self.terms)
+        return *self.normed, *(product.value for product in self.products)
 
     @property
     def reads(self) -> tuple[int, ...]:
@@ -78,7 +78,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Total:
+class WeightGrad:
     """A sum over the rows: `left.T @ cat(right, 1)`, or `left.sum(0)` if `right` is empty."""
 
     left: int
@@ -90,19 +90,19 @@ class Total:
         return self.left, *self.right
 
 
-class Fold(NamedTuple):
-    """Sums of a step's result, in parts that add up along the last dim. Each part comes from one block of 16 x 16."""
+class RowSum(NamedTuple):
+    """Sums of a step's result, in parts that add up along the last dim. Each part comes from one fragment."""
 
     value: int
     kept: str  # "rows" or "columns" for a sum of each, or "" for one sum
 
     def shape(self, rows: int, width: int) -> tuple[int, ...]:
-        down, across = blocks_in(rows), blocks_in(width)
-        # A size that may be 1 or more would cost a guard, so a row of blocks has at least two parts of one sum.
+        down, across = fragments_in(rows), fragments_in(width)
+        # A size that may be 1 or more would cost a guard, so a row of fragments has at least two parts of one sum.
         return {"": (down * max(across, 2),), "rows": (rows, across), "columns": (width, down)}[self.kept]
 
-    def slab(self, parts: Tensor, start: int, width: int) -> Tensor:
-        """The parts from row `start` on, which is the first of a block."""
+    def chunk(self, parts: Tensor, start: int, width: int) -> Tensor:
+        """The parts from row `start` on, which is the first of a fragment."""
         first = self.shape(start, width)
         return parts[:, first[1] :] if self.kept == "columns" else parts[first[0] :]
 
@@ -113,8 +113,8 @@ class Body(NamedTuple):
     precision: str
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]  # among the results of the steps
-    totals: dict[Value, Total]
-    folds: dict[Value, Fold]
+    weight_grads: dict[Value, WeightGrad]
+    row_sums: dict[Value, RowSum]
 
 
 @functools.lru_cache(maxsize=256)
@@ -128,9 +128,13 @@ def lower(program: RowProgram) -> Body:
     outer_sums = sorted(
         program.find("outer_sum"), key=lambda x: (born.get(x.operands[0].number, -1), not x.operands[1:])
     )
-    totals = {x.result: Total(x.operands[0].number, _numbers(x.operands[1:]), x.get("most_splits")) for x in outer_sums}
-    folds = {x.result: Fold(x.operands[0].number, _kept(x.result)) for x in program.find("sum")}
-    return Body(program.precision, steps, tuple(x for x in _numbers(program.outputs) if x in born), totals, folds)
+    weight_grads = {
+        x.result: WeightGrad(x.operands[0].number, _numbers(x.operands[1:]), x.get("most_splits")) for x in outer_sums
+    }
+    row_sums = {x.result: RowSum(x.operands[0].number, _kept(x.result)) for x in program.find("sum")}
+    return Body(
+        program.precision, steps, tuple(x for x in _numbers(program.outputs) if x in born), weight_grads, row_sums
+    )
 
 
 def _numbers(values: tuple[Value, ...]) -> tuple[int, ...]:
@@ -154,13 +158,13 @@ def _step(each: Instruction, definitions: dict[Value, Instruction]) -> Step:
     if op.op == "matmul":
         weight, *pieces = op.operands
         starts = accumulate((x.width for x in pieces), initial=0)
-        terms = (Term(x.number, weight.number, at, at + x.width) for x, at in zip(pieces, starts, strict=False))
+        products = (Product(x.number, weight.number, at, at + x.width) for x, at in zip(pieces, starts, strict=False))
     elif op.op == "matmul_grad":
         factors = zip(op.operands[::2], op.operands[1::2], op.get("starts"), strict=True)
-        terms = (Term(g.number, w.number, at, at + step.width, transposed=True) for g, w, at in factors)
+        products = (Product(g.number, w.number, at, at + step.width, transposed=True) for g, w, at in factors)
     else:
         return replace(step, norm=Norm(op.get("eps"), _numbers(op.operands)))
-    return replace(step, terms=tuple(terms))
+    return replace(step, products=tuple(products))
 
 
 def _check(program: RowProgram) -> None:

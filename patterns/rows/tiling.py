@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from ..common.sizes import BLOCK, blocks_in, ceil_div
-from .precision import BLOCK_BYTES, Precision
+from ..common.sizes import FRAGMENT, ceil_div, fragments_in
+from .precision import FRAGMENT_BYTES, Precision
 
 WARPS = 8
 
@@ -17,7 +17,7 @@ _MAX_SHARED_BYTES = 96 << 10  # which every GPU has
 _L2_CYCLES_PER_BYTE = 1 / 60  # of one multiprocessor
 _LATENCY_CYCLES = 750
 _BARRIER_CYCLES = 220
-_EPILOGUE_CYCLES = 190  # for each block
+_EPILOGUE_CYCLES = 190  # for each fragment
 _LAUNCH_CYCLES = 4000
 
 
@@ -36,18 +36,18 @@ class Tiling(NamedTuple):
         return WARPS // (self.warp_rows * self.warp_columns)
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
-        tile = BLOCK * self.down * self.warp_rows, BLOCK * self.across * self.warp_columns
+        tile = FRAGMENT * self.down * self.warp_rows, FRAGMENT * self.across * self.warp_columns
         return ceil_div(rows, tile[0]), ceil_div(columns, tile[1])
 
     @property
-    def factor_blocks(self) -> int:
-        """Of both factors, that a thread block reads for each block along the sum."""
+    def factor_fragments(self) -> int:
+        """Of both factors, that a thread block reads for each fragment along the sum."""
         return self.down * self.warp_rows + self.across * self.warp_columns
 
     def shared_bytes(self, precision: Precision) -> int:
         if self.shares > 1:
-            return WARPS * self.down * self.across * BLOCK_BYTES["float"]
-        return 2 * self.batch * self.factor_blocks * precision.block_bytes
+            return WARPS * self.down * self.across * FRAGMENT_BYTES["float"]
+        return 2 * self.batch * self.factor_fragments * precision.fragment_bytes
 
 
 def _tilings(precision: Precision, depth: int, itemsize: int) -> Iterator[Tiling]:
@@ -60,11 +60,11 @@ def _tilings(precision: Precision, depth: int, itemsize: int) -> Iterator[Tiling
         if tiling.shares > 1:
             most = spare // (2 * itemsize * (m + n))
         else:
-            most = spare * WARPS // (2 * itemsize * tiling.factor_blocks)
+            most = spare * WARPS // (2 * itemsize * tiling.factor_fragments)
             most = min(most, _MAX_SHARED_BYTES // tiling.shared_bytes(precision))
         if most:
             yield tiling._replace(
-                batch=min(1 << most.bit_length() - 1, 8, ceil_div(blocks_in(depth), tiling.shares) or 1)
+                batch=min(1 << most.bit_length() - 1, 8, ceil_div(fragments_in(depth), tiling.shares) or 1)
             )
 
 
@@ -82,7 +82,7 @@ def choose_tiling(
 ) -> Tiling:
     """For [rows, depth] by [depth, n] products, one for each n in `columns`, on that many multiprocessors.
 
-    The columns' blocks may come from several `weights` in turn.
+    The columns' fragments may come from several `weights` in turn.
     Factors that are staged `by_columns` leave fewer registers for sums.
     """
 
@@ -91,14 +91,14 @@ def choose_tiling(
 
     def cycles(tiling: Tiling) -> float:
         m, n, _, _, batch, splits = tiling
-        steps = ceil_div(blocks_in(depth), splits * tiling.shares)
+        steps = ceil_div(fragments_in(depth), splits * tiling.shares)
         work: float = m * n * precision.product_cycles
         if tiling.shares > 1:
             work += (m + n) * precision.cast_cycles
         else:
-            work += (m + n) * precision.read_cycles + tiling.factor_blocks / WARPS * precision.cast_cycles
+            work += (m + n) * precision.read_cycles + tiling.factor_fragments / WARPS * precision.cast_cycles
             work += _BARRIER_CYCLES / batch
-        moved = tiling.shares * tiling.factor_blocks * BLOCK * BLOCK * itemsize
+        moved = tiling.shares * tiling.factor_fragments * FRAGMENT * FRAGMENT * itemsize
         step = math.hypot(2 * work, moved * _L2_CYCLES_PER_BYTE, _LATENCY_CYCLES / batch)  # two warps share a scheduler
         ends = 3 * _LATENCY_CYCLES + m * n * _EPILOGUE_CYCLES
         sums = _LAUNCH_CYCLES + splits * rows * sum(columns) * 8 * _L2_CYCLES_PER_BYTE / multiprocessors

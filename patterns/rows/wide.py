@@ -1,17 +1,17 @@
-"""The tiling of the jobs in cuda_kernels/gemm/wide.cuh and streamed.cuh, and the instructions that they are given."""
+"""The tiling of the GEMMs in cuda_kernels/gemm/wide.cuh and streamed.cuh, and the instructions that they are given."""
 
 from typing import NamedTuple
 
 from fusion_backend.pattern import Config, Gpu
 
-from ..common.sizes import BLOCK, blocks_in, ceil_div
+from ..common.sizes import FRAGMENT, ceil_div, fragments_in
 from .precision import Precision
 
 _ARCHITECTURE = 90
-_TILE_ROWS = 8 * BLOCK
+_TILE_ROWS = 8 * FRAGMENT
 _PLANE_BYTES = 512
 _LEAST_DEPTH, _LEAST_SPLIT_DEPTH = 256, 512  # of a thread block's sum, below which its start and end take too long
-_LEFT_BLOCKS = 8  # that a tile reads for each block of terms, beside one for each of its columns
+_LEFT_FRAGMENTS = 8  # that a tile reads for each fragment of terms, beside one for each of its columns
 _SLOTS = 4
 _BARRIER_BYTES = 8
 
@@ -22,8 +22,8 @@ class _Form(NamedTuple):
     """Larger numbers would spill."""
 
     planes: tuple[str, ...]  # their types
-    most_across: int  # blocks in a tile's row
-    batch: int  # blocks of terms
+    most_across: int  # fragments in a tile's row
+    batch: int  # fragments of terms
     ahead: int  # batches of the left factor that are on their way, beside weights that are cast already
 
 
@@ -58,9 +58,9 @@ class WideTiling(NamedTuple):
         return self.batch * len(self._form.planes) * self.across * _PLANE_BYTES
 
     def batches(self, depth: int) -> int:
-        return ceil_div(blocks_in(depth), self.batch)
+        return ceil_div(fragments_in(depth), self.batch)
 
-    def job(self, streamed: bool) -> tuple[str, int]:
+    def problem(self, streamed: bool) -> tuple[str, int]:
         """Its type and its shared bytes."""
         arguments = f"{self.batch_type}, Multiply{self.across}"
         if streamed:
@@ -69,7 +69,7 @@ class WideTiling(NamedTuple):
         return f"WideGemm<{arguments}>", 2 * self.batch_bytes
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
-        return ceil_div(rows, _TILE_ROWS), ceil_div(columns, BLOCK * self.across)
+        return ceil_div(rows, _TILE_ROWS), ceil_div(columns, FRAGMENT * self.across)
 
     def instructions(self) -> str:
         sums = [
@@ -86,7 +86,7 @@ class WideTiling(NamedTuple):
             shape, options = ("k8", "1, 1") if name == "tf32" else ("k16", "1, 1, 0")
             lines += [
                 f'if (plane == {plane}) asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 5}, 0; "',
-                f'  "wgmma.mma_async.sync.aligned.m64n{BLOCK * self.across}{shape}.f32.{name}.{name} "',
+                f'  "wgmma.mma_async.sync.aligned.m64n{FRAGMENT * self.across}{shape}.f32.{name}.{name} "',
                 f'  "{{{registers[0]}}}, {{{registers[1]}}}, %{count + 4}, p, {options}; }}"',
                 f'  : {", ".join(sums)} : {", ".join(left)}, "l"(b), "r"(adds));',
             ]
@@ -111,9 +111,9 @@ def wide_tiling(
         down, count = WideTiling(precision, across, 1).grid(rows, columns)
         splits = max(1, min(most_splits, multiprocessors // (down * count), depth // _LEAST_SPLIT_DEPTH))
         blocks = down * count * splits
-        time = ceil_div(blocks, multiprocessors) * (_LEFT_BLOCKS + across) / splits
+        time = ceil_div(blocks, multiprocessors) * (_LEFT_FRAGMENTS + across) / splits
         return time, blocks, WideTiling(precision, across, splits)
 
-    widest = min(_FORMS[precision.type].most_across, blocks_in(columns))
+    widest = min(_FORMS[precision.type].most_across, fragments_in(columns))
     _, blocks, best = min(map(tiling, range(widest // 2 + 1, widest + 1)))
     return best if 2 * blocks > multiprocessors else None

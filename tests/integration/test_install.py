@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PACKAGES = {"fusion_backend": "fusion_backend", "patterns": "fusion_patterns", "cuda_kernels": "fusion_kernels"}
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 

@@ -5,7 +5,7 @@ import pkgutil
 import re
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PRIVATE = ROOT / "fusion_backend" / "torch_private.py"
 SOURCES = {*ROOT.glob("fusion_backend/**/*.py"), *ROOT.glob("patterns/**/*.py")} - {PRIVATE}
 

@@ -17,7 +17,7 @@ from fusion_backend.pattern import Gpu, register, replaces
 from fusion_backend.runtime.nvrtc import compile_kernel
 from fusion_backend.testing import assert_fuses
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 ROWS = {"x": "*rows width"}
 
 pytestmark = pytest.mark.usefixtures("own_registry")

@@ -50,7 +50,7 @@ def check_rank(name, wrapper):
 
 
 def test_each_model_under_ddp_and_fsdp2():
-    ranks, folder = 1 if DEVICE == "cuda" else 2, Path(__file__).parent
+    ranks, folder = 1 if DEVICE == "cuda" else 2, Path(__file__).parents[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder / "acceptance"), *sys.path])}
     done = subprocess.run([*torchrun, f"--nproc-per-node={ranks}", __file__], env=environment, capture_output=True)

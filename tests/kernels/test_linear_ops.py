@@ -135,7 +135,7 @@ def test_more_live_values_than_shared_memory_holds():
 
 @pytest.mark.gpu
 @two_precisions
-def test_rows_that_pass_in_slabs(setting):
+def test_rows_that_pass_in_chunks(setting):
     check(make(100_003, setting).mlp(16, 256, 200, 256, 3, text=DROPPED), recompute=False)
 
 

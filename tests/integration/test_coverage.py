@@ -18,7 +18,7 @@ VAE = "cat*2 linear*5 relu*2 mul*3 exp*2 add*3 sub*2 pow sum mse_loss truediv*2"
 PATCHES = ("attention_patches", "conv2d flatten linear")
 LAYERS = "transpose*12 multi_head_attention_forward*6 add*12 layer_norm*12 linear*12 relu*6"
 AROUND_LAYERS = "unsqueeze expand cat getitem"
-BLOCK = "conv_transpose2d batch_norm tanh max_pool2d group_norm"
+FRAGMENT = "conv_transpose2d batch_norm tanh max_pool2d group_norm"
 FLOW = "zeros mul*32 sum*16 softplus*8 add*56 sub*16 pow*16 truediv*8 matmul*16 tanh*8 unsqueeze*32 abs*8 log*8"
 
 # For each match: the ops that run, and the captured calls that they replace. Then the calls that remain.
@@ -30,8 +30,8 @@ PINNED = {
         [PATCHES, ("attention_encoder", f"{AROUND_LAYERS} _transformer_encoder_layer_fwd*6"), ("linear", "linear")],
         "",
     ),
-    "convt train": ([("conv_transpose2d snapshot conv_norm", BLOCK)], "add_"),  # which counts the batches
-    "convt eval": ([("conv_norm_convolving", BLOCK)], ""),
+    "convt train": ([("conv_transpose2d snapshot conv_norm", FRAGMENT)], "add_"),  # which counts the batches
+    "convt eval": ([("conv_norm_convolving", FRAGMENT)], ""),
     "planar": ([("planar_flow", FLOW)], ""),
     "mlp": ([("linear", "linear*5 relu*4")], ""),
 }

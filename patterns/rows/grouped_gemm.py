@@ -1,4 +1,4 @@
-"""Writes the launches of the jobs kernel: cuda_kernels/gemm/grouped.cuh has the kinds of job."""
+"""Writes the launches of a grouped GEMM: cuda_kernels/gemm/grouped.cuh has the kinds of problem."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from torch import Tensor
 from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch
 
 from ..common.config import indented
-from ..common.sizes import BLOCK, WARP, blocks_in, ceil_div, power_of_two
+from ..common.sizes import FRAGMENT, WARP, ceil_div, fragments_in, power_of_two
 from ..common.tensors import scratch
 from .groups import Group
 from .precision import Precision
 from .source import Source
-from .steps import Step, Term
+from .steps import Product, Step
 from .tiling import WARPS, Tiling, choose_tiling
 from .wide import INCLUDE, WideTiling, wide_tiling
 
@@ -29,7 +29,7 @@ _SHORT_LANES, _STRIDED_LANES = 16, 4  # along a row whose packets are short, or 
 
 
 @dataclass(frozen=True)
-class _Job:
+class _Problem:
     blocks: int
     lines: Sequence[str]
     shared_bytes: int
@@ -37,7 +37,7 @@ class _Job:
 
 
 class _Epilogue(NamedTuple):
-    operands: Mapping[str, str]  # the name of each block that it loads, and the matrix
+    operands: Mapping[str, str]  # the name of each fragment that it loads, and the matrix
     lines: Sequence[str]
 
     def _parts(self) -> tuple[list[str], list[str]]:
@@ -55,22 +55,22 @@ class _Epilogue(NamedTuple):
         return ["gemm.finish([&](int m, int n) {", *indented([*requests, *rest]), "});"]
 
 
-class Jobs:
-    """Jobs that do not depend on one another, for one launch.
+class GroupedGemm:
+    """Problems that do not depend on one another, for one launch.
 
     With an `earlier` launch that can cast weights, large products use Hopper's own instructions.
     """
 
-    def __init__(self, gpu: Gpu, precision: Precision, earlier: Jobs | None = None) -> None:
+    def __init__(self, gpu: Gpu, precision: Precision, earlier: GroupedGemm | None = None) -> None:
         self._gpu, self._precision, self._earlier, self._source = gpu, precision, earlier, Source()
-        self._jobs: list[_Job] = []
+        self._problems: list[_Problem] = []
         self._instructions: dict[str, None] = {}
-        self._cast: dict[tuple[tuple[Term, ...], WideTiling], Tensor] = {}
+        self._cast: dict[tuple[tuple[Product, ...], WideTiling], Tensor] = {}
 
     def _wide(self, *sizes: int) -> WideTiling | None:
         return wide_tiling(self._gpu, self._precision, *sizes) if self._earlier else None
 
-    def total_tilings(
+    def weight_grad_tilings(
         self, rows: int, columns: tuple[int, ...], depth: int, itemsize: int, multiprocessors: int, most_splits: int
     ) -> list[Tiling | WideTiling]:
         """One for each product that `choose_tiling` describes. All have the same number of splits."""
@@ -87,28 +87,30 @@ class Jobs:
         ]
 
     def streamed_tiling(self, group: Group) -> WideTiling | None:
-        first, products = group.steps[0], sum(bool(step.terms) for step in group.steps)
-        depth = sum(group.values[term.value].shape[1] for term in first.terms)
+        first, products = group.steps[0], sum(bool(step.products) for step in group.steps)
+        depth = sum(group.values[product.value].shape[1] for product in first.products)
         return self._wide(group.rows, first.width, depth, self._gpu.multiprocessors, 1) if products == 1 else None
 
     def steps(self, group: Group, multiprocessors: int) -> None:
         source, values, first = self._source, group.values, group.steps[0]
-        products = [step for step in group.steps if step.terms] or [first]
-        depth = sum(values[term.value].shape[1] for term in first.terms)
+        layers = [step for step in group.steps if step.products] or [first]
+        depth = sum(values[product.value].shape[1] for product in first.products)
         if wide := self.streamed_tiling(group):
-            return self._streamed(wide, group, products[0])
-        itemsize = max((values[x].itemsize for term in first.terms for x in (term.value, term.weight)), default=4)
-        columns = first.width if len(products) == 1 else len(products) * blocks_in(first.width) * BLOCK
+            return self._streamed(wide, group, layers[0])
+        itemsize = max(
+            (values[x].itemsize for product in first.products for x in (product.value, product.weight)), default=4
+        )
+        columns = first.width if len(layers) == 1 else len(layers) * fragments_in(first.width) * FRAGMENT
         sizes = group.rows, (columns,), depth, itemsize, multiprocessors, 1
-        tiling, factors = choose_tiling(self._precision, *sizes, len(products)), []
-        for terms in zip(*(step.terms for step in products), strict=True):
-            weights = [term.factor(values[term.weight]) for term in terms]
+        tiling, factors = choose_tiling(self._precision, *sizes, len(layers)), []
+        for products in zip(*(step.products for step in layers), strict=True):
+            weights = [product.factor(values[product.weight]) for product in products]
             if len(weights) == 1:
                 right = self._factor(weights[0], tiling)
             else:
                 right = f"alternating({', '.join(map(source.matrix, weights))})"
-            factors.append((source.matrix(values[terms[0].value], batch=0), right))
-        self._product(tiling, group.rows, columns, depth, factors, self._epilogue(group, products), len(products))
+            factors.append((source.matrix(values[products[0].value], batch=0), right))
+        self._product(tiling, group.rows, columns, depth, factors, self._epilogue(group, layers), len(layers))
 
     def _factor(self, x: Tensor, tiling: Tiling | WideTiling, batch: int | None = None) -> str:
         matrix = self._source.matrix(x, batch)
@@ -121,45 +123,48 @@ class Jobs:
     def _streamed(self, tiling: WideTiling, group: Group, step: Step) -> None:
         assert self._earlier is not None
         source, (down, across) = self._source, tiling.grid(group.rows, step.width)
-        cast = self._earlier.cast_weights(step.terms, group.values, tiling)
-        (kind, shared_bytes), epilogue = tiling.job(streamed=True), self._epilogue(group, [step])
+        cast = self._earlier.cast_weights(step.products, group.values, tiling)
+        (kind, shared_bytes), epilogue = tiling.problem(streamed=True), self._epilogue(group, [step])
         self._instructions[tiling.instructions()] = None
         lines = [
             f"{kind} gemm(block, {across}, {source.matrix(cast)}.data, {len(cast) // across});",
-            *(f"gemm.multiply_add({source.matrix(group.values[term.value], batch=0)});" for term in step.terms),
+            *(
+                f"gemm.multiply_add({source.matrix(group.values[product.value], batch=0)});"
+                for product in step.products
+            ),
             *epilogue.of_wide_tile(),
         ]
-        self._jobs.append(
-            _Job(down * across, lines, shared_bytes, len(cast) // across * tiling.batch * BLOCK * tiling.across)
+        self._problems.append(
+            _Problem(down * across, lines, shared_bytes, len(cast) // across * tiling.batch * FRAGMENT * tiling.across)
         )
 
-    def cast_weights(self, terms: tuple[Term, ...], values: Mapping[int, Tensor], tiling: WideTiling) -> Tensor:
+    def cast_weights(self, products: tuple[Product, ...], values: Mapping[int, Tensor], tiling: WideTiling) -> Tensor:
         """Gives the batches that a `StreamedGemm` reads, one in each row."""
-        if (terms, tiling) not in self._cast:
-            weights = [term.factor(values[term.weight]) for term in terms]
+        if (products, tiling) not in self._cast:
+            weights = [product.factor(values[product.weight]) for product in products]
             counts, (_, across) = [tiling.batches(x.shape[1]) for x in weights], tiling.grid(0, len(weights[0]))
-            cast = self._cast[terms, tiling] = scratch(across * sum(counts), tiling.batch_bytes // 4)
+            cast = self._cast[products, tiling] = scratch(across * sum(counts), tiling.batch_bytes // 4)
             self._instructions[INCLUDE] = None
             for x, first, count in zip(weights, accumulate(counts, initial=0), counts, strict=False):
                 arguments = f"{self._source.matrix(x)}, {self._source.matrix(cast)}.data, {first}, {sum(counts)}"
                 blocks = ceil_div(across * tiling.across * count * tiling.batch, WARPS)
-                self._jobs.append(_Job(blocks, [f"cast_weights<{tiling.batch_type}>(block, {arguments});"], 0))
-        return self._cast[terms, tiling]
+                self._problems.append(_Problem(blocks, [f"cast_weights<{tiling.batch_type}>(block, {arguments});"], 0))
+        return self._cast[products, tiling]
 
-    def _epilogue(self, group: Group, products: Sequence[Step]) -> _Epilogue:
+    def _epilogue(self, group: Group, layers: Sequence[Step]) -> _Epilogue:
         source, width, lines = self._source, group.steps[0].width, []
         streams = dict(draw for step in group.steps for draw in step.draws)
 
         def by_rows(value: int) -> str:
             if value in streams:
-                return source.noise(group.values[value], streams[value], group.first_row)
+                return source.rng(group.values[value], streams[value], group.first_row)
             return source.matrix(group.values[value].expand(group.rows, width), batch=0)
 
         born = {x for step in group.steps for x in step.results}
         loaded = dict.fromkeys(x for step in group.steps for x in step.operands if x not in born)
         operands = {f"v{x}": by_rows(x) for x in loaded}
         for i, step in enumerate(group.steps):
-            y = f"y[{products.index(step)}]" if step in products else "Fragment<float>{}"
+            y = f"y[{layers.index(step)}]" if step in layers else "Fragment<float>{}"
             if step.norm:
                 matrices = ", ".join(map(by_rows, step.normed))
                 y = f"normed_fragment<{width}>(float({step.norm.eps!r}), m, n, {matrices})"
@@ -168,7 +173,11 @@ class Jobs:
             for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):
                 lines.append(f"const auto v{x} = convert<{CUDA_TYPES[dtype]}>(r{i}[{k}]);")
                 targets = [by_rows(x)] if x in group.stored else []
-                targets += [source.folded(parts, f.kept, group.rows, width) for f, parts in group.folds if f.value == x]
+                targets += [
+                    source.row_sum_parts(parts, f.kept, group.rows, width)
+                    for f, parts in group.row_sums
+                    if f.value == x
+                ]
                 lines += [f"{target}.store(m, n, v{x});" for target in targets]
         return _Epilogue(operands, lines)
 
@@ -193,7 +202,7 @@ class Jobs:
         ahead = min(2 * _ROWS_AHEAD, power_of_two(ceil_div(own_rows * lanes, _THREADS)))
         arguments = self._source.number(splits), self._source.matrix(matrix, batch=0), self._source.matrix(sums[:1])
         call = f"sum_rows<{CUDA_TYPES[matrix.dtype]}, {pack}, {lanes}, {ahead}>(block, {', '.join(arguments)});"
-        self._jobs.append(_Job(splits * ceil_div(width, lanes * pack), [call], 4 * pack * _THREADS))
+        self._problems.append(_Problem(splits * ceil_div(width, lanes * pack), [call], 4 * pack * _THREADS))
 
     def _product(
         self,
@@ -208,7 +217,7 @@ class Jobs:
         down, across = tiling.grid(rows, columns)
         if isinstance(tiling, WideTiling):
             self._instructions[tiling.instructions()] = None
-            kind, shared_bytes = tiling.job(streamed=False)
+            kind, shared_bytes = tiling.problem(streamed=False)
             blocks, finish = tiling.across * ceil_div(depth, tiling.splits), epilogue.of_wide_tile()
         else:
             kind = f"Gemm<{', '.join(map(str, [self._precision.type, *tiling[:-1]]))}>"
@@ -219,20 +228,20 @@ class Jobs:
             *(f"gemm.multiply_add({a}, {b});" for a, b in factors),
             *finish,
         ]
-        self._jobs.append(_Job(down * across * tiling.splits, lines, shared_bytes, blocks))
+        self._problems.append(_Problem(down * across * tiling.splits, lines, shared_bytes, blocks))
 
     def launches(self) -> list[Launch]:
-        if not any(job.blocks for job in self._jobs):
+        if not any(problem.blocks for problem in self._problems):
             return []
         body = []
-        for job in sorted(self._jobs, key=lambda job: -job.duration):  # short ones then fill the gaps
-            count = self._source.number(job.blocks)
-            body += [f"if (block < {count}) {{", *indented([*job.lines, "return;"]), "}", f"block -= {count};"]
+        for problem in sorted(self._problems, key=lambda problem: -problem.duration):  # short ones then fill the gaps
+            count = self._source.number(problem.blocks)
+            body += [f"if (block < {count}) {{", *indented([*problem.lines, "return;"]), "}", f"block -= {count};"]
         config = self._source.config()
         config.write(*self._instructions)
         config.function("void run_problem(const Tensors& t, unsigned block)", body)
         kernel = config.kernel("gemm/grouped.cu", "linear_jobs", native=bool(self._instructions))
-        grid, shared_bytes = sum(job.blocks for job in self._jobs), max(job.shared_bytes for job in self._jobs)
+        grid, shared_bytes = sum(x.blocks for x in self._problems), max(x.shared_bytes for x in self._problems)
         return [Launch(kernel, (grid,), _THREADS, config.arguments, shared_bytes)]
 
 

@@ -5,7 +5,7 @@ import graphlib
 from importlib.util import resolve_name
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 ORDER = {
     "fusion_backend": """torch_private options report expression graph runtime index match rows finders registry
         cost pipeline kernel_calls building replacing pattern debug backend training testing bench cli __init__""",

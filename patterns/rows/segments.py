@@ -1,0 +1,42 @@
+"""Cuts the backward pass of a wide network into programs, so that memory is freed between them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from fusion_backend.pattern import RowProgram, Value
+
+from .cublas import Run, run_with_cublas
+from .steps import MAX_WIDTH
+
+
+def run_in_segments(program: RowProgram, inputs: Sequence[Tensor], rows: int, run: Run) -> list[Tensor]:
+    tensors = dict(zip(program.inputs, inputs, strict=True))
+    for segment in _segments(program):
+        tensors.update(
+            zip(segment.outputs, run_with_cublas(segment, [tensors[x] for x in segment.inputs], rows, run), strict=True)
+        )
+    return [tensors[x] for x in program.outputs]
+
+
+def _segments(program: RowProgram) -> list[RowProgram]:
+    """A segment ends with a wide map. A weight's gradient runs beside the map that follows its last factor."""
+    segment_of: dict[Value, int] = {}
+    following: dict[Value, int] = {}  # the segment of the next map
+    segment = 0
+    for each in program.instructions:
+        if each.op == "map":
+            segment_of |= dict.fromkeys(each.results, segment)
+            segment += each.result.is_matrix and each.result.width > MAX_WIDTH
+            following |= dict.fromkeys(each.results, segment)
+        elif each.op == "outer_sum":
+            segment_of[each.result] = max(following.get(x, 0) for x in each.operands)
+
+    needed, found = set(program.outputs), []
+    for i in reversed(range(segment + 1)):
+        if outputs := tuple(x for x, its in segment_of.items() if its == i and x in needed):
+            inputs = (*program.inputs, *(x for x, its in segment_of.items() if its < i))
+            found.append(replace(program, inputs=inputs, outputs=outputs).pruned())
+            needed.update(found[-1].inputs)
+    return found[::-1]
