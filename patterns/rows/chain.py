@@ -266,7 +266,7 @@ class ChainKernel:
             self._hand_over()
 
     def _hand_over(self) -> None:
-        """Puts the pending steps' values in shared memory if they are read there, and adds the gradients that are due."""
+        """Puts the pending values in shared memory if they are read there, and adds the gradients that are due."""
         first, last = self._pending[0][0], self._pending[-1][0]
         awaited = self._read_after(2 * first)
         self._slots.keep_only(awaited)
