@@ -32,7 +32,9 @@ def choose(finders: Sequence[Finder], search: Search, cannot_run: Callable[[Matc
     A match that cannot run here keeps its calls, so that the report tells what would happen where it can.
     """
     chooser = _Chooser(search, cannot_run)
-    for _, equals in groupby(sorted(finders, key=lambda finder: finder.rank), lambda finder: finder.rank):
+    for (_, divisible), equals in groupby(sorted(finders, key=lambda finder: finder.rank), lambda finder: finder.rank):
+        if divisible:
+            chooser.leave_loops_to_inductor()
         pending = list(equals)
         while pending:
             pending = chooser.round(pending)
@@ -73,6 +75,11 @@ class _Chooser:
                 del search.misses[key]
         return [finder for finder in finders if finder in beaten and taken]
 
+    def leave_loops_to_inductor(self) -> None:
+        for match, reason in self.matches.items():
+            if reason and match.is_one_loop and not self._search.excludes(match.family) and self._fits(match):
+                self._claim(match)
+
     def _fits(self, match: Match) -> bool:
         search = self._search
         is_free = search.claimed.isdisjoint(match.inner) and search.replaced.isdisjoint(match.replaced)
@@ -86,13 +93,15 @@ class _Chooser:
             self.matches[match] = reason
 
     def _take(self, match: Match) -> None:
-        search = self._search
         self.matches[match] = self._cannot_run(match)
-        search.claimed |= match.claims
-        search.replaced.update(match.replaced)
-        _note_reads(match)
+        self._claim(match)
         if not self.matches[match]:
-            search.schedule.insert(match, match.after, match.before)
+            self._search.schedule.insert(match, match.after, match.before)
+
+    def _claim(self, match: Match) -> None:
+        self._search.claimed |= match.claims
+        self._search.replaced.update(match.replaced)
+        _note_reads(match)
 
 
 def _note_reads(match: Match) -> None:

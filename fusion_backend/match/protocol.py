@@ -37,6 +37,7 @@ class Match(ABC):
     before: Sequence[fx.Node]
 
     noise: Sequence[Noise] = ()  # that it draws in the place of the model's dropouts
+    is_one_loop = False  # whether, if it is slower, Inductor runs it as one kernel, which fusing a part would break up
     may_keep_calls = False  # whether its rewrite may make a replaced call itself, as when a convolution stays in cuDNN
 
     @property

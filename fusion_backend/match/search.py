@@ -30,9 +30,10 @@ class Search:
         self.replaced: set[fx.Node] = set()
         self.misses: dict[tuple[str, fx.Node], Miss] = {}
 
-    def miss(self, family: str, node: fx.Node, reason: str) -> None:
-        """The first reason at a node stands."""
-        self.misses.setdefault((family, node), Miss(family, source_of(node), reason))
+    def miss(self, family: str, node: fx.Node, reason: str, overrules: bool = False) -> None:
+        """A family has one reason at a node."""
+        if overrules or (family, node) not in self.misses:
+            self.misses[family, node] = Miss(family, source_of(node), reason)
 
     def free_terms(self) -> set[Term]:
         """Those that the graph still computes beside the chosen matches."""

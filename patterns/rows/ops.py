@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import RowProgram, Value, composite_op, interpret, kernel_op
+from fusion_backend.pattern import CUDA_TYPES, RowProgram, Value, composite_op, interpret, kernel_op
 from fusion_backend.rows.derivatives import differentiable, vjp
 from fusion_backend.rows.text import parse, recipe
 
@@ -51,7 +51,9 @@ def empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str) -> 
     _require(len(inputs) == len(program.inputs), f"expected {len(program.inputs)} tensors, not {len(inputs)}")
     _require(all(x.get("index") < len(sizes) for x in program.find("size")) and bool(sizes), "a size is missing")
     for x, tensor in zip(program.inputs, inputs, strict=True):
-        if (tensor.dtype, tuple(tensor.shape)) != (x.dtype, x.sized(sizes[0])):
+        # The kernels read any of their floats, and under autocast a call may give another than its trace did.
+        has_dtype = tensor.dtype == x.dtype or {tensor.dtype, x.dtype} <= CUDA_TYPES.keys()
+        if not has_dtype or tuple(tensor.shape) != x.sized(sizes[0]):
             _require(False, f"{x.name} must be {x.dtype} {x.sized(sizes[0])}, and is {tensor.dtype} {tensor.shape}")
     by_columns = {x.result for x in program.find("outer_sum") if x.get("column_major")}
     return [

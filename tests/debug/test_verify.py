@@ -295,7 +295,7 @@ def test_a_compiler_may_draw_other_numbers(p, spoil_graphs):
 
 
 def test_a_rewrite_that_is_wrong_behind_a_fused_dropout_is_caught(monkeypatch):
-    def wrong(*arguments, rewrite=pipeline.rewrite):
+    def wrong(*arguments, rewrite=pipeline.splice):
         program = rewrite(*arguments)
         (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.cumsum.default)
         node.update_arg(1, 1)
@@ -304,20 +304,20 @@ def test_a_rewrite_that_is_wrong_behind_a_fused_dropout_is_caught(monkeypatch):
     layers = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Dropout(), nn.Linear(16, 4)).to(DEVICE)
     step, x = lambda x: layers(x).cumsum(0).sin(), torch.randn(8, 6, device=DEVICE)
     assert "dropout" not in " ".join(part.op for part in explain(step, x, fusion_options=VERIFY).coverage.left)
-    monkeypatch.setattr(pipeline, "rewrite", wrong)
+    monkeypatch.setattr(pipeline, "splice", wrong)
     with pytest.raises(VerificationError, match="with the same noise, the result `sin` is off"):
         compiled(step, VERIFY)(x)
 
 
 def test_a_checkpoints_body_is_compared_as_it_was_captured(monkeypatch):
-    def wrong(*arguments, rewrite=pipeline.rewrite):
+    def wrong(*arguments, rewrite=pipeline.splice):
         program = rewrite(*arguments)
         (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.log.default)
         node.target = torch.ops.aten.log2.default
         return program
 
     inputs = replace_with(softened)
-    monkeypatch.setattr(pipeline, "rewrite", wrong)
+    monkeypatch.setattr(pipeline, "splice", wrong)
     with pytest.raises(VerificationError, match="the whole graph"):
         compiled(lambda x, gain: checkpoint(model, x, gain, use_reentrant=False), VERIFY)(*inputs)
 

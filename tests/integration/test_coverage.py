@@ -24,7 +24,7 @@ FLOW = "zeros mul*32 sum*16 softplus*8 add*56 sub*16 pow*16 truediv*8 matmul*16 
 # For each match: the ops that run, and the captured calls that they replace. Then the calls that remain.
 PINNED = {
     "cvae train": ([("snapshot vae", VAE)], "randn"),
-    "cvae eval": ([("vae_forward", VAE)], "randn"),
+    "cvae eval": ([("vae", VAE)], "randn"),
     "cvit train": ([PATCHES, ("attention_encoder", f"{AROUND_LAYERS} {LAYERS}"), ("linear", "linear")], ""),
     "cvit eval": (
         [PATCHES, ("attention_encoder", f"{AROUND_LAYERS} _transformer_encoder_layer_fwd*6"), ("linear", "linear")],

@@ -255,9 +255,7 @@ def upgraded(monkeypatch):
     registry.fingerprint.cache_clear()
 
 
-@pytest.mark.parametrize(
-    "name", ["linear/derivative.py", "common/config.py", "expression/tracing.py", "common/row.cuh"]
-)
+@pytest.mark.parametrize("name", ["rows/saving.py", "common/config.py", "expression/tracing.py", "common/row.cuh"])
 def test_each_kind_of_source_is_in_the_fingerprint(upgraded, name):
     before = registry.fingerprint()
     upgraded(name)
@@ -276,7 +274,7 @@ def test_an_upgrade_does_not_reuse_a_compiled_graph(upgraded, tmp_path, monkeypa
         return bool(counters["aot_autograd"]["autograd_cache_hit"] or counters["inductor"]["fxgraph_cache_hit"])
 
     assert [is_reused(), is_reused()] == [False, True]
-    upgraded("linear/derivative.py")
+    upgraded("rows/saving.py")
     assert [is_reused(), is_reused()] == [False, True]
 
 

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from fusion_backend.rows.products import precision_of
 from fusion_patterns.conv_norm.convolve import allows_tf32
+
+from fusion_backend.index.element import precision_of
 
 
 @pytest.mark.parametrize(("override", "allowed"), [("", True), ("1", True), ("0", False)])

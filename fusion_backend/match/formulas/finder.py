@@ -5,10 +5,9 @@ from collections.abc import Hashable, Sequence, Set
 from torch import fx
 
 from ...graph.effects import Schedule, is_barrier, written_arguments
-from ...graph.naming import describe, source_of
+from ...graph.naming import describe
 from ...index.terms import Term, Terms
 from ...index.uses import outside_use
-from ...report import Miss
 from ..search import Search
 from .match import FormulaMatch
 from .pattern import Pattern
@@ -62,7 +61,7 @@ class _Finder:
                 break
             reason = reason or why_not
         if reason:
-            self._search.miss(self._pattern.family, root.node, reason)
+            self._search.miss(self._pattern.family, root.node, reason, overrules=True)
 
     def _extend(self, chains: _Chains) -> tuple[_Chains, str]:
         """Adds earlier steps for as long as there are some of the same kind. Says why one was left out."""
@@ -176,7 +175,7 @@ def _explain_interruptions(pattern: Pattern, search: Search, explained: Set[fx.N
                 reason = f"{describe(node)} writes in place to one of its tensors, which is visible elsewhere"
             else:
                 continue
-            search.misses[pattern.family, root.node] = Miss(pattern.family, source_of(root.node), reason)
+            search.miss(pattern.family, root.node, reason, overrules=True)
             break
 
 

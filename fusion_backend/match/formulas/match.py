@@ -51,6 +51,7 @@ class Delivery:
 
 class FormulaMatch(Match):
     pattern: Pattern
+    is_one_loop = True
 
     def __init__(
         self, pattern: Pattern, steps: Sequence[Step], schedule: Schedule, claimed: Set[Term], cut: str

@@ -14,9 +14,10 @@ _LEADING_LAYERS = 16
 
 class Ends:
     def __init__(self, terms: Terms, free: Set[Term], is_product: Callable[[Term], bool]) -> None:
-        self.sums = {term for term in free & _never_broadcast(terms) if term.op == "sum" and not is_product(term)}
+        final = _never_broadcast(terms)
+        self.sums = {x for x in free if x.op == "sum" and (x in final or not x.sizes) and not is_product(x)}
         self.samples = {term for term in free if term.op in ("add", "sub") and any(map(_is_noise, _operands(term)))}
-        self.losses = {term for term in self.sums if _is_loss(term.operands[0].term)}
+        self.losses = {term for term in self.sums & final if _is_loss(term.operands[0].term)}
         # Pointwise code, which a region computes for itself if it can, and at which one may start without a product.
         self.before_any = _pointwise_before(self.sums | self.samples, free)
         self.before_samples = _pointwise_before(self.samples, free)
