@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/memory.cuh"
-#include "common/strided.cuh"
+#include "common/types.cuh"
 
 template <int Dims>
 using Place = Array<unsigned, Dims>;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/mma.cuh"
-#include "common/strided.cuh"
+#include "common/types.cuh"
 
 // An index made of several dims, given as a size and a stride for each, the outermost first.
 template <i64... None>

@@ -6,7 +6,7 @@
 // `AllPack` promises that every matrix can be read in packets, which spares the test and the slow path.
 #pragma once
 
-#include "common/strided.cuh"
+#include "common/types.cuh"
 #include "common/warp.cuh"
 
 template <int Width, int Lanes, int Pack, bool AllPack = false>

@@ -1,7 +1,7 @@
 // The parameters and statistics of a norm, as a kernel's arguments.
 #pragma once
 
-#include "common/strided.cuh"
+#include "common/types.cuh"
 
 // A number that indices below 2^31 are divided by.
 struct Divisor {

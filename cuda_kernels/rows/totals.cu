@@ -4,7 +4,7 @@
 //
 // config.h has kThreads, kTeam, kAhead and `expression`, and lists the types of the INPUTS and of the OUTPUTS.
 #include "common/reduce.cuh"
-#include "common/strided.cuh"
+#include "common/types.cuh"
 
 #include "config.h"
 
@@ -66,7 +66,7 @@ struct List<Last> {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    vae_totals(const i64 length, const List<INPUTS> inputs, const List<OUTPUTS> outputs) {
+    linear_totals(const i64 length, const List<INPUTS> inputs, const List<OUTPUTS> outputs) {
   const i64 i = (i64(blockIdx.x) * kThreads + threadIdx.x) / kTeam;
   if (i >= length) return;
   Floats<List<INPUTS>::kSize> x;

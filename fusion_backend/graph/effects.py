@@ -98,12 +98,12 @@ class Read(Protocol):
 
 
 class Schedule:
-    """Which nodes must run before which. Barriers cut the graph into regions, and nothing moves across one."""
+    """Which nodes must run before which. Barriers cut the graph into stretches, and nothing moves across one."""
 
     def __init__(self, trace: Trace) -> None:
         self.position = {node: i for i, node in enumerate(trace.graph.nodes)}
-        self.region: dict[fx.Node, int] = {}
-        self.barriers: list[fx.Node] = []  # barriers[r] ends region r; the output is the last
+        self.stretch: dict[fx.Node, int] = {}
+        self.barriers: list[fx.Node] = []  # barriers[r] ends stretch r; the output is the last
         self.writes: dict[Hashable, list[fx.Node]] = defaultdict(list)
         self.differentiated = differentiated_nodes(trace)
         self._dag = nx.DiGraph()
@@ -114,7 +114,7 @@ class Schedule:
         since_barrier: list[fx.Node] = []
         sequenced: list[fx.Node] = []
         for node in trace.graph.nodes:
-            self.region[node] = len(self.barriers)
+            self.stretch[node] = len(self.barriers)
             before = [*node.all_input_nodes, *self.barriers[-1:]]
             for storage in trace.storages(node.all_input_nodes):
                 before += self.writes[storage][-1:]
@@ -138,9 +138,9 @@ class Schedule:
         writes = self.writes[storage]
         return writes[:version][-1:], writes[version:][:1]
 
-    def around(self, region: int, read: Iterable[Read]) -> tuple[list[fx.Node], list[fx.Node]]:
-        """What a unit has to run after and before, if it is in this region and reads these tensors."""
-        after, before = self.barriers[:region][-1:], list[fx.Node]()
+    def around(self, stretch: int, read: Iterable[Read]) -> tuple[list[fx.Node], list[fx.Node]]:
+        """What a unit has to run after and before, if it is in this stretch and reads these tensors."""
+        after, before = self.barriers[:stretch][-1:], list[fx.Node]()
         for holder in read:
             earlier, later = self.writes_around(holder.meta.storage, holder.version)
             after += [holder.node, *earlier]
@@ -167,7 +167,7 @@ class Schedule:
             self._overtaken[position] = min(first, self._overtaken.get(position, first))
 
     def slot(self, start: fx.Node) -> Slot:
-        """An empty slot in the region of `start`. Nothing that comes before `start` may be made to wait for it."""
+        """An empty slot in the stretch of `start`. Nothing that comes before `start` may be made to wait for it."""
         floor = self.position[start]
         while floor in self._overtaken:
             floor = self._overtaken[floor]
@@ -176,10 +176,6 @@ class Schedule:
     def awaited(self, item: Any, floor: int) -> list[Any]:
         """The nodes and units that must run right before this one, apart from the nodes before position `floor`."""
         return [other for other in self._dag.predecessors(item) if self.position.get(other, floor) >= floor]
-
-    def feeds_unit(self, node: fx.Node) -> bool:
-        """Whether an inserted unit waits for the node itself, and so may read it."""
-        return any(item not in self.position for item in self._dag.successors(node))
 
     def order(self) -> list[Any]:
         """The nodes and the inserted units, as close to their first order as can be."""

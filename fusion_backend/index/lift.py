@@ -39,7 +39,7 @@ class _Lifter:
         self._values: dict[fx.Node, tuple[Hashable, Indexed]] = {}  # with the time at which each held
 
     def visit(self, node: fx.Node) -> None:
-        self.terms.node, self.terms.region = node, 0 if self._trusting else self._schedule.region[node]
+        self.terms.node, self.terms.stretch = node, 0 if self._trusting else self._schedule.stretch[node]
         meta, call = self._trace.tensor(node), self._as_call(node)
         result = self._translate(call, self._is_hooked(node)) if call else None
         if meta and call and result:
@@ -99,7 +99,7 @@ class _Lifter:
         return sum(self._schedule.position[write] < now for write in self._schedule.writes[meta.storage])
 
     def _time(self, meta: TensorMeta) -> Hashable:
-        return None if self._trusting else (self.terms.region, self._version(meta))
+        return None if self._trusting else (self.terms.stretch, self._version(meta))
 
     def _read(self, node: fx.Node) -> Any:
         meta = self._trace.tensor(node)

@@ -5,7 +5,7 @@ and their order carries no meaning. So transposes, unsqueezes and expands leave 
 `F.linear(z, w[None])` and `(w * z).sum(-1)` are all the sum of a product. Equal terms are one object.
 
 Ops: "leaf" (anything unknown), "const", "size", "noise", "sum", "stack", "cat", "slice", "reshape",
-"broadcast_reshape", the pointwise ones, and those of row_ops.py.
+"broadcast_reshape", the pointwise ones, and those of axis_ops.py.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class Term:
     dtype: torch.dtype
     detail: Any
     serial: int  # above that of every operand
-    region: int
+    stretch: int
     node: fx.Node  # where it first came up
     users: list[Term] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=list)
@@ -84,7 +84,7 @@ class Term:
 
 
 class Terms:
-    """Makes the terms of one graph. New terms belong to the current `node` and `region`."""
+    """Makes the terms of one graph. New terms belong to the current `node` and `stretch`."""
 
     def __init__(self) -> None:
         self.all: list[Term] = []
@@ -92,7 +92,7 @@ class Terms:
         self.computed: dict[fx.Node, Indexed] = {}
         self.leaves: dict[fx.Node, Indexed] = {}
         self.node: fx.Node
-        self.region = 0
+        self.stretch = 0
         self.apart = False  # whether they stay apart from equal terms of other nodes
         self._known: dict[Hashable, Term] = {}
 
@@ -114,12 +114,12 @@ class Terms:
             dtype,
             detail,
             len(sizes),
-            self.region,
+            self.stretch,
             self.node if self.apart and operands else None,
         )
         if key not in self._known:
             term = Term(
-                op, tuple(operands), tuple(sizes), tuple(summed), dtype, detail, len(self.all), self.region, self.node
+                op, tuple(operands), tuple(sizes), tuple(summed), dtype, detail, len(self.all), self.stretch, self.node
             )
             for operand in dict.fromkeys(operand.term for operand in operands):
                 operand.users.append(term)
@@ -184,7 +184,7 @@ class Terms:
 
         Which form a pattern needs depends on what it has captured, so neither is the normal one.
         """
-        self.node, self.region, dtype = total.term.node, total.term.region, total.term.dtype
+        self.node, self.stretch, dtype = total.term.node, total.term.stretch, total.term.dtype
         summed = tuple(object() for _ in total.term.summed)
 
         def splits(x: Indexed) -> Iterator[tuple[str, Indexed, Indexed]]:
@@ -201,7 +201,7 @@ class Terms:
                         yield op, inner, self.pointwise(x.term.op, [other, rest] if side else [rest, other], dtype)
 
         for op, factor, rest in list(splits(total.operands(summed)[0])):
-            self.node, self.region = total.term.node, total.term.region
+            self.node, self.stretch = total.term.node, total.term.stretch
             yield self.pointwise(op, [self.sum(rest, summed, dtype), factor], dtype)
 
     def regroupings(self, x: Indexed, op: str) -> list[list[Indexed]]:
@@ -211,7 +211,7 @@ class Terms:
         """
 
         def changed(y: Indexed, changes: Sequence[_Scaling]) -> Indexed:
-            self.node, self.region = x.term.node, x.term.region
+            self.node, self.stretch = x.term.node, x.term.stretch
             if y.term.dtype == torch.bool:  # a mask cannot be negated
                 y = self.pointwise("real", [y], x.term.dtype)
             for change, constants in changes:

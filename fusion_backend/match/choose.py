@@ -76,6 +76,7 @@ class _Chooser:
         return [finder for finder in finders if finder in beaten and taken]
 
     def leave_loops_to_inductor(self) -> None:
+        """Keeps divisible matches out of those that Inductor runs as well, in one kernel."""
         for match, reason in self.matches.items():
             if reason and match.is_one_loop and not self._search.excludes(match.family) and self._fits(match):
                 self._claim(match)
@@ -83,6 +84,7 @@ class _Chooser:
     def _fits(self, match: Match) -> bool:
         search = self._search
         is_free = search.claimed.isdisjoint(match.inner) and search.replaced.isdisjoint(match.replaced)
+        is_free &= search.hidden.isdisjoint(match.given) and search.given.isdisjoint(match.hidden)
         return is_free and not search.schedule.obstacle(match.after, match.before)
 
     def _decline(self, match: Match, reason: str) -> None:
@@ -101,6 +103,8 @@ class _Chooser:
     def _claim(self, match: Match) -> None:
         self._search.claimed |= match.claims
         self._search.replaced.update(match.replaced)
+        self._search.hidden |= match.hidden
+        self._search.given.update(match.given)
         _note_reads(match)
 
 

@@ -87,11 +87,11 @@ class Excerpt:
 
     def _walk(self, starts: Iterable[fx.Node], given: Set[fx.Node]) -> tuple[set[fx.Node], set[fx.Node]]:
         """The nodes at which a walk back from `starts` ends, and those that it passes."""
-        trace, region = self._trace, self._schedule.region
+        trace, stretch = self._trace, self._schedule.stretch
         ends, passed, pending = set(), set(), list(starts)
         while pending:
             node = pending.pop()
-            repeatable = (node in trace.pure or not has_effect(node)) and region[node] == region[self._match.node]
+            repeatable = (node in trace.pure or not has_effect(node)) and stretch[node] == stretch[self._match.node]
             if node not in self._replaced and (node in given or not repeatable or not trace.storages(node)):
                 ends.add(node)
             elif node not in passed:

@@ -44,7 +44,7 @@ def protect(old: Trace, schedule: Schedule, new: Rewritten, sealed: bool) -> lis
             editor.write_back(hazard)
         elif editor.views_of_input(hazard.tensor) is not None and not hazards.memory.is_written(hazard.tensor):
             # One launch serves all replacements.
-            snapshots[schedule.region[new.origins[call]], new.meta[hazard.tensor].device].append(hazard)
+            snapshots[schedule.stretch[new.origins[call]], new.meta[hazard.tensor].device].append(hazard)
         else:
             snapshots[call, new.meta[hazard.tensor].device].append(hazard)
     for group in snapshots.values():

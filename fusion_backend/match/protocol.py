@@ -27,14 +27,15 @@ class Match(ABC):
 
     # What it reads.
     reads: Set[Term]
-    given: Sequence[fx.Node]
+    given: Sequence[fx.Node]  # that hold those terms
 
     # What it gives.
     replaced: Sequence[fx.Node]  # the nodes whose values or effects come from the replacement
+    hidden: Set[fx.Node] = frozenset()  # those of them whose values are lost
 
     # When it runs.
-    after: Sequence[Any]
-    before: Sequence[fx.Node]
+    after: Sequence[Any]  # the nodes and the matches that it waits for
+    before: Sequence[fx.Node]  # those that wait for it
 
     noise: Sequence[Noise] = ()  # that it draws in the place of the model's dropouts
     is_one_loop = False  # whether, if it is slower, Inductor runs it as one kernel, which fusing a part would break up

@@ -26,8 +26,9 @@ class Search:
         self.trace, self.schedule = trace, Schedule(trace)
         self.terms = lift(trace, self.schedule)
         self.declines, self.excludes, self.thorough = functools.cache(declines), excludes, thorough
+        # Of all chosen matches, as in a `Match`.
         self.claimed: set[Term] = set()
-        self.replaced: set[fx.Node] = set()
+        self.replaced, self.hidden, self.given = set[fx.Node](), set[fx.Node](), set[fx.Node]()
         self.misses: dict[tuple[str, fx.Node], Miss] = {}
 
     def miss(self, family: str, node: fx.Node, reason: str, overrules: bool = False) -> None:

@@ -13,7 +13,8 @@ import torch
 from ..expression.expression import Expression, Operand
 from ..expression.tracing import vjp as expression_vjp
 from .ir import Emitter, Instruction, MapBuilder, RowProgram, Value
-from .residuals import TRANSIENT, inner_dtype
+from .ops import TRANSIENT
+from .residuals import inner_dtype
 
 
 class Backward(NamedTuple):

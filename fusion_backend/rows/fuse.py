@@ -11,8 +11,7 @@ import torch
 
 from ..expression.expression import Operand
 from .ir import Instruction, MapBuilder, RowProgram, Shape, Value
-
-SOURCES = ("rand", "size")  # which are made where they are read, like inputs
+from .ops import SOURCES
 
 
 def fuse_maps(program: RowProgram) -> RowProgram:

@@ -29,6 +29,8 @@ class _Call(NamedTuple):
 class Op(NamedTuple):
     fits: Callable[..., bool]  # takes the instruction, its result and its operands
     evaluate: Callable[..., Any]  # takes the call, the instruction and a tensor for each operand
+    is_transient: bool = False  # whether its result stays in registers, where only the map after it can read it
+    is_source: bool = False  # whether it is made where it is read, like an input
 
 
 def _by_rows(*values: Value) -> bool:
@@ -57,13 +59,18 @@ def _map(call: _Call, each: Instruction, *operands: Tensor) -> Sequence[Tensor]:
     return [y.expand(each.result.sized(call.sizes[0])) for y in expression(*given)]
 
 
+def grad_terms(each: Instruction, operands: Sequence[Any]) -> Iterable[tuple[Any, Any, int]]:
+    """The gradient, the weight and the first column in each product of a `matmul_grad`."""
+    return zip(operands[::2], operands[1::2], each.get("starts"), strict=True)
+
+
 def _matmul_grad_fits(each: Instruction, y: Value, *operands: Value) -> bool:
-    terms = zip(operands[::2], operands[1::2], each.get("starts"), strict=True)
+    terms = grad_terms(each, operands)
     return all(_by_rows(y, g) and w.shape == (g.width, w.width) and 0 <= at <= w.width - y.width for g, w, at in terms)
 
 
 def _matmul_grad(call: _Call, each: Instruction, *operands: Tensor) -> Any:
-    terms = zip(operands[::2], operands[1::2], each.get("starts"), strict=True)
+    terms = grad_terms(each, operands)
     return sum(call.factor(g) @ call.factor(w.narrow(1, at, each.result.width)) for g, w, at in terms)
 
 
@@ -102,11 +109,14 @@ OPS = {
     "matmul": Op(
         lambda each, y, w, x, *more: _by_rows(y, x, *more) and w.shape == (y.width, _total_width([x, *more])),
         lambda call, each, w, *pieces: call.joined_factors(pieces) @ call.factor(w).T,
+        is_transient=True,
     ),
-    "matmul_grad": Op(_matmul_grad_fits, _matmul_grad),
+    "matmul_grad": Op(_matmul_grad_fits, _matmul_grad, is_transient=True),
     "outer_sum": Op(_outer_sum_fits, _outer_sum),
-    "layer_norm": Op(lambda each, y, x: _by_rows(y) and x.shape == y.shape, _layer_norm),
-    "layer_norm_grad": Op(lambda each, y, x, g: _by_rows(y) and x.shape == g.shape == y.shape, _layer_norm),
+    "layer_norm": Op(lambda each, y, x: _by_rows(y) and x.shape == y.shape, _layer_norm, is_transient=True),
+    "layer_norm_grad": Op(
+        lambda each, y, x, g: _by_rows(y) and x.shape == g.shape == y.shape, _layer_norm, is_transient=True
+    ),
     "slice": Op(
         lambda each, y, x: _by_rows(y, x) and 0 <= each.get("start") <= x.width - y.width,
         lambda call, each, x: x.narrow(1, each.get("start"), each.result.width),
@@ -115,7 +125,7 @@ OPS = {
         lambda each, y, *pieces: _by_rows(y, *pieces) and y.width == _total_width(pieces),
         lambda call, each, *pieces: torch.cat(pieces, 1),
     ),
-    "sum": Op(lambda each, y, x: _is_sum_of(y, x), _sum),
+    "sum": Op(lambda each, y, x: _is_sum_of(y, x), _sum, is_transient=True),
     "broadcast": Op(
         lambda each, y, x: _is_sum_of(x, y) and x.dtype == y.dtype,
         lambda call, each, x: broadcast(each, x, call.sizes[0]),
@@ -123,12 +133,16 @@ OPS = {
     "rand": Op(
         lambda each, y, seed: _by_rows(y) and (seed.dtype, seed.shape) == (torch.int64, ()),
         lambda call, each, seed: noise(seed, each.get("stream"), call.sizes[0], each.result.width),
+        is_source=True,
     ),
     "size": Op(
         lambda each, y: y.shape == (),
         lambda call, each: torch.full((), call.sizes[each.get("index")], dtype=call.working_dtype, device=call.device),
+        is_source=True,
     ),
 }
+TRANSIENT = {name for name, op in OPS.items() if op.is_transient}
+SOURCES = {name for name, op in OPS.items() if op.is_source}
 
 
 def interpret(program: RowProgram, inputs: Sequence[Tensor], sizes: Sequence[Any], exact: bool = False) -> list[Tensor]:

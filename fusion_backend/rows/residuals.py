@@ -6,15 +6,14 @@ import torch
 
 from ..expression.expression import Expression, Operand
 from .ir import Emitter, Instruction, RowProgram
-
-TRANSIENT = ("matmul", "matmul_grad", "layer_norm", "layer_norm_grad", "sum")  # only one map reads such a result
+from .ops import TRANSIENT
 
 _AFFINE = ("add", "sub")  # their derivatives read neither their operands nor their result
 _NARROWING = ("round_to_half", "round_to_bfloat16", "real", "where")  # their result may have fewer bits than an operand
 
 
 def with_residuals(program: RowProgram) -> RowProgram:
-    """Gives each map a further result for each transient operand, such as a layer's pre-activation."""
+    """Gives each map a last result for each transient operand, such as a layer's pre-activation."""
     definitions, emitter = program.definitions(), Emitter(program.values)
 
     def extended(each: Instruction) -> Instruction:

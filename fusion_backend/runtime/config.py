@@ -40,7 +40,7 @@ class Config:
         self.arguments += arguments
 
     def strided(self, x: Tensor | None, dims: int) -> None:
-        """Adds a `Strided` of common/strided.cuh, for x when it is broadcast to that many dims."""
+        """Adds a `Strided` of common/types.cuh, for x when it is broadcast to that many dims."""
         strides = [] if x is None else [0 if size == 1 else n for size, n in zip(x.shape, x.stride(), strict=True)]
         if len(strides) > dims:
             raise ValueError(f"a tensor with {len(strides)} dims does not fit a `Strided` with {dims}")

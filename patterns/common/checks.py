@@ -7,7 +7,7 @@ import torch
 from fusion_backend.pattern import CUDA_TYPES
 
 
-class Refusal(Exception):
+class Refusal(ValueError):
     """The model has the form, and the kernels cannot take it. The message goes to the report."""
 
 

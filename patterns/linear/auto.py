@@ -60,7 +60,7 @@ def slower(region: Region) -> str | None:
 def _work(program: RowProgram, training: bool) -> Work:
     body, shapes = lower(program), policy.weight_shapes(program)
     casts = all(weight.dtype != program.factor_dtype for weight in policy.weights(program))
-    layers = [step for step in body.steps if step.streams]
+    layers = [step for step in body.steps if step.whole_rows]
     stored = sum(x.width for x in layers if x is layers[-1] or not {*x.results}.isdisjoint(body.outputs))
     work = Work(
         program.precision, casts, training, shapes, shapes[0][1] + stored, sum(x.width for x in layers) - stored

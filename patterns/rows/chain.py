@@ -13,7 +13,7 @@ from .layout import Layout, patch_shape
 from .precision import FRAGMENT_BYTES, Precision
 from .slots import Slots, shared_matrix
 from .source import Source
-from .steps import Product, RowSum, Step, WeightGrad
+from .steps import Factors, RowSum, Step, WeightGrad
 
 _REGISTER_LIFE = 2  # a value that is read more steps later than this waits in shared memory
 
@@ -62,7 +62,7 @@ class ChainKernel:
         self._weights: dict[tuple[int, int, int], str] = {}
         limit = (gpu.shared_bytes + RESERVED_BYTES) // layout.blocks_per_sm - RESERVED_BYTES
         self._row_sums_at = self._stage_weights() if layout.resident else 0
-        row_sums = layout.row_sums_bytes if any(step.norm for step in chain.steps) else 0
+        row_sums = layout.row_sums_bytes if any(step.row_op for step in chain.steps) else 0
         self._slots = Slots(range(self._row_sums_at + row_sums, limit), layout, self._write_barrier)
         self._sums = [(grad, list(self._declare_weight_grad(grad, result))) for grad, result in chain.weight_grads]
         for i, step in enumerate(chain.steps):
@@ -132,7 +132,7 @@ class ChainKernel:
             whole |= any(grad.left == value and not grad.right for grad, _ in chain.weight_grads)
         else:  # the last few bits only
             whole = any(step.needs_magnitude(value) for step in operands)
-        whole |= any(value in step.normed for step in operands)
+        whole |= any(value in step.row_op_inputs for step in operands)
         return CUDA_TYPES[chain.values[value].dtype] if whole else self._factor_type(self._layout.split_values)
 
     def _stage_weights(self) -> int:
@@ -180,7 +180,7 @@ class ChainKernel:
             self._body.append("__syncwarp();")
         return self._slots.read(value)
 
-    def _write_product(self, i: int, step: Step, product: Product) -> None:
+    def _write_product(self, i: int, step: Step, product: Factors) -> None:
         x, depth = product.value, self._width(product.value)
         if (x, 2 * i) in self._slot_reads:
             value = self._read_slot(x)
@@ -227,7 +227,7 @@ class ChainKernel:
         # Loads from global memory start before the product, which hides their latency.
         for x in loaded:
             body.append(f"const auto v{x} = c.fetch<{self._width(x)}>({self._global(x, self._width(x))});")
-        names = {x: f"v{x}" for x in (*step.normed, *step.operands)}
+        names = {x: f"v{x}" for x in (*step.row_op_inputs, *step.operands)}
         for x in (x for x in names if x not in self._born):
             if (stream := dict(step.draws).get(x)) is not None:
                 names[x] = f"c.fetch<{width}>({self._source.rng(self._chain.values[x], stream, self._chain.first_row)})"
@@ -246,9 +246,9 @@ class ChainKernel:
         if self._pending and not is_last:
             self._hand_over()
         names |= {x: f"c.fetch<{width}>({self._read_slot(x)})" for x in names if (x, 2 * i) in self._slot_reads}
-        if step.norm:
-            values = ", ".join(names[x] for x in step.normed)
-            body.append(f"y{i} = c.normed<{width}, {self._row_sums_at}>(float({step.norm.eps!r}), {values});")
+        if step.row_op:
+            values = step.row_op.arguments(*(names[x] for x in step.row_op_inputs))
+            body.append(f"y{i} = c.{step.row_op.function}<{width}, {self._row_sums_at}>({values});")
         arguments = [self._source.function(step.expression), f"y{i}", *(names[x] for x in step.operands)]
         body.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
         for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):

@@ -38,5 +38,5 @@ def launch(expression: Expression, given: Sequence[Any], summed: Sequence[bool],
 
     kinds = [*["Parts"] * len(parts), *(f"Vector<{CUDA_TYPES[x.dtype]}>" for x in operands), *["Count"] * len(counts)]
     config.macros(INPUTS=", ".join(kinds), OUTPUTS=", ".join(CUDA_TYPES[x.dtype] + "*" for x in outputs))
-    kernel = config.kernel("rows/totals.cu", "vae_totals")
+    kernel = config.kernel("rows/totals.cu", "linear_totals")
     return Launch(kernel, (ceil_div(length * team, threads),), threads, config.arguments)

@@ -18,7 +18,7 @@ from ..common.tensors import scratch
 from .groups import Group
 from .precision import Precision
 from .source import Source
-from .steps import Product, Step
+from .steps import Factors, Step
 from .tiling import WARPS, Tiling, choose_tiling
 from .wide import INCLUDE, WideTiling, wide_tiling
 
@@ -65,7 +65,7 @@ class GroupedGemm:
         self._gpu, self._precision, self._earlier, self._source = gpu, precision, earlier, Source()
         self._problems: list[_Problem] = []
         self._instructions: dict[str, None] = {}
-        self._cast: dict[tuple[tuple[Product, ...], WideTiling], Tensor] = {}
+        self._cast: dict[tuple[tuple[Factors, ...], WideTiling], Tensor] = {}
 
     def _wide(self, *sizes: int) -> WideTiling | None:
         return wide_tiling(self._gpu, self._precision, *sizes) if self._earlier else None
@@ -138,7 +138,7 @@ class GroupedGemm:
             _Problem(down * across, lines, shared_bytes, len(cast) // across * tiling.batch * FRAGMENT * tiling.across)
         )
 
-    def cast_weights(self, products: tuple[Product, ...], values: Mapping[int, Tensor], tiling: WideTiling) -> Tensor:
+    def cast_weights(self, products: tuple[Factors, ...], values: Mapping[int, Tensor], tiling: WideTiling) -> Tensor:
         """Gives the batches that a `StreamedGemm` reads, one in each row."""
         if (products, tiling) not in self._cast:
             weights = [product.factor(values[product.weight]) for product in products]
@@ -165,9 +165,9 @@ class GroupedGemm:
         operands = {f"v{x}": by_rows(x) for x in loaded}
         for i, step in enumerate(group.steps):
             y = f"y[{layers.index(step)}]" if step in layers else "Fragment<float>{}"
-            if step.norm:
-                matrices = ", ".join(map(by_rows, step.normed))
-                y = f"normed_fragment<{width}>(float({step.norm.eps!r}), m, n, {matrices})"
+            if step.row_op:
+                matrices = step.row_op.arguments("m", "n", *map(by_rows, step.row_op_inputs))
+                y = f"{step.row_op.function}_fragment<{width}>({matrices})"
             arguments = [source.function(step.expression), y, *(f"v{x}" for x in step.operands)]
             lines.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
             for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):

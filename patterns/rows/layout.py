@@ -109,7 +109,7 @@ def _instructions(layout: Layout, precision: Precision, step: Step) -> int:
     # A transposed product does not say how deep it is, so its weight is taken to be square.
     depth = sum(fragments_in(step.width if x.transposed else x.stop - x.start) for x in step.products)
     fragment = depth * precision.product_instructions + 8 * element + len(step.results) * precision.cast_instructions
-    fragment += _NORM_INSTRUCTIONS * len(step.normed)
+    fragment += _NORM_INSTRUCTIONS * len(step.row_op_inputs)
     return int(layout.row_fragments * ceil_div(fragments_in(step.width), layout.warp_columns) * fragment)
 
 
@@ -132,8 +132,8 @@ def _streamed(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) 
         return [Layout(1, min(_WARPS, fragments_in(width)), row_fragments) for row_fragments in tall]
     columns = ceil_div(fragments_in(width), 2)
     tallest = 8 if not precision.is_split and columns > _WARPS // 2 else 4
-    if normed := max(len(step.normed) for step in steps):  # which stay in registers as floats
-        tallest = 4 // normed
+    if row_op_inputs := max(len(step.row_op_inputs) for step in steps):  # which stay in registers as floats
+        tallest = 4 // row_op_inputs
     heights = (n for n in (8, 4, 2, 1) if n <= tallest and 4 * fragments_in(rows) >= 3 * n * gpu.multiprocessors)
     return [Layout(1, columns, row_fragments, blocks_per_sm=_WARPS // columns) for row_fragments in heights]
 

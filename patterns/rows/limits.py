@@ -1,10 +1,9 @@
 """Whether the kernels can run a row program."""
 
-import torch
 
 from fusion_backend.pattern import RowProgram
 
-from ..common.checks import Refusal, why_not_dtypes
+from ..common.checks import Refusal
 from .pieces import in_pieces
 from .steps import lower
 
@@ -14,10 +13,6 @@ _MAX_READS = 224  # each takes up to about 130 of the 32,764 bytes that a kernel
 
 
 def obstacle(program: RowProgram) -> str | None:
-    if reason := why_not_dtypes([program.factor_dtype, *(x.dtype for x in program.values if x.dtype != torch.int64)]):
-        return reason
-    if any(x.is_matrix and 0 in x.shape for x in program.values):
-        return "a layer has no inputs or no outputs"
     try:
         steps = lower(in_pieces(program).program).steps
     except Refusal as refusal:

@@ -70,7 +70,7 @@ class _Cutter(Emitter):
         if each.op == "concat":
             self.pieces[y] = sum(operands, ())
         elif each.op == "slice":
-            self.pieces[y] = (operands[0][bool(each.get("start"))],)
+            self.pieces[y] = (operands[0][bool(each.get("start"))],)  # `_halved_products` lets only halves pass
         elif each.op == "matmul" and y in self._halved:
             weights, shape = self._parts(each.operands[0], 0, (y.width // 2,) * 2), (ROWS, y.width // 2)
             self.pieces[y] = tuple(self.emit("matmul", sum(operands[1:], (w,)), y.dtype, shape) for w in weights)

@@ -81,7 +81,7 @@ def _chained(gpu: Gpu, body: Body, values: Mapping[int, Tensor], rows: int) -> l
     weights = {product.weight for step in body.steps for product in step.products}
     # In a chain, warps that split the columns each read all of the first layer's input.
     splits_columns = not body.weight_grads and all(step.width > 4 * FRAGMENT for step in body.steps)
-    if len(weights) <= 1 and (few_rows or splits_columns) and not any(step.norm for step in body.steps):
+    if len(weights) <= 1 and (few_rows or splits_columns) and not any(step.row_op for step in body.steps):
         return []
 
     sizes = [step.width * sum(values[product.value].shape[1] for product in step.products) for step in body.steps]
@@ -243,7 +243,7 @@ class _Schedule:
 def _work(problem: Step | WeightGrad, values: Mapping[int, Tensor]) -> int:
     """A measure of the time for each fragment of rows. Reading a fragment takes as long as a few products."""
     if isinstance(problem, Step):
-        width, pieces = problem.width, problem.streams
+        width, pieces = problem.width, problem.whole_rows
     else:
         width, pieces = values[problem.left].shape[1], problem.right
     sizes = [(fragments_in(width), fragments_in(values[x].shape[1])) for x in pieces]

@@ -29,7 +29,9 @@ def is_gated_pair(program: RowProgram) -> bool:
     """Whether it is two layers on one input, of which the second takes in the first. They are one product."""
     first, *others = lower(program).steps
     return (
-        len(others) == 1 and first.streams == others[0].streams and not {*first.results}.isdisjoint(others[0].operands)
+        len(others) == 1
+        and first.whole_rows == others[0].whole_rows
+        and not {*first.results}.isdisjoint(others[0].operands)
     )
 
 

@@ -7,7 +7,7 @@ from fusion_backend.pattern import RowProgram, Value, size_hint
 from fusion_backend.rows.ir import Emitter
 from fusion_backend.rows.residuals import with_residuals
 
-from .steps import MAX_WIDTH
+from .steps import MAX_WIDTH, ROW_OPS
 
 _LARGE = 1 << 18  # elements. A smaller input is copied along with the weights, in a launch that is there anyway.
 
@@ -16,9 +16,9 @@ def prepared(program: RowProgram, rows: int, recompute: bool) -> tuple[RowProgra
     """The program to differentiate, and the values that may be kept. What follows a sum is never computed again."""
     program, rounded = _with_rounded_inputs(program, size_hint(rows)) if recompute else (program, [])
     program = with_residuals(program)
-    normed = {each.result for each in program.find("layer_norm")}
-    # A norm's backward pass needs its input anyway, and has its residual from that.
-    results = (x.results if normed.isdisjoint(x.operands) else x.results[:-1] for x in program.find("map"))
+    # The backward pass of an op such as a norm needs the op's input anyway, and has the residual from that.
+    repeated = {each.result for each in program.instructions if each.op in ROW_OPS}
+    results = (x.results if repeated.isdisjoint(x.operands) else x.results[:-1] for x in program.find("map"))
     others = (x for some in results for x in some if not (recompute and x.is_matrix))
     return program, [*program.outputs, *rounded, *others]
 

@@ -10,18 +10,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Expression, Instruction, RowProgram, Value
-from fusion_backend.rows.residuals import TRANSIENT
+from fusion_backend.pattern import Expression, Instruction, RowProgram, Value
+from fusion_backend.rows.ops import TRANSIENT, grad_terms
 
-from ..common.checks import requirement
+from ..common.checks import Refusal, why_not_dtypes
 from ..common.sizes import fragments_in
 
 MAX_WIDTH = 256  # of the layers of a chain; a single layer may have any
 
-_require = requirement("linear")
+# The ops that need a whole row. Each has a device function `f` in cuda_kernels/rows/chain.cuh, and `f_fragment` in
+# cuda_kernels/gemm/grouped.cuh. Those take the op's attributes as floats, and then its operands.
+ROW_OPS = {"layer_norm": "normed", "layer_norm_grad": "normed"}
+_OTHER_OPS = ("map", "matmul", "matmul_grad", "outer_sum", "sum", "broadcast", "rand", "size")
 
 
-class Product(NamedTuple):
+class Factors(NamedTuple):
     """`value @ part.T`, or `value @ part` if transposed, where `part = weight[:, start:stop]`."""
 
     value: int
@@ -36,38 +39,40 @@ class Product(NamedTuple):
         return part.T if self.transposed else part
 
 
-class Norm(NamedTuple):
-    """Each row of the first value, standardised. With a second value, the first one's gradient, given that one's."""
-
-    eps: float
+class RowOp(NamedTuple):
+    function: str
+    constants: tuple[float, ...]
     values: tuple[int, ...]
+
+    def arguments(self, *others: str) -> str:
+        return ", ".join([*(f"float({x!r})" for x in self.constants), *others])
 
 
 @dataclass(frozen=True)
 class Step:
-    """`results = expression(norm or sum(products), *operands)`. Results are [rows, width], and operands broadcast."""
+    """`results = expression(row_op or sum(products), *operands)`. Results are [rows, width], and operands broadcast."""
 
     width: int
-    products: tuple[Product, ...]
+    products: tuple[Factors, ...]
     operands: tuple[int, ...]
     expression: Expression
     results: tuple[int, ...]
     dtypes: tuple[torch.dtype, ...]
-    norm: Norm | None = None
+    row_op: RowOp | None = None
     draws: tuple[tuple[int, int], ...] = ()  # the operands that are random numbers, each with its stream
 
     @property
-    def normed(self) -> tuple[int, ...]:
-        return self.norm.values if self.norm else ()
+    def row_op_inputs(self) -> tuple[int, ...]:
+        return self.row_op.values if self.row_op else ()
 
     @property
-    def streams(self) -> tuple[int, ...]:
+    def whole_rows(self) -> tuple[int, ...]:
         """The values of which each result needs a whole row."""
-        return *self.normed, *(product.value for product in self.products)
+        return *self.row_op_inputs, *(product.value for product in self.products)
 
     @property
     def reads(self) -> tuple[int, ...]:
-        return *self.streams, *self.operands
+        return *self.whole_rows, *self.operands
 
     def needs_magnitude(self, value: int) -> bool:
         """Whether the expression does more with the value than compare it with zero, as ReLU's derivative does."""
@@ -119,7 +124,7 @@ class Body(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def lower(program: RowProgram) -> Body:
-    """All but the maps of scalars and vectors, which run before and after. Raises unless the kernels can run it."""
+    """All but the maps of scalars and vectors, which run before and after. Raises a `Refusal` if need be."""
     _check(program)
     definitions = program.definitions()
     steps = tuple(_step(each, definitions) for each in program.find("map") if each.result.is_matrix)
@@ -158,13 +163,18 @@ def _step(each: Instruction, definitions: dict[Value, Instruction]) -> Step:
     if op.op == "matmul":
         weight, *pieces = op.operands
         starts = accumulate((x.width for x in pieces), initial=0)
-        products = (Product(x.number, weight.number, at, at + x.width) for x, at in zip(pieces, starts, strict=False))
+        products = (Factors(x.number, weight.number, at, at + x.width) for x, at in zip(pieces, starts, strict=False))
     elif op.op == "matmul_grad":
-        factors = zip(op.operands[::2], op.operands[1::2], op.get("starts"), strict=True)
-        products = (Product(g.number, w.number, at, at + step.width, transposed=True) for g, w, at in factors)
+        factors = grad_terms(op, op.operands)
+        products = (Factors(g.number, w.number, at, at + step.width, transposed=True) for g, w, at in factors)
     else:
-        return replace(step, norm=Norm(op.get("eps"), _numbers(op.operands)))
+        return replace(step, row_op=RowOp(ROW_OPS[op.op], tuple(x for _, x in op.attributes), _numbers(op.operands)))
     return replace(step, products=tuple(products))
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise Refusal(problem)
 
 
 def _check(program: RowProgram) -> None:
@@ -181,11 +191,11 @@ def _check(program: RowProgram) -> None:
             return x.shape == y.shape and (op in ("map", "rand", "broadcast") or (op in TRANSIENT and place == 0))
         return op == "map" or (op == "broadcast" and reader.op != "sum")
 
-    dtypes = {program.factor_dtype, *(x.dtype for x in program.values)}
-    _require(dtypes <= {*CUDA_TYPES, torch.int64}, "the kernels take float32, float16 and bfloat16")
-    _require(all(0 not in x.shape for x in program.values), "a value has no columns")
+    if reason := why_not_dtypes([program.factor_dtype, *(x.dtype for x in program.values if x.dtype != torch.int64)]):
+        raise Refusal(reason)
+    _require(all(0 not in x.shape for x in program.values), "a layer has no inputs or no outputs")
     for each in program.instructions:
-        _require(each.op not in ("slice", "concat"), f"the kernels have no {each.op}")
+        _require(each.op in _OTHER_OPS or each.op in ROW_OPS, f"the kernels have no {each.op}")
         fits = all(is_readable(x, place, each) for place, x in enumerate(each.operands))
         _require(fits, f"the kernels cannot bring its operands to the {each.op} that gives {each.result.name}")
     are_new = all(ops.get(x) in ("map", "outer_sum") for x in program.outputs)

@@ -220,7 +220,7 @@ def spoil_graphs(monkeypatch):
         def remainder(module, inputs):
             return lambda *values: spoil(module.forward, *values)
 
-        monkeypatch.setattr(torch_private, "aot_eager", lambda: remainder)
+        monkeypatch.setattr(torch_private, "aot_eager", lambda hooks: remainder)
 
     return install
 

@@ -175,7 +175,8 @@ def test_a_gated_pair_of_layers(rows, widths):
 def test_a_large_input_is_kept_as_autocast_rounds_it():
     net = make(max(MANY, 9000), "autocast").mlp(32, 64, 16)
     check(net)
-    kept = [x for x in net.fused()[0].grad_fn.saved_tensors if len(x) == net.rows]
+    (y,) = net.fused()
+    kept = [x for x in y.grad_fn.saved_tensors if len(x) == net.rows]
     assert [(x.shape[1], x.dtype) for x in kept] == [(32, torch.bfloat16)]
 
 

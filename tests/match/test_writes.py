@@ -80,7 +80,7 @@ def test_parameters_in_one_buffer_count_as_separate():
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("rest", [lambda y: y, lambda y: y.cumsum(1)], ids=["direct", "inductor"])
+@pytest.mark.parametrize("rest", [lambda y: y, lambda y: y.cumsum(-1)], ids=["direct", "inductor"])
 @pytest.mark.parametrize("write", [lambda x: x.add_(1), lambda x: x.data.add_(1)], ids=["seen", "through data"])
 def test_a_large_input_may_be_written_before_the_backward_pass(rest, write):
     layer = linear(16, 8)

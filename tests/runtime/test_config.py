@@ -8,7 +8,7 @@ from fusion_backend.pattern import Config, Expression
 from fusion_backend.runtime.nvrtc import compile_kernel
 
 SOURCE = """
-#include "common/strided.cuh"
+#include "common/types.cuh"
 #include "config.h"
 
 static_assert(kSame<Output, __half> && kSame<Absent, void> && kSame<Input, Matrix<__half>>);

@@ -48,7 +48,7 @@ class _Finder:
         for match in self.matches:
             start = match.steps[0].inputs[formula.stream].term
             if start.op == "leaf" and start.node in ends:
-                barriers = self._schedule.barriers[self._schedule.region[start.node] : start.region]
+                barriers = self._schedule.barriers[self._schedule.stretch[start.node] : start.stretch]
                 for cause in [*barriers, *self._schedule.writes[start.holders[0].meta.storage]][:1]:
                     match.cut = f"{describe(cause)} parts it from the step before it"
 

@@ -78,8 +78,8 @@ class FormulaMatch(Match):
             Delivery(formula.main, x, entry=i if pattern.keep else None) for i, x in enumerate(streams)
         ]
 
-        region = steps[-1].outputs[formula.main].term.region
-        self.after, writes = schedule.around(region, (feed.holder for feed in self.all_feeds()))
+        stretch = steps[-1].outputs[formula.main].term.stretch
+        self.after, writes = schedule.around(stretch, (feed.holder for feed in self.all_feeds()))
         self._outputs = {(each.name, each.entry): each for each in self.deliveries}
         self._holders = {x.node: (each, x) for each in self.deliveries for x in each.value.term.producers}
         self.replaced = list(self._holders)

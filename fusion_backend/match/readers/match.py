@@ -36,7 +36,7 @@ class ReaderMatch(Match):
         self.claims = frozenset(heavy.union(view.term for view in self.outputs))
         self.nodes = producers(self.inner)
 
-        self.after, writes = schedule.around(root.term.region, (view.holder for view in reading.inputs))
+        self.after, writes = schedule.around(root.term.stretch, (view.holder for view in reading.inputs))
         self.given = [view.holder.node for view in reading.inputs]
         self._holders = {x.node: (i, x) for i, view in enumerate(self.outputs) for x in sources(view.term)}
         self.replaced = list(self._holders)

@@ -35,6 +35,7 @@ class _Finder:
         self.misses: dict[fx.Node, str] = {}
         self._pattern, self._trace, self._terms, self._schedule = pattern, search.trace, search.terms, search.schedule
         self._taken, self._declines, self._live = search.claimed, search.declines, live_nodes(search.trace)
+        self._given = search.given  # which other matches read
         self._matched = search.replaced | {x.node for term in search.claimed for x in term.producers}
 
     def matches(self) -> Iterator[SequenceMatch]:
@@ -93,7 +94,7 @@ class _Finder:
     def _lead(self, link: Link) -> SequenceMatch | None:
         """The call with the pointwise call before it, if the pattern takes that."""
         node = link.node.all_input_nodes[0]
-        if self._users(node) != [link.node] or not self._is_free(node, link.node) or self._schedule.feeds_unit(node):
+        if self._users(node) != [link.node] or not self._is_free(node, link.node) or node in self._given:
             return None
         for start in node.all_input_nodes:
             lead = self._expressed(start, [node]) if self._trace.tensor(start) else None
@@ -112,7 +113,7 @@ class _Finder:
 
     def _next(self, start: fx.Node) -> Link | None:
         users = self._users(start)
-        if self._schedule.feeds_unit(start):
+        if start in self._given:
             return None
         taken = self._pattern.following if len(users) == 1 else self._pattern.sharing
         calls = [x for x in users if aten_name(x.target) in taken and x not in self._matched]
@@ -131,9 +132,9 @@ class _Finder:
 
     def _is_free(self, node: fx.Node, neighbour: fx.Node) -> bool:
         """Whether the node has a term that no other match has, and no barrier parts the two."""
-        value, region = self._terms.computed.get(node), self._schedule.region
+        value, stretch = self._terms.computed.get(node), self._schedule.stretch
         unmatched = value is not None and value.term not in self._taken and node not in self._matched
-        return unmatched and region[node] == region[neighbour]
+        return unmatched and stretch[node] == stretch[neighbour]
 
     def _pointwise(self, start: fx.Node) -> Link | None:
         """The least pointwise code after `start` that leaves one tensor for the rest of the graph."""
@@ -146,7 +147,7 @@ class _Finder:
             inside.append(node)
             if not pending and (link := self._expressed(start, inside)):
                 return link
-            if self._schedule.feeds_unit(node):
+            if node in self._given:
                 return None
             pending.update(self._users(node))
         return None
@@ -202,7 +203,7 @@ class _Finder:
             cause = f"the result of {describe(last)} is also needed by {describe(others[0])}"
         elif way is call:
             cause = "more than its first result is used"
-        elif barriers := self._schedule.barriers[self._schedule.region[last] : self._schedule.region[way]]:
+        elif barriers := self._schedule.barriers[self._schedule.stretch[last] : self._schedule.stretch[way]]:
             cause = f"{describe(barriers[0])} may change tensors or modes"
         else:
             cause = f"{describe(way)} comes between, and there is no CUDA code for it"

@@ -76,6 +76,7 @@ class SequenceMatch(Match):
 
         # It runs in the place of all its members, so it waits for whatever else they wait for.
         self.given, self.replaced, self.before = [self.input, *self.inputs], self.members, list(self.members)
+        self.hidden = self.nodes - {self.result, *self.shared}
         self.reads = {x.term for node in self.given if (x := terms.value(node))}
         self.after = [x for node in self.members for x in schedule.awaited(node, 0) if x not in self.members]
 
@@ -139,7 +140,7 @@ class SequenceMatch(Match):
 
     def barrier_given(self, node: fx.Node) -> fx.Node | None:
         """A barrier after the sequence that is handed the node's memory, and so may write to it."""
-        trace, later = self._trace, self._schedule.barriers[self._schedule.region[self.node] : -1]
+        trace, later = self._trace, self._schedule.barriers[self._schedule.stretch[self.node] : -1]
         return next((x for x in later if trace.meta[node].storage in trace.storages(x.all_input_nodes)), None)
 
     def slower(self) -> str | None:

@@ -53,19 +53,20 @@ class Scope(NamedTuple):
     free: Set[Term]
     wanted: Set[Term]  # pointwise terms that a map computes itself, and does not read
     ops: Collection[str]
+    hidden: Set[fx.Node]  # inside other matches
 
 
 class RegionBuilder(Emitter):
     """What a failed attempt has emitted is dead code, so only `admit` changes the region."""
 
-    def __init__(self, scope: Scope, seed: fx.Node, device: torch.device, rows: sizes.Size) -> None:
+    def __init__(self, scope: Scope, start: fx.Node, device: torch.device, rows: sizes.Size) -> None:
         super().__init__()
-        self.scope, self.seed, self.device = scope, seed, device
-        self.slot = scope.schedule.slot(seed)
+        self.scope, self.start, self.device = scope, start, device
+        self.slot = scope.schedule.slot(start)
         self.sizes = [rows]
         self.precision = ""  # until it has a product
         self.first_factors: tuple[Value, ...] = ()  # what its first product multiplies, apart from the weight
-        self.layers = 0
+        self.layers = 0  # products, and whatever else the pattern was asked about
         self.members: dict[Term, Member] = {}
         self.passed: set[Term] = set()  # what it computes or looks through, but cannot give
         self.reads: dict[Value, Read] = {}
@@ -109,7 +110,7 @@ class RegionBuilder(Emitter):
         self.passed.update(term for y in new if y in self._unadmitted for term in self._unadmitted.pop(y)[1])
 
     def run_before(self, term: Term, read: Iterable[Holder] = ()) -> None:
-        after, writes = self.scope.schedule.around(0, read)
+        after, writes = self.scope.schedule.around(self.scope.schedule.stretch[self.start], read)
         if not self.slot.narrow(after, [term.node, *(holder.node for holder in term.producers), *writes]):
             raise Outside
 
@@ -163,7 +164,8 @@ class RegionBuilder(Emitter):
         if isinstance(size := sizes.simplified(size), int):
             return constant(size)
         index = next((i for i, known in enumerate(self.sizes) if sizes.equal(known, size)), len(self.sizes))
-        self.sizes[index:] = self.sizes[index:] or [size]
+        if index == len(self.sizes):
+            self.sizes.append(size)
         return self.emit("size", [], torch.float32, (), index=index)
 
     def _holder(self, term: Term) -> Holder:
@@ -171,8 +173,8 @@ class RegionBuilder(Emitter):
         schedule = self.scope.schedule
         for holder in term.holders:
             _, later = schedule.writes_around(holder.meta.storage, holder.version)
-            is_intact = all(schedule.position[write] > schedule.position[self.seed] for write in later)
-            if holder.meta.device == self.device and is_intact:
+            is_intact = all(schedule.position[write] > schedule.position[self.start] for write in later)
+            if holder.meta.device == self.device and is_intact and holder.node not in self.scope.hidden:
                 return holder
         raise Outside
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Set
 from ...expression.functions import FUNCTIONS, ROUNDINGS
 from ...graph.trace import aten_name
 from ...index.terms import Term, Terms
+from .rules import ANCHORS, JOINS
 
 _DRAWS = ("randn", "randn_like", "normal_")
 _SCALINGS = ("mul", "div", *ROUNDINGS.values())
-_REARRANGING = ("cat", "stack", "reshape", "slice", "layer_norm")
+_REARRANGING = (*JOINS, *ANCHORS, "reshape")
 _LEADING_LAYERS = 16
 
 

@@ -37,7 +37,7 @@ def _eager_dropout(search: Search, term: Term) -> fx.Node | None:
 def _interruption(search: Search, before: Term, leaf: Term) -> str:
     """Why a region's result is read as a new tensor."""
     holder = leaf.holders[0]
-    if barriers := search.schedule.barriers[before.region : leaf.region]:
+    if barriers := search.schedule.barriers[before.stretch : leaf.stretch]:
         return f"{describe(barriers[0])} may change tensors or modes"
     if writes := search.schedule.writes_around(holder.meta.storage, holder.version)[0]:
         return f"{describe(writes[0])} writes in place to a tensor that is visible elsewhere"

@@ -10,7 +10,7 @@ from ...index.uses import outside_use
 from ...match.search import Search
 from .builder import RegionBuilder
 from .explain import explain_ends
-from .growth import Check, Growth, Step
+from .growth import Attempt, Check, Growth, accept
 from .match import RegionMatch
 from .pattern import NetworkPattern
 from .products import Product
@@ -30,7 +30,7 @@ def find_regions(pattern: NetworkPattern, search: Search) -> list[RegionMatch]:
 class _Finder:
     def __init__(self, pattern: NetworkPattern, search: Search) -> None:
         self._pattern, self._search, self._growth = pattern, search, Growth(pattern, search)
-        self._match = functools.cache(lambda region: RegionMatch(pattern, region, search.trace))
+        self._match = functools.cache(lambda builder: RegionMatch(pattern, builder, search.trace))
         self._cuts: dict[Term, str] = {}  # why a product was kept out of the region that feeds it
         self._refusal = "", ""  # the family and the reason of the first refusal since the last start
 
@@ -51,7 +51,7 @@ class _Finder:
 
     def _from_product(self, term: Term) -> Iterator[RegionMatch]:
         """A region that reaches a sum or a sample is offered whole first, since a pattern may allow it more."""
-        if not (choices := [x for x in self._growth.products(term) if x.is_steady]):
+        if not (choices := [x for x in self._growth.products(term) if x.has_static_widths]):
             return self._search.miss(self._pattern.family, term.node, "its widths change from call to call")
         product = max(choices, key=self._promise) if len(choices) > 1 else choices[0]
         match = whole = self._whole(product) if term in self._growth.ends.near else None
@@ -69,50 +69,50 @@ class _Finder:
                 self._search.miss(match.family, term.node, reason)
 
     def _whole(self, product: Product) -> RegionMatch | None:
-        start = self._growth.from_product(product, lambda region: None)
-        return self._unasked(start) if start.region else None
+        start = self._growth.from_product(product)
+        return self._grow_then_check(start) if start.builder else None
 
     def _layer_by_layer(self, product: Product, check: Check) -> RegionMatch | None:
         self._refusal = "", ""
         starts = (self._growth.from_product(product, check, limit) for limit in _EXPRESSION_LIMITS)
-        start = next((x for x in starts if x.region), None)
-        if not (match := start and self._asked(start, check)):
+        start = next((x for x in starts if x.builder), None)
+        if not (match := start and self._grow_checking(start, check)):
             self._report_refusal(product.output.term)
         return match
 
     def _from_pointwise(self, term: Term) -> RegionMatch | None:
         """The largest region, in any choice of its rows, that has a sample or the sum of a loss."""
         ends, found = self._growth.ends, []
-        for start in (x for x in self._growth.from_pointwise(term) if x.region):
-            match = self._unasked(start) or self._asked(start, self._check)
+        for start in (x for x in self._growth.from_pointwise(term) if x.builder):
+            match = self._grow_then_check(start) or self._grow_checking(start, self._check)
             if match and not (match.inner.isdisjoint(ends.samples) and match.inner.isdisjoint(ends.losses)):
                 found.append(match)
         if not found:
             self._report_refusal(term)
         return max(found, key=_merit, default=None)
 
-    def _unasked(self, start: Step) -> RegionMatch | None:
+    def _grow_then_check(self, start: Attempt) -> RegionMatch | None:
         """All that the start can grow into, if the pattern takes that."""
-        match = self._match(self._growth.with_sums(self._growth.grown(start, lambda region: None, _MOST_LAYERS)[0]))
+        match = self._match(self._growth.with_sums(self._growth.grown(start, accept, _MOST_LAYERS)[0]))
         return match if match.replaced and not self._refusal_of(match) else None
 
-    def _asked(self, start: Step, check: Check) -> RegionMatch | None:
+    def _grow_checking(self, start: Attempt, check: Check) -> RegionMatch | None:
         """The start with each layer that `check` accepts, and then with the sums."""
-        region, refusals = self._growth.grown(start, check)
-        assert start.region is not None
-        self._cuts |= {term: reason for term, reason in refusals.items() if not self._is_beside(term, start.region)}
-        accepted = (x for x in (self._growth.with_sums(region), region) if not check(x))
+        builder, refusals = self._growth.grown(start, check)
+        assert start.builder is not None
+        self._cuts |= {term: reason for term, reason in refusals.items() if not self._is_beside(term, start.builder)}
+        accepted = (x for x in (self._growth.with_sums(builder), builder) if not check(x))
         return next((match for match in map(self._match, accepted) if match.replaced), None)
 
     def _while_faster(self) -> Check:
         """A check that also refuses what would make a region slower than Inductor, once it is faster."""
         is_faster = False
 
-        def check(region: RegionBuilder) -> str | None:
+        def check(builder: RegionBuilder) -> str | None:
             nonlocal is_faster
-            if (reason := self._check(region)) or not self._match(region).replaced:
+            if (reason := self._check(builder)) or not self._match(builder).replaced:
                 return reason
-            if (reason := self._match(region).slower()) and is_faster:
+            if (reason := self._match(builder).slower()) and is_faster:
                 return reason
             is_faster = not reason
             return None
@@ -123,9 +123,9 @@ class _Finder:
         """Whether it is a product of the region's own input."""
         return any(x.x.term is read.x.term for x in self._growth.products(term) for read in first.reads.values())
 
-    def _check(self, region: RegionBuilder) -> str | None:
+    def _check(self, builder: RegionBuilder) -> str | None:
         """What would make a region one of an unwanted subfamily stays outside it."""
-        match = self._match(region)
+        match = self._match(builder)
         if not match.replaced:
             return None
         is_other = match.family != self._pattern.family
@@ -143,11 +143,11 @@ class _Finder:
 
     def _promise(self, product: Product) -> tuple[int, int]:
         """Ranks a choice of the rows by the layers that follow, then by whether the biases run along the columns."""
-        start = self._growth.from_product(product, lambda region: None)
-        if start.region is None:
+        start = self._growth.from_product(product)
+        if start.builder is None:
             return 0, 0
-        operands = {x for each in start.region.instructions if each.op == "map" for x in each.operands}
-        reads = [read.groups for x, read in start.region.reads.items() if x in operands]
+        operands = {x for each in start.builder.instructions if each.op == "map" for x in each.operands}
+        reads = [read.groups for x, read in start.builder.reads.items() if x in operands]
         biases = sum(bool(groups and groups[-1]) - (len(groups) == 2 and bool(groups[0])) for groups in reads)
         return self._growth.grown(start, self._check, _LOOKAHEAD)[0].layers, biases
 

@@ -28,11 +28,15 @@ _Way = Callable[[RegionBuilder], None]  # to add a term
 _ON_THE_WAY = (*rules.JOINS, "mul", *ROUNDINGS.values())
 
 
-class Step(NamedTuple):
+def accept(builder: RegionBuilder) -> None:
+    """The check that refuses nothing."""
+
+
+class Attempt(NamedTuple):
     """A region after one more layer, and the terms that could start the next. Or no region, and the reason, if any."""
 
-    region: RegionBuilder | None
-    heads: list[Term]
+    builder: RegionBuilder | None
+    anchors: list[Term]
     refusal: str
 
 
@@ -43,61 +47,61 @@ class Growth:
         self._trace, self.free = search.trace, search.free_terms()
         self.products = functools.cache(products)
         self.ends = Ends(search.terms, self.free, lambda term: bool(self.products(term)))
-        self._scope = Scope(search.schedule, self.free, self.ends.before_any, pattern.ops)
+        self._scope = Scope(search.schedule, self.free, self.ends.before_any, pattern.ops, search.hidden)
 
-    def from_product(self, product: Product, check: Check, limit: int = MAX_EXPRESSION) -> Step:
+    def from_product(self, product: Product, check: Check = accept, limit: int = MAX_EXPRESSION) -> Attempt:
         """A region of one layer, with up to `limit` pointwise terms."""
-        seed = min((term.node for term in product.inner), key=self._scope.schedule.position.__getitem__)
-        region = RegionBuilder(self._scope, seed, product.x.term.holders[0].meta.device, extent(product.rows))
+        start = min((term.node for term in product.inner), key=self._scope.schedule.position.__getitem__)
+        builder = RegionBuilder(self._scope, start, product.x.term.holders[0].meta.device, extent(product.rows))
         siblings = self._siblings(product.output.term)
-        region.slot.narrow([], [term.node for term in siblings])  # or the first map would read them from outside
-        step = self._extended(region, self._with_products([product]), check, limit)
-        return step._replace(heads=step.heads + siblings)
+        builder.slot.narrow([], [term.node for term in siblings])  # or the first map would read them from outside
+        attempt = self._extended(builder, self._with_products([product]), check, limit)
+        return attempt._replace(anchors=attempt.anchors + siblings)
 
-    def from_pointwise(self, term: Term) -> Iterator[Step]:
+    def from_pointwise(self, term: Term) -> Iterator[Attempt]:
         """Regions that start with pointwise code, one for each choice of the axes that are their rows."""
         for x, rows, columns in _splits(term):
-            region = RegionBuilder(self._scope, term.node, self._trace.meta[term.node].device, extent(rows))
+            builder = RegionBuilder(self._scope, term.node, self._trace.meta[term.node].device, extent(rows))
             root = functools.partial(rules.add_root, x=x, rows=rows, columns=columns)
-            yield self._extended(region, [root], lambda region: None)
+            yield self._extended(builder, [root], accept)
 
-    def grown(self, start: Step, check: Check, layers: float = math.inf) -> tuple[RegionBuilder, dict[Term, str]]:
+    def grown(self, start: Attempt, check: Check, layers: float = math.inf) -> tuple[RegionBuilder, dict[Term, str]]:
         """The region with up to so many layers, and the reason for each that was refused."""
-        region, queue, refusals = start.region, Queue(start.heads), {}
-        assert region is not None
+        builder, queue, refusals = start.builder, Queue(start.anchors), {}
+        assert builder is not None
         for term in queue:
-            if term not in region.members and region.layers < layers:
-                ways = self._with_products([x for x in self.products(term) if x.is_steady])
-                if term.op in rules.HEADS and not self.products(term):
-                    ways = [functools.partial(rules.add_head, term=term)]
-                if (step := self._extended(region, ways, check)).region:
-                    region = step.region
-                    queue.extend(step.heads)
-                elif step.refusal:
-                    refusals[term] = step.refusal
-        return region, refusals
+            if term not in builder.members and builder.layers < layers:
+                ways = self._with_products([x for x in self.products(term) if x.has_static_widths])
+                if not self.products(term):
+                    ways = [functools.partial(rules.add_anchor, term=term)]
+                if (attempt := self._extended(builder, ways, check)).builder:
+                    builder = attempt.builder
+                    queue.extend(attempt.anchors)
+                elif attempt.refusal:
+                    refusals[term] = attempt.refusal
+        return builder, refusals
 
-    def with_sums(self, region: RegionBuilder) -> RegionBuilder:
+    def with_sums(self, builder: RegionBuilder) -> RegionBuilder:
         """One that has a loss or a sample also takes the other losses over the same rows, so that one op has all."""
-        if any(map(self._is_end, region.members)):
+        if any(map(self._is_end, builder.members)):
             for term in sorted(self.ends.before_losses & self.free, key=lambda term: term.serial):
-                if term not in region.members and term not in region.passed:
-                    region = self._with_loss(region, term)
-        add_sums(region := region.copy(), self.ends.sums)
-        return region
+                if term not in builder.members and term not in builder.passed:
+                    builder = self._with_loss(builder, term)
+        add_sums(builder := builder.copy(), self.ends.sums)
+        return builder
 
     def _is_end(self, term: Term) -> bool:
         return term in self.ends.samples or not self.ends.losses.isdisjoint(term.users)
 
-    def _with_loss(self, region: RegionBuilder, term: Term) -> RegionBuilder:
-        if self._scope.schedule.region[term.node] == self._scope.schedule.region[region.seed]:
+    def _with_loss(self, builder: RegionBuilder, term: Term) -> RegionBuilder:
+        if self._scope.schedule.stretch[term.node] == self._scope.schedule.stretch[builder.start]:
             for x, rows, columns in _splits(term):
-                if sizes.equal(extent(rows), region.sizes[0]):
+                if sizes.equal(extent(rows), builder.sizes[0]):
                     root = functools.partial(rules.add_root, x=x, rows=rows, columns=columns)
-                    larger = self._extended(region, [root], lambda region: None).region
-                    if larger and any(map(self._is_end, larger.members.keys() - region.members.keys())):
+                    larger = self._extended(builder, [root], accept).builder
+                    if larger and any(map(self._is_end, larger.members.keys() - builder.members.keys())):
                         return larger
-        return region
+        return builder
 
     def _siblings(self, term: Term) -> list[Term]:
         """The later products of the same input."""
@@ -114,43 +118,43 @@ class Growth:
             for in_place in ((True, False) if rules.is_joined(product.x) else (True,))
         ]
 
-    def _extended(self, region: RegionBuilder, ways: list[_Way], check: Check, limit: int = MAX_EXPRESSION) -> Step:
+    def _extended(self, builder: RegionBuilder, ways: list[_Way], check: Check, limit: int = MAX_EXPRESSION) -> Attempt:
         """With the first of the ways to go on that `check` accepts."""
         reason = ""
         for add in ways:
-            larger = region.copy()
+            larger = builder.copy()
             try:
                 add(larger)
             except Outside as error:
                 reason = reason or str(error)
                 continue
-            heads = self._add_pointwise(larger, list(larger.members)[len(region.members) :], limit)
+            anchors = self._add_pointwise(larger, list(larger.members)[len(builder.members) :], limit)
             larger.layers += 1
             if (refusal := check(larger)) is None:
-                return Step(larger, heads, "")
+                return Attempt(larger, anchors, "")
             reason = reason or refusal
-        return Step(None, [], reason)
+        return Attempt(None, [], reason)
 
-    def _add_pointwise(self, region: RegionBuilder, new: list[Term], limit: int) -> list[Term]:
+    def _add_pointwise(self, builder: RegionBuilder, new: list[Term], limit: int) -> list[Term]:
         """Adds up to `limit` pointwise terms that follow the new members. Gives what could start a further layer."""
-        queue, heads = Queue(user for term in new for user in term.users), []
+        queue, anchors = Queue(user for term in new for user in term.users), []
         for term in queue:
-            if term not in self.free or term in region.members:
+            if term not in self.free or term in builder.members:
                 continue
-            if self.products(term) or (term.op in rules.HEADS and term.op not in FUNCTIONS):
-                heads.append(term)
+            if self.products(term) or term.op in rules.ANCHORS:
+                anchors.append(term)
                 continue
             with contextlib.suppress(Outside):
                 if term.op == "reshape":
-                    rules.add_reshape(region, term)
+                    rules.add_reshape(builder, term)
                 elif term.op in FUNCTIONS and limit and not self._is_factor(term):
-                    rules.add_pointwise(region, term)
+                    rules.add_pointwise(builder, term)
                     limit -= 1
-            if term in region.members or term.op in _ON_THE_WAY:
+            if term in builder.members or term.op in _ON_THE_WAY:
                 queue.extend(term.users)
-            if term not in region.members and rules.is_map_of_join(term):
-                heads.append(term)
-        return heads
+            if term not in builder.members and rules.is_map_of_join(term):
+                anchors.append(term)
+        return anchors
 
     def _is_factor(self, term: Term) -> bool:
         """Whether the term is only the multiplication in a layer or in a norm, and so not worth storing."""

@@ -53,7 +53,7 @@ class RegionMatch(Match):
         self.given = [read.holder.node for read in self._inputs.values()]
         self._holders = {x.node: (i, term, x) for i, term in enumerate(self._outputs) for x in term.producers}
         self.replaced, schedule = list(self._holders), builder.scope.schedule
-        self.after, writes = schedule.around(schedule.region[self.node], (x.holder for x in self._inputs.values()))
+        self.after, writes = schedule.around(schedule.stretch[self.node], (x.holder for x in self._inputs.values()))
         self.before = [*self.replaced, *writes]
 
     def _region(self, program: RowProgram, builder: RegionBuilder, tracked: set[Value]) -> Region:

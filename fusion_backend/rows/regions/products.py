@@ -26,7 +26,7 @@ class Product(NamedTuple):
         return min((term.dtype for term in self.inner), key=lambda dtype: dtype.itemsize)
 
     @property
-    def is_steady(self) -> bool:
+    def has_static_widths(self) -> bool:
         """Whether its widths are static. One that varies is likely a batch size, and each value would need a kernel."""
         return not sizes.symbols(axis.size for axis in self.columns + self.summed)
 

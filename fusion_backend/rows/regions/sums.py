@@ -43,13 +43,13 @@ class _Left(NamedTuple):
         return ((int(extent(self.columns)),) if self.whole[1] else None) if self.columns else ()
 
 
-def add_sums(region: RegionBuilder, sums: Set[Term]) -> None:
+def add_sums(builder: RegionBuilder, sums: Set[Term]) -> None:
     """Of the sums of its members, only those in `sums` are taken."""
-    adder = _Adder(region)
-    queue = Queue(user for term in region.members for user in _users_behind_reshapes(term) if user in sums)
+    adder = _Adder(builder)
+    queue = Queue(user for term in builder.members for user in _users_behind_reshapes(term) if user in sums)
     for term in queue:
         with contextlib.suppress(Outside):
-            if term in region.scope.free:
+            if term in builder.scope.free:
                 adder.add(with_axes(term))
                 queue.extend(term.users)
 
@@ -59,21 +59,21 @@ def _users_behind_reshapes(term: Term) -> list[Term]:
 
 
 class _Adder:
-    def __init__(self, region: RegionBuilder) -> None:
-        self._region = region
+    def __init__(self, builder: RegionBuilder) -> None:
+        self._builder = builder
         self._left: dict[Term, _Left] = {}  # for the terms after a sum, with the places of their axes
 
     def add(self, x: Indexed) -> None:
-        region, left = self._region, self._left_of_sum(x) if x.term.op == "sum" else self._left_of_pointwise(x)
+        builder, left = self._builder, self._left_of_sum(x) if x.term.op == "sum" else self._left_of_pointwise(x)
         if (shape := left.shape) is None:
-            region.run_before(x.term)
-            region.passed.add(x.term)
+            builder.run_before(x.term)
+            builder.passed.add(x.term)
         elif x.term.op == "sum":
-            total = _Total(region, self._left, shape, x.term.dtype).of_sum(x.term)
-            region.admit(x, region.cast(total, x.term.dtype), left.rows, left.columns)
+            total = _Total(builder, self._left, shape, x.term.dtype).of_sum(x.term)
+            builder.admit(x, builder.cast(total, x.term.dtype), left.rows, left.columns)
         else:
-            operands = [_operand(region, y, left.rows + left.columns, shape) for y in x.operands()]
-            region.admit(x, region.apply(x.term.op, operands, x.term.dtype, shape), left.rows, left.columns)
+            operands = [_operand(builder, y, left.rows + left.columns, shape) for y in x.operands()]
+            builder.admit(x, builder.apply(x.term.op, operands, x.term.dtype, shape), left.rows, left.columns)
         self._left[x.term] = left.relabelled({axis: i for i, axis in enumerate(x.axes)})
 
     def _left_of_sum(self, x: Indexed) -> _Left:
@@ -81,8 +81,8 @@ class _Adder:
         (y,) = x.operands(summed)
         if y.term in self._left:
             return self._left[y.term].relabelled(y.axes).without(summed)
-        if y.term in self._region.members:
-            return _Left(*self._region.members[y.term].axes(y.axes), (True, True)).without(summed)
+        if y.term in self._builder.members:
+            return _Left(*self._builder.members[y.term].axes(y.axes), (True, True)).without(summed)
         if x.axes:
             raise Outside
         return _Left((), (), (False, False))  # of a reshape
@@ -99,42 +99,42 @@ class _Adder:
         return _Left(first.rows, first.columns, (next(whole), next(whole)))
 
 
-def _operand(region: RegionBuilder, x: Indexed, axes: Axes, shape: Shape) -> Value | str:
+def _operand(builder: RegionBuilder, x: Indexed, axes: Axes, shape: Shape) -> Value | str:
     """For a map of sums, which has these axes."""
     term = x.term
-    if member := region.members.get(term):
+    if member := builder.members.get(term):
         if member.value.is_matrix:
             raise Outside
         return member.value
     if term.op == "const":
         return str(term.detail)
     if term.op == "size" and sizes.is_arithmetic(term.summed[0]):
-        return region.size(term.summed[0])
+        return builder.size(term.summed[0])
     if term.op in FUNCTIONS and not term.holders:  # such as the product in `torch.add(a, b, alpha=2)`
-        return region.apply(term.op, [_operand(region, y, axes, shape) for y in x.operands()], term.dtype, shape)
+        return builder.apply(term.op, [_operand(builder, y, axes, shape) for y in x.operands()], term.dtype, shape)
     if not term.dtype.is_floating_point or 0 < len(x.axes) < len(axes):
         raise Outside
-    return region.read(x, [axes] if x.axes else [], by_rows=shape == (ROWS,))
+    return builder.read(x, [axes] if x.axes else [], by_rows=shape == (ROWS,))
 
 
 class _Total:
     """Writes sums to one shape, in terms of sums of the region's matrices."""
 
-    def __init__(self, region: RegionBuilder, after_sums: Container[Term], shape: Shape, dtype: torch.dtype) -> None:
-        self._region, self._after_sums, self._shape = region, after_sums, shape
+    def __init__(self, builder: RegionBuilder, after_sums: Container[Term], shape: Shape, dtype: torch.dtype) -> None:
+        self._builder, self._after_sums, self._shape = builder, after_sums, shape
         self._dtype = torch.promote_types(dtype, torch.float32)
         self._written: dict[Hashable, Value] = {}
 
     def of_sum(self, term: Term, count: sizes.Size = 1) -> Value:
         """The sum of so many values of a term that is a sum itself."""
-        region, summand, reshapes = self._region, term.operands[0].term, list[Term]()
+        builder, summand, reshapes = self._builder, term.operands[0].term, list[Term]()
         if summand in self._after_sums:
             return self._of(summand, count * math.prod(term.summed))
-        while summand not in region.members and summand.op == "reshape":
+        while summand not in builder.members and summand.op == "reshape":
             summand, reshapes = summand.operands[0].term, [*reshapes, summand]
-        if summand not in region.members or not (matrix := region.members[summand].value).is_matrix:
+        if summand not in builder.members or not (matrix := builder.members[summand].value).is_matrix:
             raise Outside
-        return region.passing(region.emit("sum", [matrix], self._dtype, self._shape), reshapes)
+        return builder.passing(builder.emit("sum", [matrix], self._dtype, self._shape), reshapes)
 
     def _of(self, term: Term, count: sizes.Size) -> Value:
         if (key := (term, sizes.symbolic(count))) not in self._written:
@@ -143,7 +143,7 @@ class _Total:
 
     def _write(self, term: Term, count: sizes.Size) -> Value:
         if not term.sizes:
-            return self._apply("mul", [self._scalar(term), self._region.size(count)])
+            return self._apply("mul", [self._scalar(term), self._builder.size(count)])
         if term not in self._after_sums:
             raise Outside
         if term.op == "sum":
@@ -157,16 +157,16 @@ class _Total:
         return self._apply(term.op, [self._of(x, count) if x.sizes else self._scalar(x) for x in operands])
 
     def _added(self, function: str, totals: list[Value]) -> Value:
-        region = self._region
-        summed = [each.operands[0] for each in map(region.definition, totals) if each and each.op == "sum"]
+        builder = self._builder
+        summed = [each.operands[0] for each in map(builder.definition, totals) if each and each.op == "sum"]
         if len(summed) < 2 or summed[0].shape != summed[1].shape:
             return self._apply(function, totals)
         # Two large sums may cancel, as in log q - log p. Their terms then lose less.
-        terms = region.apply(function, summed, self._dtype, summed[0].shape)
-        return region.emit("sum", [terms], self._dtype, self._shape)
+        terms = builder.apply(function, summed, self._dtype, summed[0].shape)
+        return builder.emit("sum", [terms], self._dtype, self._shape)
 
     def _scalar(self, term: Term) -> Value | str:
-        return _operand(self._region, Indexed(term, ()), (), self._shape)
+        return _operand(self._builder, Indexed(term, ()), (), self._shape)
 
     def _apply(self, function: str, operands: Sequence[Value | str]) -> Value:
-        return self._region.apply(function, operands, self._dtype, self._shape)
+        return self._builder.apply(function, operands, self._dtype, self._shape)

@@ -1,6 +1,6 @@
 """Compares generated training programs with eager, and exits with 1 if this backend gets one wrong.
 
-python tests/generated/run.py --seeds 0:500 --jobs 16 --out failures --shrink 60
+python tests/generated/examine.py --seeds 0:500 --jobs 16 --out failures --shrink 60
 """
 
 import argparse
