@@ -1,6 +1,5 @@
 """Whether the kernels can run a row program."""
 
-
 from fusion_backend.pattern import RowProgram
 
 from ..common.checks import Refusal

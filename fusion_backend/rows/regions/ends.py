@@ -20,11 +20,11 @@ class Ends:
         self.samples = {term for term in free if term.op in ("add", "sub") and any(map(_is_noise, _operands(term)))}
         self.losses = {term for term in self.sums & final if _is_loss(term.operands[0].term)}
         # Pointwise code, which a region computes for itself if it can, and at which one may start without a product.
-        self.before_any = _pointwise_before(self.sums | self.samples, free)
         self.before_samples = _pointwise_before(self.samples, free)
         self.before_losses = _pointwise_before(self.losses, free)
 
-        self.near: dict[Term, int] = dict.fromkeys(self.sums | self.samples, 0)  # with the products on the way
+        ends = (*self.samples, *(term for term in self.sums if term in self.losses or not term.sizes))
+        self.near: dict[Term, int] = dict.fromkeys(ends, 0)  # what leads to those, with the products on the way
         for term in (term for term in reversed(terms.all) if term in self.near and term in free):
             passes = is_product(term) or term in self.sums or term.op in FUNCTIONS or term.op in _REARRANGING
             if passes and (distance := self.near[term] + is_product(term)) <= _LEADING_LAYERS:

@@ -146,9 +146,9 @@ class _Finder:
         start = self._growth.from_product(product)
         if start.builder is None:
             return 0, 0
-        operands = {x for each in start.builder.instructions if each.op == "map" for x in each.operands}
-        reads = [read.groups for x, read in start.builder.reads.items() if x in operands]
-        biases = sum(bool(groups and groups[-1]) - (len(groups) == 2 and bool(groups[0])) for groups in reads)
+        program, has_rows = self._match(start.builder).region.program, bool(product.rows)
+        operands = {x for each in program.find("map") for x in each.operands}.intersection(program.inputs)
+        biases = sum((x.width > 1) - (has_rows and x.has_rows) for x in operands)
         return self._growth.grown(start, self._check, _LOOKAHEAD)[0].layers, biases
 
     def _occupy(self, match: RegionMatch) -> None:

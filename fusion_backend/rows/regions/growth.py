@@ -6,11 +6,14 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from torch import fx
+
 from ...expression.expression import MAX_EXPRESSION
 from ...expression.functions import FUNCTIONS, ROUNDINGS
 from ...graph import sizes
 from ...index.axes import Axes, extent
 from ...index.terms import Indexed, Term
+from ...index.uses import outside_use
 from ...match.search import Search
 from . import rules
 from .builder import Outside, RegionBuilder, Scope
@@ -47,7 +50,9 @@ class Growth:
         self._trace, self.free = search.trace, search.free_terms()
         self.products = functools.cache(products)
         self.ends = Ends(search.terms, self.free, lambda term: bool(self.products(term)))
-        self._scope = Scope(search.schedule, self.free, self.ends.before_any, pattern.ops, search.hidden)
+        self._scope = Scope(
+            search.schedule, self.free, self.ends.before_samples | self.ends.before_losses, pattern.ops, search.hidden
+        )
 
     def from_product(self, product: Product, check: Check = accept, limit: int = MAX_EXPRESSION) -> Attempt:
         """A region of one layer, with up to `limit` pointwise terms."""
@@ -82,25 +87,38 @@ class Growth:
         return builder, refusals
 
     def with_sums(self, builder: RegionBuilder) -> RegionBuilder:
-        """One that has a loss or a sample also takes the other losses over the same rows, so that one op has all."""
-        if any(map(self._is_end, builder.members)):
-            for term in sorted(self.ends.before_losses & self.free, key=lambda term: term.serial):
-                if term not in builder.members and term not in builder.passed:
-                    builder = self._with_loss(builder, term)
-        add_sums(builder := builder.copy(), self.ends.sums)
-        return builder
+        """With a loss or a sample, it takes all its sums, and the other losses over the same rows.
+
+        Without, it takes its sums only if they end in scalars. Inductor adds up several vectors in one launch, such as
+        the log-determinants of a flow's layers.
+        """
+        larger, has_end = builder, any(map(self._is_end, builder.members))
+        for term in self._first_of_losses(builder.start) if has_end else ():
+            if term not in larger.members and term not in larger.passed:
+                larger = self._with_loss(larger, term)
+        add_sums(larger := larger.copy(), self.ends.sums)
+        vectors = (term for term, member in larger.members.items() if len(member.value.shape) == 1)
+        inside = larger.members.keys() | larger.passed
+        return larger if has_end or not any(outside_use(term, inside) for term in vectors) else builder
 
     def _is_end(self, term: Term) -> bool:
         return term in self.ends.samples or not self.ends.losses.isdisjoint(term.users)
 
+    def _first_of_losses(self, start: fx.Node) -> list[Term]:
+        """The terms at which a loss's pointwise code begins, between this node and the next barrier."""
+        position, stretch = self._scope.schedule.position, self._scope.schedule.stretch
+        later = (term for term in self.ends.before_losses & self.free if position[term.node] >= position[start])
+        code = {term for term in later if term.stretch == stretch[start]}
+        first = (term for term in code if code.isdisjoint(x.term for x in term.operands))
+        return sorted(first, key=lambda term: term.serial)
+
     def _with_loss(self, builder: RegionBuilder, term: Term) -> RegionBuilder:
-        if self._scope.schedule.stretch[term.node] == self._scope.schedule.stretch[builder.start]:
-            for x, rows, columns in _splits(term):
-                if sizes.equal(extent(rows), builder.sizes[0]):
-                    root = functools.partial(rules.add_root, x=x, rows=rows, columns=columns)
-                    larger = self._extended(builder, [root], accept).builder
-                    if larger and any(map(self._is_end, larger.members.keys() - builder.members.keys())):
-                        return larger
+        for x, rows, columns in _splits(term):
+            if sizes.equal(extent(rows), builder.sizes[0]):
+                root = functools.partial(rules.add_root, x=x, rows=rows, columns=columns)
+                larger = self._extended(builder, [root], accept).builder
+                if larger and any(map(self._is_end, larger.members.keys() - builder.members.keys())):
+                    return larger
         return builder
 
     def _siblings(self, term: Term) -> list[Term]:
