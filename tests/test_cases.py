@@ -1,10 +1,10 @@
-"""What the backend must do with the five models, their other spellings and their look-alikes.
+"""Runs the cases in spellings/ and hazards/, and the five models.
 
-    pytest -n auto test_acceptance.py [-k planar_flow]
+    pytest -n auto tests/test_cases.py [-m acceptance] [-k planar_flow]
 
-Runs on the GPU if there is one. Environment: CASES (the folder that holds spellings/ and
-hazards/), REMAINDER (inductor or eager), DYNAMIC=1, BACKEND (to try the cases on another backend).
-The remainder is Inductor. Its C++ is slow to build, so without a GPU or --all it gets a sample, and eager the rest.
+Runs on the GPU if there is one. CASES names another folder that holds spellings/ and hazards/.
+The acceptance cases also obey REMAINDER (inductor or eager), DYNAMIC=1 and BACKEND (to try them on another backend).
+Their remainder is Inductor. Its C++ is slow to build, so without a GPU or --all it gets a sample, and eager the rest.
 """
 
 import os
@@ -12,15 +12,15 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch._inductor.config
 from agreement import assert_agrees, observe
 from casebook import Case, load
+from expectations import check
+from support import DEVICE
 
 from fusion_backend.bench.workloads import WORKLOADS
 
 CASES = Path(os.environ.get("CASES", Path(__file__).parent))
 BACKEND = os.environ.get("BACKEND", "fusion")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 REMAINDERS = [pytest.param("inductor", marks=pytest.mark.sampled(12)), *["eager"] * (DEVICE == "cpu")]
 REMAINDERS = [os.environ["REMAINDER"]] if "REMAINDER" in os.environ else REMAINDERS
 
@@ -35,21 +35,32 @@ REPLACED = {
 }
 MODELS = {"cvae": "vae", "cvit": "attention", "convt": "conv_norm", "planar": "planar_flow", "mlp": "linear"}
 
+
+def parameters(cases):
+    def marks(case):
+        if case.acceptance:
+            return [pytest.mark.acceptance]
+        return [pytest.mark.slow if case.slow else pytest.mark.sampled(case.one_in)]
+
+    return [pytest.param(case, id=case.name, marks=marks(case)) for case in cases]
+
+
 models = [
-    pytest.param(Case(WORKLOADS[f"{name}-small"], family, True), id=f"model_{family}::{name}")
+    Case(f"model_{family}::{name}", WORKLOADS[f"{name}-small"], acceptance=True, fuses=family)
     for name, family in MODELS.items()
 ]
-spellings = [pytest.param(case, id=case.name) for case in load(CASES / "spellings")]
-hazards = [pytest.param(case, id=case.name) for case in load(CASES / "hazards")]
+spellings, hazards = load(CASES / "spellings"), load(CASES / "hazards")
 
 
 @pytest.fixture(autouse=True)
-def exact_arithmetic():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32 = False
-    with torch._inductor.config.patch(fallback_random=True):
-        yield
+def exact_arithmetic(case, request):
+    if case.acceptance or case.exact:
+        request.getfixturevalue("eagers_noise_and_precision")
+
+
+@pytest.mark.parametrize("case", parameters(x for x in spellings + hazards if not x.acceptance))
+def test_meets_its_expectations(case):
+    check(*case.build(), *case.expects, grad=case.grad, **case.settings)
 
 
 def compiler(remainder):
@@ -59,7 +70,7 @@ def compiler(remainder):
 
 
 @pytest.mark.parametrize("remainder", REMAINDERS)
-@pytest.mark.parametrize("case", spellings + hazards)
+@pytest.mark.parametrize("case", parameters(x for x in spellings + hazards if x.acceptance))
 def test_agrees_with_eager(case, remainder):
     assert_agrees(*case.build(), case.grad, DEVICE, compiler(remainder))
 
@@ -76,9 +87,9 @@ class Autocast(torch.nn.Module):
 
 @pytest.mark.parametrize("remainder", REMAINDERS)
 @pytest.mark.parametrize("setting", ["train", "eval", "batch_sizes", "autocast"])
-@pytest.mark.parametrize("case", models)
+@pytest.mark.parametrize("case", parameters(models))
 def test_model_agrees(case, setting, remainder):
-    def check(seed):
+    def attempt(seed):
         torch._dynamo.reset()
         torch.manual_seed(seed)
         model, inputs = case.build()
@@ -90,14 +101,14 @@ def test_model_agrees(case, setting, remainder):
         assert_agrees(model, inputs, setting != "eval", DEVICE, compiler(remainder), **keywords)
 
     try:
-        check(0)
+        attempt(0)
     except AssertionError as error:
         # Among this many values, rounding now and then flips a ReLU or a pool window, and so
         # moves a gradient. A fault in a kernel shows under other seeds too.
         if "gradient" not in str(error):
             raise
-        check(1)
-        check(2)
+        attempt(1)
+        attempt(2)
 
 
 def is_fused(name):
@@ -108,7 +119,7 @@ def inside_fused(event):
     return event.cpu_parent is not None and (is_fused(event.cpu_parent.name) or inside_fused(event.cpu_parent))
 
 
-@pytest.mark.parametrize("case", models + spellings)
+@pytest.mark.parametrize("case", parameters(x for x in models + spellings if x.acceptance))
 def test_fuses(case):
     profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
 
