@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...expression.expression import constant
+from ...expression.expression import MAX_EXPRESSION, constant
 from ...expression.functions import FUNCTIONS
 from ...graph import sizes
 from ...index.axes import Axes, Axis, extent
@@ -45,12 +45,14 @@ class _Left(NamedTuple):
 
 def add_sums(builder: RegionBuilder, sums: Set[Term]) -> None:
     """Of the sums of its members, only those in `sums` are taken."""
-    adder = _Adder(builder)
+    adder, depths = _Adder(builder), dict[Term, int]()
     queue = Queue(user for term in builder.members for user in _users_behind_reshapes(term) if user in sums)
     for term in queue:
         with contextlib.suppress(Outside):
-            if term in builder.scope.free:
+            depth = 1 + max(depths.get(x.term, 0) for x in term.operands)
+            if term in builder.scope.free and depth <= MAX_EXPRESSION:
                 adder.add(with_axes(term))
+                depths[term] = depth
                 queue.extend(term.users)
 
 
@@ -142,6 +144,8 @@ class _Total:
         return self._written[key]
 
     def _write(self, term: Term, count: sizes.Size) -> Value:
+        if sizes.equal(count, 0):  # a sum of nothing is zero, even if what scales its terms is NaN
+            raise Outside
         if not term.sizes:
             return self._apply("mul", [self._scalar(term), self._builder.size(count)])
         if term not in self._after_sums:
