@@ -1,6 +1,7 @@
 """The `fusion-backend` command."""
 
 import argparse
+import contextlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from .bench.demo import demo
 from .bench.factory import FactoryError, FactoryTask
 from .bench.task import PASSES, PRECISIONS, STEP, Task
 from .bench.workloads import WORKLOADS
+from .cost.cards import CARDS
 from .debug.doctor import doctor
 from .debug.explain import explain
 from .debug.verify.verifier import VerificationError
@@ -39,7 +41,9 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--precision", choices=PRECISIONS, default="fp32", help="bf16 means autocast (default: fp32)")
     report.add_argument("--fuse", choices=["auto", "always"], default="auto", help="always also applies without a GPU")
     report.add_argument("--dump", type=Path, metavar="FOLDER", help="also write the graphs and index.html there")
-    report.add_argument("--verify", action="store_true", help="run each replacement against the code it replaces")
+    real_or_not = report.add_mutually_exclusive_group()
+    real_or_not.add_argument("--verify", action="store_true", help="run each replacement against the code it replaces")
+    real_or_not.add_argument("--gpu", type=str.lower, choices=list(CARDS), help="say what this card would get")
     bench = commands.add_parser("bench", help="benchmark against eager PyTorch and Inductor on a GPU")
     bench.add_argument(
         "workloads",
@@ -68,7 +72,8 @@ def _explain(arguments: argparse.Namespace) -> None:
     options = {"fuse": arguments.fuse, "verify": arguments.verify} | (
         {"dump": arguments.dump} if arguments.dump else {}
     )
-    with task.settings(), torch.autocast(device, torch.bfloat16, enabled=task.precision == "bf16"):
+    card = CARDS[arguments.gpu].gpu.assumed() if arguments.gpu else contextlib.nullcontext()
+    with card, task.settings(), torch.autocast(device, torch.bfloat16, enabled=task.precision == "bf16"):
         report = explain(model, *inputs, fusion_options=options)
     print(report)
     if arguments.verify:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from .cost.products import slower_products
 from .cost.timing import measured_slower
-from .finders import AnyPattern, finder_of
+from .finders import AnyPattern, finder_of, is_built_in
 from .graph import sizes
 from .graph.expand import expand
 from .graph.floats import Fixed
@@ -31,6 +32,7 @@ from .match.writer import Rewritten
 from .options import Options
 from .report import Report
 from .rows.regions.match import RegionMatch
+from .runtime.plan import Gpu
 from .runtime.support import require_kernels, why_no_kernels
 from .torch_private import (
     is_checkpoint,
@@ -187,7 +189,7 @@ def _search(trace: Trace, patterns: Sequence[AnyPattern], options: Options, thor
 
     def cannot_run(match: Match) -> str:
         if options.fuse == "auto":
-            return why_no_kernels(match.device, build)
+            return "" if Gpu.is_assumed() else why_no_kernels(match.device, build)
         if build:
             require_kernels(match.device)
         return ""
@@ -197,7 +199,7 @@ def _search(trace: Trace, patterns: Sequence[AnyPattern], options: Options, thor
             return reason
         if options.tune and isinstance(match, RegionMatch):
             return measured_slower(match, Excerpt(match, trace, search.terms, search.schedule), options.inductor) or ""
-        return match.slower() or ""
+        return match.slower() or (slower_products(match) if is_built_in(match.pattern) else None) or ""
 
     redraws = not keeps_eagers_noise(options.inductor)
     if redraws:

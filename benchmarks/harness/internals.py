@@ -3,20 +3,20 @@
 import contextlib
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
 
 from fusion_backend import Report, explain, pipeline, registry
 from fusion_backend.bench.task import Task, default_device
+from fusion_backend.cost.cards import CARDS
 from fusion_backend.options import Options
 
 
 def explained(task: Task, **options: Any) -> Report:
     """What the backend does with the task on a GPU, even where there is none."""
     model, inputs = task.build(device := default_device())
-    as_on_a_gpu = mock.patch.object(pipeline, "why_no_kernels", return_value="")
+    as_on_a_gpu = CARDS["h100"].gpu.assumed()
     autocast = torch.autocast(device, torch.bfloat16, enabled=task.precision == "bf16")
     with task.settings(), autocast, as_on_a_gpu if device == "cpu" else contextlib.nullcontext():
         return explain(model, *inputs, fusion_options=options)

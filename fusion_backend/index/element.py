@@ -263,7 +263,7 @@ class Element:
 
 def precision_of(product: Term, dtype: torch.dtype, device: torch.device) -> str:
     """How the model multiplies, if it does so in `dtype`."""
-    matmul = product.matrix_product and dtype == torch.float32 and device.type == "cuda"
+    matmul = product.matrix_product and dtype == torch.float32 and (device.type == "cuda" or Gpu.is_assumed())
     if matmul and Gpu.allows_tf32(torch.backends.cuda.matmul.fp32_precision):
         return "tf32"
     return str(dtype).removeprefix("torch.")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +31,8 @@ class Gpu:
     @staticmethod
     def of(device: int) -> Gpu:
         """Matching comes before the check of the device. So without an NVIDIA GPU, as on ROCm, this is an H100."""
+        if assumed := _assumed.get():
+            return assumed
         if torch.version.cuda is None or not torch.cuda.is_available():
             return _H100
         card: Any = torch.cuda.get_device_properties(device)
@@ -37,7 +41,20 @@ class Gpu:
     @staticmethod
     def for_reports(device: torch.device) -> Gpu:
         """Off CUDA, reports and dumps describe an H100."""
-        return Gpu.of(device.index or 0) if device.type == "cuda" else _H100
+        return Gpu.of(device.index or 0) if device.type == "cuda" else _assumed.get() or _H100
+
+    @contextlib.contextmanager
+    def assumed(self) -> Iterator[None]:
+        """Has `explain` take every device for this GPU. Nothing may be compiled meanwhile."""
+        token = _assumed.set(self)
+        try:
+            yield
+        finally:
+            _assumed.reset(token)
+
+    @staticmethod
+    def is_assumed() -> bool:
+        return _assumed.get() is not None
 
     @staticmethod
     def allows_tf32(fp32_precision: str) -> bool:
@@ -46,6 +63,7 @@ class Gpu:
 
 
 _H100 = Gpu(90, 132, 227 << 10)
+_assumed: ContextVar[Gpu | None] = ContextVar("assumed", default=None)
 
 
 @dataclass(frozen=True)

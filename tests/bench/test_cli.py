@@ -141,6 +141,11 @@ def test_explain_reports_on_a_users_model(models, factory, capsys):
     assert "1 match (1 fused)" in output and f"linear at {models}:" in output and "Coverage:" in output
 
 
+def test_explain_says_what_a_card_would_get_on_any_machine(models, capsys):
+    main(["explain", f"{models}:bare", "--gpu", "RTX4090"])
+    assert "1 match (1 fused)" in capsys.readouterr().out
+
+
 def test_explain_verifies_and_dumps(models, tmp_path, capsys):
     flags = ["--fuse", "always", "--pass", "infer", "--precision", "bf16", "--verify", "--dump", str(tmp_path / "d")]
     main(["explain", f"{models}:bare", *flags])
