@@ -1,11 +1,14 @@
 """Finds the kernels of a graph while it is compiled, before any of them runs."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 
@@ -17,6 +20,7 @@ from .runtime.ops import Planner
 from .runtime.plan import Gpu, Launch
 
 _BUILDERS = 8
+_MOST_ROWS = 1 << 21  # beyond which no plan chooses another kernel
 
 
 @dataclass(frozen=True)
@@ -34,14 +38,20 @@ class _Layout:
 
 
 class KernelCalls:
-    """The calls of kernel ops in a trace, forward and backward, with the sizes of the present call."""
+    """The calls of kernel ops in a trace, forward and backward, with the present sizes and with later ones."""
 
     def __init__(self) -> None:
         self._calls: dict[tuple[Planner, str], Sequence[Any]] = {}
+        self._later_calls: dict[tuple[Planner, str], Sequence[Any]] = {}
 
     def add(self, planner: Planner, arguments: Sequence[Any]) -> None:
-        arguments = private.tree_map(_example, arguments)
-        self._calls[planner, repr(arguments)] = arguments
+        present = _examples(arguments, sizes.size_hint)
+        if (planner, repr(present)) in self._calls:
+            return
+        self._calls[planner, repr(present)] = present
+        for values in _other_values(planner.rows(*arguments)) if planner.rows else ():
+            later = _examples(arguments, functools.partial(sizes.size_with, values))
+            self._later_calls[planner, repr(later)] = later
 
     def kernels(self) -> list[Kernel]:
         return list(dict.fromkeys(launch.kernel for launch, _ in self._planned()))
@@ -58,17 +68,39 @@ class KernelCalls:
                 driver.require_launch(launch, device.index)
 
     def _planned(self) -> list[tuple[Launch, torch.device]]:
-        found = []
-        with private.unset_fake_temporarily():
-            for (planner, _), arguments in self._calls.items():
-                device = next(x.device for x in private.tree_leaves(arguments) if isinstance(x, _Layout))
-                launches = planner(Gpu.for_reports(device), *private.tree_map_only(_Layout, _Layout.on_meta, arguments))
-                found += [(launch, device) for launch in launches if all(launch.grid)]
+        found = [x for (planner, _), arguments in self._calls.items() for x in _launches(planner, arguments)]
+        for (planner, _), arguments in self._later_calls.items():
+            with contextlib.suppress(ValueError):  # the op refuses sizes that the graph's guards keep from it
+                found += _launches(planner, arguments)
         return found
 
 
-def _example(x: Any) -> Any:
-    if isinstance(x, Tensor):
-        shape, strides = (tuple(map(sizes.size_hint, each)) for each in (x.shape, x.stride()))
-        return _Layout(shape, strides, sizes.size_hint(x.storage_offset()), x.dtype, x.device)
-    return private.hint(x) if isinstance(x, torch.SymInt | torch.SymFloat) else x
+def _launches(planner: Planner, arguments: Sequence[Any]) -> list[tuple[Launch, torch.device]]:
+    device = next(x.device for x in private.tree_leaves(arguments) if isinstance(x, _Layout))
+    with private.unset_fake_temporarily():
+        launches = planner(Gpu.for_reports(device), *private.tree_map_only(_Layout, _Layout.on_meta, arguments))
+    return [(launch, device) for launch in launches if all(launch.grid)]
+
+
+def _other_values(rows: sizes.Size) -> Iterator[Mapping[sympy.Symbol, int]]:
+    """Values of its symbols, with which the number of rows is about four times as large each time."""
+    symbols, last = sizes.symbols([rows]), 0
+    for power in range(1, _MOST_ROWS.bit_length()) if symbols else ():
+        values = dict.fromkeys(symbols, 1 << power)
+        if max(1, 3 * last) <= (count := sizes.size_with(values, rows)):
+            last = count
+            yield values
+        if count >= _MOST_ROWS:
+            return
+
+
+def _examples(arguments: Sequence[Any], value_of: Callable[[sizes.Size], int]) -> Any:
+    def example(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            shape, strides = (tuple(map(value_of, each)) for each in (x.shape, x.stride()))
+            return _Layout(shape, strides, value_of(x.storage_offset()), x.dtype, x.device)
+        if isinstance(x, torch.SymInt):
+            return value_of(x)
+        return private.hint(x) if isinstance(x, torch.SymFloat) else x
+
+    return private.tree_map(example, arguments)

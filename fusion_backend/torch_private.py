@@ -91,6 +91,11 @@ def expression(number: Symbolic) -> sympy.Expr:
     return number.node.expr
 
 
+def hints(number: Symbolic) -> Mapping[sympy.Symbol, sympy.Expr]:
+    """The values that all symbols beside this number's have on the call being compiled."""
+    return number.node.shape_env.backed_var_to_val  # type: ignore[union-attr]
+
+
 def makes_symbols(node: fx.Node) -> bool:
     """Whether Dynamo saw it give sizes or numbers that depend on data."""
     return bool(node.meta.get("unbacked_bindings"))

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -81,6 +81,14 @@ def size_hint(size: Size) -> int:
     hint = example(size)
     assert hint is not None  # sizes that depend on data are never matched
     return hint
+
+
+def size_with(values: Mapping[sympy.Symbol, int], size: Size) -> int:
+    """The size on a call where those symbols have those values, and all others are as they are now."""
+    if isinstance(size, int):
+        return size
+    known = {symbol: sympy.Integer(value) for symbol, value in values.items()}
+    return int(symbolic(size).xreplace({**private.hints(size), **known}))
 
 
 def real_dims(shape: Sequence[Size]) -> tuple[int, ...]:

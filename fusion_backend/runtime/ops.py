@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,19 @@ _ALIGNMENT = 16  # the launcher tells signatures apart by addresses modulo this
 _ops = torch.library.Library("fusion", "FRAGMENT")
 _planners = torch.library.Library("fusion_plan", "FRAGMENT")
 
-# Gives the launches for a GPU and an op's arguments, with meta tensors among them.
-Planner = Callable[..., Sequence[Launch]]
+
+class Planner(NamedTuple):
+    """The parts of a `kernel_op` that tell its kernels ahead of a call."""
+
+    fake: Callable[..., Any]
+    plan: Callable[..., Sequence[Launch]]
+    rows: Callable[..., int] | None
+
+    def __call__(self, gpu: Gpu, *arguments: Any) -> Sequence[Launch]:
+        """The launches for the op's arguments, with meta tensors among them."""
+        return self.plan(gpu, self.fake(*arguments), *arguments)
+
+
 _Watcher = Callable[[Planner, Sequence[Any]], None]
 _watchers: ContextVar[tuple[_Watcher, ...]] = ContextVar("watchers", default=())
 
@@ -40,6 +51,7 @@ def kernel_op(
     fake: Callable[..., Any],
     reference: Callable[..., Any],
     plan: Callable[..., Sequence[Launch]],
+    rows: Callable[..., int] | None = None,
 ) -> OpOverload:
     """Defines an op that launches kernels on CUDA and runs `reference` elsewhere. It has no derivative.
 
@@ -48,6 +60,9 @@ def kernel_op(
     `fake(*arguments)` checks the arguments and makes empty outputs, whose dtypes and strides hold on
     every device. `plan(gpu, outputs, *arguments)` lists the launches. It sees meta tensors, with the real
     ones' alignment as their storage offset, and is asked once for each signature: later calls run no Python.
+
+    `rows(*arguments)` is for a plan that chooses among a few kernels by the number of rows, which it gives. Where
+    that is dynamic, all of them are built with the graph. Each must serve a range of at least 16 to 1.
     """
     name = _ops.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op: OpOverload = getattr(torch.ops.fusion, name).default
@@ -79,12 +94,9 @@ def kernel_op(
         buffers, program = encode(_tensors(arguments), returns, launches, lambda k: driver.load_kernel(k, device))
         return buffers, [driver.primary_context(device), *program]
 
-    def launches_for(gpu: Gpu, *arguments: Any) -> Sequence[Launch]:
-        return plan(gpu, fake(*arguments), *arguments)
-
     def watched_fake(*arguments: Any) -> Any:
         for watcher in _watchers.get():
-            watcher(launches_for, arguments)
+            watcher(Planner(fake, plan, rows), arguments)
         return fake(*arguments)
 
     _ops.impl(name, implementation, "CompositeExplicitAutograd")

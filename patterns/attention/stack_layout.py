@@ -19,7 +19,6 @@ class Layout(NamedTuple):
     precision: Precision
     row_fragments: int
     cluster: int
-    tiles: int
     chunks: tuple[int, ...]  # for each sublayer of a layer, the units in one
     shared_bytes: int
 
@@ -27,6 +26,12 @@ class Layout(NamedTuple):
     def ahead(self) -> int:
         """The fragments of weights that a warp has on their way for each product, without running out of registers."""
         return 4 if self.precision.is_split or self.row_fragments > 2 else 8
+
+
+def tiles(stack: Stack, batch: int, row_fragments: int) -> int:
+    """A tile holds whole groups, and a group is the fewest fragments that hold a sequence, with as many as fit."""
+    group_fragments = fragments_in(stack.tokens)
+    return ceil_div(batch, group_fragments * FRAGMENT // stack.tokens * (row_fragments // group_fragments))
 
 
 def units(kind: Sublayer, mixed: int) -> tuple[int, int]:
@@ -53,7 +58,7 @@ def choose_layout(
         fragments_in(stack.tokens),
         [units(*x)[0] for x in zip(stack.sublayers, mixed, strict=True)],
     )
-    groups = ceil_div(batch, group_fragments * FRAGMENT // stack.tokens)
+    groups = tiles(stack, batch, group_fragments)
 
     def fitted(row_fragments: int, cluster: int, precision: Precision) -> Layout | None:
         floats = (1 + (cluster > 1)) * FRAGMENT * (fragments_in(width) * FRAGMENT + 8)
@@ -68,8 +73,7 @@ def choose_layout(
                 chunk = min(ceil_div(chunk, WARPS), room // WARPS) * WARPS
             chunks.append(chunk)
         middle = max(chunk * size for chunk, size in zip(chunks, sizes, strict=True))
-        tiles = ceil_div(groups, row_fragments // group_fragments)
-        return Layout(precision, row_fragments, cluster, tiles, tuple(chunks), fixed + middle)
+        return Layout(precision, row_fragments, cluster, tuple(chunks), fixed + middle)
 
     # A cluster stays within one of the GPU's processing clusters, which leaves some multiprocessors out.
     spare = min(_MAX_CLUSTER, max(counts), gpu.multiprocessors * 7 // 8 // (groups or 1))
@@ -81,7 +85,8 @@ def choose_layout(
                 return layout
 
     def cost(layout: Layout) -> int:
-        return ceil_div(layout.tiles, gpu.multiprocessors) * (_STREAMING_COST + layout.row_fragments)
+        waves = ceil_div(tiles(stack, batch, layout.row_fragments), gpu.multiprocessors)
+        return waves * (_STREAMING_COST + layout.row_fragments)
 
     heights = range(group_fragments, _MAX_ROW_FRAGMENTS + 1, group_fragments)
     return min(filter(None, (fitted(n, 1, precision) for n in heights)), key=cost, default=None)

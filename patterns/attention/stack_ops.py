@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusion_backend.pattern import Gpu, Launch, composite_op, kernel_op, size_hint
 
+from ..common.sizes import is_dynamic
 from ..common.tensors import DTYPES, needs_grad
 from ..rows import calls
 from . import stack_plan, stack_reference
@@ -28,6 +29,10 @@ def _spans(pieces: Sequence[Tensor]) -> list[stack_plan.Span]:
     return list(zip(pieces, accumulate((x.shape[1] for x in pieces), initial=0), strict=False))
 
 
+def _batch(pieces: Sequence[Tensor]) -> int:
+    return torch.broadcast_shapes(*(x.shape[:1] for x in pieces))[0]  # type: ignore[no-any-return]
+
+
 def _output_shape(stack: Stack, batch: int, tensors: Sequence[Tensors]) -> tuple[int, ...]:
     return batch, stack.tokens if stack.picked is None else 1, tensors[0].outer.shape[0]
 
@@ -45,8 +50,10 @@ def _empty_saved(stack: Stack, batch: int, tensors: Sequence[Tensors]) -> list[S
     return found
 
 
-def _empty_forward(pieces: Sequence[Tensor], flat: _Flat, text: str, seed: Tensor | None, saves: bool) -> list[Tensor]:
-    stack, (batch,) = Stack.parse(text), torch.broadcast_shapes(*(x.shape[:1] for x in pieces))
+def _empty_forward(
+    pieces: Sequence[Tensor], flat: _Flat, text: str, seed: Tensor | None, saves: bool, *_: bool
+) -> list[Tensor]:
+    stack, batch = Stack.parse(text), _batch(pieces)
     tensors = stack.check(flat, seed, batch)
     shape = _output_shape(stack, batch, tensors)
     expected = [((length, shape[2]), DTYPES[dtype]) for length, dtype in stack.pieces]
@@ -56,7 +63,9 @@ def _empty_forward(pieces: Sequence[Tensor], flat: _Flat, text: str, seed: Tenso
     return [output, *_present(_empty_saved(stack, batch, tensors) if saves else ())]
 
 
-def _forward(pieces: Sequence[Tensor], flat: _Flat, text: str, seed: Tensor | None, saves: bool) -> list[Tensor]:
+def _forward(
+    pieces: Sequence[Tensor], flat: _Flat, text: str, seed: Tensor | None, saves: bool, *_: bool
+) -> list[Tensor]:
     stack, outputs = Stack.parse(text), _empty_forward(pieces, flat, text, seed, saves)
     x = torch.cat([piece.float().expand(len(outputs[0]), -1, -1) for piece in pieces], 1)
     y, saved = stack_reference.forward(stack, x.flatten(0, 1), stack.tensors(flat), seed)
@@ -72,13 +81,17 @@ def plan_forward(
     text: str,
     seed: Tensor | None,
     saves: bool,
+    dynamic: bool = False,
 ) -> list[Launch]:
     stack = Stack.parse(text)
     ends = _spans(pieces), [(outputs[0], stack.picked or 0)]
-    return [stack_plan.launch(gpu, stack, ends, stack.tensors(flat), seed, stack.saved(outputs[1:]) if saves else ())]
+    saved = stack.saved(outputs[1:]) if saves else ()
+    return [stack_plan.launch(gpu, stack, dynamic, ends, stack.tensors(flat), seed, saved)]
 
 
-def _empty_backward(grad: Tensor, flat: _Flat, saved: Sequence[Tensor], text: str, seed: Tensor | None) -> list[Tensor]:
+def _empty_backward(
+    grad: Tensor, flat: _Flat, saved: Sequence[Tensor], text: str, seed: Tensor | None, *_: bool
+) -> list[Tensor]:
     stack, batch = Stack.parse(text), grad.shape[0]
     tensors = stack.check(flat, seed, batch)
     require(grad.shape == _output_shape(stack, batch, tensors), "the gradient has the wrong shape")
@@ -97,7 +110,9 @@ def _empty_backward(grad: Tensor, flat: _Flat, saved: Sequence[Tensor], text: st
     return outputs
 
 
-def _backward(grad: Tensor, flat: _Flat, saved: Sequence[Tensor], text: str, seed: Tensor | None) -> list[Tensor]:
+def _backward(
+    grad: Tensor, flat: _Flat, saved: Sequence[Tensor], text: str, seed: Tensor | None, *_: bool
+) -> list[Tensor]:
     stack, outputs = Stack.parse(text), _empty_backward(grad, flat, saved, text, seed)
     whole = grad.new_zeros(len(grad), stack.tokens, grad.shape[2], dtype=torch.float32)
     whole.narrow(1, stack.picked or 0, grad.shape[1]).copy_(grad)
@@ -116,26 +131,32 @@ def plan_backward(
     saved: Sequence[Tensor],
     text: str,
     seed: Tensor | None,
+    dynamic: bool = False,
 ) -> list[Launch]:
     stack = Stack.parse(text)
     require(all(x.storage_offset() == 0 for x in saved), "the saved tensors were changed")
     ends, factors = ([(grad, stack.picked or 0)], _spans(outputs[: len(stack.pieces)])), outputs[len(stack.pieces) :]
-    return [stack_plan.launch(gpu, stack, ends, stack.tensors(flat), seed, stack.saved(saved), stack.factors(factors))]
+    tensors = stack.tensors(flat), seed, stack.saved(saved), stack.factors(factors)
+    return [stack_plan.launch(gpu, stack, dynamic, ends, *tensors)]
 
 
 # Gives the output, and with `saves` all that each sublayer has `Saved`.
 forward_op = kernel_op(
-    "attention_encoder_forward(Tensor[] pieces, Tensor?[] tensors, str stack, Tensor? seed, bool saves) -> Tensor[]",
+    "attention_encoder_forward(Tensor[] pieces, Tensor?[] tensors, str stack, Tensor? seed, bool saves, "
+    "bool dynamic=False) -> Tensor[]",
     fake=_empty_forward,
     reference=_forward,
     plan=plan_forward,
+    rows=lambda pieces, *_: _batch(pieces),
 )
 # Gives the gradient of each piece, before any sum over the batch, and then each sublayer's `Factors`.
 backward_op = kernel_op(
-    "attention_encoder_backward(Tensor grad, Tensor?[] tensors, Tensor[] saved, str stack, Tensor? seed) -> Tensor[]",
+    "attention_encoder_backward(Tensor grad, Tensor?[] tensors, Tensor[] saved, str stack, Tensor? seed, "
+    "bool dynamic=False) -> Tensor[]",
     fake=_empty_backward,
     reference=_backward,
     plan=plan_backward,
+    rows=lambda grad, *_: grad.shape[0],
 )
 
 
@@ -158,7 +179,7 @@ class _Encoder(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stack: Stack, seed: Tensor | None, *inputs: Any) -> Tensor:
         pieces, flat = inputs[: len(stack.pieces)], inputs[len(stack.pieces) :]
-        output, *saved = forward_op(pieces, flat, str(stack), seed, True)
+        output, *saved = forward_op(pieces, flat, str(stack), seed, True, is_dynamic(_batch(pieces)))
         ctx.stack, ctx.shapes, ctx.count = stack, [x.shape for x in pieces], len(flat)
         ctx.dtypes = [None if x is None else x.dtype for x in flat]
         # The backward pass reads no bias, and saving one would cost a copy of it.
@@ -182,7 +203,7 @@ class _Encoder(torch.autograd.Function):
             part = stack._replace(layers=count, skipped=start, picked=stack.picked if stop == stack.layers else None)
             part = part._replace(pieces=((stack.tokens, "float32"),)) if start else part
             inputs = flat[start * size : stop * size], saved[start * per_layer : stop * per_layer]
-            results = backward_op(pieces[0], *inputs, str(part), seed)
+            results = backward_op(pieces[0], *inputs, str(part), seed, is_dynamic(grad.shape[0]))
             pieces, factors = results[: len(part.pieces)], part.factors(results[len(part.pieces) :])
             each = zip(part.tensors(inputs[0]), part.saved(inputs[1]), factors, strict=True)
             sums = dict(enumerate((x for sublayer in each for x in _sums(*sublayer)), start * size))
@@ -213,7 +234,7 @@ def _encoder(pieces: Sequence[Tensor], flat: _Flat, text: str, seed: Tensor | No
     flat = _alike(stack, flat)
     if needs_grad(*_present([pieces, flat])):
         return _Encoder.apply(stack, seed, *pieces, *flat)
-    return forward_op(pieces, flat, text, seed, False)[0]
+    return forward_op(pieces, flat, text, seed, False, is_dynamic(_batch(pieces)))[0]
 
 
 # The scores' operands get no gradient.

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from fusion_backend.pattern import Argument, Gpu, Launch, vjp
 
-from ..common.sizes import FRAGMENT, WARP
+from ..common.sizes import FRAGMENT, WARP, ceil_div, typical_rows
 from ..common.tensors import DTYPES, dtype_of
 from .source import MAX_PLACES, Source, pack_of, require
 from .stack import Factors, Heads, Place, Saved, Stack, Sublayer, Tensors
-from .stack_layout import WARPS, choose_layout, units
+from .stack_layout import WARPS, choose_layout, tiles, units
 
 Span = tuple[Tensor, int]  # some tokens, and the number of the first
 
@@ -23,6 +23,7 @@ _NOTHING_SAVED, _NO_FACTORS = Saved(*[None] * 4), Factors(*[None] * 5)
 def launch(
     gpu: Gpu,
     stack: Stack,
+    dynamic: bool,
     ends: tuple[Sequence[Span], Sequence[Span]],
     tensors: Sequence[Tensors],
     seed: Tensor | None,
@@ -31,7 +32,8 @@ def launch(
 ) -> Launch:
     """The `ends` are what the kernel reads and what it writes. With `factors`, it is the backward pass."""
     (batch, _, width), count = ends[1][0][0].shape, len(stack.sublayers)
-    layout = choose_layout(gpu, stack, batch, width, [x.outer.shape[1] for x in tensors[:count]], bool(factors))
+    typical = ceil_div(typical_rows(batch * stack.tokens), stack.tokens) if dynamic else batch
+    layout = choose_layout(gpu, stack, typical, width, [x.outer.shape[1] for x in tensors[:count]], bool(factors))
     require(batch < MAX_PLACES, "the batch has 2^31 sequences or more")
     require(layout is not None, "this encoder layer does not fit in the GPU's shared memory")
     assert layout is not None
@@ -63,8 +65,9 @@ def launch(
             source.define(ScoreOperands=operands[j])
     if count == 1:
         source.define(FeedForward=names[0])
+    blocks = tiles(stack, batch, layout.row_fragments) * layout.cluster
     name = "encoder_backward" if factors else "encoder_forward"
-    return source.launch(name, (layout.tiles * layout.cluster,), WARPS * WARP, layout.shared_bytes)
+    return source.launch(name, (blocks,), WARPS * WARP, layout.shared_bytes)
 
 
 def _places(kind: Sublayer, tensors: Tensors) -> Sequence[Place]:

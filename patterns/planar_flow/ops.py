@@ -55,6 +55,7 @@ forward_op = kernel_op(
     fake=_taking_flow(_empty_forward),
     reference=_taking_flow(reference.forward),
     plan=_taking_flow(plan.forward, skip=2),
+    rows=lambda z, *_: z.shape[0],
 )
 
 # Gives the gradient of z if `needs_z`, then one for each tensor in w, u, b and c.
@@ -64,6 +65,7 @@ backward_op = kernel_op(
     fake=_taking_flow(_empty_backward),
     reference=_taking_flow(reference.backward),
     plan=_taking_flow(plan.backward, skip=2),
+    rows=lambda z, *_: z.shape[0],
 )
 
 

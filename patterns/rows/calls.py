@@ -11,6 +11,7 @@ from fusion_backend.rows.ir import Emitter
 from fusion_backend.rows.text import recipe
 
 from ..common.sizes import fragments_in
+from . import ops
 from .ops import LINEAR
 from .policy import FRAGMENTS_TO_FILL_GPU, LONG_SUM
 
@@ -36,9 +37,8 @@ class _Call(Emitter):
 
     def run(self, op: Any, precision: str, rows: int, outputs: Sequence[Value]) -> list[Tensor]:
         values, tensors = zip(*self._inputs.values(), strict=True)
-        return list(
-            op(tensors, [rows], recipe(RowProgram(precision, values, tuple(self.instructions), tuple(outputs))))
-        )
+        program = RowProgram(precision, values, tuple(self.instructions), tuple(outputs))
+        return ops.call(op, tensors, [rows], recipe(program))
 
 
 def product(precision: str, dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch
 
-from ..common.sizes import RESERVED_BYTES, WARP, ceil_div, fragments_in
+from ..common.sizes import RESERVED_BYTES, WARP, fragments_in
 from ..common.tensors import scratch
 from .layout import Layout, patch_shape
 from .precision import FRAGMENT_BYTES, Precision
@@ -27,6 +28,7 @@ class Chain:
 
     precision: Precision
     rows: int
+    typical: int | None  # the rows that it is tuned for, if their number is dynamic
     steps: Sequence[Step]
     values: Mapping[int, Tensor]
     stored: Collection[int]
@@ -35,11 +37,19 @@ class Chain:
     first_row: int = 0  # among those of the whole op
 
 
+class Partials(NamedTuple):
+    """Copies of a result that are still to be added up. Each row of the stack is laid out like the result."""
+
+    stack: Tensor
+    typical: int  # the number of copies that their sum is tuned for
+    result: Tensor
+
+
 class ChainKernel:
     """A chain in one layout. Each weight gradient is left as the copies in `partials`."""
 
     def __init__(self, gpu: Gpu, chain: Chain, layout: Layout) -> None:
-        self._chain, self._layout, self._source = chain, layout, Source()
+        self._chain, self._layout, self._source = chain, layout, Source(chain.typical is not None)
         self._members: list[str] = []
         self._staging: list[str] = []
         self._body: list[str] = []
@@ -53,11 +63,9 @@ class ChainKernel:
         self._slot_reads = self._plan_slot_reads()
         self._prefetched: set[int] = set()
         self._cast: set[int] = set()  # to factors in registers, on their way to shared memory
-        self.partials: list[Tensor] = []
+        self.partials: list[Partials] = []
         self._grad_registers = 0
-        self.blocks = ceil_div(chain.rows, layout.tile_rows)
-        if layout.persistent:
-            self.blocks = min(self.blocks, gpu.multiprocessors * layout.blocks_per_sm)
+        self._blocks, self._typical_blocks = (layout.blocks(gpu, n) for n in (chain.rows, chain.typical or chain.rows))
 
         self._weights: dict[tuple[int, int, int], str] = {}
         limit = (gpu.shared_bytes + RESERVED_BYTES) // layout.blocks_per_sm - RESERVED_BYTES
@@ -85,7 +93,7 @@ class ChainKernel:
             for head, body in methods.items():
                 config.function(f"void {head}", body)
         kernel = config.kernel("rows/chain.cu", "linear_chain")
-        return Launch(kernel, (self.blocks,), layout.warps * WARP, config.arguments, self._slots.end)
+        return Launch(kernel, (self._blocks,), layout.warps * WARP, config.arguments, self._slots.end)
 
     def _write_barrier(self) -> None:
         if self._layout.consumer_warps:
@@ -156,9 +164,11 @@ class ChainKernel:
             for w, p in zip(widths or [0], patches, strict=True)
         ]
         copies = max(patch.copies for patch in patches)
-        self.partials.append(scratch(self.blocks * copies, result.numel()))
+        self.partials.append(
+            Partials(scratch(self._blocks * copies, result.numel()), self._typical_blocks * copies, result)
+        )
         self._grad_registers += sum(patch.registers for patch in patches)
-        result = self.partials[-1].as_strided(result.shape, result.stride())
+        result = self.partials[-1].stack.as_strided(result.shape, result.stride())
         for kind, part in zip(kinds, result.split(widths, 1) if widths else [result[None]], strict=True):
             matrix, name = self._source.matrix(part), f"grad{len(self._members)}"
             self._members.append(f"{kind} {name};")

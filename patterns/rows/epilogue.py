@@ -14,8 +14,13 @@ _THREADS, _MOST_THREADS = 256, 1024
 _PARTS_PER_THREAD = 8  # which are on their way at once
 
 
-def launch(expression: Expression, given: Sequence[Any], summed: Sequence[bool], outputs: Sequence[Tensor]) -> Launch:
-    """The expression is `given` tensors and sizes. A tensor that is `summed` has parts to add up along its last dim."""
+def launch(
+    expression: Expression, given: Sequence[Any], summed: Sequence[bool], outputs: Sequence[Tensor], most_parts: int
+) -> Launch:
+    """The expression is `given` tensors and sizes. A tensor that is `summed` has parts to add up along its last dim.
+
+    The kernel is tuned for `most_parts` of them.
+    """
     inputs: dict[str, tuple[Any, bool]] = dict(zip(expression.inputs, zip(given, summed, strict=True), strict=True))
     inputs = inputs or {"unread": (0, False)}
     order = sorted(inputs, key=lambda name: (not inputs[name][1], not isinstance(inputs[name][0], Tensor)))
@@ -23,7 +28,7 @@ def launch(expression: Expression, given: Sequence[Any], summed: Sequence[bool],
     operands = [x for x, is_summed in inputs.values() if isinstance(x, Tensor) and not is_summed]
     counts, length = [x for x, _ in inputs.values() if not isinstance(x, Tensor)], outputs[0].numel()
 
-    needed = ceil_div(max((x.shape[-1] for x in parts), default=0), _PARTS_PER_THREAD)
+    needed = ceil_div(most_parts, _PARTS_PER_THREAD)
     team = next((n for n in (1, WARP, _THREADS) if needed <= n), _MOST_THREADS)
     threads = max(team, _THREADS if length > 1 else WARP)
 

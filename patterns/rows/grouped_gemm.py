@@ -59,10 +59,12 @@ class GroupedGemm:
     """Problems that do not depend on one another, for one launch.
 
     With an `earlier` launch that can cast weights, large products use Hopper's own instructions.
+    With a `typical` number of rows, the kernel is tuned for that, and is the same for any real number.
     """
 
-    def __init__(self, gpu: Gpu, precision: Precision, earlier: GroupedGemm | None = None) -> None:
-        self._gpu, self._precision, self._earlier, self._source = gpu, precision, earlier, Source()
+    def __init__(self, gpu: Gpu, precision: Precision, typical: int | None, earlier: GroupedGemm | None = None) -> None:
+        self._gpu, self._precision, self._earlier = gpu, precision, earlier
+        self._typical, self._source = typical, Source(typical is not None)
         self._problems: list[_Problem] = []
         self._instructions: dict[str, None] = {}
         self._cast: dict[tuple[tuple[Factors, ...], WideTiling], Tensor] = {}
@@ -89,7 +91,8 @@ class GroupedGemm:
     def streamed_tiling(self, group: Group) -> WideTiling | None:
         first, products = group.steps[0], sum(bool(step.products) for step in group.steps)
         depth = sum(group.values[product.value].shape[1] for product in first.products)
-        return self._wide(group.rows, first.width, depth, self._gpu.multiprocessors, 1) if products == 1 else None
+        sizes = self._typical or group.rows, first.width, depth, self._gpu.multiprocessors, 1
+        return self._wide(*sizes) if products == 1 else None
 
     def steps(self, group: Group, multiprocessors: int) -> None:
         source, values, first = self._source, group.values, group.steps[0]
@@ -101,7 +104,7 @@ class GroupedGemm:
             (values[x].itemsize for product in first.products for x in (product.value, product.weight)), default=4
         )
         columns = first.width if len(layers) == 1 else len(layers) * fragments_in(first.width) * FRAGMENT
-        sizes = group.rows, (columns,), depth, itemsize, multiprocessors, 1
+        sizes = self._typical or group.rows, (columns,), depth, itemsize, multiprocessors, 1
         tiling, factors = choose_tiling(self._precision, *sizes, len(layers)), []
         for products in zip(*(step.products for step in layers), strict=True):
             weights = [product.factor(values[product.weight]) for product in products]
@@ -187,16 +190,17 @@ class GroupedGemm:
         """`result = left.T @ right`. Each of the tiling's splits writes a part of it, `stride` after the one before."""
         factors = self._factor(left.T, tiling, batch=1), self._factor(right.T, tiling, batch=1)
         store = f"{self._source.matrix(result)}.shifted(i64(gemm.split) * {stride}).store(m, n, y[0]);"
-        self._product(tiling, len(result), result.shape[1], len(left), [factors], _Epilogue({}, [store]))
+        self._product(
+            tiling, len(result), result.shape[1], self._typical or len(left), [factors], _Epilogue({}, [store])
+        )
 
-    def sum_rows(self, matrix: Tensor, sums: Tensor) -> None:
-        """Sums the rows of `matrix` in as many parts as `sums`, which is contiguous, has rows."""
-        (rows, width), splits = matrix.shape, len(sums)
+    def sum_rows(self, matrix: Tensor, sums: Tensor, own_rows: int) -> None:
+        """Sums the rows of `matrix` in as many parts as the contiguous `sums` has rows, of about `own_rows` each."""
+        width, splits, own_rows = matrix.shape[1], len(sums), own_rows or 1
         contiguous = matrix.stride(1) == 1
         pack = _pack(matrix, width, matrix.stride(0)) if contiguous else 1
         # Threads take a cache line of a row, or as much more as leaves each of them one round of requests.
         least = min(_LINE_BYTES // (pack * matrix.itemsize), _SHORT_LANES) if contiguous else _STRIDED_LANES
-        own_rows = ceil_div(rows, splits) or 1
         lanes = max(least, _THREADS // power_of_two(ceil_div(own_rows, _ROWS_AHEAD)))
         lanes = min(lanes, power_of_two(width // pack))
         ahead = min(2 * _ROWS_AHEAD, power_of_two(ceil_div(own_rows * lanes, _THREADS)))

@@ -67,6 +67,10 @@ class Layout:
         """That a norm needs, where warps share rows."""
         return 2 * 4 * self.tile_rows * self.warp_columns if self.warp_columns > 1 else 0
 
+    def blocks(self, gpu: Gpu, rows: int) -> int:
+        tiles = ceil_div(rows, self.tile_rows)
+        return min(tiles, gpu.multiprocessors * self.blocks_per_sm) if self.persistent else tiles
+
     def ahead(self, width: int, value_bytes: int, weight_bytes: int) -> int:
         """How many fragments along a product's sum a warp has on their way from memory, given an element's size."""
         weight_fragments = 0 if self.resident else ceil_div(fragments_in(width), self.warp_columns)

@@ -12,6 +12,7 @@ from fusion_backend.rows.derivatives import differentiable, vjp
 from fusion_backend.rows.text import parse, recipe
 
 from ..common.checks import requirement
+from ..common.sizes import is_dynamic, typical_rows
 from ..common.tensors import needs_grad
 from . import plan
 from .saving import prepared
@@ -32,7 +33,11 @@ class RowOps:
     def __init__(self, family: str) -> None:
         self.forward, self.backward = (
             kernel_op(
-                f"{family}_{name}({_ARGUMENTS}) -> Tensor[]", fake=empty_outputs, reference=_reference, plan=_plan
+                f"{family}_{name}({_ARGUMENTS}, bool dynamic=False) -> Tensor[]",
+                fake=empty_outputs,
+                reference=_reference,
+                plan=_plan,
+                rows=lambda inputs, sizes, *_: sizes[0],
             )
             for name in ("forward", "backward")
         )
@@ -41,10 +46,15 @@ class RowOps:
     def _run(self, inputs: Sequence[Tensor], sizes: Sequence[int], text: str, recompute: bool) -> list[Tensor]:
         if needs_grad(*inputs):
             return list(_Differentiated.apply(self, parse(text), sizes, recompute, *inputs))
-        return list(self.forward(inputs, sizes, text))
+        return call(self.forward, inputs, sizes, text)
 
 
-def empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
+def call(op: Any, inputs: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
+    """Calls a forward or a backward op, and tells it whether the number of rows is dynamic."""
+    return list(op(inputs, sizes, text, is_dynamic(sizes[0])))
+
+
+def empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dynamic: bool = False) -> list[Tensor]:
     """Raises unless the kernels could index the tensors safely."""
     program = parse(text)
     lower(program)
@@ -65,12 +75,14 @@ def empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str) -> 
 
 
 @torch.no_grad()
-def _reference(inputs: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
+def _reference(inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dynamic: bool = False) -> list[Tensor]:
     return interpret(parse(text), inputs, sizes)
 
 
-def _plan(gpu: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sizes: Sequence[int], text: str) -> Any:
-    return plan.launches(gpu, parse(text), inputs, sizes, outputs)
+def _plan(
+    gpu: Any, outputs: Any, inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dynamic: bool = False
+) -> Any:
+    return plan.launches(gpu, parse(text), inputs, sizes, outputs, typical_rows(sizes[0]) if dynamic else None)
 
 
 class _Differentiated(torch.autograd.Function):
@@ -86,7 +98,7 @@ class _Differentiated(torch.autograd.Function):
 
         kept = (x for x in saved if x not in tensors and x not in program.outputs)
         keeping = replace(program, outputs=(*program.outputs, *kept)).pruned()
-        results = ops.forward([tensors[x] for x in keeping.inputs], sizes, recipe(keeping))
+        results = call(ops.forward, [tensors[x] for x in keeping.inputs], sizes, recipe(keeping))
         tensors.update(zip(keeping.outputs, results, strict=True))
 
         ctx.ops, ctx.program, ctx.sizes = ops, program, sizes
@@ -108,7 +120,7 @@ class _Differentiated(torch.autograd.Function):
             tensors: list[Any] = [*(grads[i] for i in backward.graded), *(saved[x] for x in backward.saved)]
 
             def run(inputs: Sequence[Tensor], part: RowProgram) -> Sequence[Tensor]:
-                return ctx.ops.backward(inputs, ctx.sizes, recipe(part))  # type: ignore[no-any-return]
+                return call(ctx.ops.backward, inputs, ctx.sizes, recipe(part))
 
             widths = [x.result.width for x in program.find("map") if x.result.is_matrix]
             if len(program.find("matmul")) > 1 and max(widths) > MAX_WIDTH:

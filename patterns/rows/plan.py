@@ -1,7 +1,7 @@
 """Lists the launches of a program. Narrow steps share a chain kernel, and everything else is in a grouped GEMM."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from fusion_backend.rows.ops import broadcast
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in
 from ..common.tensors import scratch
 from . import epilogue, layout
-from .chain import Chain, ChainKernel
+from .chain import Chain, ChainKernel, Partials
 from .grouped_gemm import GroupedGemm
 from .groups import Group, grouped
 from .precision import Precision, choose_precision
@@ -32,21 +32,35 @@ class _TooLarge(Exception):
 
 
 def launches(
-    gpu: Gpu, program: RowProgram, inputs: Sequence[Tensor], sizes: Sequence[int], outputs: Sequence[Tensor]
+    gpu: Gpu,
+    program: RowProgram,
+    inputs: Sequence[Tensor],
+    sizes: Sequence[int],
+    outputs: Sequence[Tensor],
+    typical: int | None = None,
 ) -> list[Launch]:
-    """Maps of scalars and vectors come first, or last if they read sums."""
+    """Maps of scalars and vectors come first, or last if they read sums.
+
+    With a `typical` number of rows, that decides the kernels, and the real one only their grids and arguments.
+    """
     body, rows = lower(program), sizes[0]
     known: dict[Value, Any] = dict(zip((*program.inputs, *program.outputs), (*inputs, *outputs), strict=True))
-    first, last = list[Launch](), list[Launch]()
+    first, last, parts = list[Launch](), list[Launch](), dict[Value, int]()
     for each in program.instructions:
         y, operands = each.result, [known.get(x) for x in each.operands]
         if each.op == "map":
             results = [known.setdefault(x, scratch(*x.sized(rows), dtype=x.dtype)) for x in each.results]
             if not y.is_matrix:
-                summed = [x in body.row_sums for x in each.operands]
-                (last if any(summed) else first).append(epilogue.launch(each.expression, operands, summed, results))
+                summed, most = (
+                    [x in parts for x in each.operands],
+                    max(map(parts.get, each.operands, repeat(0)), default=0),
+                )
+                (last if any(summed) else first).append(
+                    epilogue.launch(each.expression, operands, summed, results, most)
+                )
         elif each.op == "sum":
             known[y] = scratch(*body.row_sums[y].shape(rows, each.operands[0].width))
+            parts[y] = body.row_sums[y].shape(typical or rows, each.operands[0].width)[-1]
         elif each.op == "broadcast":
             known[y] = broadcast(each, known[each.operands[0]], rows)
         elif each.op in ("rand", "size"):
@@ -55,24 +69,30 @@ def launches(
     weight_grads, row_sums = (
         [(each, known[x]) for x, each in sums.items()] for sums in (body.weight_grads, body.row_sums)
     )
-    return [*first, *_body(gpu, body, rows, values, weight_grads, row_sums), *last]  # type: ignore[arg-type]
+    return [*first, *_body(gpu, body, rows, typical, values, weight_grads, row_sums), *last]  # type: ignore[arg-type]
 
 
 def _body(
-    gpu: Gpu, body: Body, rows: int, values: Mapping[int, Tensor], weight_grads: _WeightGrads, row_sums: _RowSums
+    gpu: Gpu,
+    body: Body,
+    rows: int,
+    typical: int | None,
+    values: Mapping[int, Tensor],
+    weight_grads: _WeightGrads,
+    row_sums: _RowSums,
 ) -> list[Launch]:
-    precision = choose_precision(body, values, rows, layout.has_few_rows(gpu, rows))
+    precision = choose_precision(body, values, typical or rows, layout.has_few_rows(gpu, typical or rows))
     if rows == 0:
         return _zeroing(gpu, precision, weight_grads)
-    chained = _chained(gpu, body, values, rows)
+    chained = _chained(gpu, body, values, typical or rows)
     if weight_grads and chained and len(chained) == len(body.steps):
-        chain = Chain(precision, rows, chained, values, body.outputs, weight_grads, row_sums)
+        chain = Chain(precision, rows, typical, chained, values, body.outputs, weight_grads, row_sums)
         if found := _summing_on_chip(gpu, chain):
             return found
     try:
-        return _Schedule(gpu, body, rows, precision, values, weight_grads, row_sums, chained).launches()
+        return _Schedule(gpu, body, rows, typical, precision, values, weight_grads, row_sums, chained).launches()
     except _TooLarge:
-        return _Schedule(gpu, body, rows, precision, values, weight_grads, row_sums, []).launches()
+        return _Schedule(gpu, body, rows, typical, precision, values, weight_grads, row_sums, []).launches()
 
 
 def _chained(gpu: Gpu, body: Body, values: Mapping[int, Tensor], rows: int) -> list[Step]:
@@ -103,22 +123,21 @@ def _fitting(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainK
 
 def _summing_on_chip(gpu: Gpu, chain: Chain) -> list[Launch]:
     """Launches in which no gradient of a layer reaches global memory, or none if the weights are too large."""
-    results = [result for _, result in chain.weight_grads]
-    if kernel := _fitting(gpu, chain, layout.accumulating_layouts(gpu, chain.precision, chain.rows, chain.steps)):
-        return [kernel.launch(), *_adding_up(gpu, chain.precision, zip(kernel.partials, results, strict=True))]
+    layouts = layout.accumulating_layouts(gpu, chain.precision, chain.typical or chain.rows, chain.steps)
+    if kernel := _fitting(gpu, chain, layouts):
+        return [kernel.launch(), *_adding_up(gpu, chain.precision, kernel.partials)]
     return []
 
 
-def _adding_up(gpu: Gpu, precision: Precision, stacks: Iterable[tuple[Tensor, Tensor]]) -> list[Launch]:
-    """Sums each stack of partial results, whose rows are laid out like the result."""
-    gemm = GroupedGemm(gpu, precision)
-    for stack, result in stacks:
-        gemm.sum_rows(stack, _flat(result))
+def _adding_up(gpu: Gpu, precision: Precision, partials: Iterable[Partials]) -> list[Launch]:
+    gemm = GroupedGemm(gpu, precision, None)
+    for stack, typical, result in partials:
+        gemm.sum_rows(stack, _flat(result), typical)
     return gemm.launches()
 
 
 def _zeroing(gpu: Gpu, precision: Precision, weight_grads: _WeightGrads) -> list[Launch]:
-    return _adding_up(gpu, precision, ((_flat(result)[:0], result) for _, result in weight_grads))
+    return _adding_up(gpu, precision, (Partials(_flat(result)[:0], 0, result) for _, result in weight_grads))
 
 
 def _flat(result: Tensor) -> Tensor:
@@ -136,6 +155,7 @@ class _Schedule:
         gpu: Gpu,
         body: Body,
         rows: int,
+        typical: int | None,
         precision: Precision,
         values: Mapping[int, Tensor],
         weight_grads: _WeightGrads,
@@ -143,9 +163,9 @@ class _Schedule:
         chained: Sequence[Step],
     ) -> None:
         self._gpu, self._body, self._values, self._weight_grads = gpu, body, values, weight_grads
-        self._rows = rows
+        self._rows, self._typical = rows, typical
         self._precision, self._row_sums, self._chained = precision, row_sums, chained
-        self._casting = GroupedGemm(gpu, precision)
+        self._casting = GroupedGemm(gpu, precision, typical)
 
         self._groups: list[list[Step]] = []
         self._stages: dict[int, int] = {}  # in which each value is computed
@@ -173,7 +193,7 @@ class _Schedule:
             chunks = 1
         self._chunk_rows = min(self._rows, FRAGMENT * fragments_in(ceil_div(self._rows, chunks)))
         self._buffers = {x: scratch(self._chunk_rows, values[x].shape[1], dtype=values[x].dtype) for x in handed_on}
-        self._stacks: dict[int, Tensor] = {}  # the partial results of the weight gradients that have any
+        self._partials: dict[int, Partials] = {}  # of the weight gradients that have any
 
     def launches(self) -> list[Launch]:
         found = []
@@ -181,8 +201,7 @@ class _Schedule:
             rows = min(self._chunk_rows, self._rows - start)
             for stage in range(max(self._stages.values(), default=0) + 2):
                 found += self._stage(stage, chunk, slice(start, start + rows))
-        stacks = ((stack, self._weight_grads[i][1]) for i, stack in self._stacks.items())
-        return self._casting.launches() + found + _adding_up(self._gpu, self._precision, stacks)
+        return self._casting.launches() + found + _adding_up(self._gpu, self._precision, self._partials.values())
 
     def _stage(self, stage: int, chunk: int, span: slice) -> list[Launch]:
         gpu, body, rows = self._gpu, self._body, span.stop - span.start
@@ -193,8 +212,9 @@ class _Schedule:
 
         found = []
         if chained := [step for step in steps if step in self._chained]:
-            found += self._chain(Chain(self._precision, rows, chained, values, self._stored, (), row_sums, span.start))
-        gemm = GroupedGemm(gpu, self._precision, self._casting)
+            parts = chained, values, self._stored, (), row_sums, span.start
+            found += self._chain(Chain(self._precision, rows, self._typical, *parts))
+        gemm = GroupedGemm(gpu, self._precision, self._typical, self._casting)
         due = (Group(rows, x, values, self._stored, row_sums, span.start) for x in self._groups if x[0] in steps)
         # A streamed layer has many short thread blocks, which follow the others. The rest share the multiprocessors.
         groups = {x: 0 if gemm.streamed_tiling(x) else sum(_work(step, values) for step in x.steps) for x in due}
@@ -213,7 +233,7 @@ class _Schedule:
         return found + gemm.launches()
 
     def _chain(self, chain: Chain) -> list[Launch]:
-        layouts = layout.plain_layouts(self._gpu, chain.precision, self._chunk_rows, chain.steps)
+        layouts = layout.plain_layouts(self._gpu, chain.precision, self._typical or self._chunk_rows, chain.steps)
         if kernel := _fitting(self._gpu, chain, layouts):
             return [kernel.launch()]
         raise _TooLarge
@@ -223,18 +243,22 @@ class _Schedule:
     ) -> None:
         grad, result = self._weight_grads[index]
         left, pieces = values[grad.left], [values[x] for x in grad.right]
-        splits, tilings = ceil_div(self._chunk_rows, _ROWS_PER_SUM), []
+        rows, chunks = self._typical or self._chunk_rows, ceil_div(self._rows, self._chunk_rows)
+        splits, typical_splits = ceil_div(self._chunk_rows, _ROWS_PER_SUM), ceil_div(rows, _ROWS_PER_SUM)
+        tilings = []
         if pieces:
             itemsize = max(x.itemsize for x in (left, *pieces))
-            sizes = len(result), tuple(x.shape[1] for x in pieces), self._chunk_rows, itemsize
+            sizes = len(result), tuple(x.shape[1] for x in pieces), rows, itemsize
             tilings = gemm.weight_grad_tilings(*sizes, multiprocessors, grad.most_splits or multiprocessors)
-            splits = tilings[0].splits
+            splits = typical_splits = tilings[0].splits
+        # The kernels for the most rows serve calls with several chunks too.
+        typical_chunks = chunks if self._typical is None else 1 + (self._typical >= _CHUNK_ROWS)
         target = _flat(result)
-        if (copies := splits * ceil_div(self._rows, self._chunk_rows)) > 1:
-            stack = self._stacks.setdefault(index, scratch(copies, result.numel()))
-            target = stack[chunk * splits : (chunk + 1) * splits]
+        if (copies := typical_splits * typical_chunks) > 1 or splits * chunks > 1:
+            partials = Partials(scratch(splits * chunks, result.numel()), copies, result)
+            target = self._partials.setdefault(index, partials).stack[chunk * splits : (chunk + 1) * splits]
         if not pieces:
-            return gemm.sum_rows(left, target)
+            return gemm.sum_rows(left, target, ceil_div(self._typical or len(left), typical_splits))
         parts = target.as_strided(result.shape, result.stride()).split([x.shape[1] for x in pieces], 1)
         for piece, part, tiling in zip(pieces, parts, tilings, strict=True):
             gemm.outer_product(left, piece, part, tiling, result.numel())

@@ -8,7 +8,8 @@ from fusion_backend.pattern import CUDA_TYPES, Argument, Config, Expression, dev
 class Source:
     """Collects a kernel's arguments. The code that reads them calls the struct `t`."""
 
-    def __init__(self) -> None:
+    def __init__(self, dynamic: bool) -> None:
+        self._dynamic = dynamic  # whether the kernel must serve any number of rows
         self.arguments: list[Argument] = []
         self._fields: list[str] = []
         self._functions: dict[str, tuple[str, Expression]] = {}
@@ -25,9 +26,8 @@ class Source:
         shape, strides = tensor.shape, tensor.stride()
         sizes = ["kDynamic" if axis == batch else size for axis, size in enumerate(shape)]
         steps = [x if batch is None or x in (0, 1, shape[1 - batch]) else "kDynamic" for x in strides]
-        pack = 1
-        if 1 in strides:
-            axis = int(strides[1] == 1)
+        pack, axis = 1, int(strides[1] == 1)
+        if 1 in strides and not (self._dynamic and axis == batch):
             multiples = shape[axis], strides[1 - axis], tensor.storage_offset()
             pack = next(n for n in (4, 2, 1) if n <= 2 + 2 * axis and all(x % n == 0 for x in multiples))
         self.arguments += [tensor, *shape, *strides]
