@@ -240,7 +240,7 @@ def test_slices_maps_of_a_cat_norms_dropout_and_sums_are_in_the_program(install)
     def body(layers, x):
         a, b, c = layers[0](x).split([3, 3, 2], 1)
         hidden = F.layer_norm(layers[1](torch.cat([a * b, c, x], 1).tanh()), [5])
-        return F.dropout(hidden, 0.5).square().sum(1) / len(x)
+        return F.dropout(hidden, 0.5).square().sum() / len(x)
 
     regions, model = install(), Layers(body, (4, 8), (9, 5)).to(DEVICE)
     compiled(model, ALWAYS | {"verify": True}, dynamic=True)(torch.randn(6, 4, device=DEVICE))
