@@ -102,6 +102,14 @@ __device__ __forceinline__ float sigmoid(float x) {
   return 0.25f * four_times;
 }
 
+// sinf and cosf spend 80 instructions on angles from this one up. In unrolled code those overflow the instruction
+// cache even if they never run. Behind the same test the compiler drops them, and one copy serves all elements.
+constexpr float kLargeAngle = 105615.0f;
+inline __device__ __noinline__ float sine_of_any(float x) { return sinf(x); }
+inline __device__ __noinline__ float cosine_of_any(float x) { return cosf(x); }
+__device__ __forceinline__ float sine(float x) { return fabsf(x) >= kLargeAngle ? sine_of_any(x) : sinf(x); }
+__device__ __forceinline__ float cosine(float x) { return fabsf(x) >= kLargeAngle ? cosine_of_any(x) : cosf(x); }
+
 // As in PyTorch, and unlike fmaxf and fminf, these give NaN if either operand is.
 __device__ __forceinline__ float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -48,7 +48,7 @@ def _loss(op: Callable[..., torch.Tensor], *options: Any) -> Callable[..., torch
 
 
 _INVERSES = "acos acosh asin asinh atan atanh"
-_LIBM = f"{_INVERSES} cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 rsqrt sin sinh sqrt tan tanh"
+_LIBM = f"{_INVERSES} cosh erf erfc exp exp2 expm1 log log10 log1p log2 rsqrt sinh sqrt tan tanh"
 _ACTIVATIONS = "gelu hardsigmoid hardswish log_sigmoid mish relu silu sinc"
 _SELU = 1.6732632423543772, 1.0507009873554805  # alpha and scale
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -65,6 +65,8 @@ FUNCTIONS: dict[str, Function] = {
     "sign": Function(1, torch.sign, "float({0} > 0.0f) - float({0} < 0.0f)"),
     "reciprocal": Function(1, torch.reciprocal, "reciprocal({0})"),
     "sigmoid": Function(1, torch.sigmoid, "sigmoid({0})"),
+    "sin": Function(1, torch.sin, "sine({0})"),
+    "cos": Function(1, torch.cos, "cosine({0})"),
     "floor": Function(1, torch.floor, "floorf({0})"),
     "ceil": Function(1, torch.ceil, "ceilf({0})"),
     "round": Function(1, torch.round, "rintf({0})"),

@@ -109,6 +109,11 @@ def test_printed_values_and_derivatives_are_eagers(tmp_path):
         except AssertionError as error:
             raise AssertionError(name) from error
 
+    angles = x * 1.01 ** torch.linspace(900, 8000, len(x), device="cuda")  # of which most take the long reduction
+    found = dict(zip(FUNCTIONS, evaluate(angles, y, grad)))
+    for name in ("sin", "cos"):
+        assert_same(name, found[name], by_autograd(calling(name), angles, y, grad), angles)
+
 
 def test_text_round_trips():
     text = "(x, b) t0 = add(x, -inf); t1 = softplus(t0, 1.0, 20.0); t2 = mul(t1, 1e-08); return t2, b, nan"
