@@ -4,7 +4,7 @@ from .expression.cuda import device_function
 from .expression.expression import Expression
 from .expression.noise import noise
 from .expression.tracing import vjp
-from .graph.sizes import size_hint
+from .graph.sizes import is_dynamic, size_hint
 from .index.axes import Axis, atoms, extent
 from .index.dropout import Noise
 from .index.element import Element
@@ -64,6 +64,7 @@ __all__ = [
     "formula",
     "free",
     "interpret",
+    "is_dynamic",
     "kernel_op",
     "noise",
     "optional",

@@ -18,6 +18,7 @@ Call = Callable[[], Any]
 _BLOCKS = 9
 _BLOCK_SECONDS = 0.05
 _PROFILED_CALLS = 20
+_RECOVERY_SECONDS = 1.0  # of the clock, which a GPU lowers when large products take it to its power limit
 
 
 def synchronize() -> None:
@@ -43,7 +44,7 @@ def call_times(calls: Mapping[str, Call]) -> dict[str, float]:
 
 def gpu_time(call: Call) -> tuple[float, float]:
     """The time in µs of one call's kernels and copies, and their number."""
-    torch.cuda.synchronize()
+    _seconds_per_call(call, _PROFILED_CALLS)
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         _seconds_per_call(call, _PROFILED_CALLS)
     events = [e for e in profiler.events() if e.device_type == DeviceType.CUDA and not e.is_user_annotation]
@@ -81,7 +82,9 @@ def copy_bandwidth() -> float:
 def tensor_core_rate() -> float:
     """Operations each second in a large bfloat16 product."""
     a = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
-    return 2 * len(a) ** 3 / _best_seconds(lambda: a @ a)
+    seconds = _best_seconds(lambda: a @ a)
+    time.sleep(_RECOVERY_SECONDS)
+    return 2 * len(a) ** 3 / seconds
 
 
 def hardware_limit(task: Task, eager: Runner) -> float:

@@ -46,6 +46,11 @@ def symbols(shape: Iterable[Size]) -> set[sympy.Symbol]:
     return {symbol for size in shape if not isinstance(size, int) for symbol in symbolic(size).free_symbols}
 
 
+def is_dynamic(size: Size) -> bool:
+    """Whether it may differ in a later call."""
+    return bool(symbols([size]))
+
+
 def is_arithmetic(size: Size) -> bool:
     """Whether `rebuilt` can compute it."""
     parts = sympy.preorder_traversal(symbolic(size))

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import Gpu, Launch, composite_op, kernel_op, size_hint
+from fusion_backend.pattern import Gpu, Launch, composite_op, is_dynamic, kernel_op, size_hint
 
-from ..common.sizes import is_dynamic
 from ..common.tensors import DTYPES, needs_grad
 from ..rows import calls
 from . import stack_plan, stack_reference

@@ -1,15 +1,8 @@
 """The hardware's units, and arithmetic on sizes."""
 
-from fusion_backend.graph.sizes import symbols
-
 WARP = 32
 FRAGMENT = 16  # the rows and the columns of a product's smallest tile
 RESERVED_BYTES = 1024  # of shared memory, which CUDA takes for each thread block
-
-
-def is_dynamic(size: int) -> bool:
-    """Whether a size that is being traced may differ in a later call."""
-    return bool(symbols([size]))
 
 
 def typical_rows(rows: int) -> int:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, RowProgram, Value, composite_op, interpret, kernel_op
+from fusion_backend.pattern import CUDA_TYPES, RowProgram, Value, composite_op, interpret, is_dynamic, kernel_op
 from fusion_backend.rows.derivatives import differentiable, vjp
 from fusion_backend.rows.text import parse, recipe
 
 from ..common.checks import requirement
-from ..common.sizes import is_dynamic, typical_rows
+from ..common.sizes import typical_rows
 from ..common.tensors import needs_grad
 from . import plan
 from .saving import prepared
