@@ -40,7 +40,8 @@ class _Backend:
     def compile(
         self, module: fx.GraphModule, inputs: Sequence[Any], mode: str | None, settings: Options
     ) -> Callable[..., Any]:
-        with torch_private.without_memory_budget() if settings.remainder == "eager" else contextlib.nullcontext():
+        budget = torch_private.without_memory_budget() if settings.remainder == "eager" else contextlib.nullcontext()
+        with budget, torch_private.caching_safely(module):
             call = self._compile(module, inputs, mode, settings)
         self._floats.release()
         return call

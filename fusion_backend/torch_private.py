@@ -357,6 +357,17 @@ def tracing_anew() -> contextlib.AbstractContextManager[None]:
     return aot_config.patch(enable_autograd_cache=False)  # type: ignore[attr-defined, no-any-return]
 
 
+def caching_safely(module: fx.GraphModule) -> contextlib.AbstractContextManager[None]:
+    """Keeps a graph whose outputs share memory out of AOTAutograd's cache, where that would corrupt it.
+
+    An entry holds the views that make those outputs, and before 2.14 it reads `_unsafe_view`'s sizes from freed memory.
+    """
+    values = tree_leaves([node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes])
+    bases = [x if x._base is None else x._base for x in values if isinstance(x, torch.Tensor)]
+    shares = len(set(map(id, bases))) < len(bases)
+    return tracing_anew() if shares and torch.__version__ < "2.14" else contextlib.nullcontext()
+
+
 def compile_id() -> str:
     """Dynamo's number for the frame being compiled, and for the recompilation, as in its logs."""
     return str(CompileContext.current_compile_id() or "")

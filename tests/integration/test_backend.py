@@ -7,6 +7,7 @@ from support import ALWAYS, DEVICE, check_agrees, forward_ops, fused_calls
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
 
 
 @pytest.mark.parametrize(
@@ -98,3 +99,25 @@ def test_training_replays_from_cuda_graphs(arguments):
     names = {event.name for event in profile.events()}
     assert {"planar_flow_forward", "planar_flow_backward"} <= names and "fusion::planar_flow_forward" not in names
     assert counters["inductor"]["cudagraph_skips"] == skips
+
+
+class TwoViews(nn.Module):
+    def __init__(self, hidden):
+        super().__init__()
+        self.layer, self.hidden = nn.Linear(16, 16), hidden
+
+    def forward(self, x):
+        h = self.hidden(self.layer, x)
+        return h.view(3, 4, 32), h.view(3, 2, 64)
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [lambda f, x: checkpoint(f, x, use_reentrant=False), lambda f, x: f(x).transpose(0, 1).reshape(4, 6, 16)],
+    ids=["checkpoint", "reshape"],
+)
+@pytest.mark.parametrize("fuse", ["always", "never"])
+def test_outputs_that_share_memory_survive_a_second_compilation(hidden, fuse):
+    """The second would come from AOTAutograd's cache."""
+    for _ in range(2):
+        check_agrees(TwoViews(hidden), (torch.randn(3, 8, 16),), options={"fuse": fuse})
