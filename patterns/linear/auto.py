@@ -14,7 +14,7 @@ from ..rows import policy
 from ..rows.pieces import in_pieces
 from ..rows.plan import WEIGHTS_PER_LAUNCH
 from ..rows.policy import FRAGMENTS_TO_FILL_GPU, LONG_SUM, Shapes, gradients_fit_registers
-from ..rows.precision import PRECISIONS
+from ..rows.precision import PERIODIC_FUNCTIONS, PRECISIONS
 from ..rows.steps import MAX_WIDTH, lower
 from ..rows.wide import wide_tiling
 
@@ -24,6 +24,7 @@ _NARROW = 64
 _LOSING_SHARE = 0.1  # of a wide network's weights
 _MOST_WEIGHTS = 1 << 19  # of a layer in 16 bits, beyond which cuBLAS gains more than the fusion saves
 _MOST_TRAINED_ROWS = 1 << 14  # in 16 bits, beyond which it does in training
+_MOST_BRANCHING_ROWS = 1 << 13
 
 _VECTOR = f"with fewer than {_VECTOR_ROWS} rows, cuBLAS is as fast"
 _LARGE = "at this size and precision, cuBLAS is as fast"
@@ -36,6 +37,7 @@ class Work(NamedTuple):
     shapes: Shapes
     moved: int  # columns of the input and the outputs
     hidden: int  # columns of the other layers
+    branching: str  # an activation whose branches slow the unrolled code of a chain, if there is one
 
     @property
     def is_float32(self) -> bool:
@@ -62,9 +64,12 @@ def _work(program: RowProgram, training: bool) -> Work:
     casts = all(weight.dtype != program.factor_dtype for weight in policy.weights(program))
     layers = [step for step in body.steps if step.whole_rows]
     stored = sum(x.width for x in layers if x is layers[-1] or not {*x.results}.isdisjoint(body.outputs))
-    work = Work(
-        program.precision, casts, training, shapes, shapes[0][1] + stored, sum(x.width for x in layers) - stored
+    called = {function for x in layers if x.width > _NARROW for function, _ in x.expression.statements}
+    branching = (
+        called & {"softplus", *(PERIODIC_FUNCTIONS if training else ())} if policy.widest(program) <= MAX_WIDTH else ()
     )
+    moved, hidden = shapes[0][1] + stored, sum(x.width for x in layers) - stored
+    work = Work(program.precision, casts, training, shapes, moved, hidden, min(branching, default=""))
     return work._replace(shapes=((2 * shapes[0][0], shapes[0][1]),)) if policy.is_gated_pair(program) else work
 
 
@@ -83,6 +88,8 @@ def _wide_obstacle(gpu: Gpu, work: Work, rows: int) -> str | None:
 
 
 def _obstacle(work: Work, rows: int) -> str | None:
+    if work.branching and rows > _MOST_BRANCHING_ROWS:
+        return f"with this many rows, Inductor is faster at {work.branching} on layers wider than {_NARROW}"
     longest = LONG_SUM if work.is_float32 or work.casts_weights else LONG_SUM // 2
     for outputs, inputs in work.shapes:
         if inputs > longest and fragments_in(rows) * fragments_in(outputs) < FRAGMENTS_TO_FILL_GPU:

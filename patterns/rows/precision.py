@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .steps import Body
 
-_PERIODIC_FUNCTIONS = {"sin", "cos", "tan"}
+PERIODIC_FUNCTIONS = {"sin", "cos", "tan"}
 _LATENCY_BOUND_PRODUCTS = 1 << 28
 
 
@@ -55,4 +55,4 @@ def choose_precision(body: Body, values: Mapping[int, Tensor], rows: int, few_ro
     )
     is_free = few_rows and rows * weights <= _LATENCY_BOUND_PRODUCTS
     functions = {function for step in body.steps for function, _ in step.expression.statements}
-    return FINE_FLOAT32 if is_free or functions & _PERIODIC_FUNCTIONS else PRECISIONS["float32"]
+    return FINE_FLOAT32 if is_free or functions & PERIODIC_FUNCTIONS else PRECISIONS["float32"]

@@ -45,6 +45,31 @@ def test_what_cublas_runs_as_fast_is_left_with_a_reason(widths, rows, dtype, rea
     assert any(name.startswith("fusion::linear") for name in ran) == (match.applied and DEVICE == "cuda")
 
 
+@pytest.mark.parametrize(
+    ("activation", "width", "rows", "training", "fused"),
+    [
+        (torch.sin, 128, 1 << 18, True, False),
+        (torch.sin, 128, 1 << 18, False, True),
+        (torch.sin, 128, 2048, True, True),
+        (torch.sin, 64, 1 << 18, True, True),
+        (nn.functional.softplus, 128, 1 << 18, False, False),
+        (nn.functional.softplus, 128, 2048, True, True),
+        (torch.relu, 128, 1 << 18, True, True),
+    ],
+)
+def test_activations_with_branches_lose_on_many_wide_rows(activation, width, rows, training, fused):
+    with torch.device("meta"), torch.set_grad_enabled(training):
+        layers = [nn.Linear(*sizes) for sizes in pairwise((3, width, width, width, 3))]
+
+        def model(x):
+            for layer in layers[:-1]:
+                x = activation(layer(x))
+            return layers[-1](x)
+
+        matches = fusion_backend.explain(model, torch.empty(rows, 3)).matches
+    assert [x.applied for x in matches] == [True] if fused else "Inductor is faster at" in matches[0].reason
+
+
 def test_autocast_wins_where_it_spares_casting_the_weights():
     model, x = mlp(1024, 1024), torch.randn(32, 1024)
     with torch.autocast(DEVICE, torch.bfloat16):
