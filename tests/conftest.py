@@ -11,19 +11,24 @@ from fusion_backend import registry
 gc.set_threshold(200_000)  # by default, a sixth of the time goes into scanning PyTorch's objects
 torch.set_num_threads(1)  # the tests run side by side
 
+THINNING = 3  # without a GPU, one in this many cases runs of what a test's own marks leave
+
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests, and every case of the sampled ones")
 
 
 def left_out(items):
-    """The slow tests, and those cases of each sampled test that are not in its fixed sample."""
+    """The slow tests, and those cases of each test that are not in its fixed sample."""
     cases = defaultdict(list)
     for item in items:
         if item.get_closest_marker("slow"):
             yield item
-        elif sampled := item.get_closest_marker("sampled"):
-            cases[item.function, *sampled.args].append(item)
+            continue
+        sampled = item.get_closest_marker("sampled")
+        is_acceptance = item.get_closest_marker("acceptance") or item.path.parent.name == "acceptance"
+        if not item.get_closest_marker("skip"):
+            cases[item.function, (sampled.args[0] if sampled else 1) * (1 if is_acceptance else THINNING)].append(item)
     for (_, one_in), group in cases.items():
         yield from sorted(group, key=lambda item: zlib.crc32(item.name.encode()))[math.ceil(len(group) / one_in) :]
 
