@@ -92,10 +92,11 @@ class _Backend:
             return verifier.before_first(call) if verifier else call
 
     def _remainder(self, mode: str | None, settings: Options) -> torch_private.Compiler:
-        inductor = torch_private.inductor(mode, settings.inductor, SafePartition())  # checks the mode and the options
+        partition = SafePartition(settings.backward_follows)
+        inductor = torch_private.inductor(mode, settings.inductor, partition)  # checks the mode and the options
         if inductor not in self._remainders:
             self._remainders.append(inductor)
-        return inductor if settings.remainder == "inductor" else torch_private.aot_eager(SafePartition())
+        return inductor if settings.remainder == "inductor" else torch_private.aot_eager(partition)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`. Inductor then drops its CUDA graphs."""

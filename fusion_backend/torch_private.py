@@ -69,6 +69,8 @@ BINDING_MODULES = ("torch._C._linalg", "torch._C._nn", "torch._C._special")
 MODULE_CONTAINERS = ("_modules", "_parameters", "_buffers")
 # The op behind `untracked_view`, which its schema does not mark as a view.
 UNTRACKED_VIEW = "_unsafe_view"
+# Given a list twice, gives a copy of each tensor in it. Inductor makes one kernel of that.
+COPIES_OF_EACH = torch.ops.aten._foreach_copy.default
 # The dispatch key at which a `torch.func` transform takes its wrappers off an op's arguments.
 UNWRAPPING_KEY = "FuncTorchDynamicLayerBackMode"
 # What a trace raises when it needs the values in a tensor.
@@ -267,18 +269,22 @@ class PartitionHooks(Protocol):
     def partition(self, inner: Partitioner, /, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
         """Is called in place of the `inner` partitioner."""
 
+    def finish(self, graph: fx.Graph, /) -> None:
+        """Is shown each graph that Inductor is about to lower."""
+
 
 def _source_hash(hooks: PartitionHooks) -> bytes:
-    return get_hash_for_files((inspect.getfile(hooks.partition), __file__))
+    return get_hash_for_files((inspect.getfile(hooks.partition), __file__), repr(hooks))
 
 
 @dataclass(frozen=True)
-class _Observer(CustomGraphPass):
+class _Pass(CustomGraphPass):
     hooks: PartitionHooks
+    hook: str
     own: tuple[Any, ...]  # the user's passes
 
     def __call__(self, graph: fx.Graph) -> None:
-        for each in (*self.own, self.hooks.observe):
+        for each in (*self.own, getattr(self.hooks, self.hook)):
             each(graph)
 
     def uuid(self) -> Any:
@@ -303,10 +309,12 @@ def inductor(mode: str | None, options: Mapping[str, Any], hooks: PartitionHooks
     """What `torch.compile(mode=..., options=...)` would use as its backend, with the hooks."""
     compiler = torch._TorchCompileInductorWrapper(mode, dict(options), None)
     if hooks:
-        config, names = compiler.config, ("joint_custom_pre_pass", "custom_partitioner_fn")
-        passes, partitioner = (config.get(name, getattr(inductor_config, name)) for name in names)
-        passes = passes if isinstance(passes, list | tuple) else filter(None, [passes])
-        config.update(zip(names, (_Observer(hooks, tuple(passes)), _Partitioner(hooks, partitioner)), strict=True))
+        config = compiler.config
+        for name, hook in (("joint_custom_pre_pass", "observe"), ("post_grad_custom_post_pass", "finish")):
+            own = config.get(name, getattr(inductor_config, name))
+            config[name] = _Pass(hooks, hook, tuple(own if isinstance(own, list | tuple) else filter(None, [own])))
+        own = config.get("custom_partitioner_fn", inductor_config.custom_partitioner_fn)
+        config["custom_partitioner_fn"] = _Partitioner(hooks, own)
     return compiler
 
 

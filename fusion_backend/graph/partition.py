@@ -3,13 +3,14 @@
 Inductor removes copies, and AOTAutograd's partitioner merges equal calls and saves an input in place of what is
 computed from it. So a write can reach what the backward pass reads, and separate outputs can share memory. To meet an
 activation memory budget below 1, the partitioner may repeat any call. Unlike in a checkpoint, a draw then gives other
-numbers. The copies that mend this are plain clones: Inductor keeps one that is an output of the forward graph.
+numbers. The copies that mend this are plain ones: Inductor keeps a copy that is an output of the forward graph.
 """
 
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Sequence, Set
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from .trace import aten_name
 aten = torch.ops.aten
 
 _LEAST_BUDGET = 1e-6  # at 0, pins are ignored
+_SMALL_BYTES = 1 << 18  # whose copy takes no longer than a launch
 _IN_EAGER = "fusion_in_eager"  # a key in the meta of a joint graph's output node
 
 
@@ -36,6 +38,8 @@ class _InEager(NamedTuple):
 
 @dataclass(frozen=True)
 class SafePartition:
+    backward_follows: bool  # so that nobody writes between the passes
+
     def observe(self, joint: fx.Graph) -> None:
         results = [_viewed(x).name if _is_tensor(x) else "" for x in _results(joint)]
         read = {_viewed(x).name for node in filter(private.runs_in_backward, joint.nodes) for x in node.all_input_nodes}
@@ -51,19 +55,27 @@ class SafePartition:
         if budget < 1:
             _pin_small_results(joint.graph, eager.read)
             _pin_draws(joint, budget)
+        if not self.backward_follows:  # the partitioner saves these at no cost, which is not so for a copy
+            inputs, free = joint.graph.find_nodes(op="placeholder"), kwargs.get("static_lifetime_input_indices") or ()
+            kwargs["static_lifetime_input_indices"] = [i for i in free if inputs[i].name in eager.read]
         forward, backward = inner(joint, *args, **kwargs)
 
         graph = forward.graph
         outputs, saved = _results(graph)[:count], _results(graph)[count:]
         outputs, owners = _separate(graph, outputs, eager.results)
         exposed = _written(graph)
-        if budget < 1:  # the caller may write to the others between the passes
+        if not self.backward_follows:
             exposed |= {node for node, name in owners.items() if name not in eager.read}
         results = (*outputs, *_out_of_reach(saved, exposed, backward.graph))
         if list(results) != _results(graph):
             graph.output_node().args = (results,)
             forward.recompile()
         return forward, backward
+
+    def finish(self, graph: fx.Graph) -> None:
+        if eager := graph.output_node().meta.pop(_IN_EAGER, None):  # which `partition` has not seen: it is inference
+            outputs = iter(_separate(graph, _results(graph), eager.results)[0])
+            graph.output_node().args = private.tree_map(lambda _: next(outputs), graph.output_node().args)
 
 
 def _separate(graph: fx.Graph, outputs: Sequence[Any], memory: Sequence[str]) -> tuple[list[Any], dict[fx.Node, str]]:
@@ -86,29 +98,45 @@ def _separate(graph: fx.Graph, outputs: Sequence[Any], memory: Sequence[str]) ->
     return [apart(x, name) if name and owners.setdefault(_viewed(x), name) != name else x for x, name in pairs], owners
 
 
-def _out_of_reach(saved: Iterable[Any], exposed: Set[fx.Node], backward: fx.Graph) -> Iterable[Any]:
+def _out_of_reach(saved: Sequence[Any], exposed: Set[fx.Node], backward: fx.Graph) -> list[Any]:
     """The saved values, with copies for those in `exposed` memory."""
     kept = {x.name for x in _written(backward)}  # a backward pass that writes to an input needs the input itself
+    reached = [x for x in saved if _is_tensor(x) and _viewed(x) in exposed and x.name not in kept]
+    small = [x for x in reached if x.op == "placeholder" and _bytes(x) <= _SMALL_BYTES]
+    copies = _clone_together(small) if len(small) > 1 else {}
+    copies |= {x: _clone(x) for x in reached if x not in copies}
     readers = {x.name: x for x in backward.find_nodes(op="placeholder")}
-    for node in saved:
-        if not _is_tensor(node) or _viewed(node) not in exposed or node.name in kept:
-            yield node
-            continue
-        copy = _clone(node)
+    for node, copy in copies.items():
         if reader := readers.get(node.name):
             reader.meta = reader.meta | copy.meta
-        yield copy
+    return [copies.get(x, x) if _is_tensor(x) else x for x in saved]
 
 
 def _clone(node: fx.Node) -> fx.Node:
-    """As early as it can be made, and so before the graph's writes."""
-    place = node.next
-    while place.op == "placeholder":
-        place = place.next
-    with node.graph.inserting_before(place):
+    with _inserting_early(node):
         copy = node.graph.call_function(aten.clone.default, (node,))
     copy.meta["val"] = node.meta["val"].detach().clone()
     return copy
+
+
+def _clone_together(inputs: Sequence[fx.Node]) -> dict[fx.Node, fx.Node]:
+    """Inductor would give the clone of each bias a launch of its own."""
+    graph = inputs[0].graph
+    with _inserting_early(inputs[0]):
+        call = graph.call_function(private.COPIES_OF_EACH, (list(inputs), list(inputs)))
+        copies = {x: graph.call_function(operator.getitem, (call, i)) for i, x in enumerate(inputs)}
+    for node, copy in copies.items():
+        copy.meta["val"] = node.meta["val"].detach().clone()
+    call.meta["val"] = [copy.meta["val"] for copy in copies.values()]
+    return copies
+
+
+def _inserting_early(node: fx.Node) -> AbstractContextManager[None]:
+    """As soon as the node is there, and so before the graph's writes."""
+    place = node.next
+    while place.op == "placeholder":
+        place = place.next
+    return node.graph.inserting_before(place)
 
 
 def _results(graph: fx.Graph) -> list[Any]:

@@ -344,16 +344,48 @@ def test_a_write_between_the_passes_under_a_memory_budget(budget):
 
 
 @pytest.mark.parametrize("remainder", ["inductor", "eager"])
-def test_unfused_outputs_share_memory_as_in_eager(remainder):
+@pytest.mark.parametrize("written", ["biases", "input", "output"])
+def test_a_write_between_the_passes_does_not_reach_unfused_calls(written, remainder):
+    model = nn.ModuleList([nn.GroupNorm(2, 8), nn.LayerNorm(6), linear(6, 6)]).to(DEVICE)
+
+    def forward(x, scale):
+        h = model[1](F.gelu(model[0](x)))
+        return h, model[2]((h * 2).sin()).square() * (scale + 1)
+
+    def gradient(run):
+        model.load_state_dict(state)
+        scale = start.clone()
+        h, y = run(x, scale)
+        for tensor in {"biases": [model[0].bias, model[1].bias], "input": [scale], "output": [h]}[written]:
+            tensor.data.add_(1)
+        return torch.autograd.grad(y.mean(), list(model.parameters()))
+
+    x, start, state = randn(4, 8, 6), randn(4, 8, 6), copy.deepcopy(model.state_dict())
+    found = gradient(compiled(forward, {"fuse": "never", "remainder": remainder}))
+    torch.testing.assert_close(found, gradient(forward), rtol=1e-4, atol=1e-4)
+
+
+def test_the_rows_of_a_table_are_saved_rather_than_a_copy_of_it():
+    table, rows, saved = nn.Parameter(randn(999, 8)), torch.arange(16, device=DEVICE), []
+    run = compiled(lambda rows: table[rows].sin(), {"fuse": "never"})
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        run(rows)
+    assert saved and table.shape not in saved
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
+@pytest.mark.parametrize("remainder", ["inductor", "eager"])
+def test_unfused_outputs_share_memory_as_in_eager(remainder, training):
     def forward(x):
         h, again = x.sin(), x.sin()
         product = h * 1
         return product, h, h.view(-1), product[1:], again, again.chunk(2)[1], x + 0, x[0]
 
     def sharing(run):
-        x = torch.arange(32.0, device=DEVICE).view(4, 8).requires_grad_()
+        x = torch.arange(32.0, device=DEVICE).view(4, 8).requires_grad_(training)
         tensors = x, *run(x)
-        sum(y.sum() for y in tensors).backward()
+        if training:
+            sum(y.sum() for y in tensors).backward()
         return tensors, x.grad, [[a.untyped_storage() is b.untyped_storage() for a in tensors] for b in tensors]
 
     torch.testing.assert_close(sharing(compiled(forward, {"fuse": "never", "remainder": remainder})), sharing(forward))
