@@ -28,6 +28,7 @@ from torch._dynamo.utils import (
     numpy_to_tensor_wrapper,
 )
 from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import CompileContext, TracingContext, detect_fake_mode, tracing
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
@@ -76,6 +77,10 @@ UNWRAPPING_KEY = "FuncTorchDynamicLayerBackMode"
 # What a trace raises when it needs the values in a tensor.
 NEEDS_VALUES = (DataDependentOutputException, GuardOnDataDependentSymNode)
 
+_MARK_OUTPUT = (  # by its newer name, or its name in 2.11
+    vars(runtime_wrappers).get("mark_dynamo_propagated_dynamic_indices")
+    or vars(runtime_wrappers)["maybe_mark_dynamic_helper"]
+)
 _TENSOR_HOOKS = operator.attrgetter("_backward_hooks")
 _ACCUMULATION_HOOKS = operator.attrgetter("_post_accumulate_grad_hooks")
 
@@ -457,6 +462,11 @@ def symbols_in(size: torch.SymInt) -> list[Any]:
 def copy_size_marks(source: torch.Tensor, target: torch.Tensor) -> None:
     """Those that `mark_dynamic` and its kin leave on a tensor."""
     vars(target).update((name, x) for name, x in vars(source).items() if name.startswith("_dynamo_"))
+
+
+def pass_on_dynamic(output: torch.Tensor, dims: set[int]) -> None:
+    """Has a later graph take these sizes for dynamic at once, as it does after one of AOTAutograd's."""
+    _MARK_OUTPUT(output, dims)
 
 
 def call_without_compiling(function: Callable[..., Any], *args: Any) -> Any:

@@ -11,39 +11,69 @@ import torch
 from torch import Tensor, fx
 
 from .. import torch_private as private
+from ..graph import sizes
 from ..graph.effects import written_by
 from ..graph.trace import TensorMeta, aten_name
-from .execution import Interpreted, can_execute, taped
+from .execution import Executable, Interpreted, can_execute, taped
 from .passes import Passes, drop_idle_calls, memory_of
+from .specialise import Values, for_each_size, inline_sizes, with_sizes
 
 _DRAWS = ("empty", "normal_", "randint", "randn")
 _LAYERS = ("linear", "convolution", *(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (2, 3)))
 _PRODUCTS = ("addmm", "mm")
 _ALIGNMENT = 8  # of a product's sizes, without which Inductor may pad it
 _FEW_ELEMENTS = 1 << 22  # on which any kernel takes microseconds
+_ON_SIZES = (operator.add, operator.sub, operator.mul, operator.floordiv)
+
+_Call = Callable[..., Any]
+_Executor = Callable[[fx.Graph], Executable]
+_Traced = tuple[Sequence[fx.Graph], Callable[[Values], _Call]]  # the forward graph is first
 
 
-def direct_call(module: fx.GraphModule, inputs: Sequence[Any], on_cuda: bool) -> Callable[..., Any] | None:
+def direct_call(module: fx.GraphModule, inputs: Sequence[Any], on_cuda: bool) -> _Call | None:
     """A function that makes the graph's calls, or None if it has more than fused ops, views, noise and plain layers."""
-    # AOTAutograd also tells later graphs which of this one's sizes are symbolic, which spares them a recompilation.
-    static = all(isinstance(x, Tensor) for x in inputs)
-    if not static or not all(map(_is_plain, module.graph.nodes)):
+    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    if not all(isinstance(x, Tensor | torch.SymInt) for x in examples) or not all(map(_is_plain, module.graph.nodes)):
         return None
-    executable = taped if on_cuda else Interpreted
     with private.faking(private.fake_mode_like(inputs)):
-        if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
-            passes = Passes.traced(module.forward, inputs)
-            if passes is None or not (_is_final(passes.forward) and _is_final(passes.backward)):
-                return None
-            return _versioned(_overwritten_inputs(passes.forward), passes.function(executable))
-        graph = private.trace(module.forward, [TensorMeta.of(x).fake() for x in inputs], pre_dispatch=False)
+        fakes = [TensorMeta.of(x).fake() if isinstance(x, Tensor) else x for x in examples]
+        tracked = [fake for fake, x in zip(fakes, inputs, strict=True) if isinstance(x, Tensor) and x.requires_grad]
+        if torch.is_grad_enabled() and tracked:
+            for fake in tracked:
+                fake.requires_grad_()
+            traced = _training(module, fakes, taped if on_cuda else Interpreted)
+        else:
+            traced = _inference(module, fakes, taped if on_cuda else Interpreted)
+    if traced is None:
+        return None
+    graphs, make = traced
+    written = _overwritten_inputs(graphs[0])
+    return for_each_size(graphs, examples, lambda values: _versioned(written, make(values)))
+
+
+def _training(module: fx.GraphModule, fakes: Sequence[Any], executable: _Executor) -> _Traced | None:
+    passes = Passes.traced(module.forward, fakes)
+    if passes is None or not (_is_final(passes.forward) and _is_final(passes.backward)):
+        return None
+    return (passes.forward, passes.backward), lambda values: passes.with_sizes(values).function(executable)
+
+
+def _inference(module: fx.GraphModule, fakes: Sequence[Any], executable: _Executor) -> _Traced | None:
+    graph = private.trace(module.forward, fakes, pre_dispatch=False)
     outputs = graph.output_node().all_input_nodes
+    if not all(isinstance(x.meta.get("val"), Tensor) for x in outputs):
+        return None
+    inline_sizes(graph)
     drop_idle_calls(graph, kept=outputs)
     # The trace is below autograd, and does not say whether a view of an input was detached.
     if memory_of(outputs) & memory_of(graph.find_nodes(op="placeholder")) or not _is_final(graph):
         return None
-    written, run = _overwritten_inputs(graph), executable(graph).run
-    return _versioned(written, lambda *tensors: run(tensors))
+
+    def make(values: Values) -> _Call:
+        run = executable(with_sizes(graph, values)).run
+        return lambda *tensors: run(tensors)
+
+    return (graph,), make
 
 
 def _overwritten_inputs(graph: fx.Graph) -> list[int]:
@@ -53,7 +83,7 @@ def _overwritten_inputs(graph: fx.Graph) -> list[int]:
     return [i for i, node in enumerate(graph.find_nodes(op="placeholder")) if memory & memory_of([node])]
 
 
-def _versioned(written: Sequence[int], function: Callable[..., Any]) -> Callable[..., Any]:
+def _versioned(written: Sequence[int], function: _Call) -> _Call:
     """Kernels write through raw pointers, but autograd notices a write to a saved tensor only by its version."""
 
     def call(*tensors: Tensor) -> Any:
@@ -64,7 +94,8 @@ def _versioned(written: Sequence[int], function: Callable[..., Any]) -> Callable
 
 
 def _is_plain(node: fx.Node) -> bool:
-    return _needs_no_code(node) or aten_name(node.target) in _LAYERS or _counts(node)
+    gives_size = node.target in _ON_SIZES or aten_name(node.target) in ("sym_size", "sym_numel")
+    return _needs_no_code(node) or aten_name(node.target) in _LAYERS or _counts(node) or gives_size
 
 
 def _counts(node: fx.Node) -> bool:
@@ -88,17 +119,21 @@ def _is_final(graph: fx.Graph) -> bool:
             continue
         tensors: list[Any] = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
         if aten_name(node.target) in _PRODUCTS:
-            if any(size % _ALIGNMENT for x in tensors for size in x.shape):
+            if any(sizes.size_hint(n) % _ALIGNMENT for x in tensors for n in x.shape if not sizes.is_dynamic(n)):
                 return False
         elif aten_name(node.target) == "convolution":
             # Inductor would add a bias in a kernel of its own, and may make the images channels-last.
-            if node.args[2] is not None or node.all_input_nodes[0].meta["val"].stride(1) != 1:
+            if node.args[2] is not None or not sizes.equal(tensors[1].stride(1), 1):
                 return False
         elif aten_name(node.target) != "convolution_backward":
-            if follows or not all(isinstance(x, Tensor) and x.numel() <= _FEW_ELEMENTS for x in tensors):
+            if follows or not all(map(_is_small, tensors)):
                 return False
             generated.add(node)
     return True
+
+
+def _is_small(x: Any) -> bool:
+    return isinstance(x, Tensor) and sizes.size_hint(x.numel()) <= _FEW_ELEMENTS
 
 
 def _needs_no_code(node: fx.Node) -> bool:

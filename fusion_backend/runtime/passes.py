@@ -1,4 +1,4 @@
-"""The forward and the backward graph of a function with static sizes, and an `autograd.Function` that runs them."""
+"""The forward and the backward graph of a function, and an `autograd.Function` that runs them."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, fx
 
 from .. import torch_private as private
-from ..graph.sizes import Size
+from ..graph.sizes import symbolic
 from ..graph.trace import TensorMeta, aten_name
 from .execution import Executable
+from .specialise import Values, evaluated, inline_sizes, with_sizes
 
 # Without autograd these do nothing, unless they change the layout.
 _IDLE = ("alias", "detach", "expand", "permute", "view", private.UNTRACKED_VIEW)
@@ -24,15 +25,15 @@ _IDLE = ("alias", "detach", "expand", "permute", "view", private.UNTRACKED_VIEW)
 class Passes:
     forward: fx.Graph  # gives the outputs, and then what is saved
     backward: fx.Graph  # takes the saved tensors, and then the outputs' gradients
-    gradients: Sequence[TensorMeta | None]  # that it expects for each output
+    gradients: Sequence[Sequence[Any] | None]  # the strides that it expects for each output's
 
     @staticmethod
-    def traced(function: Callable[..., Sequence[Any]], inputs: Sequence[Tensor]) -> Passes | None:
-        """None unless the outputs are new tensors, and some have a gradient. Call it inside `faking`."""
+    def traced(function: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Passes | None:
+        """None unless the outputs are new tensors, and some have a gradient. Call it inside `faking`, with fakes."""
         gradients: list[TensorMeta | None] = []
 
-        def both(*tensors: Tensor) -> tuple[Sequence[Any], ...]:
-            outputs = function(*tensors)
+        def both(*values: Any) -> tuple[Sequence[Any], ...]:
+            outputs, tensors = function(*values), [x for x in values if isinstance(x, Tensor)]
             meta = [TensorMeta.of(y) for y in outputs if isinstance(y, Tensor)]
             fresh = {y.storage for y in meta} - {TensorMeta.of(x).storage for x in tensors}
             if len(fresh) < len(outputs) or not any(y.requires_grad for y in meta):
@@ -44,16 +45,22 @@ class Passes:
                 grads = iter(torch.autograd.grad(graded, tracked, given, allow_unused=True))
             return outputs, given, [next(grads) if x.requires_grad else None for x in tensors]
 
-        fakes = [TensorMeta.of(x).fake().requires_grad_(x.requires_grad) for x in inputs]
-        graph = private.trace(both, fakes, pre_dispatch=False)
+        graph = private.trace(both, inputs, pre_dispatch=False)
+        inline_sizes(graph)
         drop_idle_calls(graph)
         results: Any = graph.output_node().args[0]
-        return Passes(*_split(graph, *results), gradients) if gradients else None
+        strides = [None if x is None else tuple(map(symbolic, x.strides)) for x in gradients]
+        return Passes(*_split(graph, *results), strides) if gradients else None
+
+    def with_sizes(self, values: Values) -> Passes:
+        return Passes(
+            with_sizes(self.forward, values), with_sizes(self.backward, values), evaluated(self.gradients, values)
+        )
 
     def function(self, executable: Callable[[fx.Graph], Executable]) -> Callable[..., Any]:
         forward, backward = executable(self.forward).run, executable(self.backward).consume
         count, graded = len(self.gradients), [x is not None for x in self.gradients]
-        constant, strides = [not x for x in graded], [x.strides for x in self.gradients if x]
+        constant, strides = [not x for x in graded], [x for x in self.gradients if x is not None]
 
         class FusedGraph(torch.autograd.Function):
             @staticmethod
@@ -92,7 +99,7 @@ def _anchor() -> Tensor:
     return torch.empty(0, device="cpu", requires_grad=True)
 
 
-def _with_strides(x: Tensor, strides: Sequence[Size]) -> Tensor:
+def _with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
     return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
 
 

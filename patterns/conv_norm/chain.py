@@ -79,7 +79,8 @@ def _forward(
     skips, saved, buffers = list[Tensor](), list[_Saved](), iter(running)
     while pending:
         if alone := pending[0][0].is_unpooled_group:
-            stage, norm, operands, source = Stage(torch.float32), Norm(pending[0][1].input_bias), Operands(), x
+            stage = Stage(torch.float32, tuned_samples=stages[0].tuned_samples)
+            norm, operands, source = Norm(pending[0][1].input_bias), Operands(), x
         else:
             stage, norm, operands = pending.pop(0)
             norm, extremes = _with_statistics(stage, x, norm, buffers, keep)

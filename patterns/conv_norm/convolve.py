@@ -83,7 +83,7 @@ def problem(convolution: Convolution, stage: Stage, x: Tensor, filters: Tensor, 
     down, across = convolution.axes(stage.window, filters)
     exact = images.dtype == torch.float32 and not allows_tf32()
     per_register = 4 // x.itemsize if _input_pack(x) > 1 else 1
-    sizes = samples, tuple(cells), size_hint(x.shape[1]), outputs
+    sizes = stage.tuned_samples or samples, tuple(cells), size_hint(x.shape[1]), outputs
     return Problem(down, across, *sizes, images.itemsize, exact, moments, per_register)
 
 
@@ -156,6 +156,7 @@ def _plan(gpu: Gpu, outputs: Sequence[Tensor], *arguments: Any) -> list[Launch]:
     its = problem(convolution, stage, x, filters, images)
     if (tiling := best_tiling(gpu, its)) is None:  # the rewrite has found one, and sizes do not change that
         raise ValueError("fusion::conv_norm_convolve has no tiling for these filters")
+    tiling = replace(tiling, problem=its._replace(samples=x.shape[0]))
     layout = _layout(stage, tiling)
     rows = replace(layout, parts=tiling.parts * tiling.warps_down)
     partials = plan.partial_sums(rows, images, 2) if its.moments else (None, 0, 0, 0)

@@ -102,7 +102,8 @@ def streaming(
     ahead = _ahead(_pixels(stage, backward), x, pack)
 
     # A small segment gets wider chunks, so that no row of threads is idle.
-    lanes = max(_CHUNK_BYTES // (pack * x.itemsize), _THREADS // power_of_two(cells))
+    tuned_cells = cells if stage.norm == "group" else (stage.tuned_samples or samples) * math.prod(visited)
+    lanes = max(_CHUNK_BYTES // (pack * x.itemsize), _THREADS // power_of_two(tuned_cells))
     lanes = min(lanes, power_of_two(packs), _TURNED_LANES if turns else WARP)
     chunks = ceil_div(packs, lanes)
     blocks_per_sm = _SM_THREADS // _THREADS - backward  # a backward pass needs more registers
@@ -116,7 +117,7 @@ def streaming(
 def grouped(gpu: Gpu, stage: Stage, x: Tensor, pack: int, groups: int) -> Layout | None:
     """For the group kernel, or None if whole groups would not fit in shared memory or not fill the GPU."""
     samples, channels, *size = stage.pooled_shape(x)
-    cells, unit = math.prod(size), math.lcm(channels // groups, pack)
+    cells, unit, tuned = math.prod(size), math.lcm(channels // groups, pack), stage.tuned_samples or samples
     least = min(channels, ceil_div(_SECTOR_BYTES, unit * x.itemsize) * unit)
     best = None
     for chunk in range(least, min(channels, WARP * pack) + 1, unit):
@@ -126,7 +127,7 @@ def grouped(gpu: Gpu, stage: Stage, x: Tensor, pack: int, groups: int) -> Layout
         threads = _THREADS if 4 * chunk * cells <= _GROUP_BYTES else 2 * _THREADS
         shape = stage.window_in(x), tuple(size), samples, cells, chunk, chunks, 1
         layout = Layout(pack, lanes, _ahead(math.prod(stage.window), x, pack), threads, _SM_THREADS // threads, *shape)
-        if best and (layout.group_bytes > _GROUP_BYTES or layout.blocks < 2 * gpu.multiprocessors):
+        if best and (layout.group_bytes > _GROUP_BYTES or tuned * chunks < 2 * gpu.multiprocessors):
             break
         best = layout
         if chunk * x.itemsize >= _CHUNK_BYTES and threads // lanes <= cells:
@@ -135,4 +136,4 @@ def grouped(gpu: Gpu, stage: Stage, x: Tensor, pack: int, groups: int) -> Layout
         return None
     if best.group_bytes > min(_MAX_GROUP_BYTES, gpu.shared_bytes - static):
         return None
-    return best if x.nbytes <= _SMALL_BYTES or 2 * best.blocks >= gpu.multiprocessors else None
+    return best if tuned * x[0].nbytes <= _SMALL_BYTES or 2 * tuned * best.chunks >= gpu.multiprocessors else None

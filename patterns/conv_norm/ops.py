@@ -44,7 +44,8 @@ def _define(
         return compute(*unpack(*arguments))[: len(fake(*arguments))]
 
     def planned(gpu: Gpu, outputs: _Outputs, x: Tensor, *arguments: Any) -> list[Launch]:
-        x, copying = plan.channels_last(gpu, x) if from_text(arguments[5])[0].pools else (x, [])
+        stage = from_text(arguments[5])[0]
+        x, copying = plan.channels_last(gpu, x, stage.tuned_samples) if stage.pools else (x, [])
         return [*copying, *launches(gpu, outputs, *unpack(x, *arguments))]
 
     return kernel_op(f"conv_norm_{name}({_COMMON}{more}) -> {returns}", fake=fake, reference=computed, plan=planned)

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fusion_backend.pattern import CallSequence, SequencePattern, size_hint
+from fusion_backend.pattern import CallSequence, SequencePattern, is_dynamic, size_hint
 
 from ..common.checks import Refusal, why_not_dtypes
+from ..common.sizes import power_of_two
 from . import auto
 from .chain import conv_norm, convolving
 from .convolution import CONVOLUTIONS, as_images, convolve, own_convolution
@@ -38,6 +39,8 @@ def _total(biases: Sequence[Tensor]) -> Tensor | None:
 def rewrite(sequence: CallSequence, x: Tensor) -> list[Tensor]:
     chain = read(sequence.calls)
     stages = [*chain.stages[:-1], replace(chain.stages[-1], dtype=sequence.read_as)]
+    if is_dynamic(x.shape[0]):
+        stages = [replace(stage, tuned_samples=power_of_two(size_hint(x.shape[0]))) for stage in stages]
     tensors = list[Tensor | None]()
     for norm, (residual, slope) in zip(chain.norms, chain.operands, strict=True):
         tensors += norm

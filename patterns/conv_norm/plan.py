@@ -19,11 +19,14 @@ _FINISHING_WARPS = 8
 _SHORT_SUM = 2 * WARP  # partial sums, which one warp finishes
 
 
-def channels_last(gpu: Gpu, x: Tensor) -> tuple[Tensor, list[Launch]]:
+def channels_last(gpu: Gpu, x: Tensor, tuned_samples: int | None) -> tuple[Tensor, list[Launch]]:
     """x in the layout that pools take, and the launch that copies it if there must be one."""
     if is_channels_last(x):
         return x, []
-    copy, stage = torch.empty_like(x, memory_format=channels_last_format(x)), Stage(x.dtype)
+    copy, stage = (
+        torch.empty_like(x, memory_format=channels_last_format(x)),
+        Stage(x.dtype, tuned_samples=tuned_samples),
+    )
     its = layout.streaming(gpu, stage, copy, layout.choose_pack(stage, [copy]), covers=True, turns=True)
     source = Source.over(its, stage, copy, Norm())
     source.images(x)
@@ -36,10 +39,12 @@ def statistics(
     mean, variance, *extremes = outputs
     # Of the activation, only the fact that it is monotone counts here.
     window = stage.window if stage.is_monotone else (1, 1)
-    plain = Stage(x.dtype, stage.norm, stage.groups, window=window, ceil_mode=stage.ceil_mode)
+    plain = Stage(
+        x.dtype, stage.norm, stage.groups, window=window, ceil_mode=stage.ceil_mode, tuned_samples=stage.tuned_samples
+    )
     its = layout.streaming(gpu, plain, x, layout.choose_pack(plain, [x]), covers=True, turns=not is_channels_last(x))
     # Beside x and the extremes, a sum for each thread block would raise the peak of memory.
-    atomic = not stage.ordered and stage.norm == "batch" and plain.pools and its.parts > 1
+    atomic = not stage.ordered and stage.norm == "batch" and plain.pools and bool(its.parts > 1 or stage.tuned_samples)
     parts = replace(its, parts=1) if atomic else its
     partials = partial_sums(parts, x, 2)
     clear = [Source(partials[0], partials[0].numel()).launch("clear", 1, _FINISHING_WARPS * WARP)] if atomic else []
@@ -170,12 +175,12 @@ def _readable(gpu: Gpu, stage: Stage, incoming: Incoming) -> tuple[Incoming, lis
     grad, grad_skip, choices = incoming
     launches = list[Launch]()
     if stage.slides:
-        grad, launches = channels_last(gpu, grad)
+        grad, launches = channels_last(gpu, grad, stage.tuned_samples)
         if choices is not None:
-            choices, copying = channels_last(gpu, choices)
+            choices, copying = channels_last(gpu, choices, stage.tuned_samples)
             launches += copying
     elif grad_skip is not None and layout.pitch(grad_skip) is None:
-        grad_skip, launches = channels_last(gpu, grad_skip)
+        grad_skip, launches = channels_last(gpu, grad_skip, stage.tuned_samples)
     return Incoming(grad, grad_skip, choices), launches
 
 

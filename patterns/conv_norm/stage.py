@@ -76,6 +76,7 @@ class Stage:
     after: Expression = IDENTITY
     skip: torch.dtype | None = None  # if what goes into the pool is a result too
     ordered: bool = True  # whether the moments must be summed in a fixed order
+    tuned_samples: int | None = None  # for a dynamic batch, the one size that chooses the kernels
 
     @property
     def pools(self) -> bool:

@@ -15,7 +15,7 @@ from fusion_backend.bench.workloads import ConditionalVAE, PlanarFlow, mlp
 from fusion_backend.graph import sizes
 from fusion_backend.runtime import driver
 from fusion_backend.runtime.ops import watching
-from fusion_backend.torch_private import tracing_anew
+from fusion_backend.torch_private import tracing_anew, tree_leaves
 
 
 class Scaled(nn.Module):
@@ -32,6 +32,11 @@ class Scaled(nn.Module):
 
 def encoder():
     return nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True)
+
+
+def norm_blocks():
+    first = nn.Conv2d(8, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2)
+    return nn.Sequential(*first, nn.GroupNorm(4, 32), nn.Tanh(), nn.Conv2d(32, 16, 1), nn.GroupNorm(2, 16), nn.SiLU())
 
 
 # The model, and the shape of each input after the batch.
@@ -80,6 +85,41 @@ def test_each_call_has_three_forms_which_are_known_when_the_graph_is(name, autoc
     assert max(map(len, forms.values())) <= 3
 
 
+@pytest.mark.parametrize("grad", [True, False], ids=["training", "inference"])
+def test_a_norm_s_kernels_serve_every_batch(grad):
+    traced = []
+    with watching(lambda *call: traced.append(call)), torch.set_grad_enabled(grad), tracing_anew():
+        compiled(norm_blocks().to(DEVICE))(*batch_of(50, [(8, 4, 4)]))
+    assert traced
+    for planner, arguments in traced:
+        kernels = set()
+        for size in [2, 3, 50, 300, 70001]:
+            values = dict.fromkeys(sizes.symbols(tree_leaves(arguments)[0].shape), size)
+            examples = kernel_calls._examples(arguments, functools.partial(sizes.size_with, values))
+            kernels.add(frozenset(launch.kernel for launch, _ in kernel_calls._launches(planner, examples)))
+        assert len(kernels) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("eagers_noise_and_precision")
+@pytest.mark.parametrize("grad", [True, False], ids=["training", "inference"])
+@pytest.mark.parametrize("first", [2, 600])
+def test_a_norm_s_kernels_are_right_far_from_the_batch_that_chose_them(first, grad):
+    model = norm_blocks().cuda()
+    run, exact = compiled(model), copy.deepcopy(model).double()
+
+    def results(call, module, x):
+        y = call(x)
+        return y, *(torch.autograd.grad((y + 1).square().mean(), [*module.parameters()]) if grad else ())
+
+    with torch.set_grad_enabled(grad):
+        for size in [first, 3, 77, 2049]:
+            (x,) = batch_of(size, [(8, 12, 12)])
+            for ours, theirs in zip(results(run, model, x), results(exact, exact, x.double()), strict=True):
+                assert (ours - theirs).norm() <= 2e-3 * theirs.norm() + 1e-5, size
+        assert any(name.startswith("fusion::conv_norm") for name in ops_run(lambda: run(x)))
+
+
 @pytest.mark.skipif(DEVICE == "cpu", reason="runs the kernels")
 @pytest.mark.parametrize("name", ["narrow", "sums", "wide layer", "encoder", "flow"])
 def test_later_batches_need_no_compiler_and_give_eagers_results(name):
@@ -88,7 +128,7 @@ def test_later_batches_need_no_compiler_and_give_eagers_results(name):
     run, exact = compiled(model, {}), copy.deepcopy(model).double()
 
     def results(call, module, inputs):
-        outputs = torch.utils._pytree.tree_leaves(call(*inputs))
+        outputs = tree_leaves(call(*inputs))
         return *outputs, *torch.autograd.grad(sum((y + 1).square().mean() for y in outputs), [*module.parameters()])
 
     with tracing_anew():

@@ -190,6 +190,55 @@ def test_what_follows_the_graph(loss):
     torch.testing.assert_close(gradients(fast, x, loss(fast(x))), gradients(model, x, loss(model(x))))
 
 
+@pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
+@pytest.mark.parametrize(
+    "finish",
+    [lambda x, y: y, lambda x, y: y.transpose(0, 1), lambda x, y: y.square().mean(), lambda x, y: y.view(-1, 2)],
+    ids=["rows", "transposed", "a mean", "other rows"],
+)
+def test_dynamic_sizes(finish, training):
+    model = Head(finish).to(DEVICE)
+    fast = compiled(copy.deepcopy(model), FUSED, dynamic=True)
+
+    def results(run, x):
+        y = run(x)
+        return (y, gradients(run, x, y.sin().sum())) if training else y
+
+    with torch.set_grad_enabled(training):
+        for call, shape in enumerate([(5, 3), (4, 7), (40, 2), (5, 3)]):
+            x = torch.randn(*shape, 6, device=DEVICE, requires_grad=True)
+            with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
+                found, generated = run_and_get_code(results, fast, x) if call == 0 else (results(fast, x), [])
+            torch.testing.assert_close(found, results(model, x))
+            assert not generated
+        assert "fusion::linear_forward" in ops_run(lambda: fast(x))
+
+
+def test_calls_of_two_sizes_wait_for_their_backward_passes():
+    model, inputs = Head().to(DEVICE), [torch.randn(n, 3, 6, device=DEVICE, requires_grad=True) for n in (5, 9)]
+    fast = compiled(copy.deepcopy(model), FUSED, dynamic=True)
+    found, expected = (gradients(run, inputs[0], sum(run(x).sum() for x in inputs)) for run in (fast, model))
+    torch.testing.assert_close(found, expected)
+    assert "FusedGraph" in ops_run(lambda: fast(inputs[0]))
+
+
+def test_a_graph_after_a_break_learns_which_sizes_are_dynamic():
+    model = Head().to(DEVICE)
+
+    def forward(x):
+        y = model(x)
+        torch._dynamo.graph_break()
+        return y.cumsum(0)
+
+    run, x = compiled(forward, {**FUSED, "remainder": "eager"}), torch.randn(5, 6, device=DEVICE)
+    torch._dynamo.mark_dynamic(x, 0)
+    assert "FusedGraph" in ops_run(lambda: run(x))
+    x = torch.randn(9, 6, device=DEVICE)
+    torch._dynamo.mark_dynamic(x, 0)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(run(x), forward(x))
+
+
 def test_a_detached_parameter_stays_detached():
     model = Head(lambda x, y: (y, model.unused.detach())).to(DEVICE)
     run, x = compiled(model, {**FUSED, "remainder": "eager"}), torch.randn(5, 6, device=DEVICE)
