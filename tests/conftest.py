@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import math
 import zlib
@@ -5,6 +6,7 @@ from collections import defaultdict
 
 import pytest
 import torch
+from older_gpu import as_sm80
 
 from fusion_backend import registry
 
@@ -16,6 +18,15 @@ THINNING = 3  # without a GPU, one in this many cases runs of what a test's own 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests, and every case of the sampled ones")
+    parser.addoption(
+        "--sm80", metavar="CACHE", help="run sm_80's kernels on a newer GPU, with this folder as the cache"
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def architecture(request):
+    with as_sm80(cache) if (cache := request.config.option.sm80) else contextlib.nullcontext():
+        yield
 
 
 def left_out(items):

@@ -9,7 +9,7 @@ numbers. The copies that mend this are plain ones: Inductor keeps a copy that is
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,6 +34,7 @@ class _InEager(NamedTuple):
 
     results: Sequence[str]  # the memory of each
     read: Set[str]  # by the backward pass
+    updated: Mapping[str, str]  # for each input that the graph writes to, the memory of its last value
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class SafePartition:
     def observe(self, joint: fx.Graph) -> None:
         results = [_viewed(x).name if _is_tensor(x) else "" for x in _results(joint)]
         read = {_viewed(x).name for node in filter(private.runs_in_backward, joint.nodes) for x in node.all_input_nodes}
-        joint.output_node().meta[_IN_EAGER] = _InEager(results, read)
+        joint.output_node().meta[_IN_EAGER] = _InEager(
+            results, read, {x.name: y.name for x, y in _updates(joint).items()}
+        )
 
     def partition(
         self, inner: private.Partitioner, joint: fx.GraphModule, *args: Any, **kwargs: Any
@@ -62,8 +65,8 @@ class SafePartition:
 
         graph = forward.graph
         outputs, saved = _results(graph)[:count], _results(graph)[count:]
-        outputs, owners = _separate(graph, outputs, eager.results)
-        exposed = _written(graph)
+        outputs, owners = _separate(graph, outputs, eager)
+        exposed = set(_updates(graph))
         if not self.backward_follows:
             exposed |= {node for node, name in owners.items() if name not in eager.read}
         results = (*outputs, *_out_of_reach(saved, exposed, backward.graph))
@@ -74,18 +77,19 @@ class SafePartition:
 
     def finish(self, graph: fx.Graph) -> None:
         if eager := graph.output_node().meta.pop(_IN_EAGER, None):  # which `partition` has not seen: it is inference
-            outputs = iter(_separate(graph, _results(graph), eager.results)[0])
+            outputs = iter(_separate(graph, _results(graph), eager)[0])
             graph.output_node().args = private.tree_map(lambda _: next(outputs), graph.output_node().args)
 
 
-def _separate(graph: fx.Graph, outputs: Sequence[Any], memory: Sequence[str]) -> tuple[list[Any], dict[fx.Node, str]]:
-    """Outputs that share no more than their `memory` in eager, and that of each node which the caller can write to."""
-    owners = {node: node.name for node in graph.find_nodes(op="placeholder")}
+def _separate(graph: fx.Graph, outputs: Sequence[Any], eager: _InEager) -> tuple[list[Any], dict[fx.Node, str]]:
+    """Outputs that share no more memory than in eager, and eager's memory for each node that the caller can reach."""
+    owners = {y: eager.updated.get(x.name, y.name) for y, x in _in_place(graph).items()}
+    owners |= {node: node.name for node in graph.find_nodes(op="placeholder")}
     copies: dict[tuple[fx.Node, str], fx.Node] = {}
 
     def apart(node: fx.Node, name: str) -> fx.Node:
         if (node, name) not in copies:
-            if _viewed(node) is node:
+            if not _is_view(node):
                 copies[node, name] = _clone(node)
             else:
                 source = node.all_input_nodes[0]
@@ -94,13 +98,13 @@ def _separate(graph: fx.Graph, outputs: Sequence[Any], memory: Sequence[str]) ->
                     copies[node, name] = graph.node_copy(node, lambda x: base if x is source else x)
         return copies[node, name]
 
-    pairs = zip(outputs, memory, strict=False)
+    pairs = zip(outputs, eager.results, strict=False)
     return [apart(x, name) if name and owners.setdefault(_viewed(x), name) != name else x for x, name in pairs], owners
 
 
 def _out_of_reach(saved: Sequence[Any], exposed: Set[fx.Node], backward: fx.Graph) -> list[Any]:
     """The saved values, with copies for those in `exposed` memory."""
-    kept = {x.name for x in _written(backward)}  # a backward pass that writes to an input needs the input itself
+    kept = {x.name for x in _updates(backward)}  # a backward pass that writes to an input needs the input itself
     reached = [x for x in saved if _is_tensor(x) and _viewed(x) in exposed and x.name not in kept]
     small = [x for x in reached if x.op == "placeholder" and _bytes(x) <= _SMALL_BYTES]
     copies = _clone_together(small) if len(small) > 1 else {}
@@ -113,6 +117,8 @@ def _out_of_reach(saved: Sequence[Any], exposed: Set[fx.Node], backward: fx.Grap
 
 
 def _clone(node: fx.Node) -> fx.Node:
+    if _viewed(node) in _in_place(node.graph):  # whose plain clone Inductor would remove
+        return _clone_together([node])[node]
     with _inserting_early(node):
         copy = node.graph.call_function(aten.clone.default, (node,))
     copy.meta["val"] = node.meta["val"].detach().clone()
@@ -120,7 +126,7 @@ def _clone(node: fx.Node) -> fx.Node:
 
 
 def _clone_together(inputs: Sequence[fx.Node]) -> dict[fx.Node, fx.Node]:
-    """Inductor would give the clone of each bias a launch of its own."""
+    """In one launch, where the clone of each bias would have its own."""
     graph = inputs[0].graph
     with _inserting_early(inputs[0]):
         call = graph.call_function(private.COPIES_OF_EACH, (list(inputs), list(inputs)))
@@ -147,15 +153,28 @@ def _is_tensor(node: Any) -> bool:
     return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), Tensor)
 
 
-def _written(graph: fx.Graph) -> set[fx.Node]:
-    return {node.all_input_nodes[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+def _updates(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """The inputs that the graph writes to, each with the node that owns its new value."""
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return {node.all_input_nodes[0]: _viewed(node.all_input_nodes[-1]) for node in writes}
+
+
+def _in_place(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """The new values that Inductor may compute in their input's memory, such as a scatter's, each with the input."""
+    return {y: x for x, y in _updates(graph).items() if torch.Tag.pointwise not in getattr(y.target, "tags", ())}
+
+
+def _is_view(node: fx.Node) -> bool:
+    call = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return getattr(call.target, "is_view", False) or aten_name(call.target) == private.UNTRACKED_VIEW
 
 
 def _viewed(node: fx.Node) -> fx.Node:
     """The node that owns its memory. The fake values do not tell, once Inductor has removed a copy."""
-    call = node.all_input_nodes[0] if node.target is operator.getitem else node
-    is_view = getattr(call.target, "is_view", False) or aten_name(call.target) == private.UNTRACKED_VIEW
-    return _viewed(call.all_input_nodes[0]) if is_view else node
+    if node.target is not operator.getitem:
+        return _viewed(node.all_input_nodes[0]) if _is_view(node) else node
+    (call,) = node.all_input_nodes  # which, once merged with an equal call, has each of its results twice
+    return _viewed(call) if _is_view(call) else next(x for x in call.users if x.args == node.args)
 
 
 def _pin_small_results(joint: fx.Graph, read: Set[str]) -> None:

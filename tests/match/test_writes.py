@@ -365,6 +365,30 @@ def test_a_write_between_the_passes_does_not_reach_unfused_calls(written, remain
     torch.testing.assert_close(found, gradient(forward), rtol=1e-4, atol=1e-4)
 
 
+UPDATES = {
+    "a slice": lambda queue, x: queue[:1].copy_(x),
+    "an index": lambda queue, x: queue.index_put_((torch.arange(1, device=DEVICE),), x),
+    "foreach": lambda queue, x: torch._foreach_add_([queue], [x.expand(4, 4)]),
+}
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
+@pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
+def test_a_copy_of_an_updated_buffer_outlasts_the_next_call(update, training):
+    def forward(queue, x):
+        update(queue, x)
+        return weight @ queue.clone(), queue[:2].clone(), queue
+
+    def results(run):
+        queue = torch.ones(4, 4, device=DEVICE)
+        calls = [run(queue, torch.full((1, 4), value, device=DEVICE)) for value in (2.0, 3.0)]
+        assert calls[0][2] is queue
+        return calls, torch.autograd.grad(calls[0][0].sum(), weight) if training else ()
+
+    weight = randn(4, 4).requires_grad_(training)
+    torch.testing.assert_close(results(compiled(forward, {"fuse": "never"})), results(forward))
+
+
 def test_the_rows_of_a_table_are_saved_rather_than_a_copy_of_it():
     table, rows, saved = nn.Parameter(randn(999, 8)), torch.arange(16, device=DEVICE), []
     run = compiled(lambda rows: table[rows].sin(), {"fuse": "never"})
@@ -379,7 +403,7 @@ def test_unfused_outputs_share_memory_as_in_eager(remainder, training):
     def forward(x):
         h, again = x.sin(), x.sin()
         product = h * 1
-        return product, h, h.view(-1), product[1:], again, again.chunk(2)[1], x + 0, x[0]
+        return product, h, h.view(-1), product[1:], again, again.chunk(2)[1], x + 0, x[0], x.topk(2)[0], x.topk(2)[0]
 
     def sharing(run):
         x = torch.arange(32.0, device=DEVICE).view(4, 8).requires_grad_(training)
