@@ -14,9 +14,10 @@ from .finders import families_of
 from .graph.fast_paths import TokenHistory
 from .graph.floats import FloatHistory
 from .graph.partition import SafePartition
+from .graph.uncompilable import why_eager
 from .match.checks import warn_unfused
 from .options import Options
-from .pipeline import attends_to_nothing, example_tensors, is_reported, log, transform
+from .pipeline import example_tensors, is_reported, log, transform
 from .runtime.direct import direct_call
 
 
@@ -50,7 +51,7 @@ class _Backend:
         self, module: fx.GraphModule, inputs: Sequence[Any], mode: str | None, settings: Options
     ) -> Callable[..., Any]:
         remainder = self._remainder(mode, settings)
-        if attends_to_nothing(module):
+        if why_eager(module.graph):
             return module.forward
         patterns = [x for x in registry.patterns() if not all(map(settings.excludes, families_of(x)))]
         can_run = settings.fuse == "always" or any(tensor.is_cuda for tensor in example_tensors(module))

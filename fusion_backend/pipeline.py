@@ -17,8 +17,9 @@ from .graph import sizes
 from .graph.expand import expand
 from .graph.floats import Fixed
 from .graph.functionalise import functionalise
-from .graph.naming import describe, op_name, source_of
+from .graph.naming import describe, source_of
 from .graph.trace import Trace
+from .graph.uncompilable import why_eager
 from .index import dropout
 from .match.checks import recomputed, violations, warn_unfused
 from .match.choose import choose
@@ -36,7 +37,6 @@ from .runtime.plan import Gpu
 from .runtime.support import require_kernels, why_no_kernels
 from .torch_private import (
     is_checkpoint,
-    is_encoder_fast_path,
     is_functorch_wrapper,
     is_tensor_subclass,
     keeps_eagers_noise,
@@ -80,16 +80,9 @@ def example_tensors(module: fx.GraphModule) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor)]
 
 
-def attends_to_nothing(module: fx.GraphModule) -> bool:
-    """Whether it has attention over an empty batch. Inductor gives that strides of 0, which the kernels refuse."""
-    calls = (x for x in module.graph.nodes if "attention" in op_name(x) or is_encoder_fast_path(x.target))
-    results = tree_leaves([node.meta.get("example_value") for node in calls if node.op == "call_function"])
-    return any(isinstance(x, Tensor) and not x.is_nested and 0 in map(sizes.example, x.shape) for x in results)
-
-
 def _why_untouchable(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
-    if attends_to_nothing(module):
-        return "the graph has attention over an empty batch, and runs eagerly"
+    if reason := why_eager(module.graph):
+        return reason
     for value in (*inputs, *example_tensors(module)):
         if is_tensor_subclass(value):
             return f"the graph holds a {type(value).__name__}, and kernels need plain tensors"

@@ -229,6 +229,11 @@ def is_checkpoint(node: fx.Node) -> bool:
     return node.target is tag_activation_checkpoint
 
 
+def applies_function(node: fx.Node) -> bool:
+    """Whether this is how Dynamo writes the call of an `autograd.Function`."""
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() == "autograd_function_apply"
+
+
 def may_register_hook(node: fx.Node) -> bool:
     """Whether a call that is not one of PyTorch's own functions may hook the gradient of its arguments."""
     if isinstance(node.target, HigherOrderOperator):

@@ -165,6 +165,42 @@ def test_a_hook_sees_the_gradient_of_its_own_tensor(body):
     assert "fusion::linear_forward" in ops_run(lambda: run(x))
 
 
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def hooked(x):
+    x.register_hook(lambda grad: -grad)
+    return x
+
+
+@pytest.mark.parametrize("turn", [Reversal.apply, hooked], ids=["function", "hook"])
+@pytest.mark.parametrize(
+    "outputs",
+    [lambda turn, h: (y := turn(h), y[0]), lambda turn, h: (h, turn(h)[0])],
+    ids=["with a view", "with its input"],
+)
+def test_a_turned_gradient_among_outputs_that_share_memory(outputs, turn):
+    layer, x = linear(8, 8), randn(4, 8)
+
+    def forward(x):
+        return outputs(turn, layer(x).tanh())
+
+    torch.testing.assert_close(gradients(compiled(forward), layer, [x]), gradients(forward, layer, [x]))
+
+
+def test_a_gradient_reversal_between_layers_is_compiled():
+    first, second, x = linear(8, 8), linear(8, 8), randn(4, 8)
+    run = compiled(lambda x: (h := first(x).tanh(), second(Reversal.apply(h))))
+    assert "fusion::linear_forward" in ops_run(lambda: run(x))
+
+
 def residual_with_a_norm():
     branch = nn.Sequential(linear(32, 64), nn.ReLU(), nn.Dropout(), linear(64, 32))
     return lambda x: (h := x + branch(x), F.layer_norm(h, [32]))
