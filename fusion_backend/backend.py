@@ -68,12 +68,10 @@ class _Backend:
                 return remainder(module, inputs)
             self._floats.hold(fixed)
             outcome.install(rewritten=True)
-            # A mode or an option of Inductor's may ask for more than code, such as CUDA graphs.
-            plain = mode in (None, "default") and not settings.inductor
             on_cuda = any(match.device.type == "cuda" for match in outcome.applied)
 
             def make() -> Callable[..., Any]:
-                if plain and (direct := direct_call(module, inputs, on_cuda)):
+                if settings.plain and (direct := direct_call(module, inputs, on_cuda)):
                     return direct
                 return remainder(module, inputs)
 

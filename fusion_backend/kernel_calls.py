@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +13,10 @@ from torch import Tensor
 from . import torch_private as private
 from .graph import sizes
 from .runtime import driver
-from .runtime.nvrtc import Kernel, compile_kernel
+from .runtime.nvrtc import Kernel, compile_kernels
 from .runtime.ops import Planner
 from .runtime.plan import Gpu, Launch
 
-_BUILDERS = 8
 _MOST_ROWS = 1 << 21  # beyond which no plan chooses another kernel
 
 
@@ -59,10 +56,7 @@ class KernelCalls:
     def build(self) -> None:
         """Compiles them side by side into the cache, and then asks the driver whether it takes each launch."""
         planned = self._planned()
-        targets = dict.fromkeys((launch.kernel, Gpu.for_reports(device).architecture) for launch, device in planned)
-        with ThreadPoolExecutor(min(_BUILDERS, len(os.sched_getaffinity(0)))) as pool:
-            for future in [pool.submit(compile_kernel, *target) for target in targets]:
-                future.result()
+        compile_kernels((launch.kernel, Gpu.for_reports(device).architecture) for launch, device in planned)
         for launch, device in planned:
             if device.type == "cuda":
                 driver.require_launch(launch, device.index)

@@ -25,6 +25,7 @@ class Options:
     verify: bool = False
     inductor: Mapping[str, Any] = field(default_factory=dict)
     tune: bool = False  # whether to time candidates, as Inductor does under max-autotune
+    plain: bool = True  # whether Inductor is asked for nothing but code, so that a graph may do without it
     backward_follows: bool = False  # whether no code of the user's runs between the two passes, as in `train_step`
 
     @staticmethod
@@ -52,7 +53,7 @@ class Options:
         tune = (mode or "").startswith("max-autotune") or any(
             theirs.get(key) for key in ("max_autotune", "max-autotune")
         )
-        return Options(**ours, inductor=theirs, tune=tune)
+        return Options(**ours, inductor=theirs, tune=tune, plain=mode in (None, "default") and not theirs)
 
     def excludes(self, family: str) -> str:
         """Why the options rule this family out, or ""."""

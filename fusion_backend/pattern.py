@@ -23,7 +23,7 @@ from .rows.text import show
 from .runtime.config import Config
 from .runtime.nvrtc import CUDA_TYPES, Kernel
 from .runtime.ops import composite_op, kernel_op
-from .runtime.plan import Argument, Gpu, Launch
+from .runtime.plan import Argument, Gpu, Launch, Work
 from .runtime.recompute import differentiable_op
 
 __all__ = [
@@ -54,6 +54,7 @@ __all__ = [
     "SequencePattern",
     "Value",
     "View",
+    "Work",
     "atoms",
     "composite_op",
     "constant",

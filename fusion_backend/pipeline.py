@@ -10,36 +10,26 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .cost.products import slower_products
-from .cost.timing import measured_slower
-from .finders import AnyPattern, finder_of, is_built_in
+from .finders import AnyPattern
 from .graph import sizes
 from .graph.expand import expand
 from .graph.floats import Fixed
-from .graph.functionalise import functionalise
 from .graph.naming import describe, source_of
 from .graph.trace import Trace
 from .graph.uncompilable import why_eager
-from .index import dropout
 from .match.checks import recomputed, violations, warn_unfused
-from .match.choose import choose
-from .match.excerpt import Excerpt
 from .match.findings import Findings
 from .match.protect import keep_boundary, protect
 from .match.protocol import Match
-from .match.search import Search
 from .match.splice import splice
 from .match.writer import Rewritten
 from .options import Options
 from .report import Report
-from .rows.regions.match import RegionMatch
-from .runtime.plan import Gpu
-from .runtime.support import require_kernels, why_no_kernels
+from .selection import select
 from .torch_private import (
     is_checkpoint,
     is_functorch_wrapper,
     is_tensor_subclass,
-    keeps_eagers_noise,
     memory_budget,
     tree_leaves,
     uses_forward_ad,
@@ -132,7 +122,7 @@ def transform(
         return Outcome(module, module.graph, Report(graphs, skipped=[reason]))
     reporting = explaining or is_reported(options)
     trace = expand(module, inputs, outer, fixed)
-    found = _search(trace, patterns, options, reporting, build=options.tune or not explaining)
+    found = select(trace, patterns, options, reporting, build=options.tune or not explaining)
     sealed = options.backward_follows or outer is not None  # a checkpoint's backward pass starts from its inputs again
     found, rewritten = _rewritten(found, sealed) if found.applied else (found, None)
     report = Report(graphs, found.fusions, [miss for _, miss in found.misses])
@@ -175,33 +165,3 @@ def _rewritten(found: Findings, sealed: bool) -> tuple[Findings, Rewritten | Non
 def is_reported(options: Options) -> bool:
     """Whether somebody reads the reports on compiled graphs."""
     return options.dump is not None or log.isEnabledFor(logging.INFO)
-
-
-def _search(trace: Trace, patterns: Sequence[AnyPattern], options: Options, thorough: bool, build: bool) -> Findings:
-    """`thorough` looks harder for misses."""
-
-    def cannot_run(match: Match) -> str:
-        if options.fuse == "auto":
-            return "" if Gpu.is_assumed() else why_no_kernels(match.device, build)
-        if build:
-            require_kernels(match.device)
-        return ""
-
-    def declines(match: Match) -> str:
-        if (reason := options.excludes(match.family)) or options.fuse == "always" or cannot_run(match):
-            return reason
-        if options.tune and isinstance(match, RegionMatch):
-            return measured_slower(match, Excerpt(match, trace, search.terms, search.schedule), options.inductor) or ""
-        return match.slower() or (slower_products(match) if is_built_in(match.pattern) else None) or ""
-
-    redraws = not keeps_eagers_noise(options.inductor)
-    if redraws:
-        dropout.allow_out_of_place(trace)
-    functionalise(trace)
-    if redraws:
-        dropout.free_draws(trace)
-    search = Search(trace, declines, options.excludes, thorough)
-    chosen, position = choose(list(map(finder_of, patterns)), search, cannot_run), search.schedule.position
-    matches = dict(sorted(chosen.items(), key=lambda item: position[item[0].node]))
-    misses = sorted(((node, miss) for (_, node), miss in search.misses.items()), key=lambda item: position[item[0]])
-    return Findings(trace, search.terms, search.schedule, matches, misses)

@@ -11,17 +11,32 @@ _PARTS_SHOWN = 5
 
 @dataclass(frozen=True)
 class Fusion:
-    """A valid match. `source` is the user's `file:line`, and `reason` says why it is not `applied`."""
+    """A valid match. `source` is the user's `file:line`, and `reason` says why it is not `applied`.
+
+    A built-in pattern's has the GPU time that both passes are expected to take, fused and under Inductor.
+    """
 
     family: str
     source: str
     reason: str
     applied: bool
     summary: str
+    fused_us: float | None = None
+    unfused_us: float | None = None
+
+    @property
+    def gain(self) -> float | None:
+        """How many times as fast it is expected to be. Below 1, that is a loss."""
+        return None if self.unfused_us is None or not self.fused_us else self.unfused_us / self.fused_us
 
     def __str__(self) -> str:
         verdict = "fused" if self.applied else f"not fused: {self.reason}"
-        return f"{self.family} at {self.source} ({self.summary})\n{verdict}"
+        lines = [f"{self.family} at {self.source} ({self.summary})", verdict]
+        if self.gain is not None:
+            lines.append(
+                f"expected gain {self.gain:.2f}: {self.fused_us:.1f} µs fused, {self.unfused_us:.1f} µs unfused"
+            )
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)

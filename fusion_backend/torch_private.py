@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch._C import FunctionSchema
 from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._decomp import get_decompositions
+from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
@@ -50,6 +50,8 @@ __all__ = [
     "OpOverloadPacket",
     "RestartAnalysis",
     "TorchDispatchMode",
+    "core_aten_decompositions",
+    "decomposition_table",
     "get_decompositions",
     "graph_break_reasons",
     "is_fake",
@@ -391,9 +393,11 @@ def compile_id() -> str:
     return str(CompileContext.current_compile_id() or "")
 
 
-def trace(function: Callable[..., Any], arguments: Sequence[Any], pre_dispatch: bool = True) -> fx.Graph:
+def trace(
+    function: Callable[..., Any], arguments: Sequence[Any], pre_dispatch: bool = True, decompositions: Any = None
+) -> fx.Graph:
     """The ATen calls that `function` makes, by default above autograd and autocast. Call it inside `faking`."""
-    return make_fx(lambda *values: function(*values), pre_dispatch=pre_dispatch)(*arguments).graph
+    return make_fx(lambda *values: function(*values), decompositions, pre_dispatch=pre_dispatch)(*arguments).graph
 
 
 def lazy_sizes() -> contextlib.AbstractContextManager[None]:
@@ -510,6 +514,11 @@ def compilations(code: CodeType) -> int:
 def raw_stream(device: int) -> int:
     """The handle of the current stream, in a tenth of the time that `torch.cuda.current_stream` takes."""
     return torch._C._cuda_getCurrentRawStream(device)
+
+
+def spin(cycles: int) -> None:
+    """Keeps the current stream busy."""
+    torch.cuda._sleep(cycles)
 
 
 def has_gradient_hooks(leaves: Sequence[torch.Tensor]) -> bool:

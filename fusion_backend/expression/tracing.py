@@ -7,17 +7,19 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..torch_private import OpOverload, TorchDispatchMode, get_decompositions
-from .expression import Builder, Expression, Operand, constant
+from .expression import Builder, Expression, Operand, Statement, constant
 from .functions import FUNCTIONS, ROUNDINGS, all_arguments, spell
 
 aten = torch.ops.aten
 
+_LEAST_DIVISOR = 1e-30  # whose reciprocal is an ordinary float32
 _COPIES = {"alias", "clone", "detach", "expand", "lift_fresh", "sum", "view"}  # on scalars
 _FILLS = {
     "empty_like",
@@ -164,7 +166,17 @@ def _record(names: Sequence[str], function: Callable[..., Sequence[Tensor]]) -> 
 @functools.lru_cache(maxsize=1024)
 def lowered(expression: Expression) -> Expression:
     """The same expression, in functions that have CUDA code."""
-    return _record(expression.inputs, expression)
+    recorded = _record(expression.inputs, expression)
+    return replace(recorded, statements=tuple(_without_division(x, recorded.inputs) for x in recorded.statements))
+
+
+def _without_division(statement: Statement, inputs: Sequence[str]) -> Statement:
+    """Multiplies by a constant's reciprocal, as eager does on a GPU. A division has a branch, and a slow path."""
+    function, args = statement
+    by_constant = function == "div" and isinstance(args[1], str) and args[1] not in inputs
+    if by_constant and _LEAST_DIVISOR < abs(divisor := float(args[1])) < 1 / _LEAST_DIVISOR:
+        return "mul", (args[0], constant(1 / divisor))
+    return statement
 
 
 @functools.lru_cache(maxsize=1024)

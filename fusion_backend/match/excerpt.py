@@ -1,18 +1,37 @@
 """Cuts a match out of its graph, as the model wrote it and as it is rewritten. Both take the same inputs."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import fx
 
 from .. import torch_private as private
 from ..graph import sizes
+from ..graph.aliasing import base_of
 from ..graph.effects import Schedule, has_effect
 from ..graph.trace import TensorMeta, Trace
 from ..index.terms import Term, Terms
 from .protocol import Match
+from .storing import dtypes_read, is_only_convolved, is_read_from_memory, is_stored
 from .writer import Writer
+
+
+class Use(NamedTuple):
+    """What the rest of the graph does with an output. Inductor need not store one that is `foldable`."""
+
+    dtypes: tuple[torch.dtype, ...]
+    differentiated: bool
+    foldable: bool
+
+
+class Surroundings(NamedTuple):
+    foldable: tuple[bool, ...]  # for each input
+    exposed: tuple[bool, ...]  # likewise, whether the caller can write to it
+    uses: tuple[Use, ...]
 
 
 class Excerpt:
@@ -20,7 +39,7 @@ class Excerpt:
         self._match, self._trace, self._terms, self._schedule = match, trace, terms, schedule
         self._replaced = set(match.replaced)
         self.outputs = self._sorted(x for x in self._replaced if not x.users.keys() <= self._replaced)
-        self.autocast = trace.autocast[match.node].get(match.device.type)
+        self.device, self.autocast = match.device, trace.autocast[match.node].get(match.device.type)
 
         # The replacement reads one node where the model may compute the same thing twice. For the gradients of
         # the two excerpts to be alike, both then start from what that node is computed from.
@@ -46,7 +65,8 @@ class Excerpt:
             writer.source(node)[0].meta["origin"] = node
         return fx.GraphModule({}, writer.finish(self.outputs).graph)
 
-    def rewritten(self, fixed: bool = False) -> fx.GraphModule:
+    def rewritten(self, fixed: bool = False, any_layout: bool = False) -> fx.GraphModule:
+        """With `any_layout`, an output for convolutions has the layout and the dtype that they would be handed."""
         writer = self._writer(fixed)
         with private.faking(self._trace.mode):
             for node in self._sorted(self._shared):
@@ -54,6 +74,8 @@ class Excerpt:
             results = self._match.rewrite(writer)
             for node in (node for node in self._inner if node not in self._shared):
                 self._match.deliver(writer, node, results) if node in self._replaced else writer.copy(node)
+        for node in (x for x in self.outputs if any_layout and is_only_convolved(self._trace, x)):
+            writer.replace(node, writer.in_any_layout(node))
         return fx.GraphModule({}, writer.finish(self.outputs).graph)
 
     def example_inputs(self) -> list[TensorMeta]:
@@ -65,10 +87,50 @@ class Excerpt:
         tensors = filter(None, map(self._trace.tensor, self.inputs))
         return [replace(x, shape=numbers(x.shape), strides=numbers(x.strides)) for x in tensors]
 
+    def examples(self, values: Mapping[sympy.Symbol, int]) -> list[Any]:
+        """The meta or the number for each input, on a call in which those symbols have those values."""
+
+        def example(x: Any) -> Any:
+            if isinstance(x, TensorMeta):
+                return replace(x, shape=tuple(map(example, x.shape)), strides=tuple(map(example, x.strides)))
+            if isinstance(x, torch.SymInt):
+                return sizes.size_with(values, x)
+            return private.hint(x) if isinstance(x, torch.SymFloat | torch.SymBool) else x
+
+        return [example(self._trace.meta[node]) for node in self.inputs]
+
+    def surroundings(self) -> Surroundings:
+        trace = self._trace
+        inputs = tuple(trace.tensor(x) is not None and not is_stored(trace, x) for x in self.inputs)
+        uses = (
+            Use(dtypes_read(trace, x), self.is_differentiated(x), not is_read_from_memory(trace, x))
+            for x in self.outputs
+        )
+        return Surroundings(inputs, tuple(base_of(trace, x).op == "placeholder" for x in self.inputs), tuple(uses))
+
     def dtypes(self) -> set[torch.dtype]:
         """Of all that the model's nodes read and compute."""
+        return {x.dtype for x in self.all_meta()}
+
+    def all_meta(self) -> list[TensorMeta]:
         values = private.tree_leaves([self._trace.meta[node] for node in (*self.inputs, *self._inner)])
-        return {x.dtype for x in values if isinstance(x, TensorMeta)}
+        return [x for x in values if isinstance(x, TensorMeta)]
+
+    def first_dynamic_size(self) -> torch.SymInt | None:
+        """The input behind the first such size of the model's calls."""
+        given = {sizes.symbolic(x): x for x in map(self._trace.meta.get, self.inputs) if isinstance(x, torch.SymInt)}
+        shapes = (meta.shape for meta in map(self._trace.tensor, self._inner) if meta)
+        symbols = (x for shape in shapes for size in shape for x in sorted(sizes.symbols([size]), key=str))
+        return next((given[x] for x in symbols if x in given), None)
+
+    def modes(self) -> AbstractContextManager[None]:
+        """Those that the match runs in."""
+        return self._trace.modes_at(self._match.node)
+
+    def description(self) -> str:
+        """What tells apart two matches of the same calls."""
+        match = self._match
+        return repr((match.family, match.summary, match.node in self._trace.without_grad, self.autocast))
 
     def is_differentiated(self, output: fx.Node) -> bool:
         """Whether the model may send a gradient to this output. If it does not, the replacement need not take one."""

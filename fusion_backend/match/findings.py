@@ -26,6 +26,7 @@ class Findings:
     matches: dict[Match, str]  # in the graph's order, each with the reason why it is not rewritten, or ""
     misses: list[tuple[fx.Node, Miss]]
     recomputed: Mapping[Match, int] = field(default_factory=dict)  # how many of its calls the graph makes as well
+    times: Mapping[Match, tuple[float, float]] = field(default_factory=dict)  # the µs expected, fused and unfused
 
     @property
     def applied(self) -> list[Match]:
@@ -37,7 +38,10 @@ class Findings:
             count = self.recomputed.get(match, 0)
             return match.summary + f"; {count} cheap call{'s' * (count > 1)} recomputed outside" * bool(count)
 
-        return [Fusion(x.family, x.source, reason, not reason, summary(x)) for x, reason in self.matches.items()]
+        return [
+            Fusion(x.family, x.source, reason, not reason, summary(x), *self.times.get(x, ()))
+            for x, reason in self.matches.items()
+        ]
 
     def vetoed(self, reason: str) -> "Findings":
         """With no match left to rewrite."""

@@ -2,7 +2,10 @@
 
 import functools
 import logging
+import os
 import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,7 @@ from .toolchain import BuildError, cuda_headers, source_folder
 
 CUDA_TYPES = {torch.float32: "float", torch.float16: "__half", torch.bfloat16: "__nv_bfloat16"}
 
+_BUILDERS = 8
 _INCLUDE = re.compile(r'^#(?:include "(.*)"|pragma once)\n', re.MULTILINE)
 _log = logging.getLogger(__name__)
 
@@ -96,3 +100,10 @@ def compile_kernel(kernel: Kernel, architecture: int) -> bytes:
 
     ingredients = [source, repr(headers), *flags, repr(check(*nvrtc.nvrtcVersion()))]
     return cached(f"{path.stem}.cubin", ingredients, build).content
+
+
+def compile_kernels(targets: Iterable[tuple[Kernel, int]]) -> None:
+    """Into the cache, side by side. Each comes with its architecture."""
+    with ThreadPoolExecutor(min(_BUILDERS, len(os.sched_getaffinity(0)))) as pool:
+        for future in [pool.submit(compile_kernel, *target) for target in dict.fromkeys(targets)]:
+            future.result()

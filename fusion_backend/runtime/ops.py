@@ -31,6 +31,14 @@ class Planner(NamedTuple):
         return self.plan(gpu, self.fake(*arguments), *arguments)
 
 
+_planner_of: dict[OpOverload, Planner] = {}
+
+
+def planner_of(target: Any) -> Planner | None:
+    """None unless the node's target is a kernel op."""
+    return _planner_of.get(target) if isinstance(target, OpOverload) else None
+
+
 _Watcher = Callable[[Planner, Sequence[Any]], None]
 _watchers: ContextVar[tuple[_Watcher, ...]] = ContextVar("watchers", default=())
 
@@ -66,6 +74,7 @@ def kernel_op(
     """
     name = _ops.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op: OpOverload = getattr(torch.ops.fusion, name).default
+    _planner_of[op] = Planner(fake, plan, rows)
 
     def implementation(*arguments: Any) -> Any:
         if any(tensor.is_cuda for tensor in _tensors(arguments)):
@@ -87,7 +96,7 @@ def kernel_op(
 
     def planner(*arguments: Any) -> tuple[list[Tensor], list[int]]:
         device = _tensors(arguments)[0].device.index
-        arguments = tree_map_only(Tensor, _on_meta, arguments)
+        arguments = tree_map_only(Tensor, lambda x: on_meta(x, x.data_ptr()), arguments)
         outputs = fake(*arguments)
         launches = plan(Gpu.of(device), outputs, *arguments)
         returns = () if outputs is None else outputs if isinstance(outputs, tuple) else (outputs,)
@@ -96,7 +105,7 @@ def kernel_op(
 
     def watched_fake(*arguments: Any) -> Any:
         for watcher in _watchers.get():
-            watcher(Planner(fake, plan, rows), arguments)
+            watcher(_planner_of[op], arguments)
         return fake(*arguments)
 
     _ops.impl(name, implementation, "CompositeExplicitAutograd")
@@ -135,7 +144,9 @@ def _tensors(arguments: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
 
 
-def _on_meta(tensor: Tensor) -> Tensor:
-    offset = tensor.data_ptr() % _ALIGNMENT // tensor.element_size()
+def on_meta(tensor: Tensor, address: int | None = None) -> Tensor:
+    """What a plan sees of it. A fake has no address, and its memory is taken to be aligned."""
+    address = int(tensor.storage_offset()) * tensor.element_size() if address is None else address
+    offset = address % _ALIGNMENT // tensor.element_size()
     length = tensor.untyped_storage().nbytes() // tensor.element_size() + offset
     return torch.empty(length, dtype=tensor.dtype, device="meta").as_strided(tensor.shape, tensor.stride(), offset)

@@ -7,8 +7,8 @@ import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,6 +66,14 @@ _H100 = Gpu(90, 132, 227 << 10)
 _assumed: ContextVar[Gpu | None] = ContextVar("assumed", default=None)
 
 
+class Work(NamedTuple):
+    """What a launch asks of its busiest multiprocessor, for estimates. Moving each of its tensors once is implied."""
+
+    cycles: float = 0.0
+    tf32_products: float = 0.0  # of two numbers, on the tensor cores
+    half_products: float = 0.0
+
+
 @dataclass(frozen=True)
 class Launch:
     """One kernel launch. An empty grid launches nothing.
@@ -80,6 +88,7 @@ class Launch:
     threads: int
     arguments: Sequence[Argument]
     shared_bytes: int = 0
+    work: Work = field(default_factory=Work)
 
 
 def encode(

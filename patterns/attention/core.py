@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, composite_op, kernel_op, vjp
+from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, Work, composite_op, kernel_op, vjp
 
 from ..common.sizes import WARP, ceil_div, fragments_in
 from ..common.tensors import DTYPES, needs_grad
+from ..rows.precision import FINE_FLOAT32, PRECISIONS
 from . import dropout
 from .scores import MAX_OPERANDS, MAX_SIZE, MAX_TOKENS, Scores
 from .source import Source, require
+from .work import warps_work
 
 _WARPS = 4
 _COMMON = "Tensor q, Tensor k, Tensor v, Tensor[] operands, str scores, int[] order"
@@ -70,6 +72,14 @@ def _source(
     return source, (ceil_div(math.prod(batch), per_warp * _WARPS),)
 
 
+def _work(gpu: Gpu, grid: tuple[int], arguments: Sequence[Any], products: int) -> Work:
+    """`products` counts those that are as large as the scores', with any that are made again."""
+    (q, k, _, _, text), warps = arguments[:5], grid[0] * _WARPS
+    pairs = math.prod(map(fragments_in, (*q.shape[-2:], k.shape[-2])))
+    precision = Scores.parse(text).precision
+    return warps_work(gpu, FINE_FLOAT32 if precision == "float32" else PRECISIONS[precision], warps, products * pairs)
+
+
 def _empty_forward(
     q: Tensor,
     k: Tensor,
@@ -96,7 +106,7 @@ def plan_forward(gpu: Gpu, outputs: Sequence[Tensor], *arguments: Any) -> list[L
     source, grid = _source(arguments[-1], *arguments[:5])
     source.batched(Output=outputs[0], Weights=outputs[-1])
     source.define(kWeights=len(outputs) > 1)
-    return [source.launch("core_forward", grid, _WARPS * WARP)]
+    return [source.launch("core_forward", grid, _WARPS * WARP, work=_work(gpu, grid, arguments, products=2))]
 
 
 def _empty_backward(
@@ -137,7 +147,7 @@ def plan_backward(gpu: Gpu, outputs: Sequence[Tensor], *arguments: Any) -> list[
         source.strided(x, x.dim())
     source.define(kWeights=grad_weights is not None, kOperandGrads=sum(1 << i for i in wanted))
     source.define(score_vjp=vjp(Scores.parse(text).function))
-    return [source.launch("core_backward", grid, _WARPS * WARP)]
+    return [source.launch("core_backward", grid, _WARPS * WARP, work=_work(gpu, grid, arguments, products=7))]
 
 
 # `dtypes` names that of the output, and that of the weights if they are wanted too.

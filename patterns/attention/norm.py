@@ -17,6 +17,7 @@ from ..common.sizes import WARP, ceil_div, power_of_two
 from ..common.tensors import DTYPES, dtype_name, dtype_of, needs_grad
 from ..rows import calls
 from .source import Source, pack_of, require
+from .work import norm_work
 
 MAX_WIDTH = 1024
 
@@ -73,7 +74,7 @@ def plan_forward(gpu: Gpu, outputs: Sequence[Tensor], a: Tensor, b: Tensor, *mor
     _rows(source, A=a, B=b)
     source.add(weight, bias, float(eps))
     _rows(source, Output=outputs[0], Sum=outputs[-1])
-    return [source.launch("norm_forward", (_row_blocks(outputs[0].shape),), _THREADS)]
+    return [source.launch("norm_forward", (_row_blocks(outputs[0].shape),), _THREADS, work=norm_work(a.shape[-1]))]
 
 
 def _empty_backward(
@@ -103,7 +104,7 @@ def plan_backward(gpu: Gpu, outputs: Sequence[Tensor], total: Tensor, *more: Any
     source.add(weight, float(eps))
     _rows(source, Output=grad, GradSum=grad if grad_sum is None else grad_sum, A=outputs[2], B=outputs[-1])
     source.add(*outputs[:2])
-    return [source.launch("norm_backward", (shares,), _THREADS)]
+    return [source.launch("norm_backward", (shares,), _THREADS, work=norm_work(grad.shape[-1]))]
 
 
 # `dtypes` names that of the output, and that of the sum if it is wanted too.

@@ -19,8 +19,9 @@ from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, kernel_op
 
 from ..common.sizes import WARP, ceil_div, fragments_in
 from ..common.tensors import DTYPES, times
-from ..rows.precision import FINE_FLOAT32, FRAGMENT_BYTES, PRECISIONS
+from ..rows.precision import FINE_FLOAT32, FRAGMENT_BYTES, PRECISIONS, Precision
 from .source import Source, require
+from .work import warps_work
 
 _PRODUCT_WARPS, _TOTAL_WARPS = 8, 16
 _TOTAL_BLOCKS = 128
@@ -49,6 +50,10 @@ class Tiling(NamedTuple):
     def pixels(self) -> int:
         return math.prod(size for size, counts in self.dims if not counts)
 
+    @property
+    def factors(self) -> Precision:
+        return FINE_FLOAT32 if self.precision == "float32" else PRECISIONS["tf32"]
+
     def image(self, x: Tensor) -> Tensor:
         """A view as [n, *the patches' dims, *the pixels' dims]."""
         order = sorted(range(len(self.dims)), key=lambda dim: not self.dims[dim][1])
@@ -74,7 +79,7 @@ def _patches(tiling: Tiling, images: Tensor) -> Tensor:
 
 def _source(tiling: Tiling, count: int, **matrices: tuple[Tensor, int, bool]) -> Source:
     """Each of the `matrices` is a view as [n, ...], the number of dims that are its rows, and whether to transpose."""
-    source = Source(Precision=(FINE_FLOAT32 if tiling.precision == "float32" else PRECISIONS["tf32"]).type)
+    source = Source(Precision=tiling.factors.type)
     source.add(count)
     for name, (x, rows, transposed) in matrices.items():
         dims = [f"{size}, {stride}" for size, stride in zip(x.shape[1:], x.stride()[1:], strict=True)]
@@ -117,7 +122,8 @@ def plan_convolution(gpu: Gpu, maps: Tensor, images: Tensor, weight: Tensor, *mo
     _add_vectors(source, Bias=bias, Scale=scale)
     source.add(None)
     fragments = count * fragments_in(tiling.channels) * fragments_in(tiling.patches)
-    return [source.launch("patch_product", (ceil_div(fragments, _PRODUCT_WARPS),), _PRODUCT_WARPS * WARP)]
+    work = warps_work(gpu, tiling.factors, fragments, fragments_in(tiling.pixels))
+    return [source.launch("patch_product", (ceil_div(fragments, _PRODUCT_WARPS),), _PRODUCT_WARPS * WARP, work=work)]
 
 
 def _empty_transpose(maps: Tensor, weight: Tensor, bias: Any, addend: Any, text: str) -> tuple[Tensor, Tensor]:
@@ -146,7 +152,10 @@ def plan_transpose(gpu: Gpu, outputs: Sequence[Tensor], maps: Tensor, weight: Te
     _add_vectors(source, Bias=bias, Scale=addend)
     source.add(dots)
     fragments = count * fragments_in(tiling.patches) * fragments_in(tiling.pixels)
-    return [source.launch("patch_product", (count + ceil_div(fragments, _PRODUCT_WARPS),), _PRODUCT_WARPS * WARP)]
+    work = warps_work(gpu, tiling.factors, fragments, fragments_in(tiling.channels))
+    return [
+        source.launch("patch_product", (count + ceil_div(fragments, _PRODUCT_WARPS),), _PRODUCT_WARPS * WARP, work=work)
+    ]
 
 
 def _empty_totals(maps: Tensor, images: Tensor, scale: Any, text: str, shares: int) -> tuple[Tensor, Tensor]:
@@ -172,7 +181,10 @@ def plan_totals(gpu: Gpu, outputs: Sequence[Tensor], maps: Tensor, images: Tenso
     _add_vectors(source, Scale=scale)
     source.add(bias)
     grid = fragments_in(tiling.channels), fragments_in(tiling.pixels) + 1, shares
-    return [source.launch("patch_totals", grid, _TOTAL_WARPS * WARP, _TOTAL_WARPS * FRAGMENT_BYTES["float"])]
+    warps = math.prod(grid) * _TOTAL_WARPS
+    pairs = len(maps) * math.prod(map(fragments_in, (tiling.patches, tiling.channels, tiling.pixels)))
+    work = warps_work(gpu, tiling.factors, warps, ceil_div(pairs, warps))
+    return [source.launch("patch_totals", grid, _TOTAL_WARPS * WARP, _TOTAL_WARPS * FRAGMENT_BYTES["float"], work)]
 
 
 def shares_for(tiling: Tiling, images: int) -> int:

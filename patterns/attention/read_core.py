@@ -10,7 +10,6 @@ from fusion_backend.pattern import Element, Expression, Noise, Reading, Root, at
 
 from ..common.checks import Refusal
 from ..common.tensors import dtype_name
-from . import auto
 from .core import attention, draw
 from .parts import Axes, check_count, check_dtypes, either_way, given, noise_view, same, within, without
 from .scores import FIXED_INPUTS, MAX_OPERANDS, MAX_SIZE, MAX_TOKENS, Scores
@@ -182,7 +181,6 @@ def readings(root: Root) -> Iterator[Reading]:
 
     queries, keys, size = (extent(axes) for axes in (core.queries, core.keys, core.size))
     summary = f"{queries} x {keys} tokens, {extent(atoms(*batch))} heads in all of size {size}"
-    slower = auto.core(extent(atoms(*batch)), max(size_hint(queries), size_hint(keys)))
     weights = core.weights.view(*batch, core.queries, core.keys)
     noise = [Noise(noise_view(core.noise, *batch, core.queries, core.keys), draw)] if core.noise else []
     whole = weights and weights.stored and weights.is_whole and same(core.weights.axes, atoms(*groups[:-1], core.keys))
@@ -194,4 +192,4 @@ def readings(root: Root) -> Iterator[Reading]:
             tensors = [x if passed else x.detach() for x, passed in zip((q, k, *operands), passes, strict=True)]
             return attention(*tensors[:2], v, tensors[2:], text, order, dtypes, *seed)
 
-        yield Reading(summary, inputs, groups, rewrite, others, slower, noise)
+        yield Reading(summary, inputs, groups, rewrite, others, noise=noise)

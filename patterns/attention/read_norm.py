@@ -8,9 +8,8 @@ from fusion_backend.pattern import Reading, Root, extent, size_hint
 
 from ..common.checks import Refusal
 from ..common.tensors import dtype_name
-from . import auto
 from .norm import MAX_WIDTH, residual_norm
-from .parts import affines, check_count, check_dtypes, given, in_places, is_readable, same, view_of, within, without
+from .parts import check_count, check_dtypes, given, in_places, is_readable, same, view_of, within, without
 
 
 def readings(root: Root) -> Iterator[Reading]:
@@ -34,10 +33,7 @@ def readings(root: Root) -> Iterator[Reading]:
         raise Refusal(f"the norm's width of {size_hint(extent(width))} is above the limit of {MAX_WIDTH}")
 
     summary = f"residual norm, {extent(rows)} x {extent(width)}"
-    foldable = any(x.call == "dropout" or (x.function and not any(affines(x, root.device))) for x in addends)
-    slower = auto.norm(
-        root.requires_grad, foldable, {x.dtype for x in given(views)}, extent(rows), size_hint(extent(width))
-    )
+    slower = None if root.requires_grad else "without gradients, Inductor makes one kernel of it too"
     for others in ([], [total])[: 1 + total.stored]:
         dtypes = " ".join(map(dtype_name, (root.dtype, *(view.dtype for view in others))))
 

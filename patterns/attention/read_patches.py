@@ -8,7 +8,6 @@ from fusion_backend.pattern import Reading, Root, atoms, extent
 
 from ..common.checks import Refusal
 from ..common.tensors import dtype_name
-from . import auto
 from .parts import Affine, affines, check_dtypes, given, in_places, same, view_of, within, without
 from .patch_kernels import Tiling
 from .patches import patches
@@ -56,5 +55,4 @@ def _reading(root: Root, convolution: Affine, projection: Affine) -> Iterator[Re
         return [patches(*in_places(views, tensors), str(tiling), dtype_name(root.dtype), folds)]
 
     summary = f"{images} images of {tiling.patches} patches, {tiling.pixels} → {tiling.channels} → {outputs}"
-    slower = auto.patches(tiling, folds, images)
-    yield Reading(summary, given(views), [rows, projection.columns], rewrite, slower=slower)
+    yield Reading(summary, given(views), [rows, projection.columns], rewrite)

@@ -10,7 +10,6 @@ from fusion_backend.pattern import Gpu, Noise, Reading, Root, View, atoms, exten
 
 from ..common.checks import Refusal
 from ..common.tensors import dtype_name
-from . import auto
 from .parts import check_count, check_dtypes, given, in_places, within
 from .read_layer import Layer, Stream, read_layer
 from .stack import MAX_LAYERS, MAX_PIECES, Stack
@@ -80,8 +79,7 @@ def _reading(root: Root, layers: Sequence[Layer], pieces: Sequence[View]) -> Rea
 
     count = f"{len(layers)} layer{'s' * (len(layers) > 1)}"
     summary = f"{count} of width {columns}, {extent(batch)} x {stack.tokens} tokens"
-    slower = auto.stack(stack, root.requires_grad, extent(batch), columns, mixed)
-    return Reading(summary, [*pieces, *given(views)], [batch, tokens, width], rewrite, slower=slower, noise=noise)
+    return Reading(summary, [*pieces, *given(views)], [batch, tokens, width], rewrite, noise=noise)
 
 
 def _draw(stack: Stack, sublayer: int, which: int, seed: Tensor, shape: Sequence[int]) -> Tensor:

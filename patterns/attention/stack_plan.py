@@ -14,6 +14,7 @@ from ..common.tensors import DTYPES, dtype_of
 from .source import MAX_PLACES, Source, pack_of, require
 from .stack import Factors, Heads, Place, Saved, Stack, Sublayer, Tensors
 from .stack_layout import WARPS, choose_layout, tiles, units
+from .work import encoder_work
 
 Span = tuple[Tensor, int]  # some tokens, and the number of the first
 
@@ -33,7 +34,8 @@ def launch(
     """The `ends` are what the kernel reads and what it writes. With `factors`, it is the backward pass."""
     (batch, _, width), count = ends[1][0][0].shape, len(stack.sublayers)
     typical = ceil_div(typical_rows(batch * stack.tokens), stack.tokens) if dynamic else batch
-    layout = choose_layout(gpu, stack, typical, width, [x.outer.shape[1] for x in tensors[:count]], bool(factors))
+    mixed = [x.outer.shape[1] for x in tensors[:count]]
+    layout = choose_layout(gpu, stack, typical, width, mixed, bool(factors))
     require(batch < MAX_PLACES, "the batch has 2^31 sequences or more")
     require(layout is not None, "this encoder layer does not fit in the GPU's shared memory")
     assert layout is not None
@@ -67,7 +69,8 @@ def launch(
         source.define(FeedForward=names[0])
     blocks = tiles(stack, batch, layout.row_fragments) * layout.cluster
     name = "encoder_backward" if factors else "encoder_forward"
-    return source.launch(name, (blocks,), WARPS * WARP, layout.shared_bytes)
+    work = encoder_work(gpu, stack, layout, blocks, width, mixed, bool(factors))
+    return source.launch(name, (blocks,), WARPS * WARP, layout.shared_bytes, work)
 
 
 def _places(kind: Sublayer, tensors: Tensors) -> Sequence[Place]:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fusion_backend.pattern import Call, Gpu, size_hint
 
+from ..common.sizes import FRAGMENT
 from ..common.tensors import dtype_name
-from .convolve import Convolution, problem, takes
+from .convolve import Convolution, allows_tf32, problem, takes
 from .stage import Stage, channels_last_format
 from .tiling import Problem, best_tiling
 
@@ -79,6 +80,20 @@ def _described(call: Call) -> Convolution | None:
     if not all(isinstance(n, int) for n in numbers) or given["groups"] != 1:
         return None
     return Convolution(dtype_name(call.result.dtype), is_transposed(call), stride, padding, dilation, extra)
+
+
+def why_not_channels_last(call: Call, saves_passes: bool) -> str | None:
+    """Why a convolution that the model runs in NCHW is better left so."""
+    given = call.arguments
+    if not (allows_tf32() if call.result.dtype == torch.float32 else torch.backends.cudnn.enabled):
+        return "channels-last convolutions are slower without cuDNN's tensor-core kernels"
+    groups, (first, second) = size_hint(given["groups"]), map(size_hint, given["weight"].shape[:2])
+    inputs = first if is_transposed(call) else second * groups
+    if groups not in (1, inputs):
+        return "a grouped convolution may be slower channels-last, and the model does not run it so"
+    if inputs < FRAGMENT and not saves_passes:
+        return f"with fewer than {FRAGMENT} input channels, the change to channels-last costs what it saves"
+    return None
 
 
 def convolve(call: Call, x: Tensor) -> Tensor:

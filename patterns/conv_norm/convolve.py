@@ -173,7 +173,7 @@ def _plan(gpu: Gpu, outputs: Sequence[Tensor], *arguments: Any) -> list[Launch]:
     source.define(kDown=tiling.down, kAcross=tiling.across, kWarpsAcross=tiling.warps_across)
     source.define(kSliceSteps=tiling.slice_steps, kMoments=its.moments)
     source.define(kPacksOutput=is_channels_last(output) and its.outputs % _PACK == 0)
-    launch = source.launch("convolve", layout.blocks, layout.threads, tiling.shared_bytes)
+    launch = source.launch("convolve", layout.blocks, layout.threads, tiling.shared_bytes, tiling.work)
     if not its.moments:
         return [launch]
     statistics = Norm(norm.input_bias, mean, variance)

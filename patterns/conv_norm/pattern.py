@@ -10,9 +10,8 @@ from fusion_backend.pattern import CallSequence, SequencePattern, is_dynamic, si
 
 from ..common.checks import Refusal, why_not_dtypes
 from ..common.sizes import power_of_two
-from . import auto
 from .chain import conv_norm, convolving
-from .convolution import CONVOLUTIONS, as_images, convolve, own_convolution
+from .convolution import CONVOLUTIONS, as_images, convolve, own_convolution, why_not_channels_last
 from .reading import NORMS, POOLS, read
 from .stage import MAX_PIXELS, channels_last_format, to_text
 
@@ -30,6 +29,19 @@ def check(sequence: CallSequence) -> str | None:
         return "it is empty"
     pixels = max(samples * math.prod(size) for samples, _, *size in shapes)
     return "the kernels take fewer than 2^31 pixels" if pixels >= MAX_PIXELS else None
+
+
+def slower(sequence: CallSequence) -> str | None:
+    """What estimates do not see: Inductor chooses one layout for the whole graph, and cuDNN's speed depends on it."""
+    chain, images = read(sequence.calls), sequence.calls[0].result
+    if size_hint(images.stride(1)) == 1:
+        return None
+    if any(each.residual is not None for each in chain.operands):
+        return "in an NCHW model, turning the residual and its gradient costs more than the chain saves"
+    if not chain.convolution:
+        return None if chain.stages[0].norm == "group" else "Inductor may keep the input of this norm channels-last"
+    first = chain.stages[0]
+    return why_not_channels_last(chain.convolution, saves_passes=first.pools or first.norm == "group")
 
 
 def _total(biases: Sequence[Tensor]) -> Tensor | None:
@@ -61,5 +73,5 @@ def rewrite(sequence: CallSequence, x: Tensor) -> list[Tensor]:
 
 
 PATTERN = SequencePattern(
-    "conv_norm", (*CONVOLUTIONS, *NORMS), (*NORMS, *POOLS), check, rewrite, auto.slower, led=NORMS, sharing=POOLS
+    "conv_norm", (*CONVOLUTIONS, *NORMS), (*NORMS, *POOLS), check, rewrite, slower, led=NORMS, sharing=POOLS
 )

@@ -14,6 +14,7 @@ from . import layout
 from .layout import Layout
 from .source import Source
 from .stage import Incoming, Norm, Operands, Stage, channels_last_format, is_channels_last
+from .work import finish_work, pass_work
 
 _FINISHING_WARPS = 8
 _SHORT_SUM = 2 * WARP  # partial sums, which one warp finishes
@@ -30,7 +31,7 @@ def channels_last(gpu: Gpu, x: Tensor, tuned_samples: int | None) -> tuple[Tenso
     its = layout.streaming(gpu, stage, copy, layout.choose_pack(stage, [copy]), covers=True, turns=True)
     source = Source.over(its, stage, copy, Norm())
     source.images(x)
-    return copy, [source.launch("copy", its.blocks, its.threads)]
+    return copy, [source.launch("copy", its.blocks, its.threads, work=pass_work(gpu, "forward", its, stage, True))]
 
 
 def statistics(
@@ -42,7 +43,8 @@ def statistics(
     plain = Stage(
         x.dtype, stage.norm, stage.groups, window=window, ceil_mode=stage.ceil_mode, tuned_samples=stage.tuned_samples
     )
-    its = layout.streaming(gpu, plain, x, layout.choose_pack(plain, [x]), covers=True, turns=not is_channels_last(x))
+    turns = not is_channels_last(x)
+    its = layout.streaming(gpu, plain, x, layout.choose_pack(plain, [x]), covers=True, turns=turns)
     # Beside x and the extremes, a sum for each thread block would raise the peak of memory.
     atomic = not stage.ordered and stage.norm == "batch" and plain.pools and bool(its.parts > 1 or stage.tuned_samples)
     parts = replace(its, parts=1) if atomic else its
@@ -52,7 +54,11 @@ def statistics(
     moments.define(kAtomic=atomic)
     moments.add(next(iter(extremes), None), *partials)
     finish = finish_statistics(parts, partials, stage, x, Norm(norm.input_bias, mean, variance), *running)
-    return [*clear, moments.launch("moments", its.blocks, its.threads), finish]
+    return [
+        *clear,
+        moments.launch("moments", its.blocks, its.threads, work=pass_work(gpu, "moments", its, plain, turns)),
+        finish,
+    ]
 
 
 def finish_statistics(
@@ -71,7 +77,7 @@ def finish_statistics(
     finish.add(long_sums, stage.count(x) // stage.group_size(x))
     finish.values(RunningMean=running_mean, RunningVariance=running_variance)
     finish.add(float(stage.momentum or 0))
-    return finish.launch("statistics", blocks, _FINISHING_WARPS * WARP)
+    return finish.launch("statistics", blocks, _FINISHING_WARPS * WARP, work=finish_work())
 
 
 def forward(
@@ -91,7 +97,8 @@ def forward(
         source.define(kChooses=side is not None)
     else:
         source.define(Skip=stage.skip or x.dtype)
-    return [source.launch("slide" if stage.slides else "forward", its.blocks, its.threads)]
+    work = pass_work(gpu, "forward", its, stage, turns)
+    return [source.launch("slide" if stage.slides else "forward", its.blocks, its.threads, work=work)]
 
 
 def group(
@@ -105,7 +112,7 @@ def group(
         source.define(last=following.before.then(following.after))
         source.norm("GroupNorm", following, x, group_norm)
         source.add(its.pitch, 1 / following.count(output), kept, output)
-        return [source.launch("group", its.blocks, its.threads, its.group_bytes)]
+        return [source.launch("group", its.blocks, its.threads, its.group_bytes, pass_work(gpu, "group", its, stage))]
 
     if kept is None and stage.is_idle and stage.dtype == torch.float32 and all(each is None for each in norm[1:]):
         launches, group_norm = [], group_norm._replace(input_bias=norm.input_bias)
@@ -153,7 +160,9 @@ def backward(
     source.define(Output=grad.dtype, Skip=x.dtype if grad_skip is None else grad_skip.dtype)
     source.define(kTurns=not is_channels_last(grad), kTurnsResult=writes and not is_channels_last(result))
     source.define(kWrites=writes, kSums=bool(grads), kCount=count, kCorrects=totals is not None)
-    launches.append(source.launch("backward", its.blocks, its.threads))
+    launches.append(
+        source.launch("backward", its.blocks, its.threads, work=pass_work(gpu, "backward", its, stage, turns))
+    )
     if grads:
         by_sample = writes and norm.by_sample
         blocks, long_sums = (0, False) if writes else _teams(its, stage, x)
@@ -166,7 +175,7 @@ def backward(
         finish.values(GradInputBias=grads[0], GradWeight=grads[1], GradBias=grads[2])
         finish.values(GradSlope=next(iter(grads[3:]), None))
         finish.add(None if writes else result)
-        launches.append(finish.launch("totals", x.shape[1] + blocks, _FINISHING_WARPS * WARP))
+        launches.append(finish.launch("totals", x.shape[1] + blocks, _FINISHING_WARPS * WARP, work=finish_work()))
     return launches
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from fusion_backend.pattern import Gpu
+from fusion_backend.pattern import Gpu, Work
 
 from ..common.sizes import FRAGMENT, WARP, ceil_div
 
@@ -24,6 +24,7 @@ _LOAD_CYCLES = 1.5  # for a fragment, as far as products do not hide it
 _RESULT_CYCLES = 16  # for a fragment
 _SLICE_CYCLES = 500
 _FILTER_BYTES_PER_CYCLE = 20
+_START_CYCLES, _OVERRUN = 10_000, 1.3  # what the kernel takes beyond those figures
 
 
 class Axis(NamedTuple):
@@ -122,6 +123,16 @@ class Tiling:
         tile = self._slices * (self.slice_steps * step + _SLICE_CYCLES) + results
         block = ceil_div(self.tile_count, self.parts) * tile + self._filter_bytes / _FILTER_BYTES_PER_CYCLE
         return ceil_div(self.chunks, self.gpu.multiprocessors) * block / _CYCLES_PER_US
+
+    @property
+    def work(self) -> Work:
+        its = self.problem
+        taps = len(its.down.offsets) * len(its.across.offsets)
+        products = its.samples * math.prod(its.cells) * its.inputs * its.outputs * taps * (1 + 2 * its.exact)
+        share, is_half = products / self.gpu.multiprocessors, its.factor_bytes == 2
+        return Work(
+            _START_CYCLES + _OVERRUN * self.microseconds * _CYCLES_PER_US, share * (not is_half), share * is_half
+        )
 
     @property
     def _slice(self) -> int:

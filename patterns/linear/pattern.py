@@ -13,7 +13,6 @@ from ..rows.ops import LINEAR, VAE
 from ..rows.pieces import in_pieces
 from ..rows.steps import MAX_WIDTH, lower
 from ..vae.signs import is_vae
-from . import auto
 
 
 def check(region: Region) -> str | None:
@@ -33,4 +32,4 @@ def rewrite(region: Region, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     return resolved.run(lambda tensors: ops.run(tensors, *arguments), inputs)
 
 
-PATTERN = NetworkPattern("linear", check, rewrite, auto.slower, subfamilies={"vae": is_vae})
+PATTERN = NetworkPattern("linear", check, rewrite, subfamilies={"vae": is_vae})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch
+from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, Work
 
 from ..common.sizes import RESERVED_BYTES, WARP, fragments_in
 from ..common.tensors import scratch
@@ -15,6 +15,7 @@ from .precision import FRAGMENT_BYTES, Precision
 from .slots import Slots, shared_matrix
 from .source import Source
 from .steps import Factors, RowSum, Step, WeightGrad
+from .work import ChainSizes, chain_work
 
 _REGISTER_LIFE = 2  # a value that is read more steps later than this waits in shared memory
 
@@ -49,7 +50,7 @@ class ChainKernel:
     """A chain in one layout. Each weight gradient is left as the copies in `partials`."""
 
     def __init__(self, gpu: Gpu, chain: Chain, layout: Layout) -> None:
-        self._chain, self._layout, self._source = chain, layout, Source(chain.typical is not None)
+        self._gpu, self._chain, self._layout, self._source = gpu, chain, layout, Source(chain.typical is not None)
         self._members: list[str] = []
         self._staging: list[str] = []
         self._body: list[str] = []
@@ -93,7 +94,18 @@ class ChainKernel:
             for head, body in methods.items():
                 config.function(f"void {head}", body)
         kernel = config.kernel("rows/chain.cu", "linear_chain")
-        return Launch(kernel, (self._blocks,), layout.warps * WARP, config.arguments, self._slots.end)
+        return Launch(kernel, (self._blocks,), layout.warps * WARP, config.arguments, self._slots.end, self._work())
+
+    def _work(self) -> Work:
+        chain = self._chain
+        depths = [sum(fragments_in(self._width(x.value)) for x in step.products) for step in chain.steps]
+        weight_bytes = sum(x.factor(chain.values[x.weight]).nbytes for step in chain.steps for x in step.products)
+        pairs = ((grad.left, x) for grad, _ in chain.weight_grads for x in grad.right)
+        gradients = sum(fragments_in(self._width(a)) * fragments_in(self._width(b)) for a, b in pairs)
+        outside = {x for step in chain.steps for x in step.reads}.difference(self._born)
+        moved = (x for x in (*outside, *self._born.keys() & chain.stored) if chain.values[x].dim() == 2)
+        sizes = ChainSizes(depths, weight_bytes, gradients, sum(fragments_in(self._width(x)) for x in moved))
+        return chain_work(self._gpu, chain.precision, self._layout, chain.rows, chain.steps, sizes)
 
     def _write_barrier(self) -> None:
         if self._layout.consumer_warps:

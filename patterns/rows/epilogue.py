@@ -1,16 +1,18 @@
 """Launches a map of scalars or vectors, such as a weighted total of losses. It finishes the sums that it reads."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Config, Expression, Launch
+from fusion_backend.pattern import CUDA_TYPES, Config, Expression, Launch, Work
 
 from ..common.sizes import WARP, ceil_div
 
 _THREADS, _MOST_THREADS = 256, 1024
+_SUM_CYCLES = 35  # for the square root of the number of parts
 _PARTS_PER_THREAD = 8  # which are on their way at once
 
 
@@ -44,4 +46,5 @@ def launch(
     kinds = [*["Parts"] * len(parts), *(f"Vector<{CUDA_TYPES[x.dtype]}>" for x in operands), *["Count"] * len(counts)]
     config.macros(INPUTS=", ".join(kinds), OUTPUTS=", ".join(CUDA_TYPES[x.dtype] + "*" for x in outputs))
     kernel = config.kernel("rows/totals.cu", "linear_totals")
-    return Launch(kernel, (ceil_div(length * team, threads),), threads, config.arguments)
+    work = Work(_SUM_CYCLES * len(parts) * math.sqrt(most_parts))
+    return Launch(kernel, (ceil_div(length * team, threads),), threads, config.arguments, work=work)

@@ -21,6 +21,7 @@ from .source import Source
 from .steps import Factors, Step
 from .tiling import WARPS, Tiling, choose_tiling
 from .wide import INCLUDE, WideTiling, wide_tiling
+from .work import Block, gemm_work, tiled_block, waiting_block, wide_block
 
 _THREADS = WARPS * WARP
 _PACKET_BYTES, _LINE_BYTES = 16, 128
@@ -33,12 +34,14 @@ class _Problem:
     blocks: int
     lines: Sequence[str]
     shared_bytes: int
+    block: Block
     duration: int = 0  # of one thread block, in no unit
 
 
 class _Epilogue(NamedTuple):
     operands: Mapping[str, str]  # the name of each fragment that it loads, and the matrix
     lines: Sequence[str]
+    steps: Sequence[Step] = ()
 
     def _parts(self) -> tuple[list[str], list[str]]:
         """All loads come first, since the compiler would not move one in front of a store."""
@@ -113,7 +116,7 @@ class GroupedGemm:
             else:
                 right = f"alternating({', '.join(map(source.matrix, weights))})"
             factors.append((source.matrix(values[products[0].value], batch=0), right))
-        self._product(tiling, group.rows, columns, depth, factors, self._epilogue(group, layers), len(layers))
+        self._product(tiling, group.rows, columns, depth, factors, itemsize, self._epilogue(group, layers), len(layers))
 
     def _factor(self, x: Tensor, tiling: Tiling | WideTiling, batch: int | None = None) -> str:
         matrix = self._source.matrix(x, batch)
@@ -137,9 +140,9 @@ class GroupedGemm:
             ),
             *epilogue.of_wide_tile(),
         ]
-        self._problems.append(
-            _Problem(down * across, lines, shared_bytes, len(cast) // across * tiling.batch * FRAGMENT * tiling.across)
-        )
+        depth = len(cast) // across * tiling.batch * FRAGMENT
+        block = wide_block(tiling, depth, group.steps, streamed=True)
+        self._problems.append(_Problem(down * across, lines, shared_bytes, block, depth * tiling.across))
 
     def cast_weights(self, products: tuple[Factors, ...], values: Mapping[int, Tensor], tiling: WideTiling) -> Tensor:
         """Gives the batches that a `StreamedGemm` reads, one in each row."""
@@ -151,7 +154,8 @@ class GroupedGemm:
             for x, first, count in zip(weights, accumulate(counts, initial=0), counts, strict=False):
                 arguments = f"{self._source.matrix(x)}, {self._source.matrix(cast)}.data, {first}, {sum(counts)}"
                 blocks = ceil_div(across * tiling.across * count * tiling.batch, WARPS)
-                self._problems.append(_Problem(blocks, [f"cast_weights<{tiling.batch_type}>(block, {arguments});"], 0))
+                call = f"cast_weights<{tiling.batch_type}>(block, {arguments});"
+                self._problems.append(_Problem(blocks, [call], 0, waiting_block(1)))
         return self._cast[products, tiling]
 
     def _epilogue(self, group: Group, layers: Sequence[Step]) -> _Epilogue:
@@ -182,7 +186,7 @@ class GroupedGemm:
                     if f.value == x
                 ]
                 lines += [f"{target}.store(m, n, v{x});" for target in targets]
-        return _Epilogue(operands, lines)
+        return _Epilogue(operands, lines, group.steps)
 
     def outer_product(
         self, left: Tensor, right: Tensor, result: Tensor, tiling: Tiling | WideTiling, stride: int
@@ -190,8 +194,9 @@ class GroupedGemm:
         """`result = left.T @ right`. Each of the tiling's splits writes a part of it, `stride` after the one before."""
         factors = self._factor(left.T, tiling, batch=1), self._factor(right.T, tiling, batch=1)
         store = f"{self._source.matrix(result)}.shifted(i64(gemm.split) * {stride}).store(m, n, y[0]);"
+        sizes = len(result), result.shape[1], len(left)
         self._product(
-            tiling, len(result), result.shape[1], self._typical or len(left), [factors], _Epilogue({}, [store])
+            tiling, *sizes, [factors], max(left.itemsize, right.itemsize), _Epilogue({}, [store]), tuned=self._typical
         )
 
     def sum_rows(self, matrix: Tensor, sums: Tensor, own_rows: int) -> None:
@@ -206,7 +211,8 @@ class GroupedGemm:
         ahead = min(2 * _ROWS_AHEAD, power_of_two(ceil_div(own_rows * lanes, _THREADS)))
         arguments = self._source.number(splits), self._source.matrix(matrix, batch=0), self._source.matrix(sums[:1])
         call = f"sum_rows<{CUDA_TYPES[matrix.dtype]}, {pack}, {lanes}, {ahead}>(block, {', '.join(arguments)});"
-        self._problems.append(_Problem(splits * ceil_div(width, lanes * pack), [call], 4 * pack * _THREADS))
+        block = waiting_block(ceil_div(len(matrix) * lanes, splits * _THREADS * ahead))
+        self._problems.append(_Problem(splits * ceil_div(width, lanes * pack), [call], 4 * pack * _THREADS, block))
 
     def _product(
         self,
@@ -215,24 +221,29 @@ class GroupedGemm:
         columns: int,
         depth: int,
         factors: Sequence[tuple[str, str]],
+        itemsize: int,
         epilogue: _Epilogue,
         weights: int = 1,
+        tuned: int | None = None,
     ) -> None:
+        """A `tuned` depth decides the order of the problems, so that the kernel is the same for any real one."""
         down, across = tiling.grid(rows, columns)
         if isinstance(tiling, WideTiling):
             self._instructions[tiling.instructions()] = None
             kind, shared_bytes = tiling.problem(streamed=False)
-            blocks, finish = tiling.across * ceil_div(depth, tiling.splits), epilogue.of_wide_tile()
+            duration, finish = tiling.across * ceil_div(tuned or depth, tiling.splits), epilogue.of_wide_tile()
+            block = wide_block(tiling, depth, epilogue.steps, streamed=False)
         else:
             kind = f"Gemm<{', '.join(map(str, [self._precision.type, *tiling[:-1]]))}>"
             shared_bytes, finish = tiling.shared_bytes(self._precision), epilogue.of_product(weights)
-            blocks = tiling.down * tiling.across * ceil_div(depth, tiling.splits * tiling.shares)
+            duration = tiling.down * tiling.across * ceil_div(tuned or depth, tiling.splits * tiling.shares)
+            block = tiled_block(self._precision, tiling, depth, itemsize, epilogue.steps)
         lines = [
             f"{kind} gemm(block, {across}, {self._source.number(tiling.splits) if tiling.splits > 1 else 1});",
             *(f"gemm.multiply_add({a}, {b});" for a, b in factors),
             *finish,
         ]
-        self._problems.append(_Problem(down * across * tiling.splits, lines, shared_bytes, blocks))
+        self._problems.append(_Problem(down * across * tiling.splits, lines, shared_bytes, block, duration))
 
     def launches(self) -> list[Launch]:
         if not any(problem.blocks for problem in self._problems):
@@ -246,7 +257,8 @@ class GroupedGemm:
         config.function("void run_problem(const Tensors& t, unsigned block)", body)
         kernel = config.kernel("gemm/grouped.cu", "linear_jobs", native=bool(self._instructions))
         grid, shared_bytes = sum(x.blocks for x in self._problems), max(x.shared_bytes for x in self._problems)
-        return [Launch(kernel, (grid,), _THREADS, config.arguments, shared_bytes)]
+        work = gemm_work(self._gpu, self._precision, [(x.blocks, x.block) for x in self._problems])
+        return [Launch(kernel, (grid,), _THREADS, config.arguments, shared_bytes, work)]
 
 
 def _pack(x: Tensor, *multiples: int) -> int:

@@ -14,7 +14,7 @@ from .steps import Step
 _WARPS = 8
 
 # A tile's code is unrolled. Beyond this many instructions, warps wait for them to come from L2.
-_CACHED_INSTRUCTIONS = 6000
+CACHED_INSTRUCTIONS = 6000
 _NORM_INSTRUCTIONS = 40  # for each fragment that it reads
 _CHEAP_FUNCTIONS = {
     *("add", "sub", "mul", "neg", "abs", "where", "eq", "ne", "lt", "le", "gt", "ge", "detach", "real"),
@@ -107,20 +107,29 @@ def _roomy_then_tight(*layouts: Layout) -> Iterator[Layout]:
         yield replace(layout, tight=tight, split_weights=weights, split_values=values)
 
 
+def pointwise_instructions(step: Step) -> float:
+    """An estimate, for one fragment of its results."""
+    element = sum(3 if function in _CHEAP_FUNCTIONS else 24 for function, _ in step.expression.statements) / 2
+    return 8 * element + _NORM_INSTRUCTIONS * len(step.row_op_inputs)
+
+
 def _instructions(layout: Layout, precision: Precision, step: Step) -> int:
     """An estimate of the step's code."""
-    element = sum(3 if function in _CHEAP_FUNCTIONS else 24 for function, _ in step.expression.statements) / 2
     # A transposed product does not say how deep it is, so its weight is taken to be square.
     depth = sum(fragments_in(step.width if x.transposed else x.stop - x.start) for x in step.products)
-    fragment = depth * precision.product_instructions + 8 * element + len(step.results) * precision.cast_instructions
-    fragment += _NORM_INSTRUCTIONS * len(step.row_op_inputs)
+    fragment: float = depth * precision.product_instructions + len(step.results) * precision.cast_instructions
+    fragment += pointwise_instructions(step)
     return int(layout.row_fragments * ceil_div(fragments_in(step.width), layout.warp_columns) * fragment)
+
+
+def tile_instructions(layout: Layout, precision: Precision, steps: Sequence[Step]) -> int:
+    return sum(_instructions(layout, precision, step) for step in steps)
 
 
 def _resident(precision: Precision, steps: Sequence[Step], shapes: Iterable[tuple[int, int, int, int]]) -> list[Layout]:
     """In the order of the shapes, except that those with too much code come last."""
     layouts = (Layout(*shape, resident=True, persistent=True) for shape in dict.fromkeys(shapes))
-    return sorted(layouts, key=lambda x: max(_CACHED_INSTRUCTIONS, sum(_instructions(x, precision, s) for s in steps)))
+    return sorted(layouts, key=lambda x: max(CACHED_INSTRUCTIONS, tile_instructions(x, precision, steps)))
 
 
 def has_few_rows(gpu: Gpu, rows: int) -> bool:

@@ -12,7 +12,7 @@ _LATENCY_BOUND_PRODUCTS = 1 << 28
 
 
 class Precision(NamedTuple):
-    """The costs are rough figures from an H100, which only rank layouts and tilings."""
+    """The costs are rough figures from an H100, which rank layouts and tilings, and go into estimates."""
 
     type: str
     fragment_bytes: int  # in shared memory
@@ -29,6 +29,11 @@ class Precision(NamedTuple):
     @property
     def is_split(self) -> bool:
         return self.type.startswith("Split")
+
+    @property
+    def products(self) -> tuple[int, int]:
+        """How many it takes for one, in TF32 and in 16 bits."""
+        return {"Split<float>": (3, 0), "Split<__nv_bfloat16>": (1, 2), "Tf32": (1, 0)}.get(self.type, (0, 1))
 
 
 FINE_FLOAT32 = Precision("Split<float>", 2048, 22, 60, 40, 60, 48)

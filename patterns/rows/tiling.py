@@ -13,7 +13,7 @@ WARPS = 8
 
 _MAX_SHARED_BYTES = 96 << 10  # which every GPU has
 
-# A rough model in cycles, fitted on an H100, which only ranks tilings.
+# A rough model in cycles, fitted on an H100.
 _L2_CYCLES_PER_BYTE = 1 / 60  # of one multiprocessor
 _LATENCY_CYCLES = 750
 _BARRIER_CYCLES = 220
@@ -48,6 +48,23 @@ class Tiling(NamedTuple):
         if self.shares > 1:
             return WARPS * self.down * self.across * FRAGMENT_BYTES["float"]
         return 2 * self.batch * self.factor_fragments * precision.fragment_bytes
+
+    def sum_cycles(self, precision: Precision, depth: int, itemsize: int) -> float:
+        """Of one thread block."""
+        m, n, _, _, batch, splits = self
+        work: float = m * n * precision.product_cycles
+        if self.shares > 1:
+            work += (m + n) * precision.cast_cycles
+        else:
+            work += (m + n) * precision.read_cycles + self.factor_fragments / WARPS * precision.cast_cycles
+            work += _BARRIER_CYCLES / batch
+        moved = self.shares * self.factor_fragments * FRAGMENT * FRAGMENT * itemsize
+        step = math.hypot(2 * work, moved * _L2_CYCLES_PER_BYTE, _LATENCY_CYCLES / batch)  # two warps share a scheduler
+        return ceil_div(fragments_in(depth), splits * self.shares) * step
+
+    @property
+    def end_cycles(self) -> float:
+        return 3 * _LATENCY_CYCLES + self.down * self.across * _EPILOGUE_CYCLES
 
 
 def _tilings(precision: Precision, depth: int, itemsize: int) -> Iterator[Tiling]:
@@ -90,19 +107,9 @@ def choose_tiling(
         return sum(math.prod(tiling.grid(rows, n)) for n in columns)
 
     def cycles(tiling: Tiling) -> float:
-        m, n, _, _, batch, splits = tiling
-        steps = ceil_div(fragments_in(depth), splits * tiling.shares)
-        work: float = m * n * precision.product_cycles
-        if tiling.shares > 1:
-            work += (m + n) * precision.cast_cycles
-        else:
-            work += (m + n) * precision.read_cycles + tiling.factor_fragments / WARPS * precision.cast_cycles
-            work += _BARRIER_CYCLES / batch
-        moved = tiling.shares * tiling.factor_fragments * FRAGMENT * FRAGMENT * itemsize
-        step = math.hypot(2 * work, moved * _L2_CYCLES_PER_BYTE, _LATENCY_CYCLES / batch)  # two warps share a scheduler
-        ends = 3 * _LATENCY_CYCLES + m * n * _EPILOGUE_CYCLES
+        splits, block = tiling.splits, tiling.sum_cycles(precision, depth, itemsize) + tiling.end_cycles
         sums = _LAUNCH_CYCLES + splits * rows * sum(columns) * 8 * _L2_CYCLES_PER_BYTE / multiprocessors
-        return ceil_div(tiles(tiling) * splits, multiprocessors) * (steps * step + ends) + sums * (splits > 1)
+        return ceil_div(tiles(tiling) * splits, multiprocessors) * block + sums * (splits > 1)
 
     found = [x for x in _tilings(precision, depth, itemsize) if x.across % weights == 0]
     found = [x for x in found if not by_columns or x.down * x.across <= 8]

@@ -45,6 +45,10 @@ class WideTiling(NamedTuple):
         return _FORMS[self.precision.type]
 
     @property
+    def down(self) -> int:
+        return _TILE_ROWS // FRAGMENT
+
+    @property
     def batch(self) -> int:
         return self._form.batch
 

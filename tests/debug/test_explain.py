@@ -67,7 +67,7 @@ def test_an_option_that_rules_a_match_out_is_named(options):
 
 @pytest.mark.parametrize(("steps", "grad", "applied"), [(1, False, False), (1, True, True), (2, False, True)])
 def test_auto_leaves_to_inductor_what_it_runs_as_fast(steps, grad, applied, monkeypatch):
-    monkeypatch.setattr("fusion_backend.pipeline.why_no_kernels", lambda device, build: "")
+    monkeypatch.setattr("fusion_backend.selection.why_no_kernels", lambda device, build: "")
     with torch.set_grad_enabled(grad):
         (match,) = report_on(*planar(steps=steps), None).matches
         assert report_on(*planar(steps=steps)).matches[0].applied

@@ -18,7 +18,7 @@ from support import DEVICE, compiled, needs_cuda_build, ops_run
 from torch import nn
 from torch._dynamo.utils import counters
 
-from fusion_backend import building, pipeline, registry
+from fusion_backend import building, registry, selection
 from fusion_backend.debug.doctor import doctor
 from fusion_backend.kernel_calls import KernelCalls
 from fusion_backend.runtime import cache, driver, launcher, nvrtc, support, toolchain
@@ -37,8 +37,8 @@ def on_a_gpu(monkeypatch):
     """Without a GPU, the backend is told that its tensors are on one."""
     if DEVICE == "cpu":
         monkeypatch.setattr("fusion_backend.backend.example_tensors", lambda module: [mock.Mock(is_cuda=True)])
-        monkeypatch.setattr(pipeline, "why_no_kernels", lambda device, build: support.why_no_kernels(CUDA, build))
-        monkeypatch.setattr(pipeline, "require_kernels", lambda device: support.require_kernels(CUDA))
+        monkeypatch.setattr(selection, "why_no_kernels", lambda device, build: support.why_no_kernels(CUDA, build))
+        monkeypatch.setattr(selection, "require_kernels", lambda device: support.require_kernels(CUDA))
     for name in ("_fault", "warn_once"):
         getattr(support, name).cache_clear()
     yield
@@ -99,7 +99,7 @@ def refused_launch(monkeypatch, folder):
     shutil.copy(library, folder)
     planned = KernelCalls._planned
     monkeypatch.setattr(KernelCalls, "_planned", lambda self: [(launch, CUDA) for launch, _ in planned(self)])
-    monkeypatch.setattr("fusion_backend.kernel_calls.compile_kernel", mock.Mock())
+    monkeypatch.setattr("fusion_backend.kernel_calls.compile_kernels", mock.Mock())
     monkeypatch.setattr(driver, "require_launch", mock.Mock(side_effect=driver.DriverError("it has no room")))
     return "since it has no room"
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import ALWAYS, DEVICE, check_agrees, compiled, report_on
 from torch import nn
 
-from fusion_backend import pipeline, registry
+from fusion_backend import registry, selection
 from fusion_backend.pattern import ROWS, NetworkPattern, formula, interpret, show
 
 
@@ -179,7 +179,7 @@ def test_a_layer_whose_expression_is_refused_is_taken_with_less(install):
 
 def test_a_slower_network_is_a_match_that_is_not_applied(install, monkeypatch):
     install(slower=lambda region: "cuBLAS wins")
-    monkeypatch.setattr(pipeline, "why_no_kernels", lambda device, build: "")
+    monkeypatch.setattr(selection, "why_no_kernels", lambda device, build: "")
     report = report_on(mlp(4, 8, 2), (torch.randn(6, 4),), {})
     assert [(match.applied, match.reason) for match in report.matches] == [(False, "cuBLAS wins")]
 

@@ -1,7 +1,7 @@
 """A sequence of calls as a match."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -19,11 +19,9 @@ from ...graph.trace import CONVOLUTIONS, Trace, aten_name
 from ...index import layout
 from ...index.terms import Terms
 from ..protocol import Match
+from ..storing import is_read_from_memory, is_stored, is_view_of
 from ..writer import Writer, Written
 from .pattern import POINTWISE, Call, CallSequence, SequencePattern
-
-# Inductor hands these to a library, which reads its operands from memory.
-_PRODUCTS = ("addmm", "bmm", "einsum", "linear", "matmul", "mm", "scaled_dot_product_attention")
 
 
 @dataclass(frozen=True)
@@ -169,32 +167,17 @@ class SequenceMatch(Match):
     def sequence(self, tensors: Mapping[fx.Node, Tensor]) -> CallSequence:
         """With these tensors for the inputs."""
         trace, calls = self._trace, [self._call(link, tensors) for link in self.links]
-        any_layout = not any(is_barrier(trace, x) or self._is_view(x, self.result) for x in self.result.users)
+        any_layout = not any(is_barrier(trace, x) or is_view_of(trace, x, self.result) for x in self.result.users)
         whole = [x for link in self.links for x, _ in link.operands if self._is_whole(x, link)]
         return CallSequence(
             calls,
             any_layout,
             self.read_as,
-            stored=any(map(self._works_on_memory, self._users(self.result))),
+            stored=is_read_from_memory(trace, self.result),
             input=self._fakes[self.input],
-            input_stored=self._is_stored(self.input),
-            operands_stored=all(map(self._is_stored, whole)),
+            input_stored=is_stored(trace, self.input),
+            operands_stored=all(is_stored(trace, x) for x in whole),
         )
-
-    def _works_on_memory(self, node: fx.Node) -> bool:
-        return is_barrier(self._trace, node) or aten_name(node.target) in (*CONVOLUTIONS, *_PRODUCTS)
-
-    def _is_stored(self, node: fx.Node) -> bool:
-        """Whether Inductor would have a tensor that the sequence reads in memory."""
-        return node.op == "placeholder" or any(map(self._works_on_memory, (node, *self._users(node))))
-
-    def _is_view(self, node: fx.Node, base: fx.Node) -> bool:
-        trace = self._trace
-        return not is_barrier(trace, node) and not trace.storages(node).isdisjoint(trace.storages(base))
-
-    def _users(self, node: fx.Node) -> Iterator[fx.Node]:
-        for user in node.users:
-            yield from self._users(user) if self._is_view(user, node) else [user]
 
     def _call(self, link: Link, tensors: Mapping[fx.Node, Tensor]) -> Call:
         result, op, shared = self._fakes[link.result], link.node.target, link.result in self.shared

@@ -112,7 +112,7 @@ class _Finder:
             nonlocal is_faster
             if (reason := self._check(builder)) or not self._match(builder).replaced:
                 return reason
-            if (reason := self._match(builder).slower()) and is_faster:
+            if (reason := self._search.declines(self._match(builder))) and is_faster:
                 return reason
             is_faster = not reason
             return None

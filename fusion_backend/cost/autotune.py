@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import registry
 from .. import torch_private as private
@@ -18,13 +17,17 @@ from ..runtime.cache import cached
 from ..runtime.driver import DriverError
 from ..runtime.plan import Gpu
 from ..runtime.toolchain import BuildError
+from .stopwatch import random_like
 
 _CALLS_IN_A_GRAPH = 8  # so that the launch of the graph itself does not count
 _REPLAYS = 9
 
 
 def measured_slower(match: RegionMatch, excerpt: Excerpt, options: Mapping[str, Any]) -> str | None:
-    """The reason why Inductor with these options does as well, or None. The times are kept on disk."""
+    """The reason why Inductor with these options does as well, "" if it does not, or None if there are no times.
+
+    They are kept on disk.
+    """
     candidates, inputs = [excerpt.rewritten(fixed=True), excerpt.original(fixed=True)], excerpt.example_inputs()
     device, autocast = match.device, excerpt.autocast
     settings = {**options, "max_autotune": True, "triton.cudagraphs": False}
@@ -57,8 +60,8 @@ def measured_slower(match: RegionMatch, excerpt: Excerpt, options: Mapping[str, 
         BuildError,
         DriverError,
     ):  # the model may still fit, and a kernel's fault warns later
-        return match.slower()
-    return f"it took {fused:.1f} µs on this GPU, and Inductor {inductor:.1f} µs" if fused >= inductor else None
+        return None
+    return f"it took {fused:.1f} µs on this GPU, and Inductor {inductor:.1f} µs" if fused >= inductor else ""
 
 
 def _constants(node: torch.fx.Node) -> str:
@@ -71,7 +74,7 @@ def _step(
 ) -> Callable[[], None]:
     """Compiles the excerpt. The result runs it on random tensors, backwards too if there are gradients."""
     generator = torch.Generator(device).manual_seed(0)
-    inputs = [_random(meta, generator) for meta in kinds]
+    inputs = [random_like(x, generator).requires_grad_(x.requires_grad and torch.is_grad_enabled()) for x in kinds]
     function = private.inductor(None, settings)(module, inputs)
     leaves = [x for x in inputs if x.requires_grad]
     gradients = [torch.ones_like(y) for y in function(*inputs) if y.requires_grad]
@@ -82,13 +85,6 @@ def _step(
             torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
 
     return step
-
-
-def _random(meta: TensorMeta, generator: torch.Generator) -> Tensor:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(meta.shape, meta.strides, strict=True))
-    memory = 0.1 * torch.randn(max(span, 0), generator=generator, device=generator.device)
-    tensor = memory.to(meta.device, meta.dtype).as_strided(meta.shape, meta.strides)
-    return tensor.detach().requires_grad_(meta.requires_grad and torch.is_grad_enabled())
 
 
 def gpu_microseconds(step: Callable[[], None], device: torch.device) -> float:

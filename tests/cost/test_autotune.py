@@ -8,9 +8,9 @@ from support import DEVICE, ops_run
 from torch import nn
 
 import fusion_backend
-from fusion_backend import pipeline
+from fusion_backend import selection
 from fusion_backend.bench.workloads import ConditionalVAE
-from fusion_backend.cost import timing
+from fusion_backend.cost import autotune
 from fusion_backend.kernel_calls import KernelCalls
 from fusion_backend.options import Options
 
@@ -25,7 +25,7 @@ def mlp():
 def timed(monkeypatch, tmp_path):
     """Sets the times that the candidates take. Gives the list that the ops of each timed step go to."""
     monkeypatch.setenv("FUSION_CACHE", str(tmp_path))
-    monkeypatch.setattr(pipeline, "why_no_kernels", lambda device, build: "")
+    monkeypatch.setattr(selection, "why_no_kernels", lambda device, build: "")
     monkeypatch.setattr(KernelCalls, "build", lambda self: None)
 
     def timed(fused, inductor):
@@ -35,7 +35,7 @@ def timed(monkeypatch, tmp_path):
             steps.append(ops_run(step))
             return fused if any(name.startswith("fusion::") for name in steps[-1]) else inductor
 
-        monkeypatch.setattr(timing, "gpu_microseconds", timer)
+        monkeypatch.setattr(autotune, "gpu_microseconds", timer)
         return steps
 
     return timed

@@ -1,0 +1,148 @@
+"""Estimates the GPU time and the memory of a graph's two passes, whether it has fused ops or not.
+
+The constants are fitted to an H200, as docs/cost.md describes.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..expression.functions import all_arguments
+from ..graph.trace import aten_name, storages_of
+from ..runtime.ops import Planner, on_meta, planner_of
+from ..runtime.plan import Launch
+from ..torch_private import tree_map_only
+from . import libraries
+from .cards import Card
+from .libraries import overlapped
+from .passes import Joint, bytes_of, tensors_of
+from .schedule import Step, steps
+
+LAUNCH_CYCLES = 1750.0
+
+# The cycles of Inductor's kernels for each element: of a sum, a variance and a pool, and for any call.
+_SUM_CYCLES, _VARIANCE_CYCLES, _POOL_CYCLES, _CALL_CYCLES = 0.15, 0.3, 0.26, 0.03
+_SCATTERED = 2.0  # how much longer a reduction takes whose terms lie in short runs, as a group's do channels-last
+_ROW_START_CYCLES, _COLUMN_START_CYCLES = 700.0, 1500.0  # of a reduction
+
+# How far off each kind of estimate often is.
+_LIBRARY_ERROR, _OUR_ERROR, _GENERATED_ERROR = 0.25, 0.25, 0.15
+
+
+class Part(NamedTuple):
+    """A step's time, and how far off that may be."""
+
+    microseconds: float
+    error: float
+    call: fx.Node | None = None  # which could be timed instead
+    launches: Sequence[Launch] = ()  # if that is a kernel op
+    scratch_bytes: int = 0
+
+
+class Estimate(NamedTuple):
+    parts: Sequence[Part]
+    peak_bytes: int
+
+    @property
+    def microseconds(self) -> float:
+        return sum(part.microseconds for part in self.parts)
+
+    @property
+    def error(self) -> float:
+        return sum(part.error for part in self.parts)
+
+    def timed(self, times: Callable[[Part], float | None]) -> "Estimate":
+        """With the time in the place of each part for which there is one."""
+        pairs = ((part, times(part)) for part in self.parts)
+        return self._replace(parts=[part if time is None else Part(time, 0.0) for part, time in pairs])
+
+
+def estimate(joint: Joint, card: Card, protected: Sequence[fx.Node] = ()) -> Estimate:
+    """The `protected` inputs are copied for the backward pass, by the rules of safety."""
+    schedule = steps(joint)
+    parts = [_part(step, joint, card) for step in schedule]
+    # Inductor copies a convolution's images and filters to channels-last, unless it computes them anyway.
+    convolved = {x for step in schedule if step.call and libraries.convolves(step.call) for x in step.reads}
+    copies = [[x] for x in convolved - joint.foldable if x.op == "placeholder" and _is_channels_first(x)]
+    sizes = [sum(map(_stored_bytes, group)) for group in (*copies, protected) if group]
+    copying = [Part(_cycles(LAUNCH_CYCLES, card) + _traffic(2 * size, card), 0.0) for size in sizes]
+    return Estimate([*parts, *copying], _peak_bytes(schedule, parts, joint) + sum(sizes))
+
+
+def _part(step: Step, joint: Joint, card: Card) -> Part:
+    if step.call is None:
+        time = _generated(step, card)
+        folded = max((_stored_bytes(x) for x in (*step.reads, *step.writes) if x in joint.foldable), default=None)
+        if folded is not None:  # into a neighbour, which then takes no launch of its own and stores nothing
+            time = max(0.0, time - _cycles(LAUNCH_CYCLES, card) - _traffic(2 * folded, card))
+        return Part(time, _GENERATED_ERROR * time)
+    if planner := planner_of(step.call.target):
+        return _kernel_op(step.call, planner, card)
+    time = libraries.microseconds(step.call, card)
+    if libraries.convolves(step.call):
+        return Part(time, 0.0)  # which is mostly the same call in both forms
+    return Part(time, _LIBRARY_ERROR * time, step.call)
+
+
+def _kernel_op(call: fx.Node, planner: Planner, card: Card) -> Part:
+    values: Any = fx.map_arg((call.args, call.kwargs), lambda x: x.meta["val"])
+    arguments = tree_map_only(Tensor, on_meta, all_arguments(call.target, *values))  # type: ignore[arg-type]
+    outputs = planner.fake(*arguments)
+    launches = [x for x in planner.plan(card.gpu, outputs, *arguments) if all(x.grid)]
+    given = storages_of((arguments, outputs))
+    used = {StorageWeakRef(x.untyped_storage()): x.untyped_storage().nbytes() for y in launches for x in _tensors(y)}
+    time = sum(_launched(x, card) for x in launches)
+    return Part(time, _OUR_ERROR * time, call, launches, sum(size for x, size in used.items() if x not in given))
+
+
+def _generated(step: Step, card: Card) -> float:
+    has_variance = any(aten_name(x.target).startswith("var") for x in step.computes)
+    each = _VARIANCE_CYCLES if has_variance else _SUM_CYCLES if step.sums else _POOL_CYCLES * step.pools
+    each = each * _SCATTERED**step.scattered + _CALL_CYCLES * len(step.computes)
+    moved = _traffic(sum(step.reads.values()) + step.written_bytes, card)
+    pooled = (x.numel() for node in step.reads for x in tensors_of(node) if step.pools)
+    computed = _cycles(each * max([step.elements, *pooled]) / card.gpu.multiprocessors, card)
+    start = LAUNCH_CYCLES + (_ROW_START_CYCLES if step.holds_rows else _COLUMN_START_CYCLES) * bool(step.sums)
+    return _cycles(start * (1 + step.splits), card) + overlapped(moved, computed)
+
+
+def _is_channels_first(node: fx.Node) -> bool:
+    return any(x.dim() > 2 and x.shape[1] > 1 and x.stride(1) != 1 for x in tensors_of(node))
+
+
+def _launched(launch: Launch, card: Card) -> float:
+    moved = {(StorageWeakRef(x.untyped_storage()), x.storage_offset()): bytes_of(x) for x in _tensors(launch)}
+    work, rates = launch.work, card.rates
+    products = 2e-6 * card.gpu.multiprocessors * (work.tf32_products / rates.tf32 + work.half_products / rates.half)
+    busy = overlapped(_traffic(sum(moved.values()), card), max(products, _cycles(work.cycles, card)))
+    return _cycles(LAUNCH_CYCLES, card) + busy
+
+
+def _peak_bytes(schedule: Sequence[Step], parts: Sequence[Part], joint: Joint) -> int:
+    """The most that is allocated at once, beyond the inputs. Outputs stay, and each other value until its last use."""
+    last_use = {x: i for i, step in enumerate(schedule) for x in step.reads}
+    last_use |= dict.fromkeys(joint.outputs, len(schedule))
+    alive, peak = dict[fx.Node, int](), 0
+    for i, (step, part) in enumerate(zip(schedule, parts, strict=True)):
+        alive |= {x: _stored_bytes(x) for x in step.writes}
+        peak = max(peak, sum(alive.values()) + part.scratch_bytes)
+        alive = {x: size for x, size in alive.items() if last_use.get(x, i) > i}
+    return peak
+
+
+def _tensors(launch: Launch) -> Iterator[Tensor]:
+    return (x for x in launch.arguments if isinstance(x, Tensor))
+
+
+def _stored_bytes(node: fx.Node) -> int:
+    return sum(map(bytes_of, tensors_of(node)))
+
+
+def _cycles(count: float, card: Card) -> float:
+    return count / (1e3 * card.rates.gigahertz)
+
+
+def _traffic(size: float, card: Card) -> float:
+    return size / (1e3 * card.rates.gigabytes)

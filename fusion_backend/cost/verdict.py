@@ -1,0 +1,179 @@
+"""Decides whether a match pays, in one way for all families. docs/cost.md explains it."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import sympy
+import torch
+from torch import fx
+
+from .. import registry
+from ..graph import sizes
+from ..graph.trace import TensorMeta
+from ..match.excerpt import Excerpt, Surroundings
+from ..runtime import cache
+from ..runtime.driver import DriverError
+from ..runtime.nvrtc import compile_kernels
+from ..runtime.plan import Gpu
+from ..runtime.toolchain import BuildError
+from . import stopwatch
+from .cards import Card, published
+from .estimate import Estimate, Part, estimate
+from .passes import Joint, joint
+
+_FILE = "verdict.json"
+_CAUTION = 0.3  # the share of the estimates' errors by which a match has to win
+_SPARE_SECONDS = 2.0  # that timing may waste on one graph. A cold start under Inductor takes five times that or more.
+_MEMORY_SHARE, _MEMORY_BYTES = 1.1, 16 << 20  # up to which more memory than Inductor's is free
+_FEWER = 16  # a dynamic size is also tried at this fraction of its value,
+_MANY_BYTES = 1 << 27  # and at one that makes the largest tensor this large
+_SLOW_TENSOR_CORES = 2.5  # times float32's rate, below which a split product in TF32 gains nothing
+
+_Values = Mapping[sympy.Symbol, int]
+
+_verdicts: dict[str, "Verdict"] = {}
+
+
+class Verdict(NamedTuple):
+    fused: float  # µs of GPU time, in both passes
+    unfused: float
+    reason: str = ""  # why it does not pay
+    shortfall: float | None = None  # the µs by which it may be slower, if that is the reason
+
+
+class Judge:
+    """For the matches of one graph. Without `may_time`, it times none of them, but still heeds an earlier verdict.
+
+    If the graph is `sealed`, nobody writes between its two passes.
+    """
+
+    def __init__(self, may_time: bool, sealed: bool) -> None:
+        self._may_time, self._sealed, self._wasted = may_time, sealed, 0.0
+
+    def __call__(self, excerpt: Excerpt) -> Verdict:
+        device = excerpt.device
+        is_local = device.type == "cuda" and not Gpu.is_assumed() and not _must_repeat()
+        if is_local and torch.cuda.is_current_stream_capturing():
+            is_local = False
+        card = stopwatch.measured(device, _allows_tf32()) if is_local else published(Gpu.for_reports(device))
+        key, times = [*_key(excerpt, card), repr(self._sealed)], is_local and self._may_time
+        if times:
+            entry = cache.cached(
+                _FILE, key, lambda path: path.write_text(json.dumps(self._decide(excerpt, card, True)))
+            )
+            return Verdict(*json.loads(entry.content))
+        if found := is_local and cache.find(_FILE, key):
+            return Verdict(*json.loads(found.content))
+        if (name := cache.digest(key)) not in _verdicts:
+            _verdicts[name] = self._decide(excerpt, card, False)
+        return _verdicts[name]
+
+    def _decide(self, excerpt: Excerpt, card: Card, may_time: bool) -> Verdict:
+        modules, others = (excerpt.rewritten(any_layout=True), excerpt.original()), list(_other_sizes(excerpt))
+
+        around = excerpt.surroundings()
+
+        def estimates(values: _Values) -> tuple[Estimate, Estimate]:
+            with excerpt.modes():
+                fused, unfused = (joint(module, excerpt.examples(values), around) for module in modules)
+            protected = () if self._sealed else _protected(fused, unfused, around)
+            return estimate(fused, card, protected), estimate(unfused, card)
+
+        ours, theirs = estimates({})
+        if may_time and not others:  # a dynamic graph has other kernels than these
+            ours, theirs = self._timed(ours, theirs, card, excerpt.device)
+        verdict = _compare(card, ours, theirs)
+        for values in others if not verdict.reason else ():
+            try:
+                other = _compare(card, *estimates(values))
+            except (RuntimeError, ValueError):  # the graph's guards keep it from those sizes
+                continue
+            if other.reason and other.fused > other.unfused:
+                (size,) = values.values()
+                return verdict._replace(reason=f"the batch may change, and at a size of {size} {other.reason}")
+        return verdict
+
+    def _timed(self, ours: Estimate, theirs: Estimate, card: Card, device: torch.device) -> tuple[Estimate, Estimate]:
+        """While it is close, times cuBLAS's calls and then our kernels. Those are built anyway if they win."""
+        for builds in (False, True):
+            is_close = abs(theirs.microseconds - ours.microseconds) < theirs.error + ours.error
+            if not is_close or self._wasted >= _SPARE_SECONDS:
+                break
+
+            def time_of(part: Part, builds: bool = builds) -> float | None:
+                if part.call is None or (part.launches and not builds):
+                    return None
+                return stopwatch.call_microseconds(part.call, len(part.launches) or 1, part.microseconds, card, device)
+
+            began = built = time.perf_counter()
+            try:
+                if builds:
+                    compile_kernels((x.kernel, card.gpu.architecture) for part in ours.parts for x in part.launches)
+                    built = time.perf_counter()
+                ours, theirs = ours.timed(time_of), theirs.timed(time_of)
+            except (torch.OutOfMemoryError, BuildError, DriverError):  # a kernel's fault warns when the graph is built
+                break
+            finally:
+                self._wasted += time.perf_counter() - (began if _compare(card, ours, theirs).reason else built)
+        return ours, theirs
+
+
+def _protected(fused: Joint, unfused: Joint, around: Surroundings) -> list[fx.Node]:
+    """The caller's tensors that only the fused backward pass reads."""
+    ours, theirs = fused.saved, unfused.saved
+    inputs = zip(*(x.graph.find_nodes(op="placeholder") for x in (fused, unfused)), around.exposed, strict=True)
+    return [x for x, twin, exposed in inputs if exposed and x in ours and twin not in theirs]
+
+
+def _compare(card: Card, ours: Estimate, theirs: Estimate) -> Verdict:
+    verdict = Verdict(ours.microseconds, theirs.microseconds)
+    if (shortfall := verdict.fused + _CAUTION * (ours.error + theirs.error) - verdict.unfused) >= 0:
+        splits = any(x.work.tf32_products and x.work.half_products for part in ours.parts for x in part.launches)
+        is_slow = splits and card.rates.tf32 < _SLOW_TENSOR_CORES * card.rates.float32
+        cause = ", since this GPU's tensor cores are slow for float32" * is_slow
+        return verdict._replace(reason=f"Inductor is expected to be as fast{cause}", shortfall=shortfall)
+    # Beyond the limit, it has to gain as much in time as it loses in memory.
+    allowed = max(_MEMORY_SHARE * theirs.peak_bytes, theirs.peak_bytes + _MEMORY_BYTES)
+    if ours.peak_bytes * verdict.fused > allowed * verdict.unfused:
+        needs = f"{ours.peak_bytes >> 20} MiB to Inductor's {theirs.peak_bytes >> 20}"
+        return verdict._replace(reason=f"it would need {needs}, which its speed does not make up for")
+    return verdict
+
+
+def _other_sizes(excerpt: Excerpt) -> Iterator[_Values]:
+    """Values for the first dynamic size of the results, which is usually the batch."""
+    if (symbol := excerpt.first_dynamic_size()) is None:
+        return
+    present, tensors = sizes.size_hint(symbol), (x for x in excerpt.all_meta() if sizes.symbols(x.shape))
+    largest = max(math.prod(map(sizes.size_hint, x.shape)) * x.dtype.itemsize for x in tensors)
+    for size in dict.fromkeys((max(2, present // _FEWER), max(present, present * _MANY_BYTES // max(1, largest)))):
+        yield {sizes.symbolic(symbol): size}
+
+
+def _must_repeat() -> bool:
+    """Whether another run or another rank has to come to the same verdict, which no measurement ensures."""
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return has_ranks or torch.are_deterministic_algorithms_enabled()
+
+
+def _allows_tf32() -> bool:
+    return Gpu.allows_tf32(torch.backends.cuda.matmul.fp32_precision)
+
+
+def _key(excerpt: Excerpt, card: Card) -> list[str]:
+    """It is the same for equal layers."""
+    graph = excerpt.original().graph
+    places = {node: i for i, node in enumerate(graph.nodes)}
+    calls = (
+        f"{x.target} {fx.map_arg((x.args, x.kwargs), places.__getitem__)}" for x in places if x.op != "placeholder"
+    )
+    inputs = (
+        (x.shape, x.strides, x.dtype, x.requires_grad) if isinstance(x, TensorMeta) else x for x in excerpt.examples({})
+    )
+    cudnn = torch.backends.cudnn
+    settings = _allows_tf32(), cudnn.enabled, cudnn.conv.fp32_precision, torch.are_deterministic_algorithms_enabled()  # type: ignore[attr-defined]
+    context = excerpt.description(), excerpt.surroundings(), list(_other_sizes(excerpt)), excerpt.device.type
+    return [torch.__version__, registry.fingerprint(), repr((card, settings, context, *inputs)), *calls]

@@ -1,0 +1,118 @@
+"""Estimates what the kernels of a row program ask of a multiprocessor. docs/cost.md explains the constants."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from fusion_backend.expression.tracing import lowered
+from fusion_backend.pattern import Expression, Gpu, Work
+
+from ..common.sizes import FRAGMENT, ceil_div, fragments_in
+from .layout import CACHED_INSTRUCTIONS, Layout, pointwise_instructions, tile_instructions
+from .precision import Precision
+from .steps import Step
+from .tiling import Tiling
+from .wide import WideTiling
+
+_SCHEDULERS = 4  # of a multiprocessor
+_BRANCHING = {"sin", "cos", "tan", "log1p", "div", "sqrt", "pow", "power"}
+_BRANCH = 860.0  # the instructions that one of them is worth, for a fragment
+
+# A chain's cycles. Those of a scheduler come first.
+_PRODUCT, _PRODUCT_INSTRUCTION = 0.82, 2.6  # for each of a precision's `product_cycles` and `product_instructions`
+_POINTWISE = 1.5  # for each instruction
+_MOVED = 210.0  # for a fragment that is loaded or stored
+_UNCACHED = 0.36  # what those grow by, for each time that the code exceeds the instruction cache, up to twice
+_STEP = 640.0
+_STAGED = 46.0  # for a fragment of resident weights
+_STREAMED_CAST, _STREAMED_BYTE = 0.24, 0.011  # of other weights, for each tile. The first is for each of `cast_cycles`.
+_TRANSPOSED = 1.3  # how much longer those take in a backward pass
+_PARTIAL = 80.0  # for a fragment of a weight's gradient
+
+# The cycles of a thread block in a grouped GEMM.
+_TILED = 1.5  # for each cycle of the model that ranks tilings
+_TILED_POINTWISE = 1.5
+_WIDE_PRODUCT = {"float32": 8.6, "tf32": 13.0, "half": 2.9}  # for a pair of fragments
+_WIDE_LEFT, _WIDE_RIGHT = 7.4, 2.0  # for each of `cast_instructions`, on a fragment of each factor
+_WIDE_START = 6700.0
+_WIDE_POINTWISE = 0.5
+_ROUND = 1100.0  # of requests to memory
+_PROBLEM = 240.0
+
+
+class ChainSizes(NamedTuple):
+    """In fragments, apart from the bytes."""
+
+    depths: Sequence[int]  # of each step's sums
+    weight_bytes: int
+    gradients: int  # of the weights
+    moved: int  # along a row, between the chip and memory
+
+
+class Block(NamedTuple):
+    cycles: float
+    pairs: float = 0.0  # of fragments, that it multiplies
+
+
+def work_of(precision: Precision, cycles: float, pairs: float) -> Work:
+    return Work(cycles, *(count * pairs * FRAGMENT**3 for count in precision.products))
+
+
+def chain_work(
+    gpu: Gpu, precision: Precision, layout: Layout, rows: int, steps: Sequence[Step], its: ChainSizes
+) -> Work:
+    tiles = ceil_div(ceil_div(rows, layout.tile_rows), gpu.multiprocessors)
+    down, widths = tiles * layout.tile_rows // FRAGMENT, [fragments_in(step.width) for step in steps]
+    weights = sum(width * depth for width, depth in zip(widths, its.depths, strict=True))
+    pairs = down * (weights + its.gradients)
+
+    pointwise = sum(width * _pointwise([step]) for width, step in zip(widths, steps, strict=True))
+    issued = pairs * (_PRODUCT * precision.product_cycles + _PRODUCT_INSTRUCTION * precision.product_instructions)
+    issued += down * (_POINTWISE * pointwise + _MOVED * its.moved)
+    issued *= 1 + _UNCACHED * min(2, max(0, tile_instructions(layout, precision, steps) / CACHED_INSTRUCTIONS - 1))
+
+    streamed = tiles * (_STREAMED_CAST * weights * precision.cast_cycles + _STREAMED_BYTE * its.weight_bytes)
+    streamed *= _TRANSPOSED ** any(product.transposed for step in steps for product in step.products)
+    cycles = issued / min(_SCHEDULERS, layout.warps) + ceil_div(tiles, layout.blocks_per_sm) * _STEP * len(steps)
+    cycles += _PARTIAL * its.gradients + (_STAGED * weights if layout.resident else streamed)
+    return work_of(precision, cycles, pairs)
+
+
+def tiled_block(precision: Precision, tiling: Tiling, depth: int, itemsize: int, epilogue: Sequence[Step]) -> Block:
+    results = tiling.down * tiling.across * tiling.warp_rows * tiling.warp_columns
+    cycles = _TILED * tiling.sum_cycles(precision, depth, itemsize) + _TILED_POINTWISE * results * _pointwise(epilogue)
+    return Block(cycles, results * fragments_in(depth) / tiling.splits)
+
+
+def wide_block(tiling: WideTiling, depth: int, epilogue: Sequence[Step], streamed: bool) -> Block:
+    """The right factor of a `streamed` one is cast already."""
+    precision, terms, results = tiling.precision, fragments_in(depth) / tiling.splits, tiling.down * tiling.across
+    product = _WIDE_PRODUCT["half" if precision.is_half else "float32" if precision.is_split else "tf32"]
+    casts = precision.cast_instructions * (_WIDE_LEFT + _WIDE_RIGHT * tiling.across * (not streamed))
+    ends = _WIDE_START + results * _WIDE_POINTWISE * _pointwise(epilogue)
+    return Block(terms * (results * product + casts) + ends, results * terms)
+
+
+def waiting_block(rounds: int) -> Block:
+    """For one that only waits for memory, that many times."""
+    return Block(_ROUND * rounds)
+
+
+def gemm_work(gpu: Gpu, precision: Precision, problems: Sequence[tuple[int, Block]]) -> Work:
+    """For so many thread blocks of each kind. Those that multiply have a multiprocessor to themselves."""
+    multiplying = [(count, block) for count, block in problems if block.pairs]
+    blocks, longest = sum(count for count, _ in multiplying), max(block.cycles for count, block in problems if count)
+    share = ceil_div(blocks, gpu.multiprocessors) / max(1, blocks)
+    cycles, pairs = (share * sum(count * block[i] for count, block in multiplying) for i in range(2))
+    return work_of(precision, max(cycles, longest) + _PROBLEM * len(problems), pairs)
+
+
+def _pointwise(steps: Iterable[Step]) -> float:
+    """The instructions for one fragment of each."""
+    return sum(pointwise_instructions(step) + _BRANCH * _branches(step.expression) for step in steps)
+
+
+@functools.lru_cache(maxsize=1024)
+def _branches(expression: Expression) -> int:
+    """The calls that have a slow path. The compiler overlaps nothing across those."""
+    return sum(function in _BRANCHING for function, _ in lowered(expression).statements)

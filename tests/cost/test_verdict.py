@@ -1,0 +1,138 @@
+"""The one decision for all families: its report, its timing and its cache."""
+
+import contextlib
+import json
+from unittest import mock
+
+import pytest
+import torch
+from support import DEVICE, ops_run
+from torch import nn
+from verdicts import AS_FAST, layers, matches
+
+import fusion_backend
+from fusion_backend import selection
+from fusion_backend.cost import stopwatch, verdict
+from fusion_backend.cost.cards import CARDS, published
+from fusion_backend.cost.estimate import Estimate, Part
+from fusion_backend.cost.verdict import Verdict
+from fusion_backend.runtime.launcher import build_launcher
+
+H100 = published(CARDS["h100"].gpu)
+
+
+def test_the_report_gives_a_gain_or_a_loss():
+    (wins,) = matches(layers(32, 64, 64, 16), (4096, 32))
+    (loses,) = matches(layers(1024, 1024), (16384, 1024), dtype=torch.bfloat16)
+    assert wins.gain > 2 and f"expected gain {wins.gain:.2f}" in str(wins)
+    assert loses.gain < 0.8 and f"{loses.fused_us:.1f} µs fused" in str(loses)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="is about a machine without a GPU")
+def test_without_a_gpu_it_tells_what_an_h100_would_get():
+    (here,) = fusion_backend.explain(layers(32, 64, 16).to_empty(device="cpu"), torch.empty(4096, 32)).matches
+    assert "NVIDIA GPU" in here.reason and here.gain == pytest.approx(matches(layers(32, 64, 16), (4096, 32))[0].gain)
+
+
+@pytest.mark.parametrize(("microseconds", "megabytes", "fused"), [(90, 110, True), (90, 200, False), (40, 200, True)])
+def test_memory_beyond_the_limit_counts_against_a_match(microseconds, megabytes, fused):
+    ours, theirs = Estimate([Part(microseconds, 0)], megabytes << 20), Estimate([Part(100, 0)], 100 << 20)
+    given = verdict._compare(H100, ours, theirs).reason
+    assert given == "" if fused else "200 MiB to Inductor's 100" in given
+
+
+@pytest.mark.parametrize(
+    ("shortfall", "rest", "taken"),
+    [(1.0, lambda y: y, True), (10.0, lambda y: y, False), (1.0, lambda y: y.cumsum(0), False)],
+    ids=["for the direct path", "too slow", "no direct path anyway"],
+)
+def test_a_small_loss_is_taken_to_keep_the_direct_path(shortfall, rest, taken, monkeypatch):
+    monkeypatch.setattr(selection.Judge, "__call__", lambda *_: Verdict(100.0, 100 - shortfall, AS_FAST, shortfall))
+    model = layers(8, 8)
+    assert [x.applied for x in matches(lambda x: rest(model(x)), (4, 8))] == [taken]
+
+
+@pytest.fixture
+def timed(monkeypatch, tmp_path):
+    """Every match is close, and the cache is empty. Gives the stopwatch, which is still the real one."""
+    library = build_launcher()
+    (tmp_path / library.name).write_bytes(library.read_bytes())
+    monkeypatch.setenv("FUSION_CACHE", str(tmp_path))
+    monkeypatch.setattr("fusion_backend.cost.estimate._OUR_ERROR", 100.0)
+    monkeypatch.setattr(verdict, "_SPARE_SECONDS", 1000)
+    monkeypatch.setattr(verdict, "_verdicts", {})
+    monkeypatch.setattr(stopwatch, "call_microseconds", watch := mock.Mock(wraps=stopwatch.call_microseconds))
+    return watch
+
+
+def fuses(rows=256):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, x = layers(32, 64, 16).to_empty(device="cuda"), torch.randn(rows, 32, device="cuda")
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.1)
+    run, state = torch.compile(model, backend="fusion"), torch.cuda.get_rng_state()
+    torch.testing.assert_close(run(x), model(x), rtol=1e-4, atol=1e-4)
+    assert torch.equal(state, torch.cuda.get_rng_state())
+    return "fusion::linear_forward" in ops_run(lambda: run(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ours", [0.1, 1000.0])
+def test_times_decide_a_close_match_and_a_warm_cache_repeats_that(timed, ours):
+    timed.side_effect = lambda node, *_: ours if node.target.namespace == "fusion" else 5.0
+    assert fuses() == (ours < 1) and timed.called
+    timed.reset_mock()
+    assert fuses() == (ours < 1) and not timed.called
+
+
+@pytest.mark.gpu
+def test_timing_runs_both_passes_and_leaves_the_random_state(timed, tmp_path):
+    fuses()
+    names = {call.args[0].target.name() for call in timed.call_args_list}
+    assert {"fusion::linear_forward", "fusion::linear_backward", "aten::addmm", "aten::mm"} <= names
+    (file,) = tmp_path.glob("*-verdict.json")
+    assert all(x > 0 for x in json.loads(file.read_bytes()[:-32])[:2])
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@contextlib.contextmanager
+def in_a_job():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", [deterministic, in_a_job])
+def test_nothing_is_measured_where_verdicts_must_repeat(timed, setting, monkeypatch):
+    monkeypatch.setattr(stopwatch, "measured", measured := mock.Mock())
+    with setting():
+        fuses()
+    assert not timed.called and not measured.called
+
+
+@pytest.mark.gpu
+def test_timing_stops_once_it_has_wasted_its_share(timed, monkeypatch):
+    monkeypatch.setattr(verdict, "_SPARE_SECONDS", 0)
+    fuses()
+    assert not timed.called
+
+
+@pytest.mark.gpu
+def test_a_card_s_rates_are_measured_once(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSION_CACHE", str(tmp_path))
+    measure, device = stopwatch.measured.__wrapped__, torch.device("cuda", 0)
+    card = measure(device, False)
+    monkeypatch.setattr(stopwatch, "_rates", None)
+    assert all(rate > 0 for rate in card.rates) and measure(device, False) == card
