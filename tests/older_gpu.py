@@ -1,4 +1,4 @@
-"""Has a newer GPU run the kernels of the oldest that is supported: sm_80's code, in 99 KiB of shared memory."""
+"""Has a newer GPU run the kernels of the oldest that is supported: sm_80's code, in a GeForce card's limits."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,11 @@ def as_sm80(cache):
 
     def limited(device):
         gpu = real(device)
-        return gpu if Gpu.is_assumed() else dataclasses.replace(gpu, architecture=80, shared_bytes=99 << 10)
+        return (
+            gpu
+            if Gpu.is_assumed()
+            else dataclasses.replace(gpu, architecture=80, shared_bytes=99 << 10, slow_tensor_cores=True)
+        )
 
     def to_ptx(program, count, options):
         return compile_program(program, count, [x.replace(b"=sm_", b"=compute_") for x in options])

@@ -34,6 +34,8 @@ def verdict(suite: Suite, task: Task) -> dict[str, Any]:
     matches, found = explained(task).matches, dict[str, Any]()
     if suite.takes:
         found["taken"] = bool(matches) and suite.takes(task, matches)
+        timed = [(x.fused_us or 0, x.unfused_us or 0) for x in explained(task, fuse="always").matches if x.gain]
+        found["expected_ratio"] = round(sum(x for _, x in timed) / sum(x for x, _ in timed), 2) if timed else None
     if suite.mark:
         found["mark"] = suite.mark(task) or None
     if suite.counts_matches:

@@ -38,6 +38,7 @@ class Result:
     gpu_ratio: float | None = None
     call_ratio: float | None = None
     taken: bool | None = None  # by fuse="auto"
+    expected_ratio: float | None = None  # by its estimate, for the matches alone
     matches: str | None = None  # how many of each family's valid matches it takes
     mark: str | None = None
     error: str | None = None

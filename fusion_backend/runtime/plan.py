@@ -27,6 +27,7 @@ class Gpu:
     architecture: int  # 90 for sm_90
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
+    slow_tensor_cores: bool = False  # whether they are no faster in TF32 than the plain cores in float32
 
     @staticmethod
     def of(device: int) -> Gpu:
@@ -36,7 +37,8 @@ class Gpu:
         if torch.version.cuda is None or not torch.cuda.is_available():
             return _H100
         card: Any = torch.cuda.get_device_properties(device)
-        return Gpu(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+        sizes = card.multi_processor_count, card.shared_memory_per_block_optin
+        return Gpu(10 * card.major + card.minor, *sizes, slow_tensor_cores="GeForce" in card.name)
 
     @staticmethod
     def for_reports(device: torch.device) -> Gpu:

@@ -1,6 +1,7 @@
 """Lists the launches of a program. Narrow steps share a chain kernel, and everything else is in a grouped GEMM."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby, repeat
 from typing import Any
 
@@ -15,7 +16,7 @@ from . import epilogue, layout
 from .chain import Chain, ChainKernel, Partials
 from .grouped_gemm import GroupedGemm
 from .groups import Group, grouped
-from .precision import Precision, choose_precision
+from .precision import PLAIN_FLOAT32, Precision, choose_precision
 from .steps import MAX_WIDTH, Body, RowSum, Step, WeightGrad, lower
 
 WEIGHTS_PER_LAUNCH = 24_000  # that one multiprocessor reads in the time that a small launch takes
@@ -119,6 +120,14 @@ def _chained(gpu: Gpu, body: Body, values: Mapping[int, Tensor], rows: int) -> l
 def _fitting(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainKernel | None:
     kernels = (ChainKernel(gpu, chain, each) for each in layouts)
     return next((kernel for kernel in kernels if kernel.fits), None)
+
+
+def _without_tensor_cores(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainKernel | None:
+    """Where those are slow, the plain cores win if each weight that a warp shuffles serves two fragments of rows."""
+    if not (gpu.slow_tensor_cores and chain.precision.is_split):
+        return None
+    suited = (x for x in layouts if x.resident and x.row_fragments > 1)
+    return _fitting(gpu, replace(chain, precision=PLAIN_FLOAT32), suited)
 
 
 def _summing_on_chip(gpu: Gpu, chain: Chain) -> list[Launch]:
@@ -233,8 +242,9 @@ class _Schedule:
         return found + gemm.launches()
 
     def _chain(self, chain: Chain) -> list[Launch]:
-        layouts = layout.plain_layouts(self._gpu, chain.precision, self._typical or self._chunk_rows, chain.steps)
-        if kernel := _fitting(self._gpu, chain, layouts):
+        gpu, rows = self._gpu, self._typical or self._chunk_rows
+        layouts = list(layout.plain_layouts(gpu, chain.precision, rows, chain.steps))
+        if kernel := _without_tensor_cores(gpu, chain, layouts) or _fitting(gpu, chain, layouts):
             return [kernel.launch()]
         raise _TooLarge
 

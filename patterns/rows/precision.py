@@ -9,6 +9,7 @@ from .steps import Body
 
 PERIODIC_FUNCTIONS = {"sin", "cos", "tan"}
 _LATENCY_BOUND_PRODUCTS = 1 << 28
+_PRODUCTS = {"Split<float>": (3, 0), "Split<__nv_bfloat16>": (1, 2), "Tf32": (1, 0), "float": (0, 0)}
 
 
 class Precision(NamedTuple):
@@ -33,17 +34,18 @@ class Precision(NamedTuple):
     @property
     def products(self) -> tuple[int, int]:
         """How many it takes for one, in TF32 and in 16 bits."""
-        return {"Split<float>": (3, 0), "Split<__nv_bfloat16>": (1, 2), "Tf32": (1, 0)}.get(self.type, (0, 1))
+        return _PRODUCTS.get(self.type, (0, 1))
 
 
 FINE_FLOAT32 = Precision("Split<float>", 2048, 22, 60, 40, 60, 48)
+PLAIN_FLOAT32 = Precision("float", 1024, 42, 90, 0, 0, 12)  # without tensor cores
 PRECISIONS = {
     "float32": Precision("Split<__nv_bfloat16>", 1536, 18, 44, 50, 70, 48),
     "tf32": Precision("Tf32", 1024, 7, 32, 14, 40, 12),
     "float16": Precision("__half", 512, 4, 20, 14, 44, 10),
     "bfloat16": Precision("__nv_bfloat16", 512, 4, 20, 14, 44, 10),
 }
-FRAGMENT_BYTES = {"float": 1024} | {each.type: each.fragment_bytes for each in (FINE_FLOAT32, *PRECISIONS.values())}
+FRAGMENT_BYTES = {each.type: each.fragment_bytes for each in (PLAIN_FLOAT32, FINE_FLOAT32, *PRECISIONS.values())}
 
 
 def choose_precision(body: Body, values: Mapping[int, Tensor], rows: int, few_rows: bool) -> Precision:

@@ -22,7 +22,7 @@ from fusion_backend.runtime.launcher import build_launcher
 from fusion_backend.runtime.nvrtc import compile_kernel
 from fusion_backend.runtime.toolchain import BuildError, source_folder
 
-GPUS = [Gpu(80, 108, 163 << 10), Gpu(90, 132, 227 << 10), Gpu(120, 170, 99 << 10)]
+GPUS = [Gpu(80, 108, 163 << 10), Gpu(90, 132, 227 << 10), Gpu(120, 170, 99 << 10, slow_tensor_cores=True)]
 FLOWS = [
     {"rows": 1 << 20, "dim": 32, "steps": 8},
     {"rows": 100, "dim": 3, "steps": 256, "by_row": "b", "log_det": "each", "dtype": torch.float16, "kept": range(128)},

@@ -1,6 +1,8 @@
 """The linear ops against float64. On a GPU, the sizes take each kernel through each of its layouts."""
 
 import random
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,8 @@ from networks import BIAS, DROPPED, MANY, RELU, SETTINGS, SILU, SOME, TOLERANCE,
 from support import DEVICE
 
 from fusion_backend import registry
-from fusion_backend.pattern import ROWS
+from fusion_backend.pattern import ROWS, Gpu
+from fusion_backend.runtime import driver
 
 registry.patterns()
 
@@ -22,6 +25,16 @@ either_way = pytest.mark.parametrize("recompute", [True, False], ids=["recompute
 @pytest.mark.parametrize("rows", [1, 37, SOME, MANY])
 def test_a_narrow_chain(rows, setting):
     check(make(rows, setting).mlp(32, 64, 64, 16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("widths", [(32, 64, 64, 16), (3, 63, 100, 1)], ids=str)
+def test_a_narrow_chain_on_the_plain_cores(widths, monkeypatch):
+    geforce, loaded = replace(Gpu.of(0), slow_tensor_cores=True), mock.Mock(wraps=driver.load_kernel)
+    monkeypatch.setattr(Gpu, "of", lambda device: geforce)
+    monkeypatch.setattr(driver, "load_kernel", loaded)
+    check(make(MANY + 3).mlp(*widths, text=SILU), recompute=False)  # on rows for which the launcher has no plan yet
+    assert any("Chain<float," in call.args[0].config for call in loaded.call_args_list)
 
 
 @every_precision
