@@ -152,6 +152,13 @@ struct Shared {
   struct Request {
     int m, n;
     __device__ Fragment<T> get() const { return Shared().template load<side>(m, n); }
+
+    // Of a fragment of floats, the 2 x 2 elements from an even row and column on.
+    __device__ Floats<4> four(int row, int column) const {
+      static_assert(kSame<T, float>);
+      const Square x = read_square(Transposed ? start(n, m) : start(m, n), row / 2, column / 2);
+      return {{element(x, 0, 0), element(x, 0, 1), element(x, 1, 0), element(x, 1, 1)}};
+    }
   };
 
   template <Side side = Side::kLeft>
@@ -202,13 +209,17 @@ struct Shared {
   __device__ static int square(int row, int column) { return row * 8 + (column ^ row); }
   __device__ static int corner(int row, int column) { return Use == Side::kLeft ? 2 * column + row : 2 * row + column; }
 
+  __device__ static Square read_square(const unsigned* words, int row, int column) {
+    return reinterpret_cast<const Square*>(words)[Transposed ? square(column, row) : square(row, column)];
+  }
+
+  __device__ static float element(const Square& x, int h, int i) {
+    return x.at[Transposed ? corner(i, h) : corner(h, i)];
+  }
+
   __device__ static Fragment<float> read_floats(const unsigned* words) {
-    const auto squares = array<2>([&](int j) {
-      const int row = lane_row() / 2, column = lane_column() / 2 + j;
-      return reinterpret_cast<const Square*>(words)[Transposed ? square(column, row) : square(row, column)];
-    });
-    return Fragment<float>::from(
-        [&](int h, int i) { return squares[i / 2].at[Transposed ? corner(i % 2, h) : corner(h, i % 2)]; });
+    const auto squares = array<2>([&](int j) { return read_square(words, lane_row() / 2, lane_column() / 2 + j); });
+    return Fragment<float>::from([&](int h, int i) { return element(squares[i / 2], h, i % 2); });
   }
 
   // Word (h, j) of all lanes is an 8 x 8 matrix, and its transpose is word (j, h) of the transposed fragment.
@@ -266,7 +277,12 @@ struct Factors {
 
   template <class Precision, bool Short = false, int M, int N>
   __device__ void add_to(Tile<float, M, N>& sums) const {
-    multiply_add<Precision, Short>(sums, [&](int m) { return left[m].get(); }, [&](int n) { return right[n].get(); });
+    if constexpr (kSame<Precision, float>) {
+      multiply_add_plainly(sums, array<M>([&](int m) { return convert<float>(left[m].get()); }),
+                           [&](int n, int row, int column) { return right[n].four(row, column); });
+    } else {
+      multiply_add<Precision, Short>(sums, [&](int m) { return left[m].get(); }, [&](int n) { return right[n].get(); });
+    }
   }
 };
 

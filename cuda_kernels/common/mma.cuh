@@ -1,7 +1,7 @@
 // Products of fragments on the tensor cores: c(m, n) += a(m, k) b(n, k), summed in float.
 //
 // A precision is the type that the factors are cast to: __half, __nv_bfloat16, Tf32, or a Split for all of float32.
-// With float itself, tiles are multiplied on the plain cores instead.
+// A chain may also multiply in float itself, on the plain cores.
 // Casting costs about as much as multiplying, so cast a factor once and use it several times.
 #pragma once
 
@@ -107,20 +107,23 @@ __device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<
 template <class Precision, int Fragments>
 constexpr bool kIsShortSum = kSame<Precision, Split<__nv_bfloat16>> && Fragments <= 4;
 
-// c += a b on the plain cores. A lane has a quarter of the terms of two rows, and fetches the others a quarter at a time.
-// That takes 32 shuffles for each fragment of a and 64 for each of b, beside 128 multiplications for each pair.
-template <int M, int N>
-__device__ __forceinline__ void multiply_add_plainly(Tile<float, M, N>& c, const Array<Fragment<float>, M>& a,
-                                                     const Array<Fragment<float>, N>& b) {
+// c += a b on the plain cores. `b(n, row, k)` gives a fragment's 2 x 2 elements from that row and column on.
+// A lane has a quarter of the terms of its two rows of a, and fetches the others a quarter at a time.
+template <int M, int N, class B>
+__device__ __forceinline__ void multiply_add_plainly(Tile<float, M, N>& c, const Array<Fragment<float>, M>& a, B b) {
 #pragma unroll 1  // or the code outgrows the instruction cache
   for (int quarter = 0; quarter < 4; ++quarter) {
-    const auto from = [&](float x, int row) { return __shfl_sync(kAllLanes, x, row / 2 * 4 + quarter); };
-    const auto left = array<M>(
-        [&](int m) { return Fragment<float>::from([&](int h, int k) { return from(a[m](h, k), lane_row()); }); });
+    const auto left = array<M>([&](int m) {
+      return Fragment<float>::from([&](int h, int k) { return __shfl_sync(kAllLanes, a[m](h, k), quarter, 4); });
+    });
     repeat<N>([&](int n) {
-      repeat<4, 4>([&](int i, int k) {
-        const float right = from(b[n](i % 2, k), lane_column() + i);
-        repeat<M, 2>([&](int m, int h) { c.at[m][n].at[h][i] += left[m](h, k) * right; });
+      repeat<2, 2>([&](int rows, int terms) {
+        const auto right = b(n, lane_column() + 2 * rows, 4 * quarter + 2 * terms);
+        repeat<2, 2>([&](int i, int k) {
+          repeat<M, 2>([&](int m, int h) {
+            c.at[m][n].at[h][2 * rows + i] += left[m](h, 2 * terms + k) * right[2 * i + k];
+          });
+        });
       });
     });
   }
@@ -142,9 +145,7 @@ __device__ __forceinline__ void multiply_add(Tile<float, M, N>& c, A a, B b) {
       multiply_add(sums.at[m][n], x, y);
     }
   };
-  if constexpr (kSame<Precision, float>) {
-    multiply_add_plainly(sums, array<M>(left), array<N>(right));
-  } else if constexpr (M <= N) {
+  if constexpr (M <= N) {
     const auto held = array<M>(left);
     repeat<N>([&](int n) {
       const auto factor = right(n);

@@ -43,7 +43,7 @@ class Part(NamedTuple):
 
 class Estimate(NamedTuple):
     parts: Sequence[Part]
-    peak_bytes: int
+    peak_bytes: int  # in training, and else 0
 
     @property
     def microseconds(self) -> float:
@@ -68,7 +68,7 @@ def estimate(joint: Joint, card: Card, protected: Sequence[fx.Node] = ()) -> Est
     copies = [[x] for x in convolved - joint.foldable if x.op == "placeholder" and _is_channels_first(x)]
     sizes = [sum(map(_stored_bytes, group)) for group in (*copies, protected) if group]
     copying = [Part(_cycles(LAUNCH_CYCLES, card) + _traffic(2 * size, card), 0.0) for size in sizes]
-    return Estimate([*parts, *copying], _peak_bytes(schedule, parts, joint) + sum(sizes))
+    return Estimate([*parts, *copying], _peak_bytes(schedule, parts, joint) + sum(sizes) if joint.backward else 0)
 
 
 def _part(step: Step, joint: Joint, card: Card) -> Part:

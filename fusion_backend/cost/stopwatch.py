@@ -5,6 +5,7 @@ import functools
 import json
 import time
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -17,8 +18,10 @@ from ..runtime.plan import Gpu
 from .cards import Card, Rates, published
 from .estimate import LAUNCH_CYCLES
 
-_TRIALS, _MOST_REPEATS, _TRIAL_MICROSECONDS = 3, 10, 2000
+# Short trials leave some untouched where another process shares the GPU.
+_TRIALS, _MOST_REPEATS, _TRIAL_MICROSECONDS = 12, 8, 60
 _CYCLES_PER_SECOND = 3e9  # at most
+_EVENT_SECONDS, _LONGEST_WAIT_SECONDS = 1e-5, 0.05
 _COPIED_BYTES = 256 << 20  # more than any L2 cache holds
 _HALF_SIDE, _FLOAT32_SIDE = 4096, 2048
 
@@ -46,10 +49,10 @@ def _rates(device: torch.device, float32: float | None) -> Rates:
         left, right, result = (
             memory.view(dtype)[: 3 * side**2].uniform_(generator=_generator(device)).view(3, side, side)
         )
-        return 2e-6 * side**3 / _microseconds(lambda: torch.mm(left, right, out=result), 2)
+        return 2e-6 * side**3 / _microseconds(lambda: torch.mm(left, right, out=result), 1)
 
     half, float32 = teraflops(torch.bfloat16, _HALF_SIDE), float32 or teraflops(torch.float32, _FLOAT32_SIDE)
-    gigabytes = 2e-3 * _COPIED_BYTES / _microseconds(memory.view(torch.float32).neg_, 2)
+    gigabytes = 2e-3 * _COPIED_BYTES / _microseconds(memory.view(torch.float32).neg_, 1)
     gigahertz = 1e3 / _microseconds(lambda: private.spin(10**6), 1)
     return Rates(float32, half / 2, half, gigabytes, gigahertz)  # TF32 has half the rate on all cards
 
@@ -63,12 +66,10 @@ def call_microseconds(node: fx.Node, launches: int, expected: float, card: Card,
             return random_like(TensorMeta.of(x.meta["val"]), generator, x.meta["val"].storage_offset())
 
         args, kwargs = fx.map_arg((node.args, node.kwargs), functools.cache(example))
-        gap = (
-            _microseconds(torch.empty(1, device=device).zero_, _MOST_REPEATS)
-            - LAUNCH_CYCLES / 1e3 / card.rates.gigahertz
-        )
         whole = _microseconds(lambda: node.target(*args, **kwargs), repeats)  # type: ignore[operator]
-    return max(whole - launches * max(gap, 0.0), whole / 3)
+        nothing, launch = torch.empty(1, device=device).zero_, LAUNCH_CYCLES / 1e3 / card.rates.gigahertz
+        first, later = (_microseconds(nothing, n) - launch for n in (repeats, _MOST_REPEATS))
+    return max(whole - first - (launches - 1) * later, launches * launch)
 
 
 def random_like(meta: TensorMeta, generator: torch.Generator, offset: int = 0) -> Tensor:
@@ -81,24 +82,23 @@ def random_like(meta: TensorMeta, generator: torch.Generator, offset: int = 0) -
 
 
 def _microseconds(call: Callable[[], object], repeats: int) -> float:
-    """The least of a few trials. The GPU spins while the calls are queued, so that it never waits for the host.
+    """The least of some trials. The GPU spins while the calls are queued, so that it never waits for the host.
 
     A CUDA graph would do the same, but its capture makes some calls of other threads fail.
     """
     call()
     began = time.perf_counter()
     call()
-    wait, times = int(_CYCLES_PER_SECOND * (repeats + 1) * (time.perf_counter() - began + 1e-5)), []
-    for _ in range(_TRIALS):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        private.spin(wait)
-        start.record()
+    queuing = _TRIALS * (repeats + 1) * (time.perf_counter() - began + _EVENT_SECONDS)
+    private.spin(int(_CYCLES_PER_SECOND * min(queuing, _LONGEST_WAIT_SECONDS)))
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_TRIALS + 1)]
+    events[0].record()
+    for event in events[1:]:
         for _ in range(repeats):
             call()
-        end.record()
-        end.synchronize()
-        times.append(1e3 * start.elapsed_time(end) / repeats)
-    return float(min(times))
+        event.record()
+    events[-1].synchronize()
+    return float(min(1e3 * start.elapsed_time(end) / repeats for start, end in pairwise(events)))
 
 
 def _generator(device: torch.device) -> torch.Generator:

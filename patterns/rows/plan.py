@@ -123,7 +123,7 @@ def _fitting(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainK
 
 
 def _without_tensor_cores(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainKernel | None:
-    """Where those are slow, the plain cores win if each weight that a warp shuffles serves two fragments of rows."""
+    """Where those are slow, the plain cores win if each weight that a warp reads serves two fragments of rows."""
     if not (gpu.slow_tensor_cores and chain.precision.is_split):
         return None
     suited = (x for x in layouts if x.resident and x.row_fragments > 1)
