@@ -109,7 +109,8 @@ def _describe_loop(step: Step, node: fx.Node, computes: set[fx.Node]) -> None:
     dims: Any = node.args[1] if len(node.args) > 1 and source.dim() else None
     strides = [source.stride()[x] for x in dims if source.shape[x] > 1] if isinstance(dims, list | tuple) else []
     # A group norm's images are channels-last in a graph with convolutions, whatever their layout in the model.
-    step.scattered = len(strides) > 1 and source.dim() == 4 and 0 not in dims
+    images = (x for read in step.reads for x in tensors_of(read) if x.dim() == 4 and x.numel() == step.elements)
+    step.scattered = bool(strides) and 0 not in dims and any(terms >= x.shape[2] * x.shape[3] > 1 for x in images)
     is_inner = all(stride < terms for stride in strides) and not step.scattered
     step.splits = step.sums < _FEW_SUMS and terms >= (_LONG_ROW if is_inner or step.scattered else _LONG_COLUMN)
     step.holds_rows = is_inner and not step.splits

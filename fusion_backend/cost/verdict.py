@@ -26,6 +26,7 @@ from .passes import Joint, joint
 
 _FILE = "verdict.json"
 _CAUTION = 0.3  # the share of the estimates' errors by which a match has to win
+_HOPE = 0.3  # the share of its error by which a match may be expected to lose, and still be built for timing
 _SPARE_SECONDS = 2.0  # that timing may waste on one graph. A cold start under Inductor takes five times that or more.
 _MEMORY_SHARE, _MEMORY_BYTES = 1.1, 16 << 20  # up to which more memory than Inductor's is free
 _FEWER = 16  # a dynamic size is also tried at this fraction of its value,
@@ -97,10 +98,14 @@ class Judge:
         return verdict
 
     def _timed(self, ours: Estimate, theirs: Estimate, card: Card, device: torch.device) -> tuple[Estimate, Estimate]:
-        """While it is close, times cuBLAS's calls and then our kernels. Those are built anyway if they win."""
+        """While it is close, times cuBLAS's calls and then our kernels.
+
+        Those take seconds to build, which only a win makes up for. So they are not tried if a loss is likely.
+        """
         for builds in (False, True):
             is_close = abs(theirs.microseconds - ours.microseconds) < theirs.error + ours.error
-            if not is_close or self._wasted >= _SPARE_SECONDS:
+            may_lose = builds and ours.microseconds - _HOPE * ours.error > theirs.microseconds
+            if not is_close or may_lose or self._wasted >= _SPARE_SECONDS:
                 break
 
             def time_of(part: Part, builds: bool = builds) -> float | None:

@@ -37,7 +37,8 @@ def dtypes_read(trace: Trace, node: fx.Node) -> tuple[torch.dtype, ...]:
 
 
 def is_only_convolved(trace: Trace, node: fx.Node) -> bool:
-    return all(aten_name(user.target) in CONVOLUTIONS for user in node.users)
+    """Whether it is images in two or three dimensions, which its users take in either layout."""
+    return len(trace.meta[node].shape) > 3 and all(aten_name(user.target) in CONVOLUTIONS for user in node.users)
 
 
 def is_view_of(trace: Trace, node: fx.Node, base: fx.Node) -> bool:

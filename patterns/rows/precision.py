@@ -38,7 +38,7 @@ class Precision(NamedTuple):
 
 
 FINE_FLOAT32 = Precision("Split<float>", 2048, 22, 60, 40, 60, 48)
-PLAIN_FLOAT32 = Precision("float", 1024, 42, 90, 0, 0, 12)  # without tensor cores
+PLAIN_FLOAT32 = Precision("float", 1024, 42, 100, 0, 0, 12)  # without tensor cores
 PRECISIONS = {
     "float32": Precision("Split<__nv_bfloat16>", 1536, 18, 44, 50, 70, 48),
     "tf32": Precision("Tf32", 1024, 7, 32, 14, 40, 12),

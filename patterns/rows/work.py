@@ -16,18 +16,18 @@ from .wide import WideTiling
 
 _SCHEDULERS = 4  # of a multiprocessor
 _BRANCHING = {"sin", "cos", "tan", "log1p", "div", "sqrt", "pow", "power"}
-_BRANCH = 860.0  # the instructions that one of them is worth, for a fragment
+_BRANCH = 750.0  # the instructions that one of them is worth, for a fragment
 
 # A chain's cycles. Those of a scheduler come first.
-_PRODUCT, _PRODUCT_INSTRUCTION = 0.82, 2.6  # for each of a precision's `product_cycles` and `product_instructions`
-_POINTWISE = 1.5  # for each instruction
-_MOVED = 210.0  # for a fragment that is loaded or stored
-_UNCACHED = 0.36  # what those grow by, for each time that the code exceeds the instruction cache, up to twice
-_STEP = 640.0
-_STAGED = 46.0  # for a fragment of resident weights
-_STREAMED_CAST, _STREAMED_BYTE = 0.24, 0.011  # of other weights, for each tile. The first is for each of `cast_cycles`.
+_PRODUCT, _PRODUCT_INSTRUCTION = 0.92, 2.9  # for each of a precision's `product_cycles` and `product_instructions`
+_POINTWISE = 1.3  # for each instruction
+_MOVED = 190.0  # for a fragment that is loaded or stored
+_UNCACHED = 1.4  # what that grows by, for each time that the code exceeds the instruction cache, up to twice
+_STEP = 620.0
+_STAGED = 57.0  # for a fragment of resident weights
+_STREAMED_CAST, _STREAMED_BYTE = 0.28, 0.009  # of other weights, for each tile. The first is for each of `cast_cycles`.
 _TRANSPOSED = 1.3  # how much longer those take in a backward pass
-_PARTIAL = 80.0  # for a fragment of a weight's gradient
+_PARTIAL = 71.0  # for a fragment of a weight's gradient
 
 # The cycles of a thread block in a grouped GEMM.
 _TILED = 1.5  # for each cycle of the model that ranks tilings
@@ -67,9 +67,9 @@ def chain_work(
     pairs = down * (weights + its.gradients)
 
     pointwise = sum(width * _pointwise([step]) for width, step in zip(widths, steps, strict=True))
+    uncached = min(2, max(0, tile_instructions(layout, precision, steps) / CACHED_INSTRUCTIONS - 1))
     issued = pairs * (_PRODUCT * precision.product_cycles + _PRODUCT_INSTRUCTION * precision.product_instructions)
-    issued += down * (_POINTWISE * pointwise + _MOVED * its.moved)
-    issued *= 1 + _UNCACHED * min(2, max(0, tile_instructions(layout, precision, steps) / CACHED_INSTRUCTIONS - 1))
+    issued += down * (_POINTWISE * pointwise + _MOVED * its.moved * (1 + _UNCACHED * uncached))
 
     streamed = tiles * (_STREAMED_CAST * weights * precision.cast_cycles + _STREAMED_BYTE * its.weight_bytes)
     streamed *= _TRANSPOSED ** any(product.transposed for step in steps for product in step.products)
