@@ -83,7 +83,8 @@ def _part(step: Step, joint: Joint, card: Card) -> Part:
     time = libraries.microseconds(step.call, card)
     if libraries.convolves(step.call):
         return Part(time, 0.0)  # which is mostly the same call in both forms
-    return Part(time, _LIBRARY_ERROR * time, step.call)
+    # Attention is not timed: its backward pass is only defined on what its forward pass saved.
+    return Part(time, _LIBRARY_ERROR * time, step.call if libraries.multiplies(step.call) else None)
 
 
 def _kernel_op(call: fx.Node, planner: Planner, card: Card) -> Part:

@@ -13,7 +13,7 @@ from ..runtime.plan import Gpu
 from .cards import Card
 from .passes import bytes_of, tensors_of
 
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addmv")
 _CONVOLUTIONS = ("convolution", "convolution_backward")
 
 _START_CYCLES = {"float32": 5000.0, "tf32": 6200.0, "half": 4600.0}
@@ -30,8 +30,11 @@ _ATTENTION_BACKWARD = {"float32": 2.7, "half": 2.4}
 
 
 def is_library_call(node: fx.Node) -> bool:
-    name = aten_name(node.target)
-    return name in (*_PRODUCTS, *_CONVOLUTIONS) or "attention" in name
+    return multiplies(node) or convolves(node) or "attention" in aten_name(node.target)
+
+
+def multiplies(node: fx.Node) -> bool:
+    return aten_name(node.target) in _PRODUCTS
 
 
 def convolves(node: fx.Node) -> bool:
@@ -41,7 +44,7 @@ def convolves(node: fx.Node) -> bool:
 def microseconds(node: fx.Node, card: Card) -> float:
     given = [x for each in node.all_input_nodes for x in tensors_of(each)]
     traffic = sum(map(bytes_of, (*given, *tensors_of(node)))) / (1e3 * card.rates.gigabytes)
-    if aten_name(node.target) in _PRODUCTS:
+    if multiplies(node):
         left, right = (x.meta["val"] for x in node.args[-2:])  # type: ignore[union-attr]
         return _product(left, right, traffic, card)
     return _convolution(node, traffic, card) if convolves(node) else _attention(node, traffic, card)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import dropwhile
@@ -12,13 +11,15 @@ import torch
 from torch import Tensor, fx
 
 from .. import torch_private as private
+from ..graph.ownership import owner
 from ..graph.trace import TensorMeta, aten_name
 from ..match.excerpt import Surroundings
 
 aten = torch.ops.aten
 
 _NORMS = ("layer_norm", "group_norm", "batch_norm")  # which Inductor takes apart, beside all that is not in core ATen
-_KEPT = ("sum", "mv", "dot", "baddbmm", "t", "transpose", "unbind", "split", private.UNTRACKED_VIEW)
+# Of those, Inductor keeps these whole, or they are views either way.
+_KEPT = ("sum", "baddbmm", "t", "transpose", "unbind", "split", private.UNTRACKED_VIEW)
 
 
 @dataclass(frozen=True)
@@ -101,16 +102,6 @@ def _convolution_backward(grad: Tensor, *arguments: Any) -> Any:
         return NotImplemented
     grads = aten.convolution_backward(grad, *options, [of_input, of_weight, False])
     return *grads[:2], grad.sum([0, *range(2, grad.dim())])
-
-
-def is_view(node: fx.Node) -> bool:
-    call = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return getattr(call.target, "is_view", False) or aten_name(call.target) == private.UNTRACKED_VIEW
-
-
-def owner(node: fx.Node) -> fx.Node:
-    """The call, the item of a call or the input whose memory it is."""
-    return owner(node.all_input_nodes[0]) if is_view(node) else node
 
 
 def tensors_of(node: fx.Node) -> list[Tensor]:

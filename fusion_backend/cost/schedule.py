@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..graph.ownership import is_view, owner
 from ..graph.trace import aten_name
 from ..runtime.ops import planner_of
 from .libraries import is_library_call
-from .passes import Joint, bytes_of, is_view, owner, tensors_of
+from .passes import Joint, bytes_of, tensors_of
 
 _REDUCTIONS = ("sum", "mean", "var", "var_mean", "amax", "amin", "max", "min", "prod", "_softmax", "_log_softmax")
 _MOST_CALLS, _MOST_READS = 30, 8  # behind a value that Inductor computes again for each of its users

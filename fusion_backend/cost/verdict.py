@@ -4,7 +4,8 @@ import json
 import math
 import time
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -35,7 +36,7 @@ _SLOW_TENSOR_CORES = 2.5  # times float32's rate, below which a split product in
 
 _Values = Mapping[sympy.Symbol, int]
 
-_verdicts: dict[str, "Verdict"] = {}
+_untimed: dict[str, "Verdict"] = {}  # by the digest of their keys
 
 
 class Verdict(NamedTuple):
@@ -55,27 +56,28 @@ class Judge:
         self._may_time, self._sealed, self._wasted = may_time, sealed, 0.0
 
     def __call__(self, excerpt: Excerpt) -> Verdict:
-        device = excerpt.device
-        is_local = device.type == "cuda" and not Gpu.is_assumed() and not _must_repeat()
-        if is_local and torch.cuda.is_current_stream_capturing():
-            is_local = False
-        card = stopwatch.measured(device, _allows_tf32()) if is_local else published(Gpu.for_reports(device))
-        key, times = [*_key(excerpt, card), repr(self._sealed)], is_local and self._may_time
-        if times:
-            entry = cache.cached(
-                _FILE, key, lambda path: path.write_text(json.dumps(self._decide(excerpt, card, True)))
-            )
+        if any(0 in map(sizes.example, x.shape) for x in excerpt.all_meta() if x.requires_grad):
+            return Verdict(0.0, 0.0)  # some of PyTorch's derivatives divide by the size, and cannot be traced
+        measures = _may_measure(excerpt.device)
+        card = (
+            stopwatch.measured(excerpt.device, _allows_tf32())
+            if measures
+            else published(Gpu.for_reports(excerpt.device))
+        )
+        key = [*_key(excerpt, card), repr(self._sealed)]
+
+        def write(path: Path) -> None:
+            path.write_text(json.dumps(self._decide(excerpt, card, may_time=True)))
+
+        if measures and (entry := cache.cached(_FILE, key, write) if self._may_time else cache.find(_FILE, key)):
             return Verdict(*json.loads(entry.content))
-        if found := is_local and cache.find(_FILE, key):
-            return Verdict(*json.loads(found.content))
-        if (name := cache.digest(key)) not in _verdicts:
-            _verdicts[name] = self._decide(excerpt, card, False)
-        return _verdicts[name]
+        if (name := cache.digest(key)) not in _untimed:
+            _untimed[name] = self._decide(excerpt, card, may_time=False)
+        return _untimed[name]
 
     def _decide(self, excerpt: Excerpt, card: Card, may_time: bool) -> Verdict:
-        modules, others = (excerpt.rewritten(any_layout=True), excerpt.original()), list(_other_sizes(excerpt))
-
-        around = excerpt.surroundings()
+        modules = excerpt.rewritten(any_layout=True), excerpt.original()
+        around, others = excerpt.surroundings(), list(_other_sizes(excerpt))
 
         def estimates(values: _Values) -> tuple[Estimate, Estimate]:
             with excerpt.modes():
@@ -158,10 +160,12 @@ def _other_sizes(excerpt: Excerpt) -> Iterator[_Values]:
         yield {sizes.symbolic(symbol): size}
 
 
-def _must_repeat() -> bool:
-    """Whether another run or another rank has to come to the same verdict, which no measurement ensures."""
+def _may_measure(device: torch.device) -> bool:
+    """Not if another run or another rank has to come to the same verdict, which no measurement ensures."""
     has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return has_ranks or torch.are_deterministic_algorithms_enabled()
+    if has_ranks or torch.are_deterministic_algorithms_enabled():
+        return False
+    return device.type == "cuda" and not Gpu.is_assumed() and not torch.cuda.is_current_stream_capturing()
 
 
 def _allows_tf32() -> bool:
@@ -178,7 +182,7 @@ def _key(excerpt: Excerpt, card: Card) -> list[str]:
     inputs = (
         (x.shape, x.strides, x.dtype, x.requires_grad) if isinstance(x, TensorMeta) else x for x in excerpt.examples({})
     )
-    cudnn = torch.backends.cudnn
-    settings = _allows_tf32(), cudnn.enabled, cudnn.conv.fp32_precision, torch.are_deterministic_algorithms_enabled()  # type: ignore[attr-defined]
+    cudnn: Any = torch.backends.cudnn
+    settings = _allows_tf32(), cudnn.enabled, cudnn.conv.fp32_precision, torch.are_deterministic_algorithms_enabled()
     context = excerpt.description(), excerpt.surroundings(), list(_other_sizes(excerpt)), excerpt.device.type
     return [torch.__version__, registry.fingerprint(), repr((card, settings, context, *inputs)), *calls]

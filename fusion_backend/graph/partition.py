@@ -20,7 +20,7 @@ from torch import Tensor, fx
 from .. import torch_private as private
 from ..expression.functions import all_arguments
 from . import sizes
-from .trace import aten_name
+from .ownership import is_view, owner
 
 aten = torch.ops.aten
 
@@ -42,11 +42,10 @@ class SafePartition:
     backward_follows: bool  # so that nobody writes between the passes
 
     def observe(self, joint: fx.Graph) -> None:
-        results = [_viewed(x).name if _is_tensor(x) else "" for x in _results(joint)]
-        read = {_viewed(x).name for node in filter(private.runs_in_backward, joint.nodes) for x in node.all_input_nodes}
-        joint.output_node().meta[_IN_EAGER] = _InEager(
-            results, read, {x.name: y.name for x, y in _updates(joint).items()}
-        )
+        results = [owner(x).name if _is_tensor(x) else "" for x in _results(joint)]
+        read = {owner(x).name for node in filter(private.runs_in_backward, joint.nodes) for x in node.all_input_nodes}
+        updated = {x.name: y.name for x, y in _updates(joint).items()}
+        joint.output_node().meta[_IN_EAGER] = _InEager(results, read, updated)
 
     def partition(
         self, inner: private.Partitioner, joint: fx.GraphModule, *args: Any, **kwargs: Any
@@ -89,7 +88,7 @@ def _separate(graph: fx.Graph, outputs: Sequence[Any], eager: _InEager) -> tuple
 
     def apart(node: fx.Node, name: str) -> fx.Node:
         if (node, name) not in copies:
-            if not _is_view(node):
+            if not is_view(node):
                 copies[node, name] = _clone(node)
             else:
                 source = node.all_input_nodes[0]
@@ -99,13 +98,13 @@ def _separate(graph: fx.Graph, outputs: Sequence[Any], eager: _InEager) -> tuple
         return copies[node, name]
 
     pairs = zip(outputs, eager.results, strict=False)
-    return [apart(x, name) if name and owners.setdefault(_viewed(x), name) != name else x for x, name in pairs], owners
+    return [apart(x, name) if name and owners.setdefault(owner(x), name) != name else x for x, name in pairs], owners
 
 
 def _out_of_reach(saved: Sequence[Any], exposed: Set[fx.Node], backward: fx.Graph) -> list[Any]:
     """The saved values, with copies for those in `exposed` memory."""
     kept = {x.name for x in _updates(backward)}  # a backward pass that writes to an input needs the input itself
-    reached = [x for x in saved if _is_tensor(x) and _viewed(x) in exposed and x.name not in kept]
+    reached = [x for x in saved if _is_tensor(x) and owner(x) in exposed and x.name not in kept]
     small = [x for x in reached if x.op == "placeholder" and _bytes(x) <= _SMALL_BYTES]
     copies = _clone_together(small) if len(small) > 1 else {}
     copies |= {x: _clone(x) for x in reached if x not in copies}
@@ -117,7 +116,7 @@ def _out_of_reach(saved: Sequence[Any], exposed: Set[fx.Node], backward: fx.Grap
 
 
 def _clone(node: fx.Node) -> fx.Node:
-    if _viewed(node) in _in_place(node.graph):  # whose plain clone Inductor would remove
+    if owner(node) in _in_place(node.graph):  # whose plain clone Inductor would remove
         return _clone_together([node])[node]
     with _inserting_early(node):
         copy = node.graph.call_function(aten.clone.default, (node,))
@@ -156,7 +155,7 @@ def _is_tensor(node: Any) -> bool:
 def _updates(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     """The inputs that the graph writes to, each with the node that owns its new value."""
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    return {node.all_input_nodes[0]: _viewed(node.all_input_nodes[-1]) for node in writes}
+    return {node.all_input_nodes[0]: owner(node.all_input_nodes[-1]) for node in writes}
 
 
 def _in_place(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
@@ -164,25 +163,12 @@ def _in_place(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     return {y: x for x, y in _updates(graph).items() if torch.Tag.pointwise not in getattr(y.target, "tags", ())}
 
 
-def _is_view(node: fx.Node) -> bool:
-    call = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return getattr(call.target, "is_view", False) or aten_name(call.target) == private.UNTRACKED_VIEW
-
-
-def _viewed(node: fx.Node) -> fx.Node:
-    """The node that owns its memory. The fake values do not tell, once Inductor has removed a copy."""
-    if node.target is not operator.getitem:
-        return _viewed(node.all_input_nodes[0]) if _is_view(node) else node
-    (call,) = node.all_input_nodes  # which, once merged with an equal call, has each of its results twice
-    return _viewed(call) if _is_view(call) else next(x for x in call.users if x.args == node.args)
-
-
 def _pin_small_results(joint: fx.Graph, read: Set[str]) -> None:
     """Where those are smaller than the copy of an input that would be saved: a table's rows, or a weight's cast."""
     users = defaultdict[fx.Node, set[fx.Node]](set)
     for node in joint.nodes:
-        if node.op == "call_function" and _viewed(node) is node and not isinstance(node.meta.get("val"), torch.SymInt):
-            for source in map(_viewed, node.all_input_nodes):
+        if node.op == "call_function" and owner(node) is node and not isinstance(node.meta.get("val"), torch.SymInt):
+            for source in map(owner, node.all_input_nodes):
                 users[source].add(node)
     for source in joint.find_nodes(op="placeholder"):
         calls = users[source]

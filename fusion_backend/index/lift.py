@@ -133,4 +133,7 @@ def _gives_indices(node: fx.Node, meta: TensorMeta | None) -> bool:
 
 
 def _is_known(meta: Any) -> bool:
-    return isinstance(meta, TensorMeta) and all(sizes.example(size) is not None for size in meta.shape)
+    """A size such as `n // 8` that is now 1 has an axis in some tensors, and in others has become a plain 1."""
+    if not isinstance(meta, TensorMeta):
+        return False
+    return all(sizes.example(size) not in (None, 1) for size in meta.shape if sizes.is_dynamic(size))

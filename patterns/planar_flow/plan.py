@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Config, Expression, Gpu, Kernel, Launch, vjp
+from fusion_backend.pattern import CUDA_TYPES, Config, Expression, Gpu, Kernel, Launch, Work, vjp
 
 from ..common.tensors import broadcast_strides, or_absent, scratch
 from .flow import RESPONSE_INPUTS, Flow
 from .layout import THREADS, Layout, choose_layout
 
+# For estimates: a step's cycles, and how many times as many the backward pass takes.
+_STEP_CYCLES, _ROW_CYCLES, _ELEMENT_CYCLES, _BACKWARD = 350.0, 0.45, 0.015, 4.5
 _REDUCE_THREADS = 256
 
 
@@ -23,7 +25,9 @@ def forward(gpu: Gpu, outputs: Sequence[Any], flow: Flow, save: bool) -> list[La
     _add_parameters(config, flow)
     config.add(*or_absent(kept))
     kernel = _kernel(flow, "forward", config)
-    return [Launch(kernel, (layout.blocks(gpu, rows),), THREADS, config.arguments, layout.shared_bytes)]
+    return [
+        Launch(kernel, (layout.blocks(gpu, rows),), THREADS, config.arguments, layout.shared_bytes, _work(gpu, flow, 1))
+    ]
 
 
 def backward(
@@ -55,13 +59,19 @@ def backward(
     for grad in or_absent(grad_kept):
         config.strided(grad, 2)
 
-    kernel = _kernel(flow, "backward", config)
+    kernel, work = _kernel(flow, "backward", config), _work(gpu, flow, _BACKWARD)
     if flow.per_sample:
-        return [Launch(kernel, (blocks,), THREADS, config.arguments)]
+        return [Launch(kernel, (blocks,), THREADS, config.arguments, work=work)]
     return [
-        Launch(kernel, (blocks,), THREADS, config.arguments, layout.shared_bytes),
+        Launch(kernel, (blocks,), THREADS, config.arguments, layout.shared_bytes, work),
         Launch(_kernel(flow, "parameter_gradients", config), (flow.steps,), _REDUCE_THREADS, [blocks, sums, *tables]),
     ]
+
+
+def _work(gpu: Gpu, flow: Flow, passes: float) -> Work:
+    rows, dim = flow.z.shape
+    step = _STEP_CYCLES + rows / gpu.multiprocessors * (_ROW_CYCLES + _ELEMENT_CYCLES * dim)
+    return Work(passes * flow.steps * step)
 
 
 def _kernel(flow: Flow, name: str, config: Config) -> Kernel:

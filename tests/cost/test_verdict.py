@@ -28,6 +28,12 @@ def test_the_report_gives_a_gain_or_a_loss():
     assert loses.gain < 0.8 and f"{loses.fused_us:.1f} µs fused" in str(loses)
 
 
+def test_an_empty_batch_has_no_gain():
+    model = layers(8, 16, 8)
+    (match,) = matches(lambda x: nn.functional.mse_loss(model(x), x), (0, 8))
+    assert match.applied and match.gain is None
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="is about a machine without a GPU")
 def test_without_a_gpu_it_tells_what_an_h100_would_get():
     (here,) = fusion_backend.explain(layers(32, 64, 16).to_empty(device="cpu"), torch.empty(4096, 32)).matches
@@ -60,7 +66,7 @@ def timed(monkeypatch, tmp_path):
     monkeypatch.setenv("FUSION_CACHE", str(tmp_path))
     monkeypatch.setattr("fusion_backend.cost.estimate._OUR_ERROR", 100.0)
     monkeypatch.setattr(verdict, "_SPARE_SECONDS", 1000)
-    monkeypatch.setattr(verdict, "_verdicts", {})
+    monkeypatch.setattr(verdict, "_untimed", {})
     monkeypatch.setattr(stopwatch, "call_microseconds", watch := mock.Mock(wraps=stopwatch.call_microseconds))
     return watch
 

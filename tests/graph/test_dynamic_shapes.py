@@ -148,3 +148,16 @@ def test_tokens_that_are_an_images_pixels_and_a_class_token():
         with torch.compiler.set_stance("fail_on_recompile" if rows == 7 else "default"):
             torch.testing.assert_close(run(x), model(x), rtol=1e-4, atol=1e-4)
         assert STACK in ops_run(lambda: run(x))  # noqa: B023
+
+
+def test_a_derived_size_that_is_one():
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8)).to(DEVICE)
+
+    def forward(x):
+        return model(x.view(-1, 8)).view(-1)
+
+    run = compiled(forward)
+    for size in 16, 8, 24:
+        x = torch.randn(size, device=DEVICE)
+        torch.testing.assert_close(run(x), forward(x))
+    assert "fusion::linear_forward" in ops_run(lambda: run(x))
