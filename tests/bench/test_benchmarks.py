@@ -189,6 +189,7 @@ def test_the_runner_records_figures_and_what_auto_takes(tmp_path):
     rows = rows_after(tmp_path / "out.json", "reference", "vae", *filters)
     figures = {"gpu_us": 8, "launches": 2, "peak_mib": 3}
     whole = {**figures, "call_us": 13.3333, "share_of_limit": 0.25}
+    assert rows["64, 64, 8 infer fp32 128 rows"].pop("expected_ratio") > 1
     assert list(rows.values()) == [
         {"row": "mlp-small infer fp32", "variants": {"fusion": whole}},
         {"row": "64, 64, 8 infer fp32 128 rows", "variants": {"fusion": figures}, "taken": True},
@@ -215,7 +216,9 @@ def test_a_changed_rule_is_set_against_the_files_times(tmp_path):
     results.save()
     with pytest.raises(SystemExit, match=r"takes it, and the ratio in GPU time is 0\.50"):
         rows_after(results.file, "vae", "--rules-only")
-    assert Results(results.file).rows["vae"] == {str(task): timed(OLD, {"taken": True}, inductor=5, fusion=10)}
+    renewed = Results(results.file).rows["vae"]
+    verdict = {"taken": True, "expected_ratio": renewed[str(task)].expected_ratio}
+    assert verdict["expected_ratio"] > 1 and renewed == {str(task): timed(OLD, verdict, inductor=5, fusion=10)}
 
 
 def test_a_field_models_step_is_checked_and_runs(monkeypatch, own_limits):
