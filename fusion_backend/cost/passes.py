@@ -41,13 +41,14 @@ class Joint:
 
 
 def joint(module: fx.GraphModule, inputs: Sequence[Any], around: Surroundings) -> Joint:
-    """`inputs` are static `TensorMeta` and numbers. Each output is given in the dtypes that it is read in."""
+    """`inputs` are static `TensorMeta` and numbers, or tuples of those. Outputs are cast as they are read."""
     uses = [use for use in around.uses for _ in use.dtypes]
 
     def both(*values: Any) -> tuple[Sequence[Any], ...]:
         tracked = [isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled() for x in values]
         # A call may write to an input, which autograd forbids for a leaf.
-        outputs = module(*(private.untracked_view(x) if yes else x for x, yes in zip(values, tracked, strict=True)))
+        leaves = (private.untracked_view(x) if yes else x for x, yes in zip(values, tracked, strict=True))
+        outputs = module(*private.tree_map(lambda _: next(leaves), inputs))
         outputs = [y.to(dtype) for y, use in zip(outputs, around.uses, strict=True) for dtype in use.dtypes]
         graded = (use.differentiated and y.requires_grad for y, use in zip(outputs, uses, strict=True))
         given = [torch.empty_like(y) if yes else None for y, yes in zip(outputs, graded, strict=True)]
@@ -62,7 +63,8 @@ def joint(module: fx.GraphModule, inputs: Sequence[Any], around: Surroundings) -
         return outputs, given, grads
 
     with private.faking(private.FakeTensorMode(allow_non_fake_inputs=True)):
-        fakes = [x.fake().requires_grad_(x.requires_grad) if isinstance(x, TensorMeta) else x for x in inputs]
+        flat = private.tree_leaves(inputs)
+        fakes = [x.fake().requires_grad_(x.requires_grad) if isinstance(x, TensorMeta) else x for x in flat]
         graph = private.trace(both, fakes, pre_dispatch=False, decompositions=_decompositions())
     graph.eliminate_dead_code()
     results: Any = graph.output_node().args[0]

@@ -20,6 +20,7 @@ from ..runtime.driver import DriverError
 from ..runtime.nvrtc import compile_kernels
 from ..runtime.plan import Gpu
 from ..runtime.toolchain import BuildError
+from ..torch_private import tree_leaves
 from . import stopwatch
 from .cards import Card, published
 from .estimate import Estimate, Part, estimate
@@ -179,9 +180,8 @@ def _key(excerpt: Excerpt, card: Card) -> list[str]:
     calls = (
         f"{x.target} {fx.map_arg((x.args, x.kwargs), places.__getitem__)}" for x in places if x.op != "placeholder"
     )
-    inputs = (
-        (x.shape, x.strides, x.dtype, x.requires_grad) if isinstance(x, TensorMeta) else x for x in excerpt.examples({})
-    )
+    examples = tree_leaves(excerpt.examples({}))
+    inputs = ((x.shape, x.strides, x.dtype, x.requires_grad) if isinstance(x, TensorMeta) else x for x in examples)
     cudnn: Any = torch.backends.cudnn
     settings = _allows_tf32(), cudnn.enabled, cudnn.conv.fp32_precision, torch.are_deterministic_algorithms_enabled()
     context = excerpt.description(), excerpt.surroundings(), list(_other_sizes(excerpt)), excerpt.device.type

@@ -1,5 +1,6 @@
 """Cuts a match out of its graph, as the model wrote it and as it is rewritten. Both take the same inputs."""
 
+import operator
 from collections.abc import Iterable, Mapping, Set
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -29,7 +30,7 @@ class Use(NamedTuple):
 
 
 class Surroundings(NamedTuple):
-    foldable: tuple[bool, ...]  # for each input
+    foldable: tuple[bool, ...]  # for each input, or each item of one that is a call's results
     exposed: tuple[bool, ...]  # likewise, whether the caller can write to it
     uses: tuple[Use, ...]
 
@@ -38,7 +39,7 @@ class Excerpt:
     def __init__(self, match: Match, trace: Trace, terms: Terms, schedule: Schedule) -> None:
         self._match, self._trace, self._terms, self._schedule = match, trace, terms, schedule
         self._replaced = set(match.replaced)
-        self.outputs = self._sorted(x for x in self._replaced if not x.users.keys() <= self._replaced)
+        self.outputs = self._sorted(x for x in self._replaced if not _real_users(x) <= self._replaced)
         self.device, self.autocast = match.device, trace.autocast[match.node].get(match.device.type)
 
         # The replacement reads one node where the model may compute the same thing twice. For the gradients of
@@ -97,16 +98,17 @@ class Excerpt:
                 return sizes.size_with(values, x)
             return private.hint(x) if isinstance(x, torch.SymFloat | torch.SymBool) else x
 
-        return [example(self._trace.meta[node]) for node in self.inputs]
+        return [private.tree_map(example, self._trace.meta[node]) for node in self.inputs]
 
     def surroundings(self) -> Surroundings:
         trace = self._trace
-        inputs = tuple(trace.tensor(x) is not None and not is_stored(trace, x) for x in self.inputs)
+        given = [x for x in self.inputs for _ in private.tree_leaves(trace.meta[x])]
+        inputs = tuple(trace.tensor(x) is not None and not is_stored(trace, x) for x in given)
         uses = (
             Use(dtypes_read(trace, x), self.is_differentiated(x), not is_read_from_memory(trace, x))
             for x in self.outputs
         )
-        return Surroundings(inputs, tuple(base_of(trace, x).op == "placeholder" for x in self.inputs), tuple(uses))
+        return Surroundings(inputs, tuple(base_of(trace, x).op == "placeholder" for x in given), tuple(uses))
 
     def dtypes(self) -> set[torch.dtype]:
         """Of all that the model's nodes read and compute."""
@@ -171,3 +173,8 @@ class Excerpt:
 
     def _sorted(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
         return sorted(nodes, key=self._schedule.position.__getitem__)
+
+
+def _real_users(node: fx.Node) -> set[fx.Node]:
+    """Without the results of a call that nothing reads, such as a pool's indices."""
+    return {user for user in node.users if user.users or user.target is not operator.getitem}

@@ -28,6 +28,22 @@ def test_the_report_gives_a_gain_or_a_loss():
     assert loses.gain < 0.8 and f"{loses.fused_us:.1f} µs fused" in str(loses)
 
 
+def test_a_match_that_reads_a_piece_of_a_split():
+    first, second = layers(8, 16), layers(8, 8)
+
+    def forward(x):
+        left, right = first(x).cumsum(0).chunk(2, 1)
+        return second(left + right), second(left + right)
+
+    assert all(x.gain for x in matches(forward, (64, 8)))
+
+
+def test_a_pool_whose_indices_are_not_used():
+    norm = nn.GroupNorm(4, 16, device="meta")
+    (match,) = matches(lambda x: nn.functional.max_pool2d(norm(x), 2, return_indices=True)[0], (8, 16, 8, 8))
+    assert match.gain
+
+
 def test_an_empty_batch_has_no_gain():
     model = layers(8, 16, 8)
     (match,) = matches(lambda x: nn.functional.mse_loss(model(x), x), (0, 8))
