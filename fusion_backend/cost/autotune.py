@@ -28,7 +28,8 @@ def measured_slower(match: RegionMatch, excerpt: Excerpt, options: Mapping[str, 
 
     They are kept on disk.
     """
-    candidates, inputs = [excerpt.rewritten(fixed=True), excerpt.original(fixed=True)], excerpt.example_inputs()
+    candidates = [excerpt.rewritten(fixed=True), excerpt.original(fixed=True)]
+    inputs = [x for x in excerpt.examples({}) if isinstance(x, TensorMeta)]
     device, autocast = match.device, excerpt.autocast
     settings = {**options, "max_autotune": True, "triton.cudagraphs": False}
 

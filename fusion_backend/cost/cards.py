@@ -17,6 +17,14 @@ class Rates(NamedTuple):
     gigabytes: float  # a second, from memory
     gigahertz: float
 
+    def spending(self, cycles: float) -> float:
+        """The µs that those take."""
+        return cycles / (1e3 * self.gigahertz)
+
+    def moving(self, size: float) -> float:
+        """The µs that so many bytes take."""
+        return size / (1e3 * self.gigabytes)
+
 
 class Card(NamedTuple):
     gpu: Gpu

@@ -67,7 +67,7 @@ def estimate(joint: Joint, card: Card, protected: Sequence[fx.Node] = ()) -> Est
     convolved = {x for step in schedule if step.call and libraries.convolves(step.call) for x in step.reads}
     copies = [[x] for x in convolved - joint.foldable if x.op == "placeholder" and _is_channels_first(x)]
     sizes = [sum(map(_stored_bytes, group)) for group in (*copies, protected) if group]
-    copying = [Part(_cycles(LAUNCH_CYCLES, card) + _traffic(2 * size, card), 0.0) for size in sizes]
+    copying = [Part(card.rates.spending(LAUNCH_CYCLES) + card.rates.moving(2 * size), 0.0) for size in sizes]
     return Estimate([*parts, *copying], _peak_bytes(schedule, parts, joint) + sum(sizes) if joint.backward else 0)
 
 
@@ -76,7 +76,7 @@ def _part(step: Step, joint: Joint, card: Card) -> Part:
         time = _generated(step, card)
         folded = max((_stored_bytes(x) for x in (*step.reads, *step.writes) if x in joint.foldable), default=None)
         if folded is not None:  # into a neighbour, which then takes no launch of its own and stores nothing
-            time = max(0.0, time - _cycles(LAUNCH_CYCLES, card) - _traffic(2 * folded, card))
+            time = max(0.0, time - card.rates.spending(LAUNCH_CYCLES) - card.rates.moving(2 * folded))
         return Part(time, _GENERATED_ERROR * time)
     if planner := planner_of(step.call.target):
         return _kernel_op(step.call, planner, card)
@@ -102,11 +102,11 @@ def _generated(step: Step, card: Card) -> float:
     has_variance = any(aten_name(x.target).startswith("var") for x in step.computes)
     each = _VARIANCE_CYCLES if has_variance else _SUM_CYCLES if step.sums else _POOL_CYCLES * step.pools
     each = each * _SCATTERED**step.scattered + _CALL_CYCLES * len(step.computes)
-    moved = _traffic(sum(step.reads.values()) + step.written_bytes, card)
+    moved = card.rates.moving(sum(step.reads.values()) + step.written_bytes)
     pooled = (x.numel() for node in step.reads for x in tensors_of(node) if step.pools)
-    computed = _cycles(each * max([step.elements, *pooled]) / card.gpu.multiprocessors, card)
+    computed = card.rates.spending(each * max([step.elements, *pooled]) / card.gpu.multiprocessors)
     start = LAUNCH_CYCLES + (_ROW_START_CYCLES if step.holds_rows else _COLUMN_START_CYCLES) * bool(step.sums)
-    return _cycles(start * (1 + step.splits), card) + overlapped(moved, computed)
+    return card.rates.spending(start * (1 + step.splits)) + overlapped(moved, computed)
 
 
 def _is_channels_first(node: fx.Node) -> bool:
@@ -117,8 +117,8 @@ def _launched(launch: Launch, card: Card) -> float:
     moved = {(StorageWeakRef(x.untyped_storage()), x.storage_offset()): bytes_of(x) for x in _tensors(launch)}
     work, rates = launch.work, card.rates
     products = 2e-6 * card.gpu.multiprocessors * (work.tf32_products / rates.tf32 + work.half_products / rates.half)
-    busy = overlapped(_traffic(sum(moved.values()), card), max(products, _cycles(work.cycles, card)))
-    return _cycles(LAUNCH_CYCLES, card) + busy
+    busy = overlapped(card.rates.moving(sum(moved.values())), max(products, card.rates.spending(work.cycles)))
+    return card.rates.spending(LAUNCH_CYCLES) + busy
 
 
 def _peak_bytes(schedule: Sequence[Step], parts: Sequence[Part], joint: Joint) -> int:
@@ -139,11 +139,3 @@ def _tensors(launch: Launch) -> Iterator[Tensor]:
 
 def _stored_bytes(node: fx.Node) -> int:
     return sum(map(bytes_of, tensors_of(node)))
-
-
-def _cycles(count: float, card: Card) -> float:
-    return count / (1e3 * card.rates.gigahertz)
-
-
-def _traffic(size: float, card: Card) -> float:
-    return size / (1e3 * card.rates.gigabytes)

@@ -43,7 +43,7 @@ def convolves(node: fx.Node) -> bool:
 
 def microseconds(node: fx.Node, card: Card) -> float:
     given = [x for each in node.all_input_nodes for x in tensors_of(each)]
-    traffic = sum(map(bytes_of, (*given, *tensors_of(node)))) / (1e3 * card.rates.gigabytes)
+    traffic = card.rates.moving(sum(map(bytes_of, (*given, *tensors_of(node)))))
     if multiplies(node):
         left, right = (x.meta["val"] for x in node.args[-2:])  # type: ignore[union-attr]
         return _product(left, right, traffic, card)
@@ -69,7 +69,7 @@ def _product(left: Tensor, right: Tensor, traffic: float, card: Card) -> float:
     if precision != "float32" and any(max(x.stride()[-2:]) * x.itemsize % 16 for x in (left, right)):
         busy *= _UNALIGNED
     latency = _TERM_CYCLES[precision] * math.sqrt(min(depth, 4096)) * (min(rows, columns) > _VECTORS)
-    return (_START_CYCLES[precision] + latency) / (1e3 * card.rates.gigahertz) + busy
+    return card.rates.spending(_START_CYCLES[precision] + latency) + busy
 
 
 def _convolution(node: fx.Node, traffic: float, card: Card) -> float:
@@ -81,7 +81,7 @@ def _convolution(node: fx.Node, traffic: float, card: Card) -> float:
     cudnn = torch.backends.cudnn
     rate = getattr(card.rates, _precision(filters.dtype, cudnn.conv.fp32_precision))  # type: ignore[attr-defined]
     products = 2e-6 * swept.numel() / max(1, swept.shape[1]) * filters.numel() / (_CONVOLUTION_SHARE * rate)
-    return float(count * _CONVOLUTION_CYCLES / (1e3 * card.rates.gigahertz) + overlapped(count * products, traffic))
+    return card.rates.spending(count * _CONVOLUTION_CYCLES) + overlapped(count * products, traffic)
 
 
 def _attention(node: fx.Node, traffic: float, card: Card) -> float:
@@ -91,4 +91,4 @@ def _attention(node: fx.Node, traffic: float, card: Card) -> float:
     precision, size = "half" if queries.itemsize == 2 else "float32", max(1, queries.shape[-1] / 64)
     cycles = _ATTENTION_START_CYCLES[precision] + _ATTENTION_CYCLES[precision] * squares / card.gpu.multiprocessors
     cycles *= math.sqrt(size) * _ATTENTION_BACKWARD[precision] ** backward
-    return overlapped(cycles / (1e3 * card.rates.gigahertz), traffic)
+    return overlapped(card.rates.spending(cycles), traffic)

@@ -67,7 +67,7 @@ def call_microseconds(node: fx.Node, launches: int, expected: float, card: Card,
 
         args, kwargs = fx.map_arg((node.args, node.kwargs), functools.cache(example))
         whole = _microseconds(lambda: node.target(*args, **kwargs), repeats)  # type: ignore[operator]
-        nothing, launch = torch.empty(1, device=device).zero_, LAUNCH_CYCLES / 1e3 / card.rates.gigahertz
+        nothing, launch = torch.empty(1, device=device).zero_, card.rates.spending(LAUNCH_CYCLES)
         first, later = (_microseconds(nothing, n) - launch for n in (repeats, _MOST_REPEATS))
     return max(whole - first - (launches - 1) * later, launches * launch)
 

@@ -79,15 +79,6 @@ class Excerpt:
             writer.replace(node, writer.in_any_layout(node))
         return fx.GraphModule({}, writer.finish(self.outputs).graph)
 
-    def example_inputs(self) -> list[TensorMeta]:
-        """The tensors among the inputs, with the sizes of the present call."""
-
-        def numbers(values: Iterable[sizes.Size]) -> tuple[int, ...]:
-            return tuple(sizes.example(x) or 0 for x in values)
-
-        tensors = filter(None, map(self._trace.tensor, self.inputs))
-        return [replace(x, shape=numbers(x.shape), strides=numbers(x.strides)) for x in tensors]
-
     def examples(self, values: Mapping[sympy.Symbol, int]) -> list[Any]:
         """The meta or the number for each input, on a call in which those symbols have those values."""
 
@@ -95,7 +86,7 @@ class Excerpt:
             if isinstance(x, TensorMeta):
                 return replace(x, shape=tuple(map(example, x.shape)), strides=tuple(map(example, x.strides)))
             if isinstance(x, torch.SymInt):
-                return sizes.size_with(values, x)
+                return 0 if sizes.example(x) is None else sizes.size_with(values, x)
             return private.hint(x) if isinstance(x, torch.SymFloat | torch.SymBool) else x
 
         return [private.tree_map(example, self._trace.meta[node]) for node in self.inputs]

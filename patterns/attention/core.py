@@ -15,7 +15,6 @@ from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, Work, composite_op, 
 
 from ..common.sizes import WARP, ceil_div, fragments_in
 from ..common.tensors import DTYPES, needs_grad
-from ..rows.precision import FINE_FLOAT32, PRECISIONS
 from . import dropout
 from .scores import MAX_OPERANDS, MAX_SIZE, MAX_TOKENS, Scores
 from .source import Source, require
@@ -57,7 +56,7 @@ def _source(
     """With the `Problem`, and the grid."""
     scores, (*batch, queries, keys) = Scores.parse(text), _pairs(q, k, v, operands, text)
     per_warp = dropout.sequences_per_square(queries, keys)
-    source = Source(Precision=scores.factor_type, kSoftmax=scores.softmax_constant, score=scores.function)
+    source = Source(Precision=scores.factors.type, kSoftmax=scores.softmax_constant, score=scores.function)
     source.define(
         kQueryFragments=fragments_in(queries),
         kKeyFragments=fragments_in(keys),
@@ -76,8 +75,7 @@ def _work(gpu: Gpu, grid: tuple[int], arguments: Sequence[Any], products: int) -
     """`products` counts those that are as large as the scores', with any that are made again."""
     (q, k, _, _, text), warps = arguments[:5], grid[0] * _WARPS
     pairs = math.prod(map(fragments_in, (*q.shape[-2:], k.shape[-2])))
-    precision = Scores.parse(text).precision
-    return warps_work(gpu, FINE_FLOAT32 if precision == "float32" else PRECISIONS[precision], warps, products * pairs)
+    return warps_work(gpu, Scores.parse(text).factors, warps, products * pairs)
 
 
 def _empty_forward(

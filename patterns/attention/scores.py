@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Expression, vjp
+from fusion_backend.pattern import Expression, vjp
 
 from ..common.tensors import DTYPES, times
-from ..rows.precision import FINE_FLOAT32
+from ..rows.precision import FINE_FLOAT32, PRECISIONS, Precision
 
 MAX_TOKENS = 32
 MAX_SIZE = 128
@@ -40,8 +40,8 @@ class Scores(NamedTuple):
         return self.function.inputs[len(FIXED_INPUTS) :]
 
     @property
-    def factor_type(self) -> str:
-        return FINE_FLOAT32.type if self.precision == "float32" else CUDA_TYPES[DTYPES[self.precision]]
+    def factors(self) -> Precision:
+        return FINE_FLOAT32 if self.precision == "float32" else PRECISIONS[self.precision]
 
     @property
     def softmax_constant(self) -> str:

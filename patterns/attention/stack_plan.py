@@ -127,7 +127,7 @@ def _define_shape(source: Source, stack: Stack, kind: Sublayer, layers: Sequence
         NormWeight=dtype_of(first.norm_weight),
         NormBias=dtype_of(first.norm_bias),
         CoreInput=DTYPES[scores.precision] if scores else torch.float32,
-        CorePrecision=scores.factor_type if scores else "Precision",
+        CorePrecision=scores.factors.type if scores else "Precision",
         kSoftmax=scores.softmax_constant if scores else "Softmax::kPlain",
         kNorm=f"NormAt::k{kind.norm.title()}",
         kEps=float(kind.eps),
