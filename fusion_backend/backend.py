@@ -14,11 +14,13 @@ from .finders import families_of
 from .graph.fast_paths import TokenHistory
 from .graph.floats import FloatHistory
 from .graph.partition import SafePartition
+from .graph.trace import examples
 from .graph.uncompilable import why_eager
 from .match.checks import warn_unfused
 from .options import Options
 from .pipeline import example_tensors, is_reported, log, transform
 from .runtime.direct import direct_call
+from .runtime.untrained import sparing_untrained
 
 
 class _Backend:
@@ -42,8 +44,9 @@ class _Backend:
         self, module: fx.GraphModule, inputs: Sequence[Any], mode: str | None, settings: Options
     ) -> Callable[..., Any]:
         budget = torch_private.without_memory_budget() if settings.remainder == "eager" else contextlib.nullcontext()
-        with budget, torch_private.caching_safely(module):
-            call = self._compile(module, inputs, mode, settings)
+        outputs = [x for node in module.graph.output_node().all_input_nodes for x in examples(node)]
+        with budget, torch_private.minding_shared_outputs(outputs):
+            call = sparing_untrained(module, lambda: self._compile(module, inputs, mode, settings))
         self._floats.release()
         return call
 

@@ -15,7 +15,7 @@ from .graph import sizes
 from .graph.expand import expand
 from .graph.floats import Fixed
 from .graph.naming import describe, source_of
-from .graph.trace import Trace
+from .graph.trace import Trace, examples
 from .graph.uncompilable import why_eager
 from .match.checks import recomputed, violations, warn_unfused
 from .match.findings import Findings
@@ -66,8 +66,7 @@ class Outcome:
 
 
 def example_tensors(module: fx.GraphModule) -> list[Tensor]:
-    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
-    return [value for value in values if isinstance(value, Tensor)]
+    return [x for node in module.graph.nodes for x in examples(node)]
 
 
 def _why_untouchable(module: fx.GraphModule, inputs: Sequence[Any]) -> str:

@@ -128,6 +128,16 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def base(tensor: torch.Tensor) -> Any:
+    """The tensor that autograd takes it for a view of, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def running_autograd_node() -> torch.autograd.graph.Node:
+    """Inside a hook, the node that it belongs to."""
+    return torch._C._current_autograd_node()
+
+
 def keeping_version(tensor: torch.Tensor) -> contextlib.AbstractContextManager[None]:
     """Sets its version back at the end, so that autograd misses the writes in between."""
     return torch.autograd._unsafe_preserve_version_counter(tensor)
@@ -190,9 +200,17 @@ def set_memory_budget(joint: fx.GraphModule, budget: float) -> None:
 
 
 def runs_in_backward(node: fx.Node) -> bool:
-    """Whether eager makes this call of a joint graph in its backward pass, perhaps as a checkpoint's second time."""
-    repeated = node.meta.get("recompute") in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
-    return repeated or node.meta.get("partitioner_tag") == "is_backward"
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
+def is_checkpointed(node: fx.Node) -> bool:
+    """Whether this call of a joint graph is in a checkpoint, which may make it again."""
+    return node.meta.get("recompute") in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
+
+
+def autograd_number(node: fx.Node) -> int | None:
+    """A call of a joint graph shares it with the calls of its derivative."""
+    return node.meta.get("seq_nr")
 
 
 def pin(node: fx.Node) -> None:
@@ -229,6 +247,10 @@ def only_logs(node: fx.Node) -> bool:
 def is_checkpoint(node: fx.Node) -> bool:
     """Whether this is how Dynamo writes an activation checkpoint: its body, and then the body's inputs."""
     return node.target is tag_activation_checkpoint
+
+
+def is_higher_order(node: fx.Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator)
 
 
 def applies_function(node: fx.Node) -> bool:
@@ -377,15 +399,21 @@ def tracing_anew() -> contextlib.AbstractContextManager[None]:
     return aot_config.patch(enable_autograd_cache=False)  # type: ignore[attr-defined, no-any-return]
 
 
-def caching_safely(module: fx.GraphModule) -> contextlib.AbstractContextManager[None]:
-    """Keeps a graph whose outputs share memory out of AOTAutograd's cache, where that would corrupt it.
+@contextlib.contextmanager
+def minding_shared_outputs(outputs: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Avoids two faults in how AOTAutograd makes outputs that share memory, by repeating their views on a base.
 
-    An entry holds the views that make those outputs, and before 2.14 it reads `_unsafe_view`'s sizes from freed memory.
+    For `y` and `y.detach()`, it takes `y` for the base, and so repeats a transpose once too often.
+    An entry of its cache holds the views, and before 2.14 it reads `_unsafe_view`'s sizes from freed memory.
     """
-    values = tree_leaves([node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes])
-    bases = [x if x._base is None else x._base for x in values if isinstance(x, torch.Tensor)]
-    shares = len(set(map(id, bases))) < len(bases)
-    return tracing_anew() if shares and torch.__version__ < "2.14" else contextlib.nullcontext()
+    strided = [x for x in outputs if x.layout == torch.strided and not (is_functorch_wrapper(x) or x.is_nested)]
+    detached = [x.untyped_storage() for x in strided if not x.requires_grad]
+    with contextlib.ExitStack() as stack:
+        if any(y.untyped_storage() in detached for y in strided if y.requires_grad and y._is_view()):
+            stack.enter_context(aot_config.patch(view_replay_for_aliased_outputs=False))  # type: ignore[attr-defined]
+        if len({id(base(x)) for x in outputs}) < len(outputs) and torch.__version__ < "2.14":
+            stack.enter_context(tracing_anew())
+        yield
 
 
 def compile_id() -> str:

@@ -21,6 +21,7 @@ from .. import torch_private as private
 from ..expression.functions import all_arguments
 from . import sizes
 from .ownership import is_view, owner
+from .trace import aten_name
 
 aten = torch.ops.aten
 
@@ -43,9 +44,8 @@ class SafePartition:
 
     def observe(self, joint: fx.Graph) -> None:
         results = [owner(x).name if _is_tensor(x) else "" for x in _results(joint)]
-        read = {owner(x).name for node in filter(private.runs_in_backward, joint.nodes) for x in node.all_input_nodes}
         updated = {x.name: y.name for x, y in _updates(joint).items()}
-        joint.output_node().meta[_IN_EAGER] = _InEager(results, read, updated)
+        joint.output_node().meta[_IN_EAGER] = _InEager(results, _read_in_backward(joint), updated)
 
     def partition(
         self, inner: private.Partitioner, joint: fx.GraphModule, *args: Any, **kwargs: Any
@@ -78,6 +78,26 @@ class SafePartition:
         if eager := graph.output_node().meta.pop(_IN_EAGER, None):  # which `partition` has not seen: it is inference
             outputs = iter(_separate(graph, _results(graph), eager)[0])
             graph.output_node().args = private.tree_map(lambda _: next(outputs), graph.output_node().args)
+
+
+def _read_in_backward(joint: fx.Graph) -> set[str]:
+    """The memory that eager's gradients depend on, whichever kernels it runs."""
+    calls = list(filter(private.runs_in_backward, joint.nodes))
+    # A checkpoint repeats its calls for its own derivatives. What later calls save of its results, they keep.
+    numbers = set(map(private.autograd_number, filter(private.is_checkpointed, joint.nodes)))
+    pending, repeated = [x for x in calls if private.autograd_number(x) in numbers], set[fx.Node]()
+    while pending:
+        found = {x for x in pending.pop().all_input_nodes if private.is_checkpointed(x)} - repeated
+        repeated |= found
+        pending += found
+    return {owner(x).name for node in (*calls, *repeated) for x in node.all_input_nodes if not _is_statistic(x, node)}
+
+
+def _is_statistic(tensor: fx.Node, reader: fx.Node) -> bool:
+    """Whether it may be a batch norm's running statistic, of which some of eager's kernels keep a copy."""
+    if "batch_norm" not in aten_name(reader.meta.get("original_aten")) or aten_name(reader.target) == "mul":
+        return False  # the derivative multiplies by the weight
+    return (source := owner(tensor)).op == "placeholder" and _is_tensor(source) and source.meta["val"].dim() == 1
 
 
 def _separate(graph: fx.Graph, outputs: Sequence[Any], eager: _InEager) -> tuple[list[Any], dict[fx.Node, str]]:

@@ -93,6 +93,11 @@ class Trace:
             yield
 
 
+def examples(node: fx.Node) -> list[Tensor]:
+    """The fake tensors that Dynamo saw a node of its graph give."""
+    return [x for x in tree_leaves(node.meta.get("example_value")) if isinstance(x, Tensor)]
+
+
 def storages_of(value: Any) -> set[Hashable]:
     """The memory behind the tensors and the `TensorMeta` in a nested value."""
     leaves = tree_leaves(value)

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from .. import torch_private as private
 from ..graph.naming import describe
-from ..graph.trace import storages_of
+from ..graph.trace import examples, storages_of
 from .loop import CannotCapture
 
 _ARGUMENTS = ("L['step_args']", "L['step_kwargs']")
@@ -47,23 +47,19 @@ class LossGraph:
         for each in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
             for node in each.graph.nodes:
                 _check_call(node)
-        values = [x for node in module.graph.nodes for x in _tensors(node)]
+        values = [x for node in module.graph.nodes for x in examples(node)]
         devices = {x.device for x in values if x.device.type != "cpu"}
         if len(devices) != 1:
             raise CannotCapture(f"the loss function uses {len(devices)} GPUs")
 
-        taken = storages_of([_tensors(node) for node in module.graph.nodes if private.reads_data_attribute(node)])
+        taken = storages_of([examples(node) for node in module.graph.nodes if private.reads_data_attribute(node)])
         paths = {i: private.input_path(node) for i, node in enumerate(placeholders) if not private.is_state(node)}
         return LossGraph(
             devices.pop(),
             _put_loss_first(module),
             frozenset(i for i, path in paths.items() if any(name in path for name in _ARGUMENTS)),
-            frozenset(i for i, node in enumerate(placeholders) if storages_of(_tensors(node)) & taken),
+            frozenset(i for i, node in enumerate(placeholders) if storages_of(examples(node)) & taken),
         )
-
-
-def _tensors(node: fx.Node) -> list[Tensor]:
-    return [x for x in private.tree_leaves(node.meta.get("example_value")) if isinstance(x, Tensor)]
 
 
 def _check_input(node: fx.Node, x: Any) -> None:
@@ -81,7 +77,7 @@ def _check_call(node: fx.Node) -> None:
     """A replay repeats nothing that the host did. Single numbers on the CPU are built into the kernels' arguments."""
     if private.makes_symbols(node) or node.target == "item":
         raise CannotCapture(f"{describe(node)} needs a value from the GPU")
-    if node.op == "get_attr" and any(x.requires_grad for x in _tensors(node)):
+    if node.op == "get_attr" and any(x.requires_grad for x in examples(node)):
         raise CannotCapture("a parameter is marked as static, as a compiled optimizer does")
     name = getattr(node.target, "__name__", str(node.target))
     if node.op.startswith("call") and any(solver in name for solver in _SOLVERS):
@@ -90,13 +86,13 @@ def _check_call(node: fx.Node) -> None:
         raise CannotCapture(f"{describe(node)} has a sparse gradient")
     if node.target is torch.autograd.grad and not (node.kwargs.get("create_graph") or any(node.args[4:5])):
         raise CannotCapture("the loss function runs a backward pass of its own")
-    from_cpu = any(x.is_cpu for source in node.all_input_nodes for x in _tensors(source))
+    from_cpu = any(x.is_cpu for source in node.all_input_nodes for x in examples(source))
     if from_cpu and name in _MOVES and any(x is True for x in (*node.args, *node.kwargs.values())):
         raise CannotCapture(f"{describe(node)} copies from the CPU without blocking. Make the tensor on the GPU")
-    if node.op.startswith("call") and any(x.is_cpu for x in _tensors(node)):
+    if node.op.startswith("call") and any(x.is_cpu for x in examples(node)):
         if any(draw in name for draw in _DRAWS):
             raise CannotCapture(f"{describe(node)} draws on the CPU. Give it a device")
-        if any(not x.is_cpu for source in node.all_input_nodes for x in _tensors(source)):
+        if any(not x.is_cpu for source in node.all_input_nodes for x in examples(source)):
             raise CannotCapture(f"{describe(node)} brings a tensor to the CPU")
 
 
@@ -116,7 +112,7 @@ def _put_loss_first(module: fx.GraphModule) -> list[int]:
     places, order = {loss: 0}, []
     for node in private.tree_leaves(output.args):
         source = node.args[0] if node.target in ("detach", Tensor.detach) else node
-        if source is not loss and any(x.requires_grad for x in _tensors(node)):
+        if source is not loss and any(x.requires_grad for x in examples(node)):
             with graph.inserting_before(output):
                 node = graph.call_method("detach", (source,))
             node.meta = {**source.meta, "example_value": source.meta["example_value"].detach()}

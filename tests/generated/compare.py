@@ -272,9 +272,6 @@ def blamed(program, trial):
     # Whether `contiguous` copies follows the strides that PyTorch infers, which are wrong after a CPU's group norm.
     if trial.path != "eager" and not torch.cuda.is_available() and any(x.kind == "memory" for x in trial.differences):
         theirs |= {x[:2] for x in _differences(program, "aot_eager") if x.kind == "memory"}
-    # PyTorch gives zeros for None behind an output that is not trained, but may refuse a write before that shows.
-    if program.between and any(x.kind == "form" for x in trial.differences):
-        theirs |= {x[:2] for x in _differences(replace(program, between=()), "aot_eager") if x.kind == "form"}
     own, inherited = ([x for x in trial.differences if (x[:2] in theirs) == shared] for shared in (False, True))
     return replace(trial, differences=own, inherited=inherited)
 

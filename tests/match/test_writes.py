@@ -298,6 +298,44 @@ def test_a_checkpoints_last_bias_may_change_before_the_backward_pass():
     torch.testing.assert_close(found, gradients(forward, model, [x]), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("budget", [1.0, 0.9])
+def test_so_may_that_of_a_checkpoint_with_several_layers(budget):
+    model, x = nn.ModuleList(linear(8, 8) for _ in range(3)), randn(64, 8)
+
+    def forward(x):
+        return model[2](checkpoint(lambda x: model[1](model[0](x).tanh()), x, use_reentrant=False)).tanh()
+
+    expected = gradients(forward, model, [x])
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        found = gradients(compiled(forward, {"fuse": "never"}), model, [x], lambda: model[1].bias.detach().add_(1))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [OPTIONS, {"fuse": "never"}], ids=["fused", "unfused"])
+def test_running_statistics_may_change_before_the_backward_pass(options):
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.GELU(), nn.MaxPool2d(2)).to(DEVICE).eval()
+    x, norm = randn(4, 8, 10, 10), model[1]
+
+    def write():
+        norm.running_mean.data.add_(1)
+        norm.running_var.data.add_(1)
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = gradients(model, model, [x])
+        found = gradients(compiled(model, options), model, [x], write)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda h: h.unflatten(1, (2, 4)).mT, lambda h: h[1:]])
+def test_a_view_and_its_detached_twin(view):
+    def forward(x):
+        y = view(layer(x))
+        return y, y.detach()
+
+    layer, x = linear(8, 8), randn(8, 8)
+    torch.testing.assert_close(compiled(forward, {"fuse": "never"})(x), forward(x))
+
+
 def test_a_large_input_that_was_made_in_inference_mode():
     layer, x = linear(16, 8), randn(40_000, 8)
     with torch.inference_mode():

@@ -1,0 +1,93 @@
+"""Gives no gradient to what only untrained outputs depend on, as eager does.
+
+A compiled graph is one node of autograd's, which takes zeros for the outputs that the loss does not read. An optimizer
+decays a parameter whose gradient is zero, and moves it by its momentum. It leaves one without a gradient alone.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.autograd.graph import Node
+
+from .. import torch_private as private
+from ..graph.gradient_flow import Edge, behind, edge_to, reached_by_outputs, tracked_inputs
+
+_Call = Callable[..., Any]
+_Gradients = tuple[Tensor | None, ...]
+
+_COMPILED = ("CompiledFunctionBackward", "FusedGraphBackward")  # AOTAutograd's node, and the direct path's
+
+
+def sparing_untrained(module: fx.GraphModule, compiler: Callable[[], _Call]) -> _Call:
+    """What the `compiler` makes of Dynamo's graph. It is left as it is if all outputs depend on the same inputs."""
+    reached = reached_by_outputs(module.graph) if torch.is_grad_enabled() else {}
+    if len(set(reached.values())) < 2:
+        return compiler()
+    sources, placeholders = tracked_inputs(module.graph), module.graph.find_nodes(op="placeholder")
+    attributes = {x: operator.attrgetter(str(x.target))(module) for x in sources if x.op == "get_attr"}
+    compiled = compiler()
+    watch: _Watch | None = None
+
+    def call(*inputs: Any) -> Any:
+        nonlocal watch
+        if watch:
+            return watch(compiled(*inputs))
+        tensors = dict(zip(placeholders, inputs, strict=True)) | attributes
+        edges = {x: edge_to(tensors[x]) for x in sources}  # before a write gives it another
+        outputs = compiled(*inputs)
+        watch = _Watch(
+            outputs, set(edges.values()), {place: {edges[x] for x in each} for place, each in reached.items()}
+        )
+        return watch(outputs)
+
+    return call
+
+
+class _Watch:
+    """Hooks the graph's node. It learns from one call how the node takes and gives gradients, which never changes."""
+
+    def __init__(self, outputs: Sequence[Any], inputs: Set[Edge], reached: Mapping[int, Set[Edge]]) -> None:
+        earlier = {node for node, _ in inputs}
+        self._way: tuple[int, bool] | None = None  # an output of the node, or one that is a view of such
+        self._reached = defaultdict[int, set[int]](set)  # for each gradient that it takes, those that it gives
+        self._known: set[int] = set()  # of those that it gives
+        for place, edges in reached.items():
+            for is_view, result in ((False, outputs[place]), (True, private.base(outputs[place]))):
+                if _is_compiled(node := result.grad_fn) and node not in earlier:
+                    self._way = place, is_view
+                    self._reached[result.output_nr] |= {i for i, x in enumerate(node.next_functions) if x in edges}
+                    self._known = {i for i, x in enumerate(node.next_functions) if x in inputs}
+                    break
+
+    def __call__(self, outputs: Sequence[Any]) -> Sequence[Any]:
+        if self._way:
+            place, is_view = self._way
+            if node := (private.base(outputs[place]) if is_view else outputs[place]).grad_fn:
+                node.register_hook(self._drop_zeros)
+        return outputs
+
+    def _drop_zeros(self, given: _Gradients, taken: _Gradients) -> _Gradients | None:
+        trained = {i for i, x in enumerate(taken) if x is not None}
+        if len(trained) == len(taken) or not trained <= self._reached.keys():
+            return None
+        return _without(given, self._known.difference(*(self._reached[i] for i in trained)))
+
+
+def _drop_all_zeros(given: _Gradients, taken: _Gradients) -> _Gradients | None:
+    return _without(given, set(range(len(given)))) if all(x is None for x in taken) else None
+
+
+def _without(gradients: _Gradients, idle: Set[int]) -> _Gradients:
+    """Eager's own nodes pass a missing gradient on, and an earlier compiled graph would make zeros of it again."""
+    edges = private.running_autograd_node().next_functions
+    for node in behind((edges[i][0] for i in idle), _is_compiled):
+        node.register_hook(_drop_all_zeros)
+    return tuple(None if i in idle else x for i, x in enumerate(gradients))
+
+
+def _is_compiled(node: Node | None) -> bool:
+    return type(node).__name__ in _COMPILED

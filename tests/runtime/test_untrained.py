@@ -1,0 +1,159 @@
+"""What only an untrained output depends on gets no gradient, and all else gets eager's."""
+
+import pytest
+import torch
+from support import DEVICE, compiled, ops_run
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+PATHS = {
+    "direct": {"fuse": "always"},
+    "inductor": {"fuse": "never"},
+    "eager": {"fuse": "always", "remainder": "eager", "fallback_random": False},
+}
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def two_heads(net, h):
+    return net.actor(h), net.critic(h)
+
+
+def views_of_one_head(net, h):
+    return *net.actor(h).chunk(2, 1), net.critic(h)[:, 0]
+
+
+def in_place_before_the_heads(net, h):
+    h = net.extra(h).relu_()
+    return net.actor(h), net.critic(h)
+
+
+def a_detached_critic(net, h):
+    value = net.critic(h)
+    with torch.no_grad():
+        target = net.extra(h)
+    return net.actor(h) * value.detach() + target, value, net.extra(h)
+
+
+def a_write_to_a_slice(net, h):
+    y, value = net.actor(h), net.critic(h)
+    first = y[:, :4]
+    y[:, :2] = value[:, :2]
+    return first * 2, net.extra(h)
+
+
+def a_write_through_a_view(net, h):
+    y = torch.zeros_like(h)
+    y[:, :4].add_(net.critic(h)[:, :4])
+    return y, net.extra(h)
+
+
+def a_write_to_a_list(net, h):
+    y = net.actor(h)
+    torch._foreach_add_([y], [net.critic(h)])
+    return y, net.extra(h)
+
+
+def a_function_and_a_checkpoint(net, h):
+    y = checkpoint(lambda h: net.critic(h).sin(), h, use_reentrant=False)
+    return Doubled.apply(net.actor(h)) + y, net.extra(h)
+
+
+def a_branch(net, h):
+    y = torch.cond(h.sum() > 1e9, lambda h: net.actor(h), lambda h: net.actor(h) + net.critic(h), (h,))
+    return y, net.extra(h)
+
+
+def detached_after_its_use(net, h):
+    value = net.critic(h)
+    y = net.actor(h) + value
+    value.detach_()
+    return y, value, net.extra(h)
+
+
+def an_earlier_graph(net, h):
+    value = net.critic(h.detach())
+    torch._dynamo.graph_break()
+    return net.actor(net.extra(torch.ones_like(value))), value.sin()
+
+
+def agree(run, forward, net, trained):
+    def gradients(function):
+        net.zero_grad()
+        outputs = function(torch.ones(16, 8, device=DEVICE))
+        sum(outputs[i].sum() for i in trained).backward()
+        return {name: x.grad for name, x in net.named_parameters()}
+
+    found = gradients(run)
+    torch.testing.assert_close(found, gradients(forward), rtol=1e-4, atol=1e-4)
+    return found
+
+
+@pytest.fixture
+def net():
+    return nn.ModuleDict({name: nn.Linear(8, 8) for name in ("trunk", "actor", "critic", "extra")}).to(DEVICE)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_head_that_is_trained_only_now_and_then(net, path):
+    def forward(x):
+        return two_heads(net, net.trunk(x).tanh())
+
+    run = compiled(forward, PATHS[path])
+    assert agree(run, forward, net, [0])["critic.weight"] is None
+    assert agree(run, forward, net, [0, 1])["critic.weight"] is not None
+    assert agree(run, forward, net, [1])["actor.weight"] is None
+    assert ("fusion::linear_forward" in ops_run(lambda: run(torch.ones(16, 8, device=DEVICE)))) == (path != "inductor")
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [
+        views_of_one_head,
+        in_place_before_the_heads,
+        a_detached_critic,
+        a_write_to_a_slice,
+        a_write_through_a_view,
+        a_write_to_a_list,
+        a_function_and_a_checkpoint,
+        an_earlier_graph,
+    ],
+)
+def test_only_the_first_or_the_last_output_is_trained(net, heads):
+    def forward(x):
+        return heads(net, net.trunk(x).tanh())
+
+    run = compiled(forward, PATHS["eager"])
+    for trained in ([0], [-1]):
+        assert any(x is None for x in agree(run, forward, net, trained).values())
+
+
+@pytest.mark.parametrize("heads", [a_branch, detached_after_its_use])
+def test_a_gradient_that_is_hard_to_follow_is_kept(net, heads):
+    def forward(x):
+        return heads(net, net.trunk(x))
+
+    assert agree(compiled(forward, PATHS["eager"]), forward, net, [0])["critic.weight"] is not None
+
+
+def test_a_write_to_an_input_that_has_a_gradient(net):
+    def inner(h):
+        h += net.critic(h.detach().clone())
+        return net.actor(torch.ones_like(h)), net.extra(torch.ones_like(h))
+
+    def forward(inner):
+        return lambda x: (inner(h := net.trunk(x))[0], h)
+
+    run = forward(compiled(inner, PATHS["eager"]))
+    assert agree(run, forward(inner), net, [0])["critic.weight"] is None
+    net.zero_grad()
+    run(torch.ones(16, 8, device=DEVICE))[1].sum().backward()
+    assert net.critic.weight.grad.any() and net.trunk.weight.grad.any()
