@@ -47,6 +47,15 @@ class Verdict(NamedTuple):
     shortfall: float | None = None  # the µs by which it may be slower, if that is the reason
 
 
+class _Case(NamedTuple):
+    """What both a verdict and its key are made from."""
+
+    excerpt: Excerpt
+    original: fx.GraphModule
+    around: Surroundings
+    other_sizes: list[_Values]
+
+
 class Judge:
     """For the matches of one graph. Without `may_time`, it times none of them, but still heeds an earlier verdict.
 
@@ -65,20 +74,21 @@ class Judge:
             if measures
             else published(Gpu.for_reports(excerpt.device))
         )
-        key = [*_key(excerpt, card), repr(self._sealed)]
+        case = _Case(excerpt, excerpt.original(), excerpt.surroundings(), list(_other_sizes(excerpt)))
+        key = [*_key(case, card), repr(self._sealed)]
 
         def write(path: Path) -> None:
-            path.write_text(json.dumps(self._decide(excerpt, card, may_time=True)))
+            path.write_text(json.dumps(self._decide(case, card, may_time=True)))
 
         if measures and (entry := cache.cached(_FILE, key, write) if self._may_time else cache.find(_FILE, key)):
             return Verdict(*json.loads(entry.content))
         if (name := cache.digest(key)) not in _untimed:
-            _untimed[name] = self._decide(excerpt, card, may_time=False)
+            _untimed[name] = self._decide(case, card, may_time=False)
         return _untimed[name]
 
-    def _decide(self, excerpt: Excerpt, card: Card, may_time: bool) -> Verdict:
-        modules = excerpt.rewritten(any_layout=True), excerpt.original()
-        around, others = excerpt.surroundings(), list(_other_sizes(excerpt))
+    def _decide(self, case: _Case, card: Card, may_time: bool) -> Verdict:
+        excerpt, original, around, others = case
+        modules = excerpt.rewritten(any_layout=True), original
 
         def estimates(values: _Values) -> tuple[Estimate, Estimate]:
             with excerpt.modes():
@@ -104,6 +114,7 @@ class Judge:
         """While it is close, times cuBLAS's calls and then our kernels.
 
         Those take seconds to build, which only a win makes up for. So they are not tried if a loss is likely.
+        Unless the estimate alone would have them built, it waits for them only as long as it may waste.
         """
         for builds in (False, True):
             is_close = abs(theirs.microseconds - ours.microseconds) < theirs.error + ours.error
@@ -119,11 +130,13 @@ class Judge:
             began = built = time.perf_counter()
             try:
                 if builds:
-                    compile_kernels((x.kernel, card.gpu.architecture) for part in ours.parts for x in part.launches)
+                    kernels = ((x.kernel, card.gpu.architecture) for part in ours.parts for x in part.launches)
+                    is_a_bet = _compare(card, ours, theirs).reason
+                    compile_kernels(kernels, _SPARE_SECONDS - self._wasted if is_a_bet else None)
                     built = time.perf_counter()
                 ours, theirs = ours.timed(time_of), theirs.timed(time_of)
-            except (torch.OutOfMemoryError, BuildError, DriverError):  # a kernel's fault warns when the graph is built
-                break
+            except (TimeoutError, torch.OutOfMemoryError, BuildError, DriverError):
+                break  # a kernel's fault warns when the graph is built
             finally:
                 self._wasted += time.perf_counter() - (began if _compare(card, ours, theirs).reason else built)
         return ours, theirs
@@ -173,10 +186,9 @@ def _allows_tf32() -> bool:
     return Gpu.allows_tf32(torch.backends.cuda.matmul.fp32_precision)
 
 
-def _key(excerpt: Excerpt, card: Card) -> list[str]:
+def _key(case: _Case, card: Card) -> list[str]:
     """It is the same for equal layers."""
-    graph = excerpt.original().graph
-    places = {node: i for i, node in enumerate(graph.nodes)}
+    excerpt, places = case.excerpt, {node: i for i, node in enumerate(case.original.graph.nodes)}
     calls = (
         f"{x.target} {fx.map_arg((x.args, x.kwargs), places.__getitem__)}" for x in places if x.op != "placeholder"
     )
@@ -184,5 +196,5 @@ def _key(excerpt: Excerpt, card: Card) -> list[str]:
     inputs = ((x.shape, x.strides, x.dtype, x.requires_grad) if isinstance(x, TensorMeta) else x for x in examples)
     cudnn: Any = torch.backends.cudnn
     settings = _allows_tf32(), cudnn.enabled, cudnn.conv.fp32_precision, torch.are_deterministic_algorithms_enabled()
-    context = excerpt.description(), excerpt.surroundings(), list(_other_sizes(excerpt)), excerpt.device.type
+    context = excerpt.description(), case.around, case.other_sizes, excerpt.device.type
     return [torch.__version__, registry.fingerprint(), repr((card, settings, context, *inputs)), *calls]

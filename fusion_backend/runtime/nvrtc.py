@@ -102,8 +102,13 @@ def compile_kernel(kernel: Kernel, architecture: int) -> bytes:
     return cached(f"{path.stem}.cubin", ingredients, build).content
 
 
-def compile_kernels(targets: Iterable[tuple[Kernel, int]]) -> None:
-    """Into the cache, side by side. Each comes with its architecture."""
-    with ThreadPoolExecutor(min(_BUILDERS, len(os.sched_getaffinity(0)))) as pool:
-        for future in [pool.submit(compile_kernel, *target) for target in dict.fromkeys(targets)]:
-            future.result()
+def compile_kernels(targets: Iterable[tuple[Kernel, int]], seconds: float | None = None) -> None:
+    """Into the cache, side by side. Each comes with its architecture.
+
+    After those `seconds` it raises `TimeoutError`. Builds that have begun cannot be stopped, and end in the background.
+    """
+    pool = ThreadPoolExecutor(min(_BUILDERS, len(os.sched_getaffinity(0))))
+    try:
+        list(pool.map(lambda target: compile_kernel(*target), dict.fromkeys(targets), timeout=seconds))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

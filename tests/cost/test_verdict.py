@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import threading
 from unittest import mock
 
 import pytest
@@ -16,7 +17,9 @@ from fusion_backend.cost import stopwatch, verdict
 from fusion_backend.cost.cards import CARDS, published
 from fusion_backend.cost.estimate import Estimate, Part
 from fusion_backend.cost.verdict import Verdict
+from fusion_backend.runtime import nvrtc
 from fusion_backend.runtime.launcher import build_launcher
+from fusion_backend.runtime.plan import Launch
 
 H100 = published(CARDS["h100"].gpu)
 
@@ -149,6 +152,17 @@ def test_timing_stops_once_it_has_wasted_its_share(timed, monkeypatch):
     monkeypatch.setattr(verdict, "_SPARE_SECONDS", 0)
     fuses()
     assert not timed.called
+
+
+def test_timing_does_not_wait_for_a_slow_kernel_that_the_estimate_declines(monkeypatch):
+    monkeypatch.setattr(verdict, "_SPARE_SECONDS", 0.05)
+    monkeypatch.setattr(nvrtc, "compile_kernel", lambda *_: finished.wait(60))
+    finished, launch = threading.Event(), Launch(nvrtc.Kernel("slow.cu", "slow"), (1,), 32, ())
+    ours, theirs = Estimate([Part(100, 50, launches=[launch])], 0), Estimate([Part(100, 50)], 0)
+    judge = verdict.Judge(may_time=True, sealed=False)
+    assert judge._timed(ours, theirs, H100, torch.device("cuda")) == (ours, theirs)
+    finished.set()
+    assert 0.05 <= judge._wasted < 60
 
 
 @pytest.mark.gpu
