@@ -13,17 +13,13 @@ _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)', re.MULTILINE)
 # Dynamo writes a module's path almost as Python: L['self'].layers[0].<any name>, or getattr(L['self'], 'a b').
 _PATH_STEP = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|\[(\d+)\]|\.((?:(?!\[['"\d]|, ['"])[^.])+)""")
 _ESCAPE = re.compile(r"""\\([\\'"])""")
-_TORCH = Path(torch.__file__).parent
+_NOT_THE_USERS = Path(torch.__file__).parent, Path(__file__).parents[1] / "bench" / "factory.py"
 
 
 def source_of(node: fx.Node) -> str:
     """The user's `file:line`. A model that is only made of PyTorch's own modules has none, and the module is named."""
     frames, module = [(file, line) for file, line, _ in frames_of(node)], module_of(node)
-    return (
-        f"module {module}"
-        if module and all(Path(file).is_relative_to(_TORCH) for file, _ in frames)
-        else user_frame(frames)
-    )
+    return f"module {module}" if module and not any(_is_users(file) for file, _ in frames) else user_frame(frames)
 
 
 def module_of(node: fx.Node) -> str:
@@ -45,8 +41,12 @@ def frames_of(node: fx.Node) -> list[tuple[str, str, str]]:
 
 def user_frame(frames: Sequence[tuple[str, str]]) -> str:
     """`file:line` of the innermost frame that is not PyTorch's."""
-    own = [frame for frame in frames if not Path(frame[0]).is_relative_to(_TORCH)] or frames
+    own = [frame for frame in frames if _is_users(frame[0])] or frames
     return ":".join(own[-1]) if own else "unknown"
+
+
+def _is_users(file: str) -> bool:
+    return not any(map(Path(file).is_relative_to, _NOT_THE_USERS))
 
 
 def describe(node: fx.Node) -> str:

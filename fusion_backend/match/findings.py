@@ -25,6 +25,7 @@ class Findings:
     schedule: Schedule
     matches: dict[Match, str]  # in the graph's order, each with the reason why it is not rewritten, or ""
     misses: list[tuple[fx.Node, Miss]]
+    left: Mapping[fx.Node, str] = field(default_factory=dict)  # as in `Search`
     recomputed: Mapping[Match, int] = field(default_factory=dict)  # how many of its calls the graph makes as well
     times: Mapping[Match, tuple[float, float]] = field(default_factory=dict)  # the µs expected, fused and unfused
 
