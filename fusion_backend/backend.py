@@ -8,6 +8,7 @@ from torch import fx
 
 from . import registry, torch_private
 from .building import with_kernels
+from .debug.breaks import Breaks
 from .debug.dump.folder import dumping
 from .debug.verify.verifier import Verifier
 from .finders import families_of
@@ -28,6 +29,7 @@ class _Backend:
 
     def __init__(self) -> None:
         self._remainders: list[Any] = []
+        self._breaks = Breaks()
         self._floats, self._tokens = FloatHistory(), TokenHistory()
 
     def __call__(
@@ -66,7 +68,7 @@ class _Backend:
         outcome = transform(module, inputs, patterns, settings, fixed)
         log.info("graph %s: %s", torch_private.compile_id(), outcome.whole_report)
         verifier = Verifier(outcome) if settings.verify else None
-        with dumping(settings.dump, outcome) if settings.dump else contextlib.nullcontext():
+        with dumping(settings.dump, outcome, self._breaks.after(module)) if settings.dump else contextlib.nullcontext():
             if not outcome.applied:
                 return remainder(module, inputs)
             self._floats.hold(fixed)
@@ -102,6 +104,7 @@ class _Backend:
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`. Inductor then drops its CUDA graphs."""
+        self._breaks = Breaks()
         self._floats, self._tokens = FloatHistory(), TokenHistory()
         while self._remainders:
             self._remainders.pop().reset()

@@ -10,30 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from . import registry
 from .finders import AnyPattern
-from .graph import sizes
 from .graph.expand import expand
 from .graph.floats import Fixed
-from .graph.naming import describe, source_of
+from .graph.naming import describe
 from .graph.trace import Trace, examples
 from .graph.uncompilable import why_eager
 from .match.checks import recomputed, violations, warn_unfused
+from .match.coverage import count
 from .match.findings import Findings
 from .match.protect import keep_boundary, protect
 from .match.protocol import Match
+from .match.reasons import reasons_left
 from .match.splice import splice
+from .match.traffic import captured_traffic
+from .match.unsearched import Unsearched, unsearched
 from .match.writer import Rewritten
 from .options import Options
 from .report import Report
 from .selection import select
-from .torch_private import (
-    is_checkpoint,
-    is_functorch_wrapper,
-    is_tensor_subclass,
-    memory_budget,
-    tree_leaves,
-    uses_forward_ad,
-)
+from .torch_private import is_tensor_subclass, memory_budget, tree_leaves, uses_forward_ad
 
 log = logging.getLogger("fusion_backend")
 
@@ -46,6 +43,8 @@ class Outcome:
     findings: Findings | None = None  # None if the graph was not searched
     rewritten: Rewritten | None = None  # None if nothing was rewritten
     bodies: Mapping[fx.Node, Outcome] = field(default_factory=dict)  # of the checkpoints in the findings' trace
+    # If it is reported: why each call that is left is so. They are the trace's, or without findings the captured ones.
+    reasons: Mapping[fx.Node, str] = field(default_factory=dict)
 
     def with_bodies(self) -> list[Outcome]:
         return [self, *(each for body in self.bodies.values() for each in body.with_bodies())]
@@ -87,20 +86,17 @@ def _why_untouchable(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
     return ""
 
 
-def _unsearched(module: fx.GraphModule) -> list[str]:
-    """Says which parts of a graph no pattern is looked for in."""
-    reasons = []
-    for node in module.graph.nodes:
-        value = node.meta.get("example_value")
-        if is_checkpoint(node):
-            continue
-        if any(isinstance(getattr(module, str(x.target), None), fx.GraphModule) for x in node.all_input_nodes):
-            reasons.append(f"the body of {describe(node)} is a graph of its own")
-        elif isinstance(value, Tensor) and is_functorch_wrapper(value):
-            reasons.append(f"the code at {source_of(node)} runs under a torch.func transform")
-        elif isinstance(value, Tensor) and not value.is_nested and None in map(sizes.example, value.shape):
-            reasons.append(f"the code at {source_of(node)} has sizes that depend on data")
-    return list(dict.fromkeys(reasons))
+def _not_searched(module: fx.GraphModule, graphs: int, reason: str, reporting: bool) -> Outcome:
+    traffic = captured_traffic(module.graph) if reporting else {}
+    reasons = dict.fromkeys(traffic, str(Unsearched(reason)))
+    report = Report(graphs, skipped=[reason], coverage=count(traffic, (), reasons))
+    return Outcome(module, module.graph, report, reasons=reasons)
+
+
+def _ruled_out(patterns: Sequence[AnyPattern], options: Options) -> list[str]:
+    """Why installed patterns were not looked for."""
+    reasons = (options.excludes(x.family) for x in registry.patterns() if all(x is not y for y in patterns))
+    return list(dict.fromkeys(filter(None, reasons)))
 
 
 def transform(
@@ -116,30 +112,33 @@ def transform(
 
     A rewritten graph holds only while the `fixed` floats keep their values.
     """
-    graphs = int(outer is None)
+    graphs, reporting = int(outer is None), explaining or is_reported(options)
     if reason := _why_untouchable(module, inputs):
-        return Outcome(module, module.graph, Report(graphs, skipped=[reason]))
-    reporting = explaining or is_reported(options)
+        return _not_searched(module, graphs, reason, reporting)
     trace = expand(module, inputs, outer, fixed)
     found = select(trace, patterns, options, reporting, build=options.tune or not explaining)
     sealed = options.backward_follows or outer is not None  # a checkpoint's backward pass starts from its inputs again
     found, rewritten = _rewritten(found, sealed) if found.applied else (found, None)
     report = Report(graphs, found.fusions, [miss for _, miss in found.misses])
+    reasons: Mapping[fx.Node, str] = {}
     if reporting:
-        report.skipped, report.coverage = _unsearched(module), found.coverage()
+        parts = unsearched(module.graph)
+        reasons = reasons_left(found, parts, registry.patterns(), _ruled_out(patterns, options))
+        report.skipped = list(dict.fromkeys(part.sentence for part in parts.values()))
+        report.coverage = found.coverage(reasons)
     bodies: dict[fx.Node, Outcome] = {}
     for node, values in found.trace.checkpoints.items():
         body = getattr(module, str(node.all_input_nodes[0].target))
         if any(_repeats(values, found.trace.checkpoints[earlier]) for earlier in bodies):
             reason = f"{describe(node)} runs the layers of an earlier checkpoint on the same values"
-            bodies[node] = Outcome(body, body.graph, Report(skipped=[reason]))
+            bodies[node] = _not_searched(body, 0, reason, reporting)
             continue
         with found.trace.modes_at(node):
             inner = bodies[node] = transform(body, values, patterns, options, fixed, explaining, found.trace)
         if inner.findings and inner.rewritten:
             handed_on = [x.args[1] for x in node.users if not found.trace.checkpoints.keys().isdisjoint(x.users)]
             keep_boundary(inner.findings.trace, inner.rewritten, handed_on)  # type: ignore[arg-type]
-    return Outcome(module, module.graph, report, found, rewritten, bodies)
+    return Outcome(module, module.graph, report, found, rewritten, bodies, reasons)
 
 
 def _repeats(inputs: Sequence[Any], earlier: Sequence[Any]) -> bool:

@@ -6,8 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 
-_PARTS_SHOWN = 5
-
 
 @dataclass(frozen=True)
 class Fusion:
@@ -65,12 +63,16 @@ class GraphBreak:
 
 @dataclass(frozen=True)
 class Part:
-    """The calls of one op from one line that were not fused, and the bytes that they move."""
+    """The calls of one op from one line that were not fused, and the bytes that they move.
+
+    `reason` says why. Where the calls differ in that, it has a line for each reason.
+    """
 
     op: str
     source: str
     nodes: int
     traffic: int
+    reason: str = ""
 
     @staticmethod
     def gathered(parts: Iterable[Part]) -> tuple[Part, ...]:
@@ -78,13 +80,16 @@ class Part:
         alike = defaultdict(list)
         for part in parts:
             alike[part.op, part.source].append(part)
-        sums = (Part(*key, sum(x.nodes for x in xs), sum(x.traffic for x in xs)) for key, xs in alike.items())
+        sums = (
+            Part(*key, sum(x.nodes for x in xs), sum(x.traffic for x in xs), "\n".join(_reasons(xs)))
+            for key, xs in alike.items()
+        )
         return tuple(sorted(sums, key=lambda part: -part.traffic))
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """How much of the searched graphs was fused. Traffic is the bytes that eager's forward pass reads and writes."""
+    """How much of the graphs was fused. Traffic is the bytes that eager's forward pass reads and writes."""
 
     nodes: int = 0
     fused_nodes: int = 0
@@ -104,9 +109,14 @@ class Coverage:
     def __str__(self) -> str:
         nodes = f"{self.fused_nodes} of {_count(self.nodes, 'node', 'nodes')} ({_share(self.fused_nodes, self.nodes)})"
         lines = [f"{nodes} and {_share(self.fused_traffic, self.traffic)} of the memory traffic are fused"]
-        for x in self.left[:_PARTS_SHOWN]:
-            calls = _count(x.nodes, "call", "calls")
-            lines.append(f"left: {x.op} at {x.source} ({calls}), {_share(x.traffic, self.traffic)} of the traffic")
+        alike = defaultdict(list)  # the ops of one line that are left for the same reason
+        for part in self.left:
+            alike[part.source, part.reason].append(part)
+        for parts in sorted(alike.values(), key=lambda parts: -sum(x.traffic for x in parts)):
+            ops, calls = ", ".join(x.op for x in parts), _count(sum(x.nodes for x in parts), "call", "calls")
+            share = _share(sum(x.traffic for x in parts), self.traffic)
+            lines.append(f"left: {ops} at {parts[0].source} ({calls}), {share} of the traffic")
+            lines += [f"  {reason}" for reason in _reasons(parts)]
         return "\n".join(lines)
 
 
@@ -126,14 +136,19 @@ class Report:
         fused = sum(match.applied for match in self.matches)
         graphs, matches = _count(self.graphs, "graph", "graphs"), _count(len(self.matches), "match", "matches")
         head = f"{graphs}, {matches} ({fused} fused), {_count(len(self.misses), 'near miss', 'near misses')}"
+        between = ["code that Dynamo runs outside its graphs is not counted"] * bool(self.graph_breaks)
         sections = [
             _section("Matches", self.matches),
             _section("Near misses", self.misses),
             _section("Graph breaks", self.graph_breaks),
             _section("Not searched", self.skipped),
-            _section("Coverage", [self.coverage] if self.coverage.nodes else []),
+            _section("Coverage", [self.coverage, *between] if self.coverage.nodes else []),
         ]
         return "\n\n".join([head, *filter(None, sections)])
+
+
+def _reasons(parts: Iterable[Part]) -> list[str]:
+    return list(dict.fromkeys(line for part in parts for line in part.reason.splitlines()))
 
 
 def _count(number: int, one: str, several: str) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType
@@ -22,6 +23,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._dynamo.utils import (
     _disable_saved_tensors_hooks_during_tracing,
+    counters,
     graph_break_reasons,
     numpy_method_wrapper,
     numpy_operator_wrapper,
@@ -76,6 +78,8 @@ UNTRACKED_VIEW = "_unsafe_view"
 COPIES_OF_EACH = torch.ops.aten._foreach_copy.default
 # The dispatch key at which a `torch.func` transform takes its wrappers off an op's arguments.
 UNWRAPPING_KEY = "FuncTorchDynamicLayerBackMode"
+# The reason that Dynamo gives for a graph break after which it leaves the rest of the function to Python.
+GIVES_UP = "step_unsupported"
 # What a trace raises when it needs the values in a tensor.
 NEEDS_VALUES = (DataDependentOutputException, GuardOnDataDependentSymNode)
 
@@ -121,6 +125,36 @@ def inside_functorch_transform() -> bool:
 
 def is_functorch_wrapper(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """Without the wrappers of `torch.func`."""
+    while is_functorch_wrapper(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_functorchs_own(node: fx.Node) -> bool:
+    """Whether this is one of the calls that Dynamo writes for a `torch.func` transform itself."""
+    return "._functorch" in (getattr(node.target, "__module__", None) or "")
+
+
+def is_functorchs_gradient(node: fx.Node) -> bool:
+    return is_functorchs_own(node) and getattr(node.target, "__name__", "") == "_autograd_grad"
+
+
+def sets_requires_grad(node: fx.Node) -> bool:
+    return getattr(node.target, "__name__", "") == "_set_tensor_requires_grad"
+
+
+def transforms_entered(node: fx.Node) -> int:
+    """1 for the call that starts a `torch.func` transform, and -1 for the one that ends it."""
+    name = getattr(node.target, "__name__", "") if is_functorchs_own(node) else ""
+    return name.endswith("_increment_nesting") - name.endswith("_decrement_nesting")
+
+
+def enters_vmap(node: fx.Node) -> bool:
+    return getattr(node.target, "__name__", "") == "_vmap_increment_nesting"
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -414,6 +448,17 @@ def minding_shared_outputs(outputs: Sequence[torch.Tensor]) -> Iterator[None]:
         if len({id(base(x)) for x in outputs}) < len(outputs) and torch.__version__ < "2.14":
             stack.enter_context(tracing_anew())
         yield
+
+
+def graph_break_after(module: fx.GraphModule) -> Any:
+    """The entry of `graph_break_reasons` at which Dynamo ended this graph, or None."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    return reason if reason is not None and reason.graph_break else None
+
+
+def refusals() -> Counter[str]:
+    """Dynamo's messages so far about code that it could neither capture nor resume after."""
+    return Counter(counters["unimplemented"])
 
 
 def compile_id() -> str:

@@ -9,12 +9,11 @@ from torch import Tensor, fx
 from .. import registry
 from ..graph.fast_paths import TokenHistory
 from ..graph.floats import FloatHistory
-from ..graph.naming import user_frame
 from ..options import Options
 from ..pipeline import transform
-from ..report import GraphBreak, Report
-from ..torch_private import copy_size_marks, graph_break_reasons, tree_map_only, without_dispatch_modes
-from .cures import cure
+from ..report import Report
+from ..torch_private import copy_size_marks, tree_map_only, without_dispatch_modes
+from .breaks import Breaks
 from .dump.folder import dumping
 from .undo import Undo, written_by_graph
 from .verify.runnable import Runnable, copied
@@ -32,7 +31,7 @@ def explain(
     compile again on their next call.
     """
     options, report = Options.parse(fusion_options, registry.families()), Report()
-    undo = Undo()
+    undo, breaks = Undo(), Breaks()
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         nonlocal report
@@ -41,8 +40,9 @@ def explain(
             module, inputs, registry.patterns(), options, FloatHistory().unchanged(module), explaining=True
         )
         report += outcome.whole_report
+        ending = breaks.after(module)
         if options.dump:
-            with dumping(options.dump, outcome):
+            with dumping(options.dump, outcome, ending):
                 pass  # no kernel is compiled
         graph, written = Runnable(module, copied(outcome.captured)), written_by_graph(outcome)
         verifier = Verifier(outcome) if options.verify else None
@@ -62,14 +62,7 @@ def explain(
         undo.callback(torch.compiler.reset)
         with torch.compiler.set_stance(force_backend=backend):  # also for the parts that are compiled already
             torch.compile(model, backend=backend)(*args, **kwargs)
-        for found in graph_break_reasons:
-            source = user_frame([(frame.filename, str(frame.lineno)) for frame in found.user_stack])
-            graph_break = GraphBreak(
-                source, found.reason.strip().partition("\n")[0], cure(found.reason, found.user_stack)
-            )
-            # Dynamo meets one again in each frame that it is nested in, and has two names for a branch.
-            if all(other.source != source for other in report.graph_breaks):
-                report.graph_breaks.append(graph_break)
+        report.graph_breaks = breaks.all()
     if not report.graphs and not report.graph_breaks:
         report.skipped.append("Dynamo captured no graph; run with TORCH_LOGS=graph_breaks to see why")
     return report

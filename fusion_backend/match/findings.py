@@ -1,21 +1,19 @@
 """What the search of one graph found."""
 
-import math
-import operator
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import fx
 
-from ..graph import sizes
-from ..graph.effects import Schedule, has_effect, live_nodes, written_arguments
-from ..graph.naming import op_name, source_of
-from ..graph.trace import TensorMeta, Trace
+from ..graph.effects import Schedule, has_effect
+from ..graph.trace import Trace
 from ..index.terms import Terms
-from ..report import Coverage, Fusion, Miss, Part
-from ..torch_private import tree_leaves
+from ..report import Coverage, Fusion, Miss
+from .coverage import count, needed_nodes, readers_of
 from .excerpt import Excerpt
 from .protocol import Match
+from .traffic import traffic_of
 
 
 @dataclass(frozen=True)
@@ -36,8 +34,8 @@ class Findings:
     @property
     def fusions(self) -> list[Fusion]:
         def summary(match: Match) -> str:
-            count = self.recomputed.get(match, 0)
-            return match.summary + f"; {count} cheap call{'s' * (count > 1)} recomputed outside" * bool(count)
+            calls = self.recomputed.get(match, 0)
+            return match.summary + f"; {calls} cheap call{'s' * (calls > 1)} recomputed outside" * bool(calls)
 
         return [
             Fusion(x.family, x.source, reason, not reason, summary(x), *self.times.get(x, ()))
@@ -53,40 +51,36 @@ class Findings:
 
     def owners(self, matches: Sequence[Match]) -> dict[fx.Node, Match]:
         """The nodes that go if these matches are rewritten, each with the match that takes over its work."""
-        trace, live = self.trace, live_nodes(self.trace)
+        trace = self.trace
         owners = {node: match for match in matches for node in match.replaced}
         given = {node for match in matches for node in match.given}
         for node in reversed(trace.graph.nodes):
-            users = [user for user in node.users if user in live]
+            users = [user for user in readers_of(node) if user in self.needed]
             removable = trace.storages(node) and (node in trace.pure or not has_effect(node))
             if removable and node not in given and users and all(user in owners for user in users):
                 owners.setdefault(node, owners[users[0]])
         return owners
 
-    def coverage(self) -> Coverage:
-        trace, live, fused = self.trace, live_nodes(self.trace), self.owners(self.applied)
+    @functools.cached_property
+    def needed(self) -> set[fx.Node]:
+        return needed_nodes(self.trace)
+
+    @functools.cached_property
+    def fused(self) -> dict[fx.Node, Match]:
+        """The owned nodes that no rewrite makes itself."""
+        fused = self.owners(self.applied)
         for match in (match for match in self.applied if match.may_keep_calls):
             kept = {node.target for node in self.excerpt(match).rewritten().graph.nodes}
             for node in (node for node in match.replaced if node.target in kept):
                 del fused[node]
-        calls = [node for node in trace.graph.nodes if node.op.startswith("call") and node in live]
-        calls = [node for node in calls if node not in trace.checkpoints]  # whose bodies count for themselves
-        traffic = {x: _traffic(trace, x) for x in calls if trace.storages(x) and x.target is not operator.getitem}
-        gone = [moved for node, moved in traffic.items() if node in fused]
-        left = [Part(op_name(x), source_of(x), 1, moved) for x, moved in traffic.items() if moved and x not in fused]
-        return Coverage(len(traffic), len(gone), sum(traffic.values()), sum(gone), Part.gathered(left))
+        return fused
 
+    @functools.cached_property
+    def traffic(self) -> dict[fx.Node, int]:
+        """Of the calls that count. The body of a checkpoint counts for itself."""
+        trace = self.trace
+        calls = (x for x in trace.graph.nodes if x in self.needed and x not in trace.checkpoints)
+        return traffic_of(calls, trace.meta, trace.origins)
 
-def _traffic(trace: Trace, node: fx.Node) -> int:
-    """The bytes that the call moves in eager PyTorch, if it touches each of its tensors once."""
-    if trace.storages(node) <= trace.storages(node.all_input_nodes) and not written_arguments(node):
-        return 0  # a view
-    values = tree_leaves([trace.meta[x] for x in (node, *node.all_input_nodes)])
-    return sum(_bytes(x) for x in values if isinstance(x, TensorMeta))
-
-
-def _bytes(tensor: TensorMeta) -> int:
-    dims = zip(tensor.shape, tensor.strides, strict=True)
-    return tensor.dtype.itemsize * math.prod(
-        sizes.example(size) or 0 for size, step in dims if sizes.example(step) != 0
-    )
+    def coverage(self, reasons: Mapping[fx.Node, str] | None = None) -> Coverage:
+        return count(self.traffic, self.fused, reasons or {})

@@ -12,6 +12,7 @@ import torch
 from models import planar
 from support import ALWAYS, DEVICE, compiled, needs_cuda_build
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fusion_backend import explain
 from fusion_backend.bench.task import Runner, Task
@@ -92,6 +93,17 @@ def test_recompiles_and_graph_breaks_have_folders_of_their_own(tmp_path, monkeyp
     run = compiled(broken, {"remainder": "eager"})
     run(torch.ones(2)), run(torch.ones(3))
     assert [read(graph / "report.json")["compile_id"] for graph in graphs_in(tmp_path)] == ["0/0", "1/0", "0/1", "1/1"]
+    (ending,), last = (read(graph / "report.json")["graph_breaks"] for graph in graphs_in(tmp_path)[:2])
+    assert ending["source"].startswith(__file__) and "print outside" in ending["cure"] and not last
+
+
+def test_a_checkpoints_parameters_have_the_users_names(tmp_path):
+    model = nn.Sequential(nn.Linear(3, 3), nn.ReLU())
+    explain(lambda x: checkpoint(model, x, use_reentrant=False), torch.ones(2, 3), fusion_options={"dump": tmp_path})
+    for graph in graphs_in(tmp_path):
+        names = {x["op"] for x in read(graph / "nodes.json")["normalised"] if x["kind"] in ("input", "parameter")}
+        assert names >= {"x", "model.0.weight", "model.0.bias"}
+    assert len(graphs_in(tmp_path)) == 2
 
 
 RANK = """

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+from fusion_backend import explain
 from fusion_backend.debug.dump.page import write_index
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -263,7 +264,11 @@ def test_a_large_graph_is_drawn_only_near_the_viewport(tmp_path, visit):
 def test_users_text_stays_text(tmp_path, visit):
     nodes = [node(text, name=text, module=text, source=text, line=text, match=at) for at, text in enumerate(AWKWARD)]
     matches = [match(family=text, source=text, summary=text) for text in AWKWARD]
-    write_graph(tmp_path, nodes, matches=matches, function=AWKWARD[1], skipped=AWKWARD, code="\n".join(AWKWARD))
+    for each in nodes:
+        each["reason"] = each["op"]
+    breaks = [dict.fromkeys(("source", "reason", "cure"), text) for text in AWKWARD]
+    texts = {"function": AWKWARD[1], "skipped": AWKWARD, "graph_breaks": breaks, "code": "\n".join(AWKWARD)}
+    (write_graph(tmp_path, nodes, matches=matches, **texts) / "programs.txt").write_text(f"# match 0\n{AWKWARD[1]}\n")
     page = visit()
     for at, text in enumerate(AWKWARD):
         page.locator("#report .row").nth(at).click()
@@ -273,6 +278,8 @@ def test_users_text_stays_text(tmp_path, visit):
         assert json.loads(page.eval_on_selector_all(places, shown)) == [text] * 4
     page.click("#views >> text=Code")
     expect(page.locator("#after-code")).to_contain_text(AWKWARD[1])
+    page.click("#views >> text=IR")
+    expect(page.locator("#programs pre")).to_have_text(AWKWARD[1])
     expect(page.locator("img")).to_have_count(0)
 
 
@@ -281,7 +288,7 @@ def test_a_compiled_models_odd_module_names_stay_text(tmp_path, visit):
     model = nn.Sequential()
     for name in names:
         model.add_module(name, nn.Sequential(nn.Linear(8, 8), nn.ReLU()))
-    model.append(nn.Softmax(1))
+    model.append(nn.MaxPool1d(2))
     options = {"dump": tmp_path, "fuse": "always", "remainder": "eager"}
     torch.compile(model, backend="fusion", options=options)(torch.randn(4, 8))
     page = visit(write=False)
@@ -291,5 +298,113 @@ def test_a_compiled_models_odd_module_names_stay_text(tmp_path, visit):
         expect(page.locator("#after .related", has_text="fusion.linear")).to_have_count(1)
     page.click("#views >> text=Code")
     expect(page.locator("#after-code mark")).to_contain_text("fusion.")
-    page.locator("#report .row", has_text="softmax").click()
-    expect(page.locator(".related b")).to_have_text(["softmax", "softmax"])
+    page.locator("#report .row", has_text="max_pool1d").click()
+    expect(page.locator(".related b")).to_have_text(["max_pool1d", "max_pool1d"])
+
+
+def dump_of(function, folder, *inputs):
+    explain(function, *inputs or [torch.randn(6, 4)], fusion_options={"fuse": "always", "dump": folder})
+
+
+def test_a_models_page_says_what_is_left_dead_and_broken(tmp_path, visit):
+    layer = nn.Linear(4, 4)
+
+    def model(x):
+        x.cumsum(0)
+        y = layer(x).tanh().sort().values
+        print(end="")
+        return y
+
+    dump_of(model, tmp_path)
+    page = visit(write=False)
+    expect(page.locator("#report .note")).to_contain_text("Cure: print outside the model")
+    expect(page.locator("#report .row", has_text="sort")).to_contain_text("no family has this op")
+    expect(page.locator("#before .dead b")).to_contain_text(["cumsum"])
+    for stage in "captured", "normalised":
+        page.click(f"#stages >> text={stage}")
+        page.locator("#before .node", has_text="sort").click()
+        expect(page.locator("#details")).to_contain_text("no family has this op")
+    page.locator("#before .node", has_text="linear").click()
+    expect(page.locator("#details dt:text-is('Arguments') + dd")).to_have_text("x, layer.weight, layer.bias")
+    expect(page.locator("#details dt:text-is('Parameters') + dd")).to_contain_text("layer.weight")
+    page.click("text=Show its IR")
+    expect(page.locator("#programs .current")).to_contain_text("matmul(v1, v0)")
+    page.click("#views >> text=Code")
+    expect(page.locator("#before-code mark")).to_contain_text("aten.linear(x, layer.weight, layer.bias)")
+
+
+def test_a_search_puts_the_op_first_and_covers_all_graphs(tmp_path, visit):
+    line = {"line": "y = x.sin().sort()"}
+    write_graph(tmp_path, [*chain([]), node("aten.sin", 0, **line), node("aten.argsort", 1)], name="0000-a")
+    write_graph(tmp_path, chain([]), name="0001-unreadable", version=2)
+    write_graph(tmp_path, chain(["aten.sort"]), name="0002-b")
+    page = visit()
+    page.keyboard.type("/sort\n")
+    ops = [f"aten.{op}" for op in ("sort", "argsort", "sin") for side in ("before", "after")]
+    expect(page.locator("#results .row b")).to_have_text(ops)
+    expect(page.locator("#chooser")).to_have_value(re.compile("0002-b"))
+    expect(page.locator("#before [aria-selected=true] b")).to_have_text("sort")
+    page.locator("#results .row").last.click()
+    expect(page.locator("#after [aria-selected=true] b")).to_have_text("sin")
+
+
+@pytest.mark.parametrize("origins", [True, False], ids=["today's dump", "one without origins"])
+def test_the_selection_survives_a_change_of_stage(tmp_path, visit, origins):
+    first, second = nn.Linear(4, 5), nn.Linear(5, 6)
+    dump_of(lambda x: second(first(x).tanh()).tanh()[1:, 2:], tmp_path)
+    if not origins:
+        path = next(tmp_path.glob("*/nodes.json"))
+        path.write_text(re.sub(r', "origin": \w+', "", path.read_text()))
+    page = visit()
+    for op, place, captured in ("tanh", 1, "Tensor.tanh"), ("slice", 0, "getitem"):
+        page.locator("#before .node", has_text=op).nth(place).click()
+        name, value = page.locator("#details dd").all_text_contents()[:2]
+        page.click("#stages >> text=captured")
+        if origins or op == "tanh":
+            expect(page.locator("#before [aria-selected=true] b")).to_have_text(captured)
+        if op == "tanh":
+            expect(page.locator("#details dd").nth(1)).to_have_text(value)
+        page.click("#stages >> text=normalised")
+        expect(page.locator("#details dd").first).to_have_text(name)
+
+
+def repeated(step, times=6):
+    """`step(repeat, at)` gives the nodes of a repeat, the first of which has position `at`."""
+    nodes = chain(["aten.exp"])
+    for repeat in range(times):
+        nodes += step(repeat, len(nodes))
+    return nodes
+
+
+STEPS = {
+    "equal": lambda i, at: [node("aten.mul", at - 1, arguments=f"n{at - 1}, 2")],
+    "each step's slice": lambda i, at: [node("aten.select", 0, arguments=f"n0, 0, {i}"), node("aten.add", at - 1, at)],
+    "other constants": lambda i, at: [node("aten.mul", at - 1, arguments=f"n{at - 1}, {i}")],
+    "other lines": lambda i, at: [node("aten.sin", at - 1, source=f"model.py:{i}", line="x = x.sin()")],
+    "other wiring": lambda i, at: [node("aten.sin", at - 1), node("aten.cos", at - (i in (0, 3, 4)))],
+}
+
+
+def test_only_equal_code_folds(tmp_path, visit):
+    for at, step in enumerate(STEPS.values()):
+        write_graph(tmp_path, repeated(step), name=f"{at:04}-forward")
+    page = visit()
+    for at, name in enumerate(STEPS):
+        page.select_option("#chooser", index=at)
+        expect(page).to_have_title(re.compile(f"^{at:04}"))
+        expect(page.locator("#before .times"), name).to_have_count(int(not name.startswith("other")))
+
+
+def test_one_repeat_opens_alone(tmp_path, visit):
+    write_layers(tmp_path)
+    page = visit()
+    page.select_option("#before .repeats", label="8 · layers.7.fc")
+    expect(page.locator("#before .times")).to_have_text([re.compile(" 7$"), "8 of 60", re.compile(" 52$")])
+    page.locator("#before .node", has_text="relu").nth(2).click()
+    expect(page.locator("#details")).to_contain_text("layers.8.fc")
+    page.keyboard.press("Shift+Enter")
+    expect(page.locator("#before .times").nth(1)).to_have_text("9 of 60")
+    page.keyboard.type("/layers.41. linear\n")
+    expect(page.locator("#before .times").nth(1)).to_have_text("42 of 60")
+    page.locator("#before .times").nth(1).click()
+    expect(page.locator("#before .node")).to_have_count(6)

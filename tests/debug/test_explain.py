@@ -179,6 +179,24 @@ def test_a_known_graph_break_comes_with_a_cure_that_works(words):
     assert cured.graphs == 1 and not cured.graph_breaks
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("first", [False, True], ids=["after a layer", "first"])
+def test_an_rnn_is_named_as_the_break_and_its_cure_works(kind, first):
+    layer, rnn, head = nn.Linear(4, 4), kind(4, 4), nn.Linear(4, 2)
+
+    def run(x):
+        x = x if first else layer(x).tanh()
+        return head(rnn(x)[0]).relu()
+
+    report = fusion_backend.explain(run, torch.randn(3, 5, 4), fusion_options=ALWAYS)
+    (found,) = report.graph_breaks
+    assert "LSTM" in found.reason and "allow_rnn" in found.cure
+    assert first or (found.source == line_of(run, "rnn(x)") and "outside its graphs is not counted" in str(report))
+    with torch._dynamo.config.patch(allow_rnn=True):
+        cured = fusion_backend.explain(run, torch.randn(3, 5, 4), fusion_options=ALWAYS)
+    assert not cured.graph_breaks and len(cured.matches) == 2 - first
+
+
 @pytest.mark.parametrize("through_function", [False, True])
 def test_buffers_arguments_and_random_state_are_left_alone(through_function):
     model = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(4), nn.Dropout()).to(DEVICE)

@@ -86,6 +86,65 @@ def test_coverage_counts_nodes_and_bytes_over_all_graphs():
     assert explain(partly, *inputs, fusion_options={"fuse": "never"}).coverage.fused_traffic == 0
 
 
+def network(width=16):
+    return nn.Sequential(nn.Linear(2, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()).to(DEVICE)
+
+
+def coverage_of(function, *inputs):
+    return explain(function, *(x.to(DEVICE) for x in inputs), fusion_options=ALWAYS).coverage
+
+
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.sin().sin().sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.cos()
+
+
+def pulled_back(net, x):
+    y, pull = torch.func.vjp(net, x)
+    return pull(y)
+
+
+# With how many times the layers' traffic is left, at the least.
+TRANSFORMS = {
+    "vmap": (lambda net, x: torch.vmap(net)(x), 1),
+    "grad": (lambda net, x: torch.func.grad(lambda x: net(x).sum())(x), 2),
+    "vjp": (pulled_back, 2),
+    "jvp": (lambda net, x: torch.func.jvp(net, (x,), (x,)), 1),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_work_under_a_transform_counts_as_left(name):
+    net, x, (transformed, times) = network(), torch.randn(64, 2), TRANSFORMS[name]
+    plain, coverage = coverage_of(net, x), coverage_of(lambda x: transformed(net, x), x)
+    assert coverage.fused_traffic == 0 and times <= coverage.traffic / plain.traffic < times + 0.5
+    assert coverage.nodes <= plain.nodes + 2
+    assert all("not searched" in part.reason and "unknown" not in part.reason for part in coverage.left)
+
+
+def test_the_body_of_a_function_counts_with_its_forward_pass():
+    coverage = coverage_of(lambda x: Opaque.apply(x), torch.randn(10, requires_grad=True))
+    assert coverage.traffic == 3 * 80 and "write it in plain ops" in coverage.left[0].reason
+
+
+def test_calls_that_only_lend_their_shape_do_not_count():
+    net, scale = network(), nn.Parameter(torch.ones(16, device=DEVICE))
+
+    def policy(x):
+        mean = net(x)
+        lent = torch.zeros_like(mean.sort().values)
+        mean.cumsum(0)
+        return mean * scale.expand_as(mean).exp() + lent
+
+    coverage = coverage_of(policy, torch.randn(8, 2))
+    assert coverage.fused_nodes >= 4 and {x.op for x in coverage.left}.isdisjoint({"linear", "tanh", "sort", "cumsum"})
+
+
 def test_the_log_has_each_graphs_report(caplog):
     with caplog.at_level(logging.INFO, "fusion_backend"):
         compiled(nn.Sequential(nn.Linear(3, 3), nn.ReLU()), {"remainder": "eager"})(torch.ones(2, 3))

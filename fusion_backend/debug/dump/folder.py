@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch.distributed
@@ -16,18 +16,22 @@ from ... import torch_private as private
 from ...graph.naming import frames_of
 from ...kernel_calls import KernelCalls
 from ...pipeline import Outcome
+from ...report import GraphBreak
 from ...runtime.cache import digest
 from ...runtime.nvrtc import Kernel, whole_source
 from ...runtime.ops import watching
-from .nodes import Node, stages
+from .nodes import Node, with_stages
 from .page import VERSION, write_index
 from .text import as_code, as_dot
 
 
 @contextlib.contextmanager
-def dumping(root: Path, outcome: Outcome) -> Iterator[None]:
-    """Dumps the graph, with the kernels that are traced meanwhile. It does so even if the compilation fails."""
-    graphs, calls, restarts = [(each, stages(each)) for each in outcome.with_bodies()], KernelCalls(), False
+def dumping(root: Path, outcome: Outcome, ending: Sequence[GraphBreak]) -> Iterator[None]:
+    """Dumps the graph, with the kernels that are traced meanwhile. It does so even if the compilation fails.
+
+    `ending` has the break that ends the graph, if one does.
+    """
+    graphs, calls, restarts = list(with_stages(outcome)), KernelCalls(), False
     try:
         with watching(calls.add), private.tracing_anew():
             yield
@@ -37,11 +41,18 @@ def dumping(root: Path, outcome: Outcome) -> Iterator[None]:
     finally:
         if not restarts:
             for each, its_stages in graphs:
-                _write_graph(root, each, its_stages, calls.kernels() if each is outcome else [])
+                kernels, breaks = (calls.kernels(), ending) if each is outcome else ([], [])
+                _write_graph(root, each, its_stages, kernels, breaks)
             write_index(root)
 
 
-def _write_graph(root: Path, outcome: Outcome, graphs: Mapping[str, list[Node]], kernels: Iterable[Kernel]) -> None:
+def _write_graph(
+    root: Path,
+    outcome: Outcome,
+    graphs: Mapping[str, list[Node]],
+    kernels: Iterable[Kernel],
+    breaks: Sequence[GraphBreak],
+) -> None:
     function = next((frames[0][2] for frames in map(frames_of, outcome.captured.nodes) if frames), "graph")
     folder, report = _new_folder(root, function), dataclasses.asdict(outcome.report)
     for stage, nodes in graphs.items():
@@ -63,6 +74,7 @@ def _write_graph(root: Path, outcome: Outcome, graphs: Mapping[str, list[Node]],
         "process": os.getpid(),
         "time": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
         **{key: report[key] for key in ("matches", "misses", "skipped", "coverage")},
+        "graph_breaks": list(map(dataclasses.asdict, breaks)),
         "kernels": list(files),
     }
     _write(folder / "report.json", json.dumps(summary, indent=2))  # last, since it makes the page list the folder

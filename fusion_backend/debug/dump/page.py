@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -12,7 +13,7 @@ from filelock import FileLock
 
 VERSION = 1  # of report.json
 _STAGES = ("captured", "normalised", "rewritten")
-_SCRIPTS = ("dom.js", "marks.js", "fold.js", "layout.js", "pane.js", "sidebar.js", "main.js")
+_SCRIPTS = ("dom.js", "marks.js", "fold.js", "layout.js", "pane.js", "sidebar.js", "search.js", "stages.js", "main.js")
 
 
 def write_index(folder: Path) -> None:
@@ -51,7 +52,9 @@ def _read(graph: Path, sources: dict[str, int]) -> tuple[dict[str, Any], dict[st
     report = json.loads(text("report.json"))
     if report["version"] != VERSION:
         raise ValueError(f"report.json has version {report['version']!r}, and this page reads version {VERSION}")
+    _, *programs = re.split(r"(?m)^# match (\d+)\n", text("programs.txt") if (graph / "programs.txt").exists() else "")
     return report, {
+        "programs": dict(zip(programs[::2], map(str.strip, programs[1::2]), strict=True)),
         "nodes": json.loads(text("nodes.json")),
         "code": {stage: text(f"{stage}.py") for stage in _STAGES},
         "kernels": [sources.setdefault(text(name), len(sources)) for name in report["kernels"]],

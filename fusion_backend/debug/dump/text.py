@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from ...match.reasons import A_VIEW
 from ...report import Report
 from .nodes import Node
 
@@ -14,9 +15,11 @@ def as_code(nodes: Sequence[Node], report: Report) -> str:
         if node.source and place != (place := f"{node.source}: {node.line}"):
             lines.append(f"    # {_one_line(place)}")
         lines += [f"    # near miss: {_one_line(report.misses[i].reason)}" for i in node.misses]
+        lines += [f"    # left: {_one_line(reason)}" for reason in node.reason.splitlines() if reason != A_VIEW]
         call = f"{node.name}{f': {node.value!r}' * bool(node.value)} = {node.op}({node.arguments})"
         match = "" if node.match is None else f"  # {_one_line(report.matches[node.match].family)}"
-        lines.append(f"    return {node.arguments}" if node.kind == "output" else f"    {call}{match}")
+        note = "  # dead" if node.dead else match
+        lines.append(f"    return {node.arguments}" if node.kind == "output" else f"    {call}{note}")
     return "\n".join([*lines, ""])
 
 
@@ -25,7 +28,7 @@ def as_dot(nodes: Sequence[Node], report: Report) -> str:
     lines = ["digraph {", '  node [shape=box, colorscheme=set312, fontname="monospace"];']
     for i, node in enumerate(nodes):
         label = "\\n".join(_escaped(text) for text in (node.op, node.value, node.module) if text)
-        look = "" if node.kind == "call" else ", shape=ellipse"
+        look = ", style=dotted" if node.dead else "" if node.kind == "call" else ", shape=ellipse"
         if node.match is not None:
             match = report.matches[node.match]
             label += f"\\n{_escaped(match.family)}"

@@ -18,7 +18,7 @@ function layOut(stage) {
   for (const node of stage.drawable) {
     const target = standIn(node);
     for (const input of node.inputs) {
-      const betweenRepeats = target !== node && input.block === node.block;
+      const betweenRepeats = target !== node && input.stretch === node.stretch;
       if (input.kind !== "parameter" && !betweenRepeats) boxes.get(target).sources.add(boxes.get(standIn(input)));
     }
   }
@@ -28,14 +28,14 @@ function layOut(stage) {
   return { boxes: new Map(ordered.map((box) => [box.node, box])), ...stack(rows), edges: route(ordered, grid) };
 }
 
-/** Each box goes in the first row with room below its sources. A block has its rows to itself. */
+/** Each box goes in the first row with room below its sources. A stretch of repeats has its rows to itself. */
 function assignRows(boxes) {
   const rows = [];
   let floor = 0;
-  let block;
+  let stretch;
   for (const box of boxes) {
-    if (box.node.block !== block || box.node.kind === "output") floor = rows.length;
-    block = box.node.block;
+    if (box.node.stretch !== stretch || box.node.kind === "output") floor = rows.length;
+    stretch = box.node.stretch;
     box.row = Math.max(floor, rows.length - (box.sources.size ? REACH : 1));
     for (const source of box.sources) box.row = Math.max(box.row, source.row + 1);
     while (rows[box.row]?.length === COLUMNS) box.row++;
@@ -56,22 +56,22 @@ function assignColumns(row) {
   return cells;
 }
 
-/** Gives each box its y, and each block a frame. */
+/** Gives each box its y, and each stretch a frame. */
 function stack(rows) {
   const frames = [];
   let y = GAP;
   let previous;
   for (const row of rows) {
-    const { block } = row[0].node;
-    if (previous && block !== previous) y += FRAME_GAP / 2;
-    if (block && block !== previous) {
-      frames.push({ block, first: row[0].node, top: y - GAP / 4 });
+    const { stretch } = row[0].node;
+    if (previous && stretch !== previous) y += FRAME_GAP / 2;
+    if (stretch && stretch !== previous) {
+      frames.push({ stretch, top: y - GAP / 4 });
       y += FRAME_GAP;
     }
     for (const box of row) Object.assign(box, { y, alone: row.length === 1 });
     y += BOX_HEIGHT + GAP;
-    if (block) frames.at(-1).bottom = y - GAP / 2;
-    previous = block;
+    if (stretch) frames.at(-1).bottom = y - GAP / 2;
+    previous = stretch;
   }
   return { frames, height: y };
 }

@@ -6,8 +6,13 @@ const radio = (name, value) => document.querySelector(`[name=${name}]${value ? `
 const entries = [...document.querySelectorAll("script.entry")].map((script) => JSON.parse(script.textContent));
 const before = new Pane(byId("before"), pick);
 const after = new Pane(byId("after"), pick);
-let graph; // {report, nodes, code, kernels}, and the stages shown so far
+const graphs = []; // those parsed so far: {index, report, nodes, code, programs, kernels}, and the stages shown
+let opened; // the index of the chosen graph, readable or not
+let graph;
 let selected;
+let beforeSwitch; // the node that was selected in the other stage, if none has been picked since
+
+const graphAt = (index) => (graphs[index] ??= { ...embedded("body", index), ...entries[index], index, stages: {} });
 
 function label({ name, report }) {
   if (!report?.coverage) return joined(name, "unreadable");
@@ -26,13 +31,13 @@ function complain(message) {
 
 function openGraph(index) {
   const { name, report, error } = entries[index];
-  byId("chooser").selectedIndex = index;
+  byId("chooser").selectedIndex = opened = index;
   document.title = joined(name, "fusion-backend");
   complain(error ? `${name} is unreadable. ${error}` : "");
   if (error) return;
   try {
-    graph = { ...embedded("body", index), report, stages: {} };
-    selected = null;
+    graph = graphAt(index);
+    selected = beforeSwitch = null;
     byId("legend").replaceChildren(...legend(report));
     byId("report").replaceChildren(...reportView(report, goTo));
     byId("kernels").replaceChildren(...report.kernels.map((path) => element("option", path)));
@@ -40,7 +45,8 @@ function openGraph(index) {
     loadPane(after, "rewritten");
     showStage();
   } catch (failure) {
-    complain(`${name} is unreadable. ${failure}`); // valid JSON of the wrong shape
+    entries[index].error = String(failure); // valid JSON of the wrong shape
+    openGraph(index);
   }
 }
 
@@ -51,10 +57,11 @@ function loadPane(pane, name) {
 }
 
 function showStage() {
-  const old = before.stage?.nodes.includes(selected) ? selected : null;
+  const [from, back] = [before.stage, beforeSwitch];
+  const old = from?.nodes.includes(selected) ? selected : null;
   loadPane(before, radio("stage").value);
-  search();
-  select(old ? counterparts(old, before.stage)[0] : selected);
+  select(back ?? (old ? sameNode(old, from, before.stage) : selected));
+  beforeSwitch = old;
   showView();
 }
 
@@ -62,18 +69,23 @@ function showView() {
   const view = radio("view").value;
   for (const part of document.querySelectorAll("[data-views]")) part.hidden = !part.dataset.views.includes(view);
   if (view === "code") {
-    showCode("before-code", graph.code[radio("stage").value], before.current);
-    showCode("after-code", graph.code.rewritten, after.current);
+    showCode("before-code", graph.code[radio("stage").value], before);
+    showCode("after-code", graph.code.rewritten, after);
+  } else if (view === "ir") {
+    byId("programs").replaceChildren(...programsView(graph.programs, graph.report, selected?.match, goTo));
+    byId("programs").querySelector(".current")?.scrollIntoView();
   } else if (view === "cuda") {
     const source = graph.kernels[byId("kernels").selectedIndex];
     showCode("cuda-code", source === undefined ? "// This graph has no CUDA source." : embedded("cuda", source));
   }
 }
 
-/** Marks the line that defines `node`, if there is one, and scrolls to it. */
-function showCode(id, text, node) {
+/** Marks the line that defines the `pane`'s current node, if there is one, and scrolls to it. */
+function showCode(id, code, pane) {
+  const node = pane?.current;
+  const at = node ? code.split("\n").findIndex((line) => /^\s+([^\s:]+)(:| =)/.exec(line)?.[1] === node.name) : -1;
+  const text = pane ? renamed(code, pane.stage.nodes, (each) => readableName(each).replaceAll("\n", " ")) : code;
   const lines = text.trimEnd().split("\n");
-  const at = node ? lines.findIndex((line) => /^\s+([^\s:]+)(:| =)/.exec(line)?.[1] === node.name) : -1;
   const mark = element("mark", lines[at]);
   const parts = at < 0 ? [text] : [lines.slice(0, at).join("\n"), "\n", mark, "\n", lines.slice(at + 1).join("\n")];
   const numbers = lines.map((_, index) => index + 1).join("\n");
@@ -81,32 +93,18 @@ function showCode(id, text, node) {
   byId(id).scrollTo(0, mark.offsetTop - byId(id).clientHeight / 3);
 }
 
-/** The nodes of `stage` that stand for `node`: its match, its near miss, or the same op. The most alike come first. */
-function counterparts(node, stage) {
-  const fromSameLine = (other) => node.source && other.source === node.source && other.module === node.module;
-  const sameOp = (other) => other.op === node.op && other.source === node.source && other.module === node.module;
-  const tests = [
-    (other) => node.match !== null && other.match === node.match,
-    (other) => other.misses.some((index) => node.misses.includes(index)),
-    (other) => sameOp(other) && other.name === node.name,
-    sameOp,
-    fromSameLine,
-  ];
-  const rank = (other) => (sameOp(other) ? 2 + (other.name === node.name) : Number(isFusedOp(other)));
-  const found = tests.map((test) => stage.nodes.filter(test)).find((nodes) => nodes.length) ?? [];
-  return found.sort((a, b) => rank(b) - rank(a));
-}
-
 /** Selects `node`, or nothing. Both panes highlight the nodes that pass `test`, or else the node's counterparts. */
 function select(node, test) {
   selected = node;
+  beforeSwitch = null;
   for (const pane of [before, after]) {
     const { nodes } = pane.stage;
     const related = test ? nodes.filter(test) : node ? counterparts(node, pane.stage) : [];
     pane.highlight(related, nodes.includes(node) ? node : null);
   }
   const hadFocus = byId("details").contains(document.activeElement);
-  byId("details").replaceChildren(...detailsView(node, graph.report, pick));
+  const onProgram = graph.programs[node?.match] ? () => radio("view", "ir").click() : null;
+  byId("details").replaceChildren(...detailsView(node, graph.report, pick, onProgram));
   byId("details").scrollTop = 0;
   if (hadFocus) byId("details").querySelector("button")?.focus({ preventScroll: true });
 }
@@ -128,8 +126,27 @@ function search() {
   const query = byId("search").value.trim();
   byId("results").hidden = !query;
   byId("report").hidden = Boolean(query);
-  const stages = { Before: before.stage, After: after.stage };
-  byId("results").replaceChildren(...(query ? resultsView(query, stages, pick) : []));
+  byId("results").replaceChildren(...(query ? resultsView(query, searched(), pickIn) : []));
+}
+
+/** The two stages on show, of the chosen graph and then of each other one that can be read. */
+function searched() {
+  const order = [graph.index, ...entries.keys()].filter((index, at) => !at || index !== graph.index);
+  return order.filter((index) => !entries[index].error).flatMap((index) => {
+    const { name, nodes, report } = graphAt(index);
+    const sides = { Before: nodes?.[radio("stage").value], After: nodes?.rewritten };
+    return Object.entries(sides).filter(([, each]) => Array.isArray(each)).map(([side, each]) => (
+      { index, report, nodes: each, title: joined(side, entries.length > 1 && name) }
+    ));
+  });
+}
+
+function pickIn(node, { index }) {
+  if (index !== graph.index) {
+    openGraph(index);
+    location.replace(`#${index}`);
+  }
+  if (!byId("main").hidden) pick(node);
 }
 
 // The address names the chosen graph, so that a reload, which brings the newer graphs, stays on it.
@@ -137,8 +154,12 @@ const addressed = () => Math.max(0, entries.findIndex((_, index) => location.has
 
 byId("chooser").append(...entries.map((entry) => element("option", label(entry))));
 byId("chooser").onchange = ({ target }) => location.replace(`#${target.selectedIndex}`);
-window.onhashchange = () => openGraph(addressed());
-byId("stages").onchange = showStage;
+window.onhashchange = () => {
+  if (addressed() === opened) return; // by a result of the search, which stays as it is
+  openGraph(addressed());
+  if (!byId("main").hidden) search();
+};
+byId("stages").onchange = () => (showStage(), search());
 byId("views").onchange = byId("kernels").onchange = showView;
 byId("search").oninput = search;
 byId("search").onkeydown = (event) => {

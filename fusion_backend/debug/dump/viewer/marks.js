@@ -25,6 +25,7 @@ function legend({ matches }) {
     element("span", element("span.swatch.declined.neutral"), "matched, not fused"),
     element("span", missBadge(), "near miss"),
     element("span", element("span.swatch"), "no match"),
+    element("span", element("span.swatch.dead"), "dead"),
     element("span", element("span.swatch.terminal"), "input or output"),
   ];
 }

@@ -37,7 +37,7 @@ class Pane {
     const target = this.selected ?? drawn(related[0]);
     this.current = target; // whose line the code view shows
     if (target && standIn(target) !== target) {
-      target.block.folded = false;
+      target.block.show(target.repeat);
       this.arrange();
     }
     this.related = new Set(related);
@@ -50,11 +50,19 @@ class Pane {
     if (y < scrollTop || y + BOX_HEIGHT > scrollTop + clientHeight) this.root.scrollTop = y - clientHeight / 3;
   }
 
-  toggle(block) {
-    block.folded = !block.folded;
+  toggle({ block, folded }) {
+    this.open(block, folded ? "all" : null);
+  }
+
+  /** As in `Block.show`. */
+  open(block, which) {
+    block.show(which);
     this.arrange();
-    if (block.folded) this.scrollTo(this.layout.frames.find((frame) => frame.block === block).top);
-    if (this.selected && standIn(this.selected) !== this.selected) this.onPick(standIn(this.selected));
+    const first = block.members[(which ?? 0) * block.period];
+    if (first) this.scrollTo(this.layout.frames.find((frame) => frame.stretch === first.stretch).top);
+    if (this.selected?.block === block && Number.isInteger(which)) {
+      this.onPick(block.members[which * block.period + (block.members.indexOf(this.selected) % block.period)]);
+    } else if (this.selected && standIn(this.selected) !== this.selected) this.onPick(standIn(this.selected));
     this.paint();
     this.root.focus();
   }
@@ -68,8 +76,9 @@ class Pane {
     const step = (by) => (at < 0 ? start : nodes[at + by] ?? this.selected);
     const next = { ArrowDown: step(1), ArrowUp: step(-1), Home: nodes[0], End: nodes.at(-1) }[event.key];
     if (next) this.onPick(next);
-    else if (event.key === "Enter" && this.selected?.block) this.toggle(this.selected.block);
-    else return;
+    else if (event.key !== "Enter" || !this.selected?.block) return;
+    else if (event.shiftKey) this.open(this.selected.block, this.selected.repeat);
+    else this.toggle(this.selected.stretch);
     event.preventDefault();
   }
 
@@ -103,22 +112,33 @@ class Pane {
     const box = element("div.node", title, value, node.misses.length > 0 && missBadge());
     box.classList.toggle("terminal", node.kind !== "call");
     box.classList.toggle("kernel", isFusedOp(node));
+    box.classList.toggle("dead", Boolean(node.dead));
     box.classList.toggle("alone", alone);
     box.classList.toggle("related", this.related.has(node));
     Object.assign(box, { role: "option", ariaSelected: node === this.selected, onclick: () => this.onPick(node) });
-    box.title = joined(node.op, node.value, node.module, match?.family);
+    box.title = joined(node.op, node.value, node.module, match?.family, node.dead && "dead", node.reason);
     if (node === this.selected) this.root.setAttribute("aria-activedescendant", (box.id = `${this.root.id}-node`));
     if (match) marked(box, match);
     return styled(box, pixels({ left: this.centre(column), top: y, width: this.pitch - GUTTER, height: BOX_HEIGHT }));
   }
 
-  drawFrame({ block, top, bottom }) {
-    const toggle = button("times", () => this.toggle(block), `× ${digits(block.times)}`);
-    const title = `${count(block.period, "node")}, ${block.times} times. Click to ${block.folded ? "unfold" : "fold"}.`;
-    // Not a tab stop, since a repaint would drop the focus. Enter on any of the block's nodes does the same.
-    Object.assign(toggle, { title, tabIndex: -1, ariaExpanded: !block.folded });
-    const frame = element(block.folded ? "div.frame.folded" : "div.frame", toggle);
+  drawFrame({ stretch, top, bottom }) {
+    const { block, first, times, folded } = stretch;
+    const text = times > 1 ? `× ${digits(times)}` : `${digits(first + 1)} of ${digits(block.times)}`;
+    const toggle = button("times", () => this.toggle(stretch), text);
+    const title = `${count(block.period, "node")}, ${block.times} times. Click to ${folded ? "unfold" : "fold"} all.`;
+    // Not tab stops, since a repaint would drop the focus. Enter on any of the block's nodes does the same.
+    Object.assign(toggle, { title, tabIndex: -1, ariaExpanded: !folded });
+    const frame = element(folded ? "div.frame.folded" : "div.frame", toggle, folded && this.drawRepeats(stretch));
     return styled(frame, pixels({ top, height: bottom - top }));
+  }
+
+  drawRepeats({ block, first, times }) {
+    const module = (repeat) => block.members[repeat * block.period].module;
+    const option = (_, at) => element("option", joined(digits(first + at + 1), module(first + at)));
+    const menu = element("select.repeats", element("option", "Open one…"), ...Array.from({ length: times }, option));
+    const onchange = () => this.open(block, first + menu.selectedIndex - 1);
+    return Object.assign(menu, { onchange, tabIndex: -1, ariaLabel: "Open one repeat" });
   }
 
   drawEdges(edges) {

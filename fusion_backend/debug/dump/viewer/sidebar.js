@@ -1,7 +1,11 @@
-// The report, the results of a search, and the details of the selected node.
+// The report, the details of the selected node, and the matches' row programs.
 
 const heading = (title, number) => element("h2", title, element("span.dim", ` ${digits(number)}`));
 const place = (source) => Object.assign(element("span.dim.place", fileName(source)), { title: source });
+const brief = (text) => text.replace(/(?<= at )(?:[A-Z]:)?[\\/][^\s:]*[\\/](?=[^\\/\s]+:\d)/g, ""); // without folders
+const note = (mark, title, ...lines) => element(
+  "div.note", element("span.title", mark, element("b", title)), ...lines.map((line) => line && element("p", line)),
+);
 
 /** The report leaves out an op's namespace, and names the module of a node that has no source. */
 function isPart(node, op, source) {
@@ -11,7 +15,7 @@ function isPart(node, op, source) {
 
 /** `goTo(test)` shows the nodes that pass `test`. */
 function reportView(report, goTo) {
-  const { coverage, matches, misses, skipped } = report;
+  const { coverage, matches, misses, skipped, graph_breaks: breaks = [] } = report;
 
   // Equal items share a row, and each click goes to the next of them.
   const grouped = (items, holds, describe) => {
@@ -30,11 +34,18 @@ function reportView(report, goTo) {
       return button("row", next, title, ...lines.map((line) => line && element("span", line)));
     }, 25);
   };
-  const part = ({ op, source, nodes, traffic }) => button(
+  const part = ({ op, source, nodes, traffic, reason }) => button(
     "row",
-    () => goTo((node) => isPart(node, op, source) && !matches[node.match]?.applied),
+    () => goTo((node) => isPart(node, op, source) && (reason ? node.reason : !matches[node.match]?.applied)),
     element("span.title", element("b", op), place(source)),
     element("span", joined(bytes(traffic), count(nodes, "node"))),
+    reason && element("span", brief(reason)),
+  );
+  const graphBreak = ({ source, reason, cure }) => element(
+    "div.note",
+    element("span.title", element("b", "The graph ends here"), place(source)),
+    element("p", reason),
+    cure && element("p", `Cure: ${cure}`),
   );
   const section = (title, items, list) => (items.length ? [heading(title, items.length), list] : []);
 
@@ -42,14 +53,15 @@ function reportView(report, goTo) {
     element("h2", "Fused"),
     meter("Nodes", coverage.fused_nodes, coverage.nodes, digits),
     meter("Memory traffic", coverage.fused_traffic, coverage.traffic, bytes),
-    ...section("Not searched", skipped, paged(skipped, (sentence) => element("p", sentence), 25)),
+    ...section("Graph break", breaks, paged(breaks, graphBreak, 25)),
+    ...section("Not searched", skipped, paged(skipped, (sentence) => element("p", brief(sentence)), 25)),
     ...section("Matches", matches, grouped(matches, (node, index) => node.match === index, (match) => (
       [swatch(match), match.summary, !match.applied && `Not fused: ${match.reason}`]
     ))),
     ...section("Near misses", misses, grouped(misses, (node, index) => node.misses.includes(index), (miss) => (
       [missBadge(), miss.reason]
     ))),
-    ...section("Largest parts left", coverage.left, paged(coverage.left, part, 10)),
+    ...section("Left, largest first", coverage.left, paged(coverage.left, part, 10)),
     element("p.dim", joined(`Process ${report.process}`, report.time)),
   ];
 }
@@ -60,51 +72,50 @@ function meter(label, part, whole, format) {
   return element("div.share", element("span.title", element("b", percent(part, whole)), label, figures), bar);
 }
 
-/** The nodes that hold every word of `query`. `stages` maps a side's name to its stage. */
-function resultsView(query, stages, pick) {
-  const words = query.toLowerCase().split(/\s+/);
-  return Object.entries(stages).flatMap(([side, { nodes, report }]) => {
-    const found = nodes.filter(({ name, op, value, module, source, line, match }) => {
-      const family = report.matches[match]?.family;
-      const text = joined(name, op, value, shortValue(value), module, fileName(source), line, family).toLowerCase();
-      return words.every((word) => text.includes(word));
-    });
-    const row = (node) => button(
-      "row",
-      () => pick(node),
-      element("span.title", element("b", node.op), place(node.source)),
-      element("span", joined(node.name, node.module, node.value)),
-    );
-    const callsFirst = found.sort((a, b) => (a.kind === "parameter") - (b.kind === "parameter"));
-    return [heading(side, found.length), paged(callsFirst, row, 20)];
-  });
-}
-
-function detailsView(node, { matches, misses }, pick) {
+/** `onProgram` shows the match's IR, and is null if it has none. */
+function detailsView(node, { matches, misses }, pick, onProgram) {
   if (!node) return [element("p.dim", "Select a node to see its shapes, its source line and what became of it.")];
   const match = matches[node.match];
-  const note = (mark, title, ...lines) => element(
-    "div.note", element("span.title", mark, element("b", title)), ...lines.map((line) => line && element("p", line)),
+  const verdict = match && `${match.family}: ${match.applied ? "" : "not "}fused`;
+  const near = node.misses.map((index) => misses[index]).filter((miss) => !node.reason?.includes(miss.reason));
+  const link = (other) => button(
+    "link", () => pick(other), readableName(other), element("span.dim", ` ${other.value}`),
   );
-  const link = (other) => button("link", () => pick(other), other.name, element("span.dim", ` ${other.value}`));
   const links = (nodes) => nodes.length > 0 && paged(nodes, link, 6);
   const facts = {
-    Name: node.name,
+    Name: node.kind === "call" && node.name,
     Value: node.value,
     Module: node.module,
     Source: node.source,
     Inputs: links(node.inputs.filter((input) => input.kind !== "parameter")),
     Parameters: links(node.inputs.filter((input) => input.kind === "parameter")),
     "Used by": links(node.users),
-    Arguments: node.kind === "call" && node.arguments,
+    Arguments: node.kind === "call" && renamed(node.arguments ?? "", node.inputs),
   };
   return [
     element("h3", node.op),
     node.line && element("code", node.line),
-    match && note(swatch(match), `${match.family}: ${match.applied ? "" : "not "}fused`, match.summary, match.reason),
-    ...node.misses.map((index) => note(missBadge(), `${misses[index].family}: near miss`, misses[index].reason)),
+    node.dead && note(element("span.swatch.dead"), "Dead", "Nothing needs its values, so it does not run."),
+    node.reason && note(element("span.swatch"), "Not fused", brief(node.reason)),
+    match && note(swatch(match), verdict, match.summary, !node.reason && match.reason),
+    onProgram && button("link", onProgram, "Show its IR"),
+    ...near.map((miss) => note(missBadge(), `${miss.family}: near miss`, miss.reason)),
     element("dl", ...Object.entries(facts).flatMap(([name, fact]) => (
       fact ? [element("dt", name), element("dd", fact)] : []
     ))),
   ].filter(Boolean);
+}
+
+/** The row program of each match that has one, with that of the match `current` marked. */
+function programsView(programs, { matches }, current, goTo) {
+  const shown = Object.entries(programs).map(([key, text]) => {
+    const match = matches[key];
+    const title = element("span.title", swatch(match), element("b", match.family), match.summary, place(match.source));
+    return element(
+      Number(key) === current ? "div.current" : "div",
+      button("row", () => goTo((node) => node.match === Number(key)), title),
+      element("pre", ...text.split("\n").map((line) => element("div", line))),
+    );
+  });
+  return shown.length ? shown : [element("p.dim", "This graph has no row program.")];
 }

@@ -1,0 +1,119 @@
+"""Why the report says that an op is left."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+from support import ALWAYS, DEVICE, compiled
+from torch import nn
+
+from fusion_backend import explain
+from fusion_backend.match.search import Search
+from fusion_backend.report import Part
+
+
+@pytest.fixture
+def layer():
+    return nn.Linear(4, 4, device=DEVICE)
+
+
+def report_of(function, options=ALWAYS):
+    return explain(function, torch.randn(6, 4, device=DEVICE), fusion_options=options)
+
+
+def reasons(function, options=ALWAYS):
+    return {part.op: part.reason for part in report_of(function, options).coverage.left}
+
+
+def test_an_op_names_what_stopped_the_code_around_it():
+    found = reasons(lambda x: x.exp().T.sort().values.sin().cos())
+    assert found["sort"] == "no family has this op"
+    assert found["exp"].startswith(f"it leads to `sort` at {__file__}:")
+    assert found["sin"] == found["cos"] and found["cos"].startswith(f"it follows `sort` at {__file__}:")
+
+
+@pytest.mark.parametrize(
+    ("function", "op", "words"),
+    [
+        (torch.special.i0e, "special_i0e", "no CUDA code"),
+        (lambda x: x.mul_(2), "mul_", "updates an input"),
+        (lambda x: torch.poisson(x.abs()), "poisson", "random numbers"),
+        (lambda x: x.to(torch.complex64).exp(), "exp", "with complex64 tensors"),
+        (
+            lambda x: torch.conv_transpose1d(x[None], x[:, :, None]),
+            "conv_transpose1d",
+            "conv_norm takes it only before",
+        ),
+        (lambda x: x.sin(), "sin", "no match starts here"),
+    ],
+)
+def test_an_op_has_its_own_reason(function, op, words):
+    assert words in reasons(lambda x: function(x))[op]
+
+
+def test_a_declined_match_gives_its_reason_to_its_ops(layer):
+    found = reasons(lambda x: layer(x).relu(), {"skip": ["linear"]})
+    assert found == dict.fromkeys(("linear", "relu"), "its linear match is not fused: the option skip lists linear")
+
+
+def test_a_family_that_a_compilation_does_not_look_for_is_named(layer, tmp_path):
+    compiled(layer, {"skip": ["linear", "vae"], "remainder": "eager", "dump": tmp_path})(
+        torch.ones(2, 4, device=DEVICE)
+    )
+    (part,) = json.loads(next(tmp_path.glob("*/report.json")).read_text())["coverage"]["left"]
+    assert "the option skip lists linear" in part["reason"]
+
+
+def test_a_near_miss_is_the_reason_at_its_op(layer):
+    assert "near miss of linear" in reasons(lambda x: layer.double()(x.double()))["linear"]
+
+
+def test_the_finders_reason_comes_first(layer):
+    start = Search.__init__
+
+    def with_a_reason(self, trace, *others):
+        start(self, trace, *others)
+        self.left |= {x: "it sorts the rows" for x in trace.graph.nodes if x.target is torch.ops.aten.sort.default}
+
+    with mock.patch.object(Search, "__init__", with_a_reason):
+        assert reasons(lambda x: layer(x).sort(0).values)["sort"].startswith("it sorts the rows")
+
+
+def test_the_cure_for_a_cell_works():
+    cell = nn.GRUCell(4, 4, device=DEVICE)
+
+    def written_out(x):
+        r, z, n = nn.functional.linear(x, cell.weight_ih, cell.bias_ih).chunk(3, -1)
+        hr, hz, hn = nn.functional.linear(x, cell.weight_hh, cell.bias_hh).chunk(3, -1)
+        n = (n + (r + hr).sigmoid() * hn).tanh()
+        return n + (z + hz).sigmoid() * (x - n)
+
+    assert "write the cell with linear layers" in reasons(lambda x: cell(x, x))["gru_cell"]
+    assert report_of(written_out).matches and "linear" not in reasons(written_out)
+
+
+def test_the_text_has_every_op_that_is_left_with_its_reason():
+    def many(x):
+        x = x.sort().values
+        x = x.sin().cos()
+        x = torch.fft.fft(x).real
+        x = x.cumsum(0)
+        x = x.median(0).values
+        return x.topk(2).values
+
+    report = report_of(many)
+    text = str(report)
+    assert len(report.coverage.left) == 7 and "left: sin, cos at" in text
+    assert all(x.reason and x.op in text and f"{x.source} (" in text and x.reason in text for x in report.coverage.left)
+
+
+def test_calls_of_one_op_and_line_keep_each_reason_once():
+    parts = [Part("mul", "a.py:1", 1, 8, reason) for reason in ("first", "second", "first")]
+    assert Part.gathered(parts) == (Part("mul", "a.py:1", 3, 24, "first\nsecond"),)
+
+
+def test_a_compilation_that_nobody_reads_about_works_out_no_reasons(layer):
+    with mock.patch("fusion_backend.pipeline.reasons_left") as reasons_left:
+        compiled(layer, {**ALWAYS, "remainder": "eager"})(torch.ones(2, 4, device=DEVICE))
+    reasons_left.assert_not_called()
