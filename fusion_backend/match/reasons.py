@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from ..graph.effects import is_barrier, is_random, written_arguments
-from ..graph.naming import describe
+from ..graph.naming import describe, source_of
 from ..graph.trace import aten_name, aten_op
 from ..index.vocabulary import _RULES
 from .coverage import read_by, readers_of
@@ -98,12 +98,14 @@ class _Reasons:
         return "no family has this op with these arguments"
 
     def _nearest(self, nodes: Sequence[fx.Node], own: Mapping[fx.Node, str], forward: bool) -> dict[fx.Node, fx.Node]:
-        """For each node, the nearest one on one side of it that is in a match or has a reason of its own."""
+        """For each node, the nearest one on one side of it that is a checkpoint, is in a match or has a reason."""
         nearest: dict[fx.Node, fx.Node] = {}
         position, pick = self._found.schedule.position.__getitem__, max if forward else min
         for node in nodes:
             others = read_by(node) if forward else readers_of(node)
-            causes = (x if x in own or x in self._matched else nearest.get(x) for x in others)
+            causes = (
+                x if x in own or x in self._matched or x in self._trace.checkpoints else nearest.get(x) for x in others
+            )
             if cause := pick(filter(None, causes), key=position, default=None):
                 nearest[node] = cause
         return nearest
@@ -113,6 +115,8 @@ class _Reasons:
             return A_VIEW
         if match := self._recomputed.get(node):
             return f"{_named(match)} computes it too, but code outside the match needs it as well"
+        if (near := before or after) and near in self._trace.checkpoints:
+            return f"it is outside the checkpoint at {source_of(near)}, and no match reaches out of one"
         if before and before in self._matched:
             return f"{_named(self._matched[before])} ends before it, and no other starts here"
         if before:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import ALWAYS, DEVICE, compiled
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fusion_backend import explain
 from fusion_backend.match.search import Search
@@ -45,6 +46,8 @@ def test_an_op_names_what_stopped_the_code_around_it():
             "conv_transpose1d",
             "conv_norm takes it only before",
         ),
+        (lambda x: checkpoint(torch.cos, x, use_reentrant=False).sin(), "sin", "outside the checkpoint"),
+        (lambda x: torch.vmap(torch.sin)(x), "sin", "call the layers on the whole batch"),
         (lambda x: x.sin(), "sin", "no match starts here"),
     ],
 )
