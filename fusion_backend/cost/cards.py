@@ -46,4 +46,4 @@ def published(gpu: Gpu) -> Card:
     listed = min(CARDS.values(), key=lambda card: (card.gpu != gpu, abs(card.gpu.architecture - gpu.architecture)))
     *products, gigabytes = (rate * gpu.multiprocessors / listed.gpu.multiprocessors for rate in listed.rates[:-1])
     float32, tf32, half = (rate * _LIBRARY_SHARE for rate in products)
-    return Card(gpu, Rates(float32, tf32, half, gigabytes * _COPY_SHARE, listed.rates.gigahertz))
+    return Card(gpu, Rates(float32, tf32, half, (gpu.gigabytes or gigabytes) * _COPY_SHARE, listed.rates.gigahertz))

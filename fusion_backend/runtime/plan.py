@@ -28,6 +28,7 @@ class Gpu:
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
     slow_tensor_cores: bool = False  # whether they are no faster in TF32 than the plain cores in float32
+    gigabytes: float = field(default=0.0, compare=False)  # a second, that its memory is built for, if it is a real one
 
     @staticmethod
     def of(device: int) -> Gpu:
@@ -38,7 +39,8 @@ class Gpu:
             return _H100
         card: Any = torch.cuda.get_device_properties(device)
         sizes = card.multi_processor_count, card.shared_memory_per_block_optin
-        return Gpu(10 * card.major + card.minor, *sizes, slow_tensor_cores="GeForce" in card.name)
+        gigabytes = 2e-6 * card.memory_clock_rate * card.memory_bus_width / 8  # from kHz, with two transfers a cycle
+        return Gpu(10 * card.major + card.minor, *sizes, "GeForce" in card.name, gigabytes)
 
     @staticmethod
     def for_reports(device: torch.device) -> Gpu:
@@ -91,6 +93,7 @@ class Launch:
     arguments: Sequence[Argument]
     shared_bytes: int = 0
     work: Work = field(default_factory=Work)
+    checks_index: bool = False  # so that it may fail on made-up values, and is never timed on those
 
 
 def encode(

@@ -1,5 +1,7 @@
 """What `fuse="auto"` does on cards that are not at hand, by their published rates."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -42,3 +44,9 @@ def test_a_card_that_is_not_listed_is_taken_for_a_listed_one_of_its_architecture
     assert half == pytest.approx([*(x / 2 for x in whole[:-1]), whole.gigahertz])
     assert published(Gpu(100, 132, 227 << 10)).rates == published(CARDS["h100"].gpu).rates
     assert published(CARDS["l4"].gpu).rates.gigabytes < 300
+
+
+def test_faster_memory_counts_for_inductor_where_nothing_is_measured():
+    h100 = CARDS["h100"].gpu
+    h200 = replace(h100, gigabytes=4800)
+    assert published(h200).rates == published(h100).rates._replace(gigabytes=pytest.approx(4176))
