@@ -79,15 +79,30 @@ struct Tile {
   }
 };
 
+// Whether a printed expression of that many inputs has a sine or a cosine.
+template <class F, int Inputs, class = void>
+constexpr bool kHasAngles = false;
+template <class F, int Inputs>
+constexpr bool kHasAngles<F, Inputs, decltype(void((*static_cast<F*>(nullptr))(Floats<Inputs>{}, AnyAngles{})))> = true;
+
 // An epilogue: applies a printed expression to each element, and gives a fragment for each of its outputs.
 template <class F, class... T>
 __device__ __forceinline__ auto pointwise(F expression, const Fragment<T>&... inputs) {
   constexpr int kOutputs = sizeof(expression(Floats<sizeof...(T)>{})) / sizeof(float);
   Array<Fragment<float>, kOutputs> outputs;
-  repeat<2, 4>([&](int h, int i) {
-    const auto results = expression(Floats<sizeof...(T)>{{inputs(h, i)...}});
-    repeat<kOutputs>([&](int k) { outputs[k].at[h][i] = results[k]; });
-  });
+  const auto compute = [&](auto&&... angles) {
+    repeat<2, 4>([&](int h, int i) {
+      const auto results = expression(Floats<sizeof...(T)>{{inputs(h, i)...}}, angles...);
+      repeat<kOutputs>([&](int k) { outputs[k].at[h][i] = results[k]; });
+    });
+  };
+  if constexpr (kHasAngles<F, sizeof...(T)>) {
+    SmallAngles small;
+    compute(small);
+    if (!small.are_right()) compute(AnyAngles{});
+  } else {
+    compute();
+  }
   return outputs;
 }
 

@@ -102,13 +102,47 @@ __device__ __forceinline__ float sigmoid(float x) {
   return 0.25f * four_times;
 }
 
-// sinf and cosf spend 80 instructions on angles from this one up. In unrolled code those overflow the instruction
-// cache even if they never run. Behind the same test the compiler drops them, and one copy serves all elements.
+// From this angle on, sinf and cosf spend 80 instructions. In unrolled code those would overflow the instruction cache
+// even if they never ran, so one copy serves all elements.
 constexpr float kLargeAngle = 105615.0f;
-inline __device__ __noinline__ float sine_of_any(float x) { return sinf(x); }
-inline __device__ __noinline__ float cosine_of_any(float x) { return cosf(x); }
-__device__ __forceinline__ float sine(float x) { return fabsf(x) >= kLargeAngle ? sine_of_any(x) : sinf(x); }
-__device__ __forceinline__ float cosine(float x) { return fabsf(x) >= kLargeAngle ? cosine_of_any(x) : cosf(x); }
+inline __device__ __noinline__ float wave_of_any(float x, bool shifted) { return shifted ? cosf(x) : sinf(x); }
+
+// Each of these three gives sin(x), or if `shifted` cos(x).
+struct AnyAngles {
+  __device__ float operator()(float x, bool shifted) const { return wave_of_any(x, shifted); }
+};
+
+// Within 1.6 ulp and without a branch, so that elements interleave. The results count only if `are_right` afterwards.
+struct SmallAngles {
+  float largest = 0.0f;
+
+  __device__ bool are_right() const { return largest < kLargeAngle; }
+
+  __device__ float operator()(float x, bool shifted) {
+    largest = fmaxf(largest, fabsf(x));
+    constexpr float kRounder = 0x1.8p23f;  // which leaves the nearest integer in the low bits of a sum
+    const float rounded = fmaf(x, 0x1.45f306p-1f, kRounder), turns = rounded - kRounder;
+    const unsigned quarter = __float_as_uint(rounded) + shifted;
+    // x - turns pi / 2, with three floats for pi / 2, and then minimax polynomials.
+    const float r = fmaf(turns, 0x1.ee59dap-50f, fmaf(turns, 0x1.777a5cp-25f, fmaf(turns, -0x1.921fb6p0f, x)));
+    const float s = r * r;
+    const float odd = fmaf(fmaf(-0x1.990238p-13f, s, 0x1.11067ap-7f), s, -0x1.555544p-3f);
+    const float even = fmaf(fmaf(fmaf(0x1.99af98p-16f, s, -0x1.6c0b62p-10f), s, 0x1.555548p-5f), s, -0.5f);
+    const float y = quarter & 1 ? fmaf(even, s, 1.0f) : fmaf(r * s, odd, r);
+    return __uint_as_float(__float_as_uint(y) ^ (quarter & 2) << 30);
+  }
+};
+
+struct EachAngle {
+  __device__ float operator()(float x, bool shifted) const {
+    return fabsf(x) >= kLargeAngle ? wave_of_any(x, shifted) : SmallAngles()(x, shifted);
+  }
+};
+
+template <class Angles = EachAngle>
+__device__ __forceinline__ float wave(float x, bool shifted, Angles&& angles = {}) {
+  return angles(x, shifted);
+}
 
 // As in PyTorch, and unlike fmaxf and fminf, these give NaN if either operand is.
 __device__ __forceinline__ float max_or_nan(float a, float b) {
