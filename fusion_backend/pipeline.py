@@ -119,13 +119,14 @@ def transform(
     found = select(trace, patterns, options, reporting, build=options.tune or not explaining)
     sealed = options.backward_follows or outer is not None  # a checkpoint's backward pass starts from its inputs again
     found, rewritten = _rewritten(found, sealed) if found.applied else (found, None)
-    report = Report(graphs, found.fusions, [miss for _, miss in found.misses])
+    report = Report(graphs, misses=[miss for _, miss in found.misses])
     reasons: Mapping[fx.Node, str] = {}
     if reporting:
         parts = unsearched(module.graph)
         reasons = reasons_left(found, parts, registry.patterns(), _ruled_out(patterns, options))
         report.skipped = list(dict.fromkeys(part.sentence for part in parts.values()))
         report.coverage = found.coverage(reasons)
+    report.matches = found.fusions(reasons if reporting else None)
     bodies: dict[fx.Node, Outcome] = {}
     for node, values in found.trace.checkpoints.items():
         body = getattr(module, str(node.all_input_nodes[0].target))

@@ -21,6 +21,7 @@ class Fusion:
     summary: str
     fused_us: float | None = None
     unfused_us: float | None = None
+    ends: tuple[str, ...] = ()  # the calls that a network came up against, each with the reason
 
     @property
     def gain(self) -> float | None:
@@ -34,7 +35,7 @@ class Fusion:
             lines.append(
                 f"expected gain {self.gain:.2f}: {self.fused_us:.1f} µs fused, {self.unfused_us:.1f} µs unfused"
             )
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"ends at {text}" for text in self.ends)])
 
 
 @dataclass(frozen=True)

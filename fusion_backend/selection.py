@@ -61,7 +61,7 @@ class _Selection:
         chosen = choose(list(map(finder_of, patterns)), search, self._cannot_run)
         matches = dict(sorted(chosen.items(), key=lambda item: position[item[0].node]))
         misses = sorted(((node, miss) for (_, node), miss in search.misses.items()), key=lambda x: position[x[0]])
-        return Findings(search.trace, search.terms, search.schedule, matches, misses, search.left)
+        return Findings(search.trace, search.terms, search.schedule, matches, misses)
 
     def is_worth_it(self, found: Findings) -> bool:
         """Whether any slower matches cost little, and leave the graph with nothing that needs Inductor."""

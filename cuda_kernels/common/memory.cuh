@@ -90,6 +90,16 @@ struct Global {
 
   __device__ Fragment<T> load(int m, int n) const { return request(m, n).get(); }
 
+  // The lane's two rows, in any column of the matrix.
+  __device__ Floats<2> pair(int m, int column) const {
+    Floats<2> x;
+    repeat<2>([&](int h) {
+      const i64 row = i64(m) * kFragment + lane_row() + h;
+      x[h] = kRepeatsRow || row < *rows ? float(data[row * *row_stride + i64(column) * *column_stride]) : 0.0f;
+    });
+    return x;
+  }
+
   template <class From>
   __device__ void store(int m, int n, const Fragment<From>& given) const {
     static_assert(!kRepeatsRow);
@@ -139,6 +149,29 @@ struct Global {
   }
 };
 
+// A matrix of integers in global memory, which are read as the nearest floats. Outside it, loads give zeros.
+template <int Columns>
+struct Integers {
+  const i64* data;
+  i64 rows, row_stride, column_stride;
+
+  struct Request {
+    i64 at[2][4];
+    __device__ Fragment<float> get() const {
+      return Fragment<float>::from([&](int h, int i) { return float(at[h][i]); });
+    }
+  };
+
+  __device__ Request request(int m, int n) const {
+    Request x = {};
+    repeat<2, (Columns < 4 ? Columns : 4)>([&](int h, int i) {
+      const i64 row = i64(m) * kFragment + lane_row() + h, column = n * kFragment + lane_column() + i;
+      if (row < rows && column < Columns) x.at[h][i] = data[row * row_stride + column * column_stride];
+    });
+    return x;
+  }
+};
+
 // Whole fragments in shared memory, `Columns` of them to a row, from byte `Offset` on. They can be read as they are or
 // transposed, both without bank conflicts. With `Transposed`, `load` sees the transpose of what `store` wrote.
 //
@@ -179,6 +212,18 @@ struct Shared {
       return read_floats(words);
     } else {
       return read_halves<T, side>(words);
+    }
+  }
+
+  // As for `Global`.
+  __device__ Floats<2> pair(int m, unsigned column) const {
+    static_assert(kSame<T, float> && !Transposed);
+    const unsigned* const words = start(m, column / kFragment) + 4 * square(lane_row() / 2, column % kFragment / 2);
+    if constexpr (Use == Side::kLeft) {
+      const auto x = reinterpret_cast<const Packet<float, 2>*>(words)[column % 2];
+      return {{x.at[0], x.at[1]}};
+    } else {
+      return {{__uint_as_float(words[corner(0, column % 2)]), __uint_as_float(words[corner(1, column % 2)])}};
     }
   }
 

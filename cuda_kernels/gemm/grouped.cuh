@@ -1,6 +1,7 @@
 // The kinds of problem in a grouped GEMM. Each is given the index of the thread block among its own.
 #pragma once
 
+#include "common/columns.cuh"
 #include "common/layer_norm.cuh"
 #include "common/noise.cuh"
 #include "common/reduce.cuh"
@@ -30,6 +31,15 @@ __device__ Fragment<float> normed_fragment(float eps, int m, int n, const Matric
   const auto same = [](auto x) { return x; };
   const auto fragments = [m](const auto& matrix) { return [&matrix, m](int, int j) { return matrix.load(m, j); }; };
   return layer_norm_pass(fragment_rows<Width, 1, fragments_in(Width)>(same, same), eps, fragments(matrices)...)(0, n);
+}
+
+// One fragment of an op in common/columns.cuh, on matrices in global memory. A tile may reach beyond the result.
+template <int Width, class Op, class First, class... Others>
+__device__ Fragment<float> along_rows_fragment(const Op& op, int m, int n, const First& first,
+                                               const Others&... others) {
+  const i64 rows = *first.rows - i64(m) * kFragment;
+  if (rows <= 0 || n >= fragments_in(Width)) return {};
+  return op(n, min(rows, i64(kFragment)), columns_of(first, m), columns_of(others, m)...);
 }
 
 // A product of any size, cut into a tile for each thread block. Its warps form a grid with M x N fragments each, and

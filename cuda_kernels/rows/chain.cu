@@ -1,12 +1,19 @@
 // Takes tiles of rows through the layers of a narrow network, forward or backward. Activations stay on the chip.
 //
 // config.h has the `Layout`, which is a Chain; the `Tensors` that the kernel is given; and the `Program`.
+#include "common/ensemble.cuh"
 #include "rows/chain.cuh"
 
 #include "config.h"
 
+#ifndef ENSEMBLE_POINTERS
+#define ENSEMBLE_POINTERS
+#endif
+
 extern "C" __global__ void __launch_bounds__(Layout::kWarps* kWarpSize, kBlocksPerSm)
-    linear_chain(const i64 rows, const __grid_constant__ Tensors tensors) {
+    linear_chain(const i64 rows,
+                 const __grid_constant__ Ensemble<Tensors, Pointers<ENSEMBLE_POINTERS>> arguments) {
+  const Tensors& tensors = arguments.own();
   Program program;
   program.stage_weights(tensors);
   const auto each_tile = [&](auto run) {

@@ -7,6 +7,7 @@
 // registers to spare and can do with fewer columns, and one kind of warp multiplies while the other runs an epilogue.
 #pragma once
 
+#include "common/columns.cuh"
 #include "common/layer_norm.cuh"
 #include "common/memory.cuh"
 #include "common/noise.cuh"
@@ -119,6 +120,15 @@ struct Chain {
     return make<Width>([&](int m, int j) { return request(matrix, m, column<Width>(j)).get(); });
   }
 
+  // One of the ops in common/columns.cuh.
+  template <int Width, class Op, class... Matrices>
+  __device__ Part<float, Width> along_rows(const Op& op, const Matrices&... matrices) const {
+    return make<Width>([&](int m, int j) {
+      return op(column<Width>(j), rows_in_tile() - row(m) * kFragment,
+                columns_of(matrices, first_fragment(matrices) + row(m))...);
+    });
+  }
+
   // Rounds a result to its type. Its padding becomes zero, since a product would turn an infinity there into NaN.
   template <class T, int Width>
   __device__ Part<T, Width> finish(const Part<float, Width>& x) const {
@@ -159,7 +169,7 @@ struct Chain {
   // The same in registers. It costs every tile an instruction for each element, but needs no branch.
   template <int Width, class T>
   __device__ Part<float, Width> without_tail(const Part<T, Width>& x) const {
-    const int left = min(rows - i64(tile) * kTileRows, i64(kTileRows));
+    const int left = rows_in_tile();
     return make<Width>(
         [&](int m, int j) { return crop(convert<float>(x.at[m][j]), left - row(m) * kFragment, kFragment); });
   }
@@ -241,6 +251,7 @@ struct Chain {
   };
 
  private:
+  __device__ int rows_in_tile() const { return min(rows - i64(tile) * kTileRows, i64(kTileRows)); }
   __device__ static int block_warp() { return threadIdx.x / kWarpSize % kWarps; }
   __device__ static int warp() { return block_warp() % kGridWarps; }
   __device__ static int row(int m) { return warp() / WarpColumns * RowFragments + m; }

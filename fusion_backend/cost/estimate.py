@@ -95,7 +95,8 @@ def _kernel_op(call: fx.Node, planner: Planner, card: Card) -> Part:
     given = storages_of((arguments, outputs))
     used = {StorageWeakRef(x.untyped_storage()): x.untyped_storage().nbytes() for y in launches for x in _tensors(y)}
     time = sum(_launched(x, card) for x in launches)
-    return Part(time, _OUR_ERROR * time, call, launches, sum(size for x, size in used.items() if x not in given))
+    timeable = None if any(x.checks_index for x in launches) else call
+    return Part(time, _OUR_ERROR * time, timeable, launches, sum(size for x, size in used.items() if x not in given))
 
 
 def _generated(step: Step, card: Card) -> float:

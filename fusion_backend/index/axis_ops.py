@@ -15,12 +15,10 @@ from ..expression.functions import ROUNDINGS
 from ..graph import sizes
 from .dropout import dropped
 from .terms import Indexed, Terms
-from .vocabulary import Call, Value, apply_function, averaged, pointwise, reshaped, rule
-
-aten = torch.ops.aten
+from .vocabulary import Call, Value, apply_function, averaged, reshaped, rule
 
 
-def _real(x: Value, dims: Sequence[int]) -> list[int] | None:
+def real_among(x: Value, dims: Sequence[int]) -> list[int] | None:
     """Those of the dims that are longer than 1, or None if x is only broadcast along one."""
     real = [dim for dim in dims if dim in sizes.real_dims(x.meta.shape)]
     return real if set(real) <= set(x.indexed.axes) else None
@@ -32,7 +30,7 @@ def _softmax(terms: Terms, call: Call) -> Indexed | None:
     x, dim = call.arguments[:2]
     if not isinstance(dim, int) or x.meta.dtype.itemsize > call.result.dtype.itemsize:
         return None
-    over, kind = _real(x, [x.dim(dim)]), "safe" if call.name == "_safe_softmax" else "plain"
+    over, kind = real_among(x, [x.dim(dim)]), "safe" if call.name == "_safe_softmax" else "plain"
     return None if over is None else terms.along("softmax", [x.indexed], over, call.result.dtype, kind)
 
 
@@ -40,7 +38,7 @@ def _softmax(terms: Terms, call: Call) -> Indexed | None:
 def _layer_norm(terms: Terms, call: Call) -> Indexed | None:
     """The operands are x, the gain and the shift, with the constants 1 and 0 for none. The detail is eps."""
     x, shape, gain, shift, eps = call.arguments[:5]
-    if not (over := _real(x, range(-len(shape), 0))):
+    if not (over := real_among(x, range(-len(shape), 0))):
         return None
     parameters = [each.indexed if each else terms.const(neutral) for each, neutral in ((gain, 1), (shift, 0))]
     return terms.along("layer_norm", [x.indexed, *parameters], over, call.result.dtype, eps)
@@ -61,7 +59,7 @@ def _batch_norm(terms: Terms, call: Call) -> Indexed | None:
 def _rms_norm(terms: Terms, call: Call) -> Indexed | None:
     """Half precision is computed in float32, and has that one's default eps."""
     x, shape, gain, eps = call.arguments
-    if not (over := _real(x, range(-len(shape), 0))):
+    if not (over := real_among(x, range(-len(shape), 0))):
         return None
     dtype = torch.promote_types(call.result.dtype, torch.float32)
     apply = functools.partial(apply_function, terms, dtype)
@@ -71,19 +69,6 @@ def _rms_norm(terms: Terms, call: Call) -> Indexed | None:
     return (
         y if dtype == call.result.dtype else apply_function(terms, call.result.dtype, ROUNDINGS[call.result.dtype], y)
     )
-
-
-@rule("amax max")
-def _maximum(terms: Terms, call: Call) -> Indexed | None:
-    if call.op not in (aten.amax.default, aten.max.dim):
-        return pointwise(terms, call)
-    x, dims, keeps = call.arguments
-    reduced = [x.dim(dim) for dim in ([dims] if isinstance(dims, int) else dims)]
-    if not (over := _real(x, reduced)):
-        return None
-    labels = [dim for dim in range(-x.rank, 0) if keeps or dim not in reduced]
-    largest = terms.sum(x.indexed, over, call.result.dtype, call.name)
-    return largest.relabelled({dim: i - len(labels) for i, dim in enumerate(labels)})
 
 
 def _matrix_product(
@@ -165,7 +150,7 @@ def _patch_convolution(terms: Terms, call: Call) -> Indexed | None:
     trivial = any(sizes.equal(math.prod(each), 1) for each in (window, patches))
     if trivial or not tiles or not sizes.all_equal([stride[0], stride[-1]], window):
         return None
-    if any(_real(each, range(-4, 0)) is None for each in (x, weight)):
+    if any(real_among(each, range(-4, 0)) is None for each in (x, weight)):
         return None
     shape = [*x.meta.shape[:2], patches[0], window[0], patches[1], window[1]]
     pixels = reshaped(terms, x.indexed, x.meta.shape, shape).relabelled([-4, "c", -2, "y", -1, "x"])

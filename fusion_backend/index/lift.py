@@ -12,7 +12,7 @@ from ..graph import sizes
 from ..graph.effects import Schedule, has_effect, live_nodes
 from ..graph.trace import TensorMeta, Trace, aten_name
 from ..torch_private import OpOverload, reads_data_attribute
-from . import axis_ops, losses  # noqa: F401  (the first two register their rules)
+from . import axis_ops, integers, losses, row_ops  # noqa: F401  (they register their rules)
 from .terms import Holder, Indexed, Term, Terms
 from .vocabulary import Call, Value, translate
 
@@ -73,7 +73,11 @@ class _Lifter:
         if node.target is aten.tensor_split.indices:  # whose pieces may overlap
             cuts: Any = node.args[1]
             return all(isinstance(x, int) for x in cuts) and [0, *cuts] == sorted([0, *cuts])
-        return aten_name(node.target) in names or node.target in (aten.max.dim, aten.tensor_split.sections)
+        return aten_name(node.target) in names or node.target in (
+            aten.max.dim,
+            aten.min.dim,
+            aten.tensor_split.sections,
+        )
 
     def _as_call(self, node: fx.Node) -> Call | None:
         meta, called, piece = self._trace.tensor(node), node, None

@@ -1,8 +1,14 @@
 """The vocabulary for PyTorch's losses: a term for each element, then a weight, then a sum or a mean."""
 
+import functools
 import math
 
+import torch
+
+from ..expression.functions import ROUNDINGS
 from ..graph import sizes
+from .integers import EXACT, integer
+from .row_ops import along, picked
 from .terms import Indexed, Terms
 from .vocabulary import Call, apply_function, averaged, rule
 
@@ -21,6 +27,10 @@ def _element(terms: Terms, call: Call) -> Indexed:
             return apply("bce_with_logits", x, target)
         weight = apply("add", apply("mul", apply("sub", positive, 1), target), 1)
         return apply("sub", apply("mul", apply("sub", 1, target), x), apply("mul", weight, apply("log_sigmoid", x)))
+    if call.name == "kl_div" and call.get("log_target"):
+        return apply("mul", apply("exp", target), apply("sub", target, x))
+    if call.name == "kl_div":
+        return apply("sub", apply("xlogy", target, target), apply("mul", target, x))
     if call.name == "huber_loss":
         return apply("huber", x, target, call.get("delta"))
     if call.get("beta"):
@@ -29,7 +39,7 @@ def _element(terms: Terms, call: Call) -> Indexed:
     return apply("mul", error, error) if call.name == "mse_loss" else apply("abs", error)
 
 
-@rule("mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits")
+@rule("mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits")
 def _loss(terms: Terms, call: Call) -> Indexed | None:
     x, target, *weights = call.values()
     shape, dtype, reduction = x.meta.shape, call.result.dtype, call.get("reduction")
@@ -47,3 +57,45 @@ def _loss(terms: Terms, call: Call) -> Indexed | None:
         return None
     total = terms.sum(loss, loss.axes, dtype)
     return averaged(terms, total, math.prod(shape), dtype) if reduction == _MEAN else total
+
+
+@rule("cross_entropy_loss nll_loss nll_loss_nd", integers=True)
+def _classification(terms: Terms, call: Call) -> Indexed | None:
+    x, target, weight = call.arguments[:3]
+    dtype, classes = torch.promote_types(call.result.dtype, torch.float32), x.dim(min(1, x.rank - 1))
+    apply, count = functools.partial(apply_function, terms, dtype), sizes.simplified(x.meta.shape[classes])
+    scores = along(terms, "log_softmax", x, classes, dtype) if call.name == "cross_entropy_loss" else x.indexed
+    if scores is None or not isinstance(count, int) or set(scores.axes) != set(sizes.real_dims(x.meta.shape)):
+        return None
+    if (weight and weight.meta.requires_grad) or len(target.indexed.axes) < len(sizes.real_dims(target.meta.shape)):
+        return None
+    if not isinstance(ignored := call.get("ignore_index"), int) or abs(ignored) >= EXACT:
+        return None
+    samples, smoothing = [dim for dim in range(-x.rank, 0) if dim != classes], call.get("label_smoothing", 0.0)
+    weights = weight.labelled([classes]) if weight else terms.const(1)
+    if target.meta.dtype.is_floating_point:
+        shares = apply("add", apply("mul", target, 1 - smoothing), smoothing / count)
+        loss = apply("neg", terms.sum(apply("mul", apply("mul", scores, shares), weights), [classes], dtype))
+        total_weight = terms.count(math.prod(x.meta.shape[dim] for dim in samples))
+    else:
+        counts = integer(terms, torch.bool, "ne", label := target.labelled(samples), ignored)
+        label = integer(terms, torch.int64, "where", counts, label, 0)
+        if (score := picked(terms, scores, classes, label)) is None:
+            return None
+        own = picked(terms, weights, classes, label) or weights
+        loss = apply("mul", apply("mul", score, own), smoothing - 1)
+        if smoothing:
+            spread = terms.sum(apply("mul", scores, weights), [classes], dtype)
+            loss = apply("sub", loss, apply("mul", spread, smoothing / count))
+        loss, own = (apply("where", counts, each, 0) for each in (loss, own))
+        total_weight = terms.sum(own, samples, dtype)
+    if call.get("reduction") == _NONE:
+        loss = loss.relabelled({dim: i - len(samples) for i, dim in enumerate(samples)})
+    else:
+        loss = terms.sum(loss, samples, dtype)
+        loss = apply("div", loss, total_weight) if call.get("reduction") == _MEAN else loss
+    return (
+        loss
+        if dtype == call.result.dtype
+        else apply_function(terms, call.result.dtype, ROUNDINGS[call.result.dtype], loss)
+    )

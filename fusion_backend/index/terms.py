@@ -5,7 +5,7 @@ and their order carries no meaning. So transposes, unsqueezes and expands leave 
 `F.linear(z, w[None])` and `(w * z).sum(-1)` are all the sum of a product. Equal terms are one object.
 
 Ops: "leaf" (anything unknown), "const", "size", "noise", "sum", "stack", "cat", "slice", "reshape",
-"broadcast_reshape", the pointwise ones, and those of axis_ops.py.
+"broadcast_reshape", the pointwise ones, and those of axis_ops.py, row_ops.py and integers.py.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ class Term:
 
     @property
     def passes_gradients(self) -> bool:
-        return self.op != "detach" and self.dtype != torch.bool
+        return self.op != "detach" and self.dtype.is_floating_point
 
     @property
     def producers(self) -> list[Holder]:
@@ -144,14 +144,16 @@ class Terms:
         term = self.make(op, [x.relabelled(position) for x in operands], list(axes.values()), dtype, detail)
         return Indexed(term, tuple(axes))
 
-    def sum(self, operand: Indexed, over: Sequence[Any], dtype: torch.dtype, op: str = "sum") -> Indexed:
+    def sum(
+        self, operand: Indexed, over: Sequence[Any], dtype: torch.dtype, op: str = "sum", detail: Hashable = None
+    ) -> Indexed:
         """Sums, or reduces with another op, over those of the operand's axes that are in `over`."""
         axes = _axes_of([operand])
         kept, summed = [axis for axis in axes if axis not in over], [axis for axis in axes if axis in over]
         if not summed:
             return operand
         inner = operand.relabelled({axis: i for i, axis in enumerate(kept + summed)})
-        term = self.make(op, [inner], [axes[a] for a in kept], dtype, summed=[axes[a] for a in summed])
+        term = self.make(op, [inner], [axes[a] for a in kept], dtype, detail, [axes[a] for a in summed])
         return Indexed(term, tuple(kept))
 
     def along(
@@ -165,6 +167,13 @@ class Terms:
             op, [x.relabelled(position) for x in operands], list(axes.values()), dtype, (len(over), detail)
         )
         return Indexed(term, tuple(axes))
+
+    def gather(self, x: Indexed, axis: Any, index: Indexed) -> Indexed:
+        """Picks along an axis of `x` that the index lacks. It stands as the term's summed one."""
+        axes = _axes_of([x, index])
+        size, position = axes.pop(axis), {label: i for i, label in enumerate([*axes, axis])}
+        operands = [y.relabelled(position) for y in (x, index)]
+        return Indexed(self.make("gather", operands, list(axes.values()), x.term.dtype, None, [size]), tuple(axes))
 
     def stack(self, operands: Sequence[Indexed], axis: Any, dtype: torch.dtype) -> Indexed:
         axes = {axis: len(operands), **_axes_of(operands)}

@@ -1,11 +1,14 @@
 """Questions about a set of terms: what lies in it, which nodes compute it, and what needs it."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 
 from torch import fx
 
+from ..graph import sizes
 from ..graph.naming import describe
 from .terms import Term
+
+_NARROW = 256
 
 
 def outside_use(term: Term, inside: Set[Term]) -> str | None:
@@ -24,6 +27,29 @@ def between(outputs: Iterable[Term], inputs: Set[Term]) -> set[Term]:
             found.add(term)
             pending += [operand.term for operand in term.operands]
     return found
+
+
+def is_between_layers(inside: Set[Term]) -> bool:
+    """Whether narrow products come before these terms and after them, with only pointwise code on the way."""
+
+    def reaches_layer(neighbours: Callable[[Term], Iterable[Term]]) -> bool:
+        seen, pending = set(inside), list(inside)
+        while pending:
+            for term in set(neighbours(pending.pop())) - seen:
+                if term.matrix_product and _is_narrow_layer(term):
+                    return True
+                seen.add(term)
+                pending += [term] if term.pointwise or term.op == "reshape" else []
+        return False
+
+    return reaches_layer(lambda term: (x.term for x in term.operands)) and reaches_layer(lambda term: term.users)
+
+
+def _is_narrow_layer(product: Term) -> bool:
+    """One factor, the weight, has few and static inputs and outputs."""
+    factors = (product.operands[0].term if product.op == "sum" else product).operands
+    widths = ([sizes.simplified(size) for size in x.term.sizes] for x in factors[1:])
+    return any(len(each) <= 3 and all(isinstance(n, int) and n <= _NARROW for n in each) for each in widths)
 
 
 def producers(terms: Iterable[Term]) -> frozenset[fx.Node]:

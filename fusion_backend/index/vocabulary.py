@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -63,6 +64,7 @@ class Call:
 
 _Rule = Callable[[Terms, Call], Indexed | None]
 _RULES: dict[str, _Rule] = {}
+_INTEGER_RULES: dict[str, _Rule] = {}  # for calls that take or give int64. That of pointwise ops is named "".
 
 
 def translate(terms: Terms, call: Call) -> Indexed | None:
@@ -70,21 +72,28 @@ def translate(terms: Terms, call: Call) -> Indexed | None:
     its_rule = _RULES.get(call.name, pointwise)
     if any(isinstance(x, torch.SymFloat) for x in tree_leaves(call.arguments)) and call.name not in _SCALINGS:
         return None
-    dtypes = [value.meta.dtype for value in call.values() if value.indexed.term.op != "const"]
-    if its_rule is _fill or all(dtype in _DTYPES for dtype in (call.result.dtype, *dtypes)):
+    dtypes = {call.result.dtype, *(x.meta.dtype for x in call.values() if x.indexed.term.op != "const")}
+    if its_rule is _fill or dtypes <= _DTYPES:
         return its_rule(terms, call)
-    return None
+    return _INTEGER_RULES.get(call.name, _INTEGER_RULES[""])(terms, call) if dtypes - _DTYPES == {torch.int64} else None
 
 
-def rule(names: str) -> Callable[[_Rule], _Rule]:
+def has_rule(name: str) -> bool:
+    return name in _RULES or name in _INTEGER_RULES
+
+
+def rule(names: str, floats: bool = True, integers: bool = False) -> Callable[[_Rule], _Rule]:
+    """For calls without integers, with them, or both."""
+
     def register(function: _Rule) -> _Rule:
-        _RULES.update(dict.fromkeys(names.split(), function))
+        for rules in compress((_RULES, _INTEGER_RULES), (floats, integers)):
+            rules.update(dict.fromkeys(names.split(" "), function))
         return function
 
     return register
 
 
-def _as_number(x: Any) -> Any:
+def as_number(x: Any) -> Any:
     """A tensor that is filled with one number becomes that number. All else stays."""
     return float(x.indexed.term.detail) if isinstance(x, Value) and x.indexed.term.op == "const" else x
 
@@ -111,7 +120,7 @@ def pointwise(terms: Terms, call: Call) -> Indexed | None:
     if any(isinstance(x, complex) or (isinstance(x, torch.SymInt) and not counts) for x in call.arguments):
         return None
     arguments = [
-        Value(terms.size(x), call.result) if isinstance(x, torch.SymFloat | torch.SymInt) else _as_number(x)
+        Value(terms.size(x), call.result) if isinstance(x, torch.SymFloat | torch.SymInt) else as_number(x)
         for x in call.arguments
     ]
     spelled = spell(call.name, arguments, dtype == torch.bool, functools.partial(apply_function, terms, dtype))
@@ -159,19 +168,12 @@ def _cast(terms: Terms, call: Call) -> Indexed | None:
 # ---- Views
 
 
-@rule("alias broadcast_to clone contiguous expand expand_as positive")
+@rule("alias broadcast_to clone contiguous expand expand_as positive", integers=True)
 def _same(terms: Terms, call: Call) -> Indexed | None:
     return call.arguments[0].indexed
 
 
-@rule("repeat tile")
-def _repeat(terms: Terms, call: Call) -> Indexed | None:
-    x = call.arguments[0]
-    broadcast = all(sizes.equal(x.meta.shape[dim], call.result.shape[dim]) for dim in x.indexed.axes)
-    return x.indexed if broadcast else None
-
-
-@rule("permute numpy_T t mT transpose swapaxes swapdims movedim moveaxis")
+@rule("permute numpy_T t mT transpose swapaxes swapdims movedim moveaxis", integers=True)
 def _permute(terms: Terms, call: Call) -> Indexed | None:
     x, *arguments = call.arguments
     order = list(range(-x.rank, 0))
@@ -189,7 +191,7 @@ def _permute(terms: Terms, call: Call) -> Indexed | None:
     return x.indexed.relabelled({dim: i - x.rank for i, dim in enumerate(order)})
 
 
-@rule("view view_as _unsafe_view reshape reshape_as flatten unflatten ravel squeeze unsqueeze")
+@rule("view view_as _unsafe_view reshape reshape_as flatten unflatten ravel squeeze unsqueeze", integers=True)
 def _reshape(terms: Terms, call: Call) -> Indexed | None:
     x = call.arguments[0]
     return reshaped(terms, x.indexed, x.meta.shape, call.result.shape) if x.meta.dtype == call.result.dtype else None
@@ -213,7 +215,7 @@ def reshaped(terms: Terms, x: Indexed, given: Sequence[sizes.Size], shape: Seque
     return Indexed(terms.make("reshape", [base], target, base.term.dtype, detail), new)
 
 
-@rule("select slice narrow chunk split split_with_sizes tensor_split unbind")
+@rule("select slice narrow chunk split split_with_sizes tensor_split unbind", integers=True)
 def _slice(terms: Terms, call: Call) -> Indexed | None:
     """A "slice" has the detail (axis, start, step, length). It lacks that axis if the length is 1."""
     x = call.arguments[0]
@@ -299,15 +301,25 @@ def _reduce(terms: Terms, call: Call) -> Indexed | None:
     result = [(dim, "kept") if dim in reduced else dim for dim in labels if call.get("keepdim") or dim not in reduced]
     if "norm" in call.name:
         order = call.get("ord", call.get("p"))
+        if order == 1 and len(reduced) == 1:
+            return _contract(
+                terms, call, [(replace(x, indexed=apply_function(terms, dtype, "abs", x)), labels)], result
+            )
         spectral = call.name == "linalg_norm" and order == 2 and len(reduced) > 1
         squares = (
             _contract(terms, call, [(x, labels)] * 2, result) if order in (None, 2, "fro") and not spectral else None
         )
         return squares and apply_function(terms, dtype, "norm_root", squares)
-    total = _contract(terms, call, [(x, labels)], result)
-    if total is None or call.name == "sum":
-        return total
-    return averaged(terms, total, math.prod(x.meta.shape[dim] for dim in reduced), dtype)
+    # Along a dim that x is only broadcast along, a sum is a multiple, and a mean is x.
+    repeated = [dim for dim in reduced if dim not in x.indexed.axes and x.indexed.term.op != "const"]
+    repeats = math.prod(x.meta.shape[dim] for dim in repeated)
+    shape = tuple(1 if dim in repeated else x.meta.shape[dim] for dim in labels)
+    total = _contract(terms, call, [(replace(x, meta=replace(x.meta, shape=shape)), labels)], result)
+    if total is None or sizes.equal(repeats, 0):
+        return None
+    if call.name == "sum":
+        return apply_function(terms, dtype, "mul", total, terms.count(repeats))
+    return averaged(terms, total, math.prod(shape[dim] for dim in reduced), dtype)
 
 
 def averaged(terms: Terms, total: Indexed, count: sizes.Size, dtype: torch.dtype) -> Indexed:

@@ -4,12 +4,14 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import fx
 
 from ..graph.effects import has_effect
 from ..graph.naming import describe
 from ..index.element import CHEAP
 from ..index.terms import Term, Terms
+from .coverage import readers_of
 from .hazards import Hazard
 from .protocol import Match
 from .writer import Rewritten
@@ -45,9 +47,14 @@ def recomputed(new: Rewritten) -> dict[Match, int]:
 
 
 def _kept(new: Rewritten) -> set[fx.Node]:
-    """The nodes of the old graph that are still there."""
-    return {new.origins[node] for node in new.graph.nodes if node in new.copied}
+    """The nodes of the old graph that still run. One that only lends its shape does not."""
+    alive = set[fx.Node]()
+    for node in reversed(new.graph.nodes):
+        if node not in new.copied or has_effect(node) or not alive.isdisjoint(readers_of(node)):
+            alive.add(node)
+    return {new.origins[node] for node in alive if node in new.copied}
 
 
 def _is_cheap(term: Term) -> bool:
-    return (term.pointwise and term.op != "drop") or term.op in CHEAP
+    """Or else it gives integers, which a match cannot deliver."""
+    return (term.pointwise and term.op != "drop") or term.op in (*CHEAP, "integer") or term.dtype == torch.int64

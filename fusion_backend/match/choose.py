@@ -1,8 +1,8 @@
 """Decides which matches to keep where they overlap.
 
 One rule holds for all kinds. An outside pattern wins over a built-in one. Then a match that has to be taken whole wins
-over one that can give up a part. Then the one that replaces more calls wins. A pattern that lost searches again in what
-is left, and a match that is declined leaves its calls to others.
+over one that can give up a part, unless it is a norm between narrow layers. Then the one that replaces more calls wins.
+A pattern that lost searches again in what is left, and a match that is declined leaves its calls to others.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -35,9 +35,8 @@ def choose(finders: Sequence[Finder], search: Search, cannot_run: Callable[[Matc
     for (_, divisible), equals in groupby(sorted(finders, key=lambda finder: finder.rank), lambda finder: finder.rank):
         if divisible:
             chooser.leave_loops_to_inductor()
-        pending = list(equals)
-        while pending:
-            pending = chooser.round(pending)
+        chooser.settle(list(equals))
+    chooser.settle(list(chooser.waiting), is_last=True)
     return chooser.matches
 
 
@@ -46,8 +45,13 @@ class _Chooser:
         self.matches: dict[Match, str] = {}
         self._search, self._cannot_run = search, cannot_run
         self._declined: set[tuple[str, object]] = set()  # the nodes of declined matches, by family
+        self.waiting: dict[Finder, None] = {}  # those with a match that has given way
 
-    def round(self, finders: Sequence[Finder]) -> list[Finder]:
+    def settle(self, finders: Sequence[Finder], is_last: bool = False) -> None:
+        while finders:
+            finders = self._round(finders, is_last)
+
+    def _round(self, finders: Sequence[Finder], is_last: bool) -> list[Finder]:
         """Gives the finders that have to search again."""
         search, found, missed = self._search, dict[Match, Finder](), {}
         for finder in finders:
@@ -59,7 +63,9 @@ class _Chooser:
         computed: set[Term] = set()  # by this round's matches, whose reads the others have not seen
         for match in sorted(found, key=lambda match: -len(match.nodes)):
             fits = computed.isdisjoint(match.claims) and self._fits(match)
-            if reason := search.declines(match):
+            if match.gives_way and found[match].built_in and not is_last:
+                self.waiting[found[match]] = None
+            elif reason := search.declines(match):
                 if fits:
                     self._decline(match, reason)
             elif fits:

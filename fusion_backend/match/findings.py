@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from torch import fx
 
 from ..graph.effects import Schedule, has_effect
+from ..graph.naming import describe
 from ..graph.trace import Trace
 from ..index.terms import Terms
 from ..report import Coverage, Fusion, Miss
@@ -23,7 +24,6 @@ class Findings:
     schedule: Schedule
     matches: dict[Match, str]  # in the graph's order, each with the reason why it is not rewritten, or ""
     misses: list[tuple[fx.Node, Miss]]
-    left: Mapping[fx.Node, str] = field(default_factory=dict)  # as in `Search`
     recomputed: Mapping[Match, int] = field(default_factory=dict)  # how many of its calls the graph makes as well
     times: Mapping[Match, tuple[float, float]] = field(default_factory=dict)  # the µs expected, fused and unfused
 
@@ -31,16 +31,23 @@ class Findings:
     def applied(self) -> list[Match]:
         return [match for match, reason in self.matches.items() if not reason]
 
-    @property
-    def fusions(self) -> list[Fusion]:
+    def fusions(self, left: Mapping[fx.Node, str] | None) -> list[Fusion]:
+        """`left` has the reasons for the calls that are not fused, if anybody asks for those."""
+
+        def ends(match: Match, left: Mapping[fx.Node, str]) -> tuple[str, ...]:
+            reasons = ((node, own or left.get(node, "another match takes it")) for node, own in match.endings.items())
+            return tuple(dict.fromkeys(f"{describe(node)}: {why}" for node, why in reasons if self.traffic.get(node)))
+
         def summary(match: Match) -> str:
             calls = self.recomputed.get(match, 0)
             return match.summary + f"; {calls} cheap call{'s' * (calls > 1)} recomputed outside" * bool(calls)
 
-        return [
-            Fusion(x.family, x.source, reason, not reason, summary(x), *self.times.get(x, ()))
-            for x, reason in self.matches.items()
-        ]
+        def fusion(match: Match, reason: str) -> Fusion:
+            fused, unfused = self.times.get(match, (None, None))
+            found = Fusion(match.family, match.source, reason, not reason, summary(match), fused, unfused)
+            return found if left is None else replace(found, ends=ends(match, left))
+
+        return [fusion(*each) for each in self.matches.items()]
 
     def vetoed(self, reason: str) -> "Findings":
         """With no match left to rewrite."""

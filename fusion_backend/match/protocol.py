@@ -1,7 +1,8 @@
 """What every match is, however it was found."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -37,8 +38,12 @@ class Match(ABC):
     after: Sequence[Any]  # the nodes and the matches that it waits for
     before: Sequence[fx.Node]  # those that wait for it
 
+    endings: Mapping[fx.Node, str] = MappingProxyType(
+        {}
+    )  # the calls that it came up against, each with the reason, or ""
     noise: Sequence[Noise] = ()  # that it draws in the place of the model's dropouts
     is_one_loop = False  # whether, if it is slower, Inductor runs it as one kernel, which fusing a part would break up
+    gives_way = False  # whether a divisible match that can take it along does better
     may_keep_calls = False  # whether its rewrite may make a replaced call itself, as when a convolution stays in cuDNN
 
     @property

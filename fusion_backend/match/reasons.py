@@ -9,7 +9,7 @@ from torch import fx
 from ..graph.effects import is_barrier, is_random, written_arguments
 from ..graph.naming import describe, source_of
 from ..graph.trace import aten_name, aten_op
-from ..index.vocabulary import _RULES
+from ..index.vocabulary import has_rule
 from .coverage import read_by, readers_of
 from .findings import Findings
 from .protocol import Match
@@ -41,6 +41,7 @@ class _Reasons:
         self._declined = found.owners([match for match, reason in found.matches.items() if reason])
         self._matched = self._declined | self._applied
         self._recomputed = {node: match for match in found.applied for node in match.nodes}
+        self._endings = {node: reason for match in found.applied for node, reason in match.endings.items() if reason}
         self._inputs = self._trace.storages(list(self._trace.graph.find_nodes(op="placeholder")))
         self._misses = defaultdict(list)
         for node, miss in found.misses:
@@ -57,7 +58,7 @@ class _Reasons:
         }
 
     def _from_search(self, node: fx.Node) -> str:
-        reasons = [self._found.left[node]] if node in self._found.left else []
+        reasons = [self._endings[node]] if node in self._endings else []
         if match := self._applied.get(node):
             reasons.append(f"{_named(match)} leaves this call to PyTorch's own kernel")
         elif match := self._declined.get(node):
@@ -90,7 +91,7 @@ class _Reasons:
                 return f"it writes in place to a tensor that is visible elsewhere; {cure}"
         if is_random(node):
             return "it draws PyTorch's random numbers"
-        if op is None or not (name in _RULES or torch.Tag.pointwise in op.tags):
+        if op is None or not (has_rule(name) or torch.Tag.pointwise in op.tags):
             return "no family has this op" + (f"; {_CURES[name]}" if name in _CURES else "")
         tensors = filter(None, map(trace.tensor, (node, *node.all_input_nodes)))
         if dtype := next((x.dtype for x in tensors if not x.dtype.is_floating_point and x.dtype != torch.bool), None):

@@ -30,7 +30,6 @@ class Search:
         self.claimed: set[Term] = set()
         self.replaced, self.hidden, self.given = set[fx.Node](), set[fx.Node](), set[fx.Node]()
         self.misses: dict[tuple[str, fx.Node], Miss] = {}
-        self.left: dict[fx.Node, str] = {}  # why a call that a match came up against is not in it
 
     def miss(self, family: str, node: fx.Node, reason: str, overrules: bool = False) -> None:
         """A family has one reason at a node."""

@@ -12,8 +12,9 @@ import torch
 
 from ..expression.expression import Expression, Operand
 from ..expression.tracing import vjp as expression_vjp
+from .columns import Runs, Table, emit_table, transposed
 from .ir import Emitter, Instruction, MapBuilder, RowProgram, Value
-from .ops import TRANSIENT
+from .ops import LAZY, TRANSIENT
 from .residuals import inner_dtype
 
 
@@ -48,7 +49,7 @@ def differentiated(program: RowProgram, outputs: Iterable[Value]) -> set[Value]:
 
 def _passes_to(each: Instruction, result: Value) -> Sequence[Value]:
     if each.op != "map":
-        return each.operands
+        return () if each.get("detached") else each.operands[:1] if each.op in LAZY else each.operands
     code = each.expression if len(each.results) == 1 else each.expression.output(each.results.index(result))
     return [x for name, x in zip(code.inputs, each.operands, strict=True) if code.differentiates(name)]
 
@@ -77,7 +78,7 @@ def vjp(
 
     inputs = tuple(dict.fromkeys([*given, *forward.inputs, *available]))
     instructions = (*forward.instructions, *pull.instructions)
-    program = RowProgram(forward.precision, inputs, instructions, tuple(pull.targets)).pruned()
+    program = replace(forward, inputs=inputs, instructions=instructions, outputs=tuple(pull.targets)).pruned()
     used = [i for i, gradient in zip(graded, given, strict=True) if gradient in program.inputs]
     return Backward(program, used, list(program.inputs[len(used) :]), list(pull.targets.values()))
 
@@ -105,6 +106,15 @@ class _Pullback(Emitter):
             return self.addends[x]
         operands, starts = (y for g, w, _ in products for y in (g, w)), tuple(start for *_, start in products)
         return [self.emit("matmul_grad", operands, torch.float32, x.shape, starts=starts), *self.addends[x]]
+
+    def add(self, instruction: Instruction) -> Value:
+        self.definitions |= dict.fromkeys(instruction.results, instruction)
+        return super().add(instruction)
+
+    def stored(self, x: Value) -> Value:
+        """The gradient, as a value that any op can read."""
+        is_ready = not self.products[x] and len(self.addends[x]) == 1 and self.op_of(self.addends[x][0]) not in LAZY
+        return self.addends[x][0] if is_ready else self.added_up(x)
 
     def added_up(self, x: Value) -> Value:
         code, terms = MapBuilder(), self.terms(x)
@@ -138,6 +148,47 @@ def _sum(pull: _Pullback, each: Instruction) -> None:
     pull.addends[x].append(pull.emit("broadcast", [gradient], gradient.dtype, x.shape))
 
 
+def _table(pull: _Pullback, each: Instruction) -> None:
+    """A `take` or a `reduce`."""
+    (x,), y, table = each.operands, each.result, Runs.of(each).table
+    gradient, back, kind = pull.stored(y), transposed(table, x.width), each.get("kind", "sum")
+    rule = {"prod": _product_grad, "max": _extreme_grad, "min": _extreme_grad}.get(kind)
+    pull.addends[x].append(rule(pull, x, y, gradient, table, back) if rule else emit_table(pull, gradient, back))
+
+
+def _extreme_grad(pull: _Pullback, x: Value, y: Value, gradient: Value, table: Table, back: Table) -> Value:
+    """Equal extremes share the gradient. They are found from `x` again, which may itself have been computed again."""
+    extreme = emit_table(pull, pull.cast(y, y.dtype), back)
+    is_extreme = pull.emit_map(lambda f, x, y: f("real", f("eq", x, y)), [x, extreme], y.dtype, x.shape)
+    share = pull.apply("div", [gradient, emit_table(pull, is_extreme, table)], y.dtype, y.shape)
+    return pull.apply("mul", [emit_table(pull, share, back), is_extreme], x.dtype, x.shape)
+
+
+def _product_grad(pull: _Pullback, x: Value, y: Value, gradient: Value, table: Table, back: Table) -> Value:
+    """A factor's gradient is the product of the others. That is the whole over the factor, unless it is zero."""
+    factors = pull.emit_map(lambda f, x: f("where", f("eq", x, "0.0"), "1.0", x), [x], y.dtype, x.shape)
+    zeros = emit_table(pull, pull.emit_map(lambda f, x: f("real", f("eq", x, "0.0")), [x], y.dtype, x.shape), table)
+    operands = zeros, gradient, emit_table(pull, factors, table, "prod")
+
+    def from_those_with(count: str) -> Value:
+        scaled = pull.emit_map(
+            lambda f, n, g, y: f("where", f("eq", n, count), f("mul", g, y), "0.0"), operands, y.dtype, y.shape
+        )
+        return emit_table(pull, scaled, back)
+
+    totals = x, from_those_with("1.0"), from_those_with("0.0")
+    return pull.emit_map(
+        lambda f, x, one, none: f("where", f("eq", x, "0.0"), one, f("div", none, x)), totals, x.dtype, x.shape
+    )
+
+
+def _indexed(pull: _Pullback, each: Instruction) -> None:
+    """A `gather` and a `scatter` are each other's derivatives."""
+    (x, index), op = each.operands, "scatter" if each.op == "gather" else "gather"
+    dtype, operands = torch.promote_types(x.dtype, torch.float32), [pull.stored(each.result), index]
+    pull.addends[x].append(pull.emit(op, operands, dtype, x.shape, **dict(each.attributes)))
+
+
 def _map(pull: _Pullback, each: Instruction) -> None:
     """The derivative is the one that autograd records for the expression."""
     live, shape = list(filter(pull.has_gradient, each.results)), each.result.shape
@@ -151,7 +202,9 @@ def _map(pull: _Pullback, each: Instruction) -> None:
 
     # Equal gradients, such as those of a product and its bias, are one value. So is one that is passed on as it came.
     passed_on = (terms[y][0] for y in live if len(terms[y]) == len(pull.addends[y]) == 1)
-    shared: dict[tuple[Operand, torch.dtype], Value] = {(g.name, g.dtype): g for g in passed_on}
+    shared: dict[tuple[Operand, torch.dtype], Value] = {
+        (g.name, g.dtype): g for g in passed_on if pull.op_of(g) not in LAZY
+    }
     results: dict[Value, Operand] = {}
 
     def result(gradient: Operand, dtype: torch.dtype, share: bool = True) -> Value:
@@ -218,5 +271,9 @@ _RULES: dict[str, Callable[[_Pullback, Instruction], None]] = {
     "map": _map,
     "matmul": _matmul,
     "layer_norm": _layer_norm,
+    "take": _table,
+    "reduce": _table,
+    "gather": _indexed,
+    "scatter": _indexed,
     "sum": _sum,
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -76,12 +76,17 @@ class Instruction:
 
 @dataclass(frozen=True)
 class RowProgram:
-    """`precision` says how its products multiply: "float64", "float32", "tf32", "float16" or "bfloat16"."""
+    """`precision` says how its products multiply: "float64", "float32", "tf32", "float16" or "bfloat16".
+
+    With an `ensemble`, it is the code of each of that many networks. An input may then have a further first dim, with
+    a value for each network, and all outputs have one. Only scalars have none, since sums run over all networks.
+    """
 
     precision: str
     inputs: tuple[Value, ...]
     instructions: tuple[Instruction, ...]
     outputs: tuple[Value, ...]
+    ensemble: int | None = None
 
     @property
     def factor_dtype(self) -> torch.dtype:
@@ -90,6 +95,10 @@ class RowProgram:
     @property
     def values(self) -> list[Value]:
         return [*self.inputs, *(x for each in self.instructions for x in each.results)]
+
+    def networks(self, x: Value) -> tuple[int, ...]:
+        """The dims that a value which it computes has before those of its shape."""
+        return (self.ensemble,) if self.ensemble and x.shape else ()
 
     def definitions(self) -> dict[Value, Instruction]:
         return {x: each for each in self.instructions for x in each.results}
@@ -116,7 +125,7 @@ class RowProgram:
             return tuple(map(new.__getitem__, values))
 
         body = (replace(x, operands=renamed(x.operands), results=renamed(x.results)) for x in self.instructions)
-        return RowProgram(self.precision, renamed(self.inputs), tuple(body), renamed(self.outputs))
+        return replace(self, inputs=renamed(self.inputs), instructions=tuple(body), outputs=renamed(self.outputs))
 
 
 class MapBuilder(Builder):
@@ -163,13 +172,18 @@ class Emitter:
         given = tuple((name, x) for name, x in attributes.items() if x is not None)
         return self.add(Instruction(op, tuple(operands), (self.value(dtype, shape),), given))
 
-    def apply(self, function: str, operands: Sequence[Value | str], dtype: torch.dtype, shape: Shape) -> Value:
-        """A map of one function, whose operands may be the texts of constants too."""
+    def emit_map(
+        self, write: Callable[..., Operand], operands: Sequence[Value | str], dtype: torch.dtype, shape: Shape
+    ) -> Value:
+        """`write(call, *operands)` gives the result by calls of functions. An operand may be the text of a constant."""
         code = MapBuilder()
-        result = code.call(function, *(x if isinstance(x, str) else code.read(x) for x in operands))
+        result = write(code.call, *(x if isinstance(x, str) else code.read(x) for x in operands))
         return self.add(code.instruction({self.value(dtype, shape): result}))
 
-    def cast(self, x: Value, dtype: torch.dtype) -> Value:
-        """A map that copies."""
-        code = MapBuilder()
-        return self.add(code.instruction({self.value(dtype, x.shape): code.read(x)}))
+    def apply(self, function: str, operands: Sequence[Value | str], dtype: torch.dtype, shape: Shape) -> Value:
+        """A map of one function."""
+        return self.emit_map(lambda call, *given: call(function, *given), operands, dtype, shape)
+
+    def cast(self, x: Value | str, dtype: torch.dtype, shape: Shape | None = None) -> Value:
+        """A map that copies, and broadcasts to the shape if there is one."""
+        return self.emit_map(lambda _, given: given, [x], dtype, x.shape if shape is None else shape)  # type: ignore[union-attr]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..expression.noise import noise
+from . import columns
 from .ir import ROWS, Instruction, RowProgram, Value
 
 
@@ -31,6 +32,7 @@ class Op(NamedTuple):
     evaluate: Callable[..., Any]  # takes the call, the instruction and a tensor for each operand
     is_transient: bool = False  # whether its result stays in registers, where only the map after it can read it
     is_source: bool = False  # whether it is made where it is read, like an input
+    is_lazy: bool = False  # whether each map that reads its result computes that, from whole rows of its operands
 
 
 def _by_rows(*values: Value) -> bool:
@@ -47,7 +49,7 @@ def _broadcasts(x: Value, y: Value) -> bool:
 
 def _map_fits(each: Instruction, y: Value, *operands: Value) -> bool:
     alike = all(x.shape == y.shape for x in each.results) and len(each.results) == len(each.expression.outputs)
-    fits = all(_broadcasts(x, y) and x.dtype != torch.int64 for x in operands)
+    fits = all(_broadcasts(x, y) and (x.dtype != torch.int64 or y.is_matrix) for x in operands)
     return alike and fits and (_by_rows(y) or len(y.shape) < 2)
 
 
@@ -125,6 +127,26 @@ OPS = {
         lambda each, y, *pieces: _by_rows(y, *pieces) and y.width == _total_width(pieces),
         lambda call, each, *pieces: torch.cat(pieces, 1),
     ),
+    "take": Op(
+        lambda each, y, x: _by_rows(y, x) and columns.table_fits(each, y, x),
+        lambda call, each, x: columns.reduce(each, x),
+        is_lazy=True,
+    ),
+    "reduce": Op(
+        lambda each, y, x: _by_rows(y, x) and columns.table_fits(each, y, x),
+        lambda call, each, x: columns.reduce(each, x.to(call.working_dtype)),
+        is_lazy=True,
+    ),
+    "gather": Op(
+        lambda each, y, x, index: _by_rows(y, x, index) and columns.index_fits(each, x, y, index),
+        lambda call, each, x, index: columns.gather(each, x, index),
+        is_lazy=True,
+    ),
+    "scatter": Op(
+        lambda each, y, x, index: _by_rows(y, x, index) and columns.index_fits(each, y, x, index),
+        lambda call, each, x, index: columns.scatter(each, x.to(call.working_dtype), index),
+        is_lazy=True,
+    ),
     "sum": Op(lambda each, y, x: _is_sum_of(y, x), _sum, is_transient=True),
     "broadcast": Op(
         lambda each, y, x: _is_sum_of(x, y) and x.dtype == y.dtype,
@@ -143,6 +165,7 @@ OPS = {
 }
 TRANSIENT = {name for name, op in OPS.items() if op.is_transient}
 SOURCES = {name for name, op in OPS.items() if op.is_source}
+LAZY = {name for name, op in OPS.items() if op.is_lazy}
 
 
 def interpret(program: RowProgram, inputs: Sequence[Tensor], sizes: Sequence[Any], exact: bool = False) -> list[Tensor]:
@@ -155,7 +178,23 @@ def interpret(program: RowProgram, inputs: Sequence[Tensor], sizes: Sequence[Any
     call = _Call(sizes, inputs[0].device, working_dtype if exact else program.factor_dtype, working_dtype)
     tensors = dict(zip(program.inputs, inputs, strict=True))
     for each in program.instructions:
-        found = OPS[each.op].evaluate(call, each, *map(tensors.__getitem__, each.operands))
-        for x, tensor in zip(each.results, [found] if isinstance(found, Tensor) else found, strict=True):
+        operands = list(map(tensors.__getitem__, each.operands))
+        if program.ensemble and (each.result.shape or each.op == "sum"):
+            found = _for_each_network(call, each, operands, program.ensemble)
+        else:
+            found = _evaluate(call, each, operands)
+        for x, tensor in zip(each.results, found, strict=True):
             tensors[x] = tensor.to(working_dtype if exact else x.dtype)
     return [tensors[x] for x in program.outputs]
+
+
+def _evaluate(call: _Call, each: Instruction, operands: Sequence[Tensor]) -> list[Tensor]:
+    found = OPS[each.op].evaluate(call, each, *operands)
+    return [found] if isinstance(found, Tensor) else list(found)
+
+
+def _for_each_network(call: _Call, each: Instruction, operands: Sequence[Tensor], count: int) -> list[Tensor]:
+    given = [y if y.dim() > len(x.shape) else [y] * count for x, y in zip(each.operands, operands, strict=True)]
+    found = (_evaluate(call, each, [x[i] for x in given]) for i in range(count))
+    stacks = [torch.stack(results) for results in zip(*found, strict=True)]
+    return stacks if each.result.shape else [stacks[0].sum(0)]

@@ -5,10 +5,12 @@ import functools
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 
 import torch
 
 from ..expression.expression import Expression
+from .columns import progressions
 from .ir import FACTOR_DTYPES, ROWS, Instruction, RowProgram, Value
 from .ops import OPS
 
@@ -16,9 +18,13 @@ _DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf
 _DTYPES |= {"i64": torch.int64, "bool": torch.bool}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
+_SHORTEST_RUN = 4
+
 _DECLARATION = re.compile(r"v(\d+): (\w+)\[([\w, ]*)\]")
 _DECLARATIONS = rf"(?:{_DECLARATION.pattern}(?:, )?)+"
-_HEAD = re.compile(rf"program\((?P<inputs>{_DECLARATIONS})\) precision=(?P<precision>\w+)\s+")
+_HEAD = re.compile(
+    rf"program\((?P<inputs>{_DECLARATIONS})\) precision=(?P<precision>\w+)(?: ensemble=(?P<ensemble>\d+))?\s+"
+)
 _INSTRUCTION = re.compile(rf"(?P<results>{_DECLARATIONS}) = (?P<call>\w+\([^()]*\))(?: \{{(?P<code>[^}}]*)\}})?\s+")
 _RETURN = re.compile(r"return ([\w, ]+)")
 
@@ -26,6 +32,7 @@ _RETURN = re.compile(r"return ([\w, ]+)")
 def show(program: RowProgram) -> str:
     """With a line for each instruction."""
     head = f"program({_declared(program.inputs)}) precision={program.precision}"
+    head += f" ensemble={program.ensemble}" * bool(program.ensemble)
     return "\n  ".join([head, *map(_line, program.instructions), f"return {_names(program.outputs)}"])
 
 
@@ -45,8 +52,25 @@ def _line(each: Instruction) -> str:
     if each.op == "map":
         code = str(each.expression.renamed([x.name for x in each.operands])).partition(") ")[2]
         return f"{_declared(each.results)} = map({_names(each.operands)}) {{{code}}}"
-    attributes = (f"{name}={list(x) if isinstance(x, tuple) else x!r}" for name, x in each.attributes)
+    attributes = (f"{name}={_numbers(x) if isinstance(x, tuple) else x!r}" for name, x in each.attributes)
     return f"{_declared(each.results)} = {each.op}({', '.join([*(x.name for x in each.operands), *attributes])})"
+
+
+def _numbers(numbers: tuple[int, ...]) -> list[int | str]:
+    """With 'first:stop:step' for four or more that count on, and 'number*count' for as many that are equal."""
+
+    def item(first: int, step: int, count: int) -> int | str:
+        run = f"{first}:{first + count * step}:{step}".removesuffix(":1") if step else f"{first}*{count}"
+        return run if count > 1 else first
+
+    return [item(*each) for each in progressions(numbers, _SHORTEST_RUN)]
+
+
+def _run(item: int | str) -> Iterable[int]:
+    if isinstance(item, int):
+        return [item]
+    number, times, count = item.partition("*")
+    return [int(number)] * int(count) if times else range(*map(int, item.split(":")))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,7 +90,7 @@ def parse(text: str) -> RowProgram:
     except (KeyError, SyntaxError, TypeError, ValueError) as error:
         problem = f"{error} is unknown" if isinstance(error, KeyError) else error
         raise ValueError(f"at {line[0].strip()!r} in a row program: {problem}") from error
-    return RowProgram(head["precision"], inputs, tuple(instructions), outputs)
+    return RowProgram(head["precision"], inputs, tuple(instructions), outputs, int(head["ensemble"] or 0) or None)
 
 
 def _declare(text: str, known: dict[str, Value]) -> tuple[Value, ...]:
@@ -84,7 +108,7 @@ def _instruction(line: re.Match[str], known: dict[str, Value]) -> Instruction:
     assert isinstance(call, ast.Call)
     op, operands = ast.unparse(call.func), tuple(known[ast.unparse(x)] for x in call.args)
     given = ((str(x.arg), ast.literal_eval(x.value)) for x in call.keywords)
-    attributes = tuple((name, tuple(x) if isinstance(x, list) else x) for name, x in given)
+    attributes = tuple((name, tuple(chain(*map(_run, x))) if isinstance(x, list) else x) for name, x in given)
     if op == "map":
         names = [x.name for x in operands]
         expression = replace(Expression.parse(f"({', '.join(names or ['v'])}) {line['code']}"), inputs=tuple(names))

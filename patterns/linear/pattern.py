@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusion_backend.pattern import NetworkPattern, Region
+from fusion_backend.rows.derivatives import differentiated
 from fusion_backend.rows.text import recipe
 
 from ..rows import policy
@@ -14,12 +15,21 @@ from ..rows.pieces import in_pieces
 from ..rows.steps import MAX_WIDTH, lower
 from ..vae.signs import is_vae
 
+_MOST_NETWORKS = 65535  # of a grid's second dim
+
 
 def check(region: Region) -> str | None:
     """Wide layers are a launch each, and one op holds all their results. Only a sum or a sample makes up for that."""
     if reason := obstacle(region.program):
         return reason
-    program = in_pieces(region.program).program
+    program, _, parts, _ = in_pieces(region.program)
+    reached = differentiated(program, program.outputs).union(split.whole for split in parts)
+    if not reached >= region.requires_grad.intersection(region.program.inputs):
+        return "a piece of a cat is never read, and its gradient of zeros would be lost"
+    if program.ensemble and (width := policy.widest(program)) > MAX_WIDTH:
+        return f"width {width} is above the limit of {MAX_WIDTH} for an ensemble"
+    if (program.ensemble or 0) > _MOST_NETWORKS:
+        return f"an ensemble has at most {_MOST_NETWORKS} networks"
     is_chain = len(lower(program).steps) > 1 and not policy.is_gated_pair(program)
     if is_chain and (width := policy.widest(program)) > MAX_WIDTH and not (program.find("sum") or is_vae(region)):
         return f"width {width} is above the limit of {MAX_WIDTH} for a chain of layers"
@@ -32,4 +42,4 @@ def rewrite(region: Region, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     return resolved.run(lambda tensors: ops.run(tensors, *arguments), inputs)
 
 
-PATTERN = NetworkPattern("linear", check, rewrite, subfamilies={"vae": is_vae})
+PATTERN = NetworkPattern("linear", check, rewrite, subfamilies={"vae": is_vae}, ensembles=True)

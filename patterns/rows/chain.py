@@ -94,7 +94,8 @@ class ChainKernel:
             for head, body in methods.items():
                 config.function(f"void {head}", body)
         kernel = config.kernel("rows/chain.cu", "linear_chain")
-        return Launch(kernel, (self._blocks,), layout.warps * WARP, config.arguments, self._slots.end, self._work())
+        sizes = (self._blocks,), layout.warps * WARP
+        return Launch(kernel, *sizes, config.arguments, self._slots.end, self._work(), self._source.checks_index)
 
     def _work(self) -> Work:
         chain = self._chain
@@ -132,7 +133,11 @@ class ChainKernel:
         for i, step in enumerate(self._chain.steps):
             for x in filter(self._born.__contains__, step.reads):
                 across_warps = self._layout.warp_columns > 1 and any(product.value == x for product in step.products)
-                if across_warps or i - self._born[x] > (1 if x in self._summed else _REGISTER_LIFE):
+                if (
+                    across_warps
+                    or x in step.column_sources
+                    or i - self._born[x] > (1 if x in self._summed else _REGISTER_LIFE)
+                ):
                     reads.add((x, 2 * i))
         return reads
 
@@ -146,6 +151,8 @@ class ChainKernel:
     def _slot_type(self, value: int) -> str:
         """A value waits as a factor, so that only one warp casts it, unless another reader needs what that loses."""
         chain = self._chain
+        if any(value in step.column_sources for step in chain.steps):
+            return "float"
         operands = [step for i, step in enumerate(chain.steps) if (value, 2 * i) in self._slot_reads]
         if chain.precision.fragment_bytes < FRAGMENT_BYTES["float"]:
             whole = any(value in step.operands for step in operands)
@@ -249,7 +256,7 @@ class ChainKernel:
         # Loads from global memory start before the product, which hides their latency.
         for x in loaded:
             body.append(f"const auto v{x} = c.fetch<{self._width(x)}>({self._global(x, self._width(x))});")
-        names = {x: f"v{x}" for x in (*step.row_op_inputs, *step.operands)}
+        names = {x: f"v{x}" for x in (*step.row_op_inputs, *step.plain_operands)}
         for x in (x for x in names if x not in self._born):
             if (stream := dict(step.draws).get(x)) is not None:
                 names[x] = f"c.fetch<{width}>({self._source.rng(self._chain.values[x], stream, self._chain.first_row)})"
@@ -257,8 +264,11 @@ class ChainKernel:
                 names[x] += f"_{i}"
                 body.append(f"const auto {names[x]} = c.fetch<{width}>({self._global(x, width)});")
 
+        if self._pending and step.column_ops:
+            self._hand_over()
         if self._layout.warp_columns > 1:
-            self._slots.share([product.value for product in step.products if product.value in self._born])
+            shared = *step.column_sources, *(product.value for product in step.products)
+            self._slots.share([x for x in shared if x in self._born])
         body.append(f"auto y{i} = Layout::zero<{width}>();")
         for product in step.products:
             self._write_product(i, step, product)
@@ -271,6 +281,9 @@ class ChainKernel:
         if step.row_op:
             values = step.row_op.arguments(*(names[x] for x in step.row_op_inputs))
             body.append(f"y{i} = c.{step.row_op.function}<{width}, {self._row_sums_at}>({values});")
+        for op in step.column_ops:
+            matrices = (self._read_slot(x) if x in self._born else self._global(x, self._width(x)) for x in op.sources)
+            names[op.result] = f"c.along_rows<{width}>({', '.join([self._source.column_op(op), *matrices])})"
         arguments = [self._source.function(step.expression), f"y{i}", *(names[x] for x in step.operands)]
         body.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
         for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):

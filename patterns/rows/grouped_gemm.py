@@ -168,14 +168,18 @@ class GroupedGemm:
             return source.matrix(group.values[value].expand(group.rows, width), batch=0)
 
         born = {x for step in group.steps for x in step.results}
-        loaded = dict.fromkeys(x for step in group.steps for x in step.operands if x not in born)
+        loaded = dict.fromkeys(x for step in group.steps for x in step.plain_operands if x not in born)
         operands = {f"v{x}": by_rows(x) for x in loaded}
         for i, step in enumerate(group.steps):
             y = f"y[{layers.index(step)}]" if step in layers else "Fragment<float>{}"
             if step.row_op:
                 matrices = step.row_op.arguments("m", "n", *map(by_rows, step.row_op_inputs))
                 y = f"{step.row_op.function}_fragment<{width}>({matrices})"
-            arguments = [source.function(step.expression), y, *(f"v{x}" for x in step.operands)]
+            names = {x: f"v{x}" for x in step.operands}
+            for op in step.column_ops:
+                matrices = ", ".join(source.matrix(group.values[x], batch=0) for x in op.sources)
+                names[op.result] = f"along_rows_fragment<{width}>({source.column_op(op)}, m, n, {matrices})"
+            arguments = [source.function(step.expression), y, *(names[x] for x in step.operands)]
             lines.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
             for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):
                 lines.append(f"const auto v{x} = convert<{CUDA_TYPES[dtype]}>(r{i}[{k}]);")
@@ -258,7 +262,7 @@ class GroupedGemm:
         kernel = config.kernel("gemm/grouped.cu", "linear_jobs", native=bool(self._instructions))
         grid, shared_bytes = sum(x.blocks for x in self._problems), max(x.shared_bytes for x in self._problems)
         work = gemm_work(self._gpu, self._precision, [(x.blocks, x.block) for x in self._problems])
-        return [Launch(kernel, (grid,), _THREADS, config.arguments, shared_bytes, work)]
+        return [Launch(kernel, (grid,), _THREADS, config.arguments, shared_bytes, work, self._source.checks_index)]
 
 
 def _pack(x: Tensor, *multiples: int) -> int:

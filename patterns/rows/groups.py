@@ -30,7 +30,7 @@ def grouped(steps: Sequence[Step], values: Mapping[int, Tensor]) -> list[list[St
         return [(x, w.shape, w.stride(), w.dtype, w.storage_offset() % _ALIGNMENT) for x, w in weights]
 
     def joins(group: Sequence[Step], step: Step) -> bool:
-        if step.width != group[0].width or step.row_op:
+        if step.width != group[0].width or step.mixes_columns:
             return False
         if not step.products:
             return any(x in step.operands for other in group for x in other.results)

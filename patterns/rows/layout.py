@@ -16,10 +16,12 @@ _WARPS = 8
 # A tile's code is unrolled. Beyond this many instructions, warps wait for them to come from L2.
 CACHED_INSTRUCTIONS = 6000
 _NORM_INSTRUCTIONS = 40  # for each fragment that it reads
+_COLUMN_INSTRUCTIONS = 8  # for each of a lane's reads along a row
 _CHEAP_FUNCTIONS = {
     *("add", "sub", "mul", "neg", "abs", "where", "eq", "ne", "lt", "le", "gt", "ge", "detach", "real"),
     *("maximum", "minimum", "clamp", "clamp_min", "clamp_max", "relu", "leaky_relu", "threshold", "hardtanh"),
 }
+_FUNCTION_INSTRUCTIONS = dict.fromkeys(_CHEAP_FUNCTIONS, 1.5) | {"sin": 24, "cos": 24}
 
 
 @dataclass(frozen=True)
@@ -109,8 +111,9 @@ def _roomy_then_tight(*layouts: Layout) -> Iterator[Layout]:
 
 def pointwise_instructions(step: Step) -> float:
     """An estimate, for one fragment of its results."""
-    element = sum(3 if function in _CHEAP_FUNCTIONS else 24 for function, _ in step.expression.statements) / 2
-    return 8 * element + _NORM_INSTRUCTIONS * len(step.row_op_inputs)
+    element = sum(_FUNCTION_INSTRUCTIONS.get(function, 12) for function, _ in step.expression.statements)
+    column_ops = _COLUMN_INSTRUCTIONS * sum(op.reads for op in step.column_ops)
+    return 8 * element + _NORM_INSTRUCTIONS * len(step.row_op_inputs) + column_ops
 
 
 def _instructions(layout: Layout, precision: Precision, step: Step) -> int:

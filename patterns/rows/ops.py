@@ -15,6 +15,7 @@ from ..common.checks import requirement
 from ..common.sizes import typical_rows
 from ..common.tensors import needs_grad
 from . import plan
+from .ensemble import is_aligned
 from .saving import prepared
 from .segments import run_in_segments
 from .steps import MAX_WIDTH, lower
@@ -44,8 +45,10 @@ class RowOps:
         self.run = composite_op(f"{family}({_ARGUMENTS}, bool recompute) -> Tensor[]", self._run)
 
     def _run(self, inputs: Sequence[Tensor], sizes: Sequence[int], text: str, recompute: bool) -> list[Tensor]:
+        program = parse(text)
+        inputs = _aligned(program, inputs)
         if needs_grad(*inputs):
-            return list(_Differentiated.apply(self, parse(text), sizes, recompute, *inputs))
+            return list(_Differentiated.apply(self, program, sizes, recompute, *inputs))
         return call(self.forward, inputs, sizes, text)
 
 
@@ -63,15 +66,20 @@ def empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dyn
     for x, tensor in zip(program.inputs, inputs, strict=True):
         # The kernels read any of their floats, and under autocast a call may give another than its trace did.
         has_dtype = tensor.dtype == x.dtype or {tensor.dtype, x.dtype} <= CUDA_TYPES.keys()
-        if not has_dtype or tuple(tensor.shape) != x.sized(sizes[0]):
+        networks = (program.ensemble,) if program.ensemble and tensor.dim() > len(x.shape) else ()
+        _require(not networks or is_aligned(x, tensor), f"the networks' parts of {x.name} are not aligned alike")
+        if not has_dtype or tuple(tensor.shape) != networks + x.sized(sizes[0]):
             _require(False, f"{x.name} must be {x.dtype} {x.sized(sizes[0])}, and is {tensor.dtype} {tensor.shape}")
     by_columns = {x.result for x in program.find("outer_sum") if x.get("column_major")}
-    return [
-        inputs[0].new_empty_strided(x.sized(0), (1, *x.sized(0)[:1]), dtype=x.dtype)
-        if x in by_columns
-        else inputs[0].new_empty(x.sized(sizes[0]), dtype=x.dtype)
-        for x in program.outputs
-    ]
+
+    def empty(x: Value) -> Tensor:
+        networks, shape = program.networks(x), x.sized(sizes[0])
+        if x not in by_columns:
+            return inputs[0].new_empty(networks + shape, dtype=x.dtype)
+        strides = (shape[0] * shape[1],) * len(networks) + (1, shape[0])
+        return inputs[0].new_empty_strided(networks + shape, strides, dtype=x.dtype)
+
+    return list(map(empty, program.outputs))
 
 
 @torch.no_grad()
@@ -93,7 +101,7 @@ class _Differentiated(torch.autograd.Function):
         program, available = prepared(program, sizes[0], recompute)
         tensors = dict(zip(program.inputs, inputs, strict=True))
         tracked = [x for x, needed in zip(program.inputs, ctx.needs_input_grad[4:], strict=True) if needed]
-        by_columns = [x for x in tracked if _is_weight(program, x) and x.shape[0] != 1 and tensors[x].stride(0) == 1]
+        by_columns = [x for x in tracked if _is_weight(program, x) and x.shape[0] != 1 and tensors[x].stride(-2) == 1]
         saved = vjp(program, tracked, range(len(program.outputs)), available).saved
 
         kept = (x for x in saved if x not in tensors and x not in program.outputs)
@@ -103,6 +111,7 @@ class _Differentiated(torch.autograd.Function):
 
         ctx.ops, ctx.program, ctx.sizes = ops, program, sizes
         ctx.tracked, ctx.by_columns, ctx.values = tracked, by_columns, saved
+        ctx.shapes = {x: tensors[x].shape for x in tracked}
         ctx.save_for_backward(*(tensors[x] for x in saved))
         varying = differentiable(program, tracked)
         ctx.mark_non_differentiable(*(tensors[x] for x in program.outputs if x not in varying))
@@ -118,6 +127,7 @@ class _Differentiated(torch.autograd.Function):
         backward, found = vjp(program, ctx.tracked, graded, list(saved), ctx.by_columns), dict[Value, Tensor]()
         if backward.targets:
             tensors: list[Any] = [*(grads[i] for i in backward.graded), *(saved[x] for x in backward.saved)]
+            tensors = _aligned(backward.program, tensors)
 
             def run(inputs: Sequence[Tensor], part: RowProgram) -> Sequence[Tensor]:
                 return call(ctx.ops.backward, inputs, ctx.sizes, recipe(part))
@@ -127,12 +137,28 @@ class _Differentiated(torch.autograd.Function):
                 results: Sequence[Tensor] = run_in_segments(backward.program, tensors, ctx.sizes[0], run)
             else:
                 results = run(tensors, backward.program)
-            for x, result in zip(backward.targets, results, strict=True):
-                grad = (result.expand(1, -1) if result.dim() < len(x.shape) else result).sum_to_size(
-                    x.sized(ctx.sizes[0])
-                )
+            for x, y, result in zip(backward.targets, backward.program.outputs, results, strict=True):
+                grad = _summed_to(x, ctx.shapes[x], y, result)
                 found[x] = found[x] + grad if x in found else grad
         return None, None, None, None, *map(found.get, program.inputs)
+
+
+def _aligned(program: RowProgram, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if not program.ensemble:
+        return list(tensors)
+    return [y if is_aligned(x, y) else y.contiguous() for x, y in zip(program.inputs, tensors, strict=True)]
+
+
+def _summed_to(x: Value, shape: Sequence[int], y: Value, grad: Tensor) -> Tensor:
+    """The gradient `y` of an input `x` that was broadcast. Either may have a first dim for an ensemble's networks."""
+    rank = max(len(x.shape), len(y.shape))
+
+    def padded(sizes: Sequence[int], own: int) -> tuple[int, ...]:
+        return *sizes[: len(sizes) - own], *[1] * (rank - own), *sizes[len(sizes) - own :]
+
+    if grad.dim() == len(y.shape):
+        return (grad.expand(1, -1) if grad.dim() < len(shape) else grad).sum_to_size(shape)
+    return grad.view(padded(grad.shape, len(y.shape))).sum_to_size(padded(shape, len(x.shape))).view(shape)
 
 
 def _is_weight(program: RowProgram, x: Value) -> bool:

@@ -14,6 +14,7 @@ from ..common.sizes import FRAGMENT, ceil_div, fragments_in
 from ..common.tensors import scratch
 from . import epilogue, layout
 from .chain import Chain, ChainKernel, Partials
+from .ensemble import Ensemble
 from .grouped_gemm import GroupedGemm
 from .groups import Group, grouped
 from .precision import PLAIN_FLOAT32, Precision, choose_precision
@@ -44,14 +45,17 @@ def launches(
 
     With a `typical` number of rows, that decides the kernels, and the real one only their grids and arguments.
     """
-    body, rows = lower(program), sizes[0]
-    known: dict[Value, Any] = dict(zip((*program.inputs, *program.outputs), (*inputs, *outputs), strict=True))
+    body, rows, ensemble = lower(program), sizes[0], Ensemble(program.ensemble)
+    given = zip((*program.inputs, *program.outputs), (*inputs, *outputs), strict=True)
+    known: dict[Value, Any] = {x: ensemble.first(tensor, len(x.shape)) for x, tensor in given}
     first, last, parts = list[Launch](), list[Launch](), dict[Value, int]()
+    own: dict[Value, Tensor] = {}  # one network's parts of each sum
     for each in program.instructions:
         y, operands = each.result, [known.get(x) for x in each.operands]
         if each.op == "map":
             results = [known.setdefault(x, scratch(*x.sized(rows), dtype=x.dtype)) for x in each.results]
             if not y.is_matrix:
+                results = [ensemble.first(x, x.dim()) for x in results]
                 summed, most = (
                     [x in parts for x in each.operands],
                     max(map(parts.get, each.operands, repeat(0)), default=0),
@@ -60,17 +64,19 @@ def launches(
                     epilogue.launch(each.expression, operands, summed, results, most)
                 )
         elif each.op == "sum":
-            known[y] = scratch(*body.row_sums[y].shape(rows, each.operands[0].width))
-            parts[y] = body.row_sums[y].shape(typical or rows, each.operands[0].width)[-1]
+            row_sum, width, count = body.row_sums[y], each.operands[0].width, program.ensemble or 1
+            stack = scratch(count, *row_sum.shape(rows, width))
+            own[y], known[y] = ensemble.first(stack, stack.dim() - 1), stack.flatten(0, 1)
+            parts[y] = count * row_sum.shape(typical or rows, width)[-1]
         elif each.op == "broadcast":
             known[y] = broadcast(each, known[each.operands[0]], rows)
         elif each.op in ("rand", "size"):
             known[y] = operands[0] if operands else sizes[each.get("index")]
     values = {x.number: tensor for x, tensor in known.items() if isinstance(tensor, Tensor)}
-    weight_grads, row_sums = (
-        [(each, known[x]) for x, each in sums.items()] for sums in (body.weight_grads, body.row_sums)
-    )
-    return [*first, *_body(gpu, body, rows, typical, values, weight_grads, row_sums), *last]  # type: ignore[arg-type]
+    weight_grads = [(each, known[x]) for x, each in body.weight_grads.items()]
+    row_sums = [(each, own[x]) for x, each in body.row_sums.items()]
+    found = _body(ensemble.share_of(gpu), body, rows, typical, values, weight_grads, row_sums)
+    return [*first, *ensemble.launches(gpu, found), *last]
 
 
 def _body(
@@ -102,7 +108,7 @@ def _chained(gpu: Gpu, body: Body, values: Mapping[int, Tensor], rows: int) -> l
     weights = {product.weight for step in body.steps for product in step.products}
     # In a chain, warps that split the columns each read all of the first layer's input.
     splits_columns = not body.weight_grads and all(step.width > 4 * FRAGMENT for step in body.steps)
-    if len(weights) <= 1 and (few_rows or splits_columns) and not any(step.row_op for step in body.steps):
+    if len(weights) <= 1 and (few_rows or splits_columns) and not any(step.mixes_columns for step in body.steps):
         return []
 
     sizes = [step.width * sum(values[product.value].shape[1] for product in step.products) for step in body.steps]
@@ -188,6 +194,7 @@ class _Schedule:
                     on_chip.update(results)
                 else:
                     self._groups.append(steps)
+        self._delay_light_steps()
 
         self._stored = {*body.outputs, *(x for grad, _ in weight_grads for x in grad.values)}
         for step in body.steps:
@@ -203,6 +210,15 @@ class _Schedule:
         self._chunk_rows = min(self._rows, FRAGMENT * fragments_in(ceil_div(self._rows, chunks)))
         self._buffers = {x: scratch(self._chunk_rows, values[x].shape[1], dtype=values[x].dtype) for x in handed_on}
         self._partials: dict[int, Partials] = {}  # of the weight gradients that have any
+
+    def _delay_light_steps(self) -> None:
+        """If the first stage's chain has no product, its steps join later ones where they can, to spare a launch."""
+        stages, steps = self._stages, self._body.steps
+        chains = {stages[step.results[0]] for step in self._chained if step.products or stages[step.results[0]]}
+        for step in [x for x in reversed(self._chained) if 0 not in chains and stages[x.results[0]] == 0]:
+            readers = (x for x in steps if not {*x.reads}.isdisjoint(step.results))
+            last = min((stages[x.results[0]] - (x not in self._chained) for x in readers), default=len(steps))
+            stages |= dict.fromkeys(step.results, max((x for x in chains if x <= last), default=0))
 
     def launches(self) -> list[Launch]:
         found = []

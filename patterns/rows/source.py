@@ -1,8 +1,11 @@
 """What the two kernels' config.h have in common: the `Tensors` argument, and the printed expressions."""
 
+import torch
 from torch import Tensor
 
 from fusion_backend.pattern import CUDA_TYPES, Argument, Config, Expression, device_function
+
+from .column_ops import ColumnOp
 
 
 class Source:
@@ -13,6 +16,8 @@ class Source:
         self.arguments: list[Argument] = []
         self._fields: list[str] = []
         self._functions: dict[str, tuple[str, Expression]] = {}
+        self._tables: dict[tuple[int, ...], str] = {}
+        self.checks_index = False
 
     def number(self, value: int) -> str:
         """A number that may change without a new kernel."""
@@ -21,6 +26,9 @@ class Source:
 
     def matrix(self, tensor: Tensor, batch: int | None = None) -> str:
         """A `Global`. Its sizes and strides are compiled in, except for those that change with the `batch` axis."""
+        if tensor.dtype == torch.int64:
+            self.arguments += [tensor, len(tensor), *tensor.stride()]
+            return self._field(f"Integers<{tensor.shape[1]}>")
         if tensor.dtype not in CUDA_TYPES:
             raise ValueError(f"fusion::linear has no kernel for {tensor.dtype}")
         shape, strides = tensor.shape, tensor.stride()
@@ -46,12 +54,19 @@ class Source:
         name, _ = self._functions.setdefault(device_function("f", expression), (f"f{len(self._functions)}", expression))
         return f"{name}()"
 
+    def column_op(self, op: ColumnOp) -> str:
+        self.checks_index |= op.checks_index
+        tables = (self._tables.setdefault(words, f"kTable{len(self._tables)}") for words in op.tables)
+        return f"{op.type}{{{', '.join(tables)}}}"
+
     def config(self, *first: Argument) -> Config:
         """With all that was collected. The kernel takes the `first` arguments before the struct."""
         config = Config(*first, *self.arguments)
         with config.struct("Tensors"):
             config.write(*self._fields)
         config.define(**dict(self._functions.values()))
+        for words, name in self._tables.items():
+            config.table(name, words)
         return config
 
     def _field(self, kind: str) -> str:

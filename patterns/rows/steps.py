@@ -11,17 +11,19 @@ import torch
 from torch import Tensor
 
 from fusion_backend.pattern import Expression, Instruction, RowProgram, Value
-from fusion_backend.rows.ops import TRANSIENT, grad_terms
+from fusion_backend.rows.columns import WIDEST
+from fusion_backend.rows.ops import LAZY, TRANSIENT, grad_terms
 
 from ..common.checks import Refusal, why_not_dtypes
 from ..common.sizes import fragments_in
+from .column_ops import ColumnOp
 
 MAX_WIDTH = 256  # of the layers of a chain; a single layer may have any
 
 # The ops that need a whole row. Each has a device function `f` in cuda_kernels/rows/chain.cuh, and `f_fragment` in
 # cuda_kernels/gemm/grouped.cuh. Those take the op's attributes as floats, and then its operands.
 ROW_OPS = {"layer_norm": "normed", "layer_norm_grad": "normed"}
-_OTHER_OPS = ("map", "matmul", "matmul_grad", "outer_sum", "sum", "broadcast", "rand", "size")
+_OTHER_OPS = ("map", "matmul", "matmul_grad", "outer_sum", "sum", "broadcast", "rand", "size", *LAZY)
 
 
 class Factors(NamedTuple):
@@ -60,19 +62,33 @@ class Step:
     dtypes: tuple[torch.dtype, ...]
     row_op: RowOp | None = None
     draws: tuple[tuple[int, int], ...] = ()  # the operands that are random numbers, each with its stream
+    column_ops: tuple[ColumnOp, ...] = ()  # the operands that the step computes itself
 
     @property
     def row_op_inputs(self) -> tuple[int, ...]:
         return self.row_op.values if self.row_op else ()
 
     @property
+    def column_sources(self) -> tuple[int, ...]:
+        return tuple(x for op in self.column_ops for x in op.sources)
+
+    @property
+    def plain_operands(self) -> tuple[int, ...]:
+        return tuple(x for x in self.operands if all(x != op.result for op in self.column_ops))
+
+    @property
+    def mixes_columns(self) -> bool:
+        """Whether it does so other than by a product."""
+        return bool(self.row_op or self.column_ops)
+
+    @property
     def whole_rows(self) -> tuple[int, ...]:
         """The values of which each result needs a whole row."""
-        return *self.row_op_inputs, *(product.value for product in self.products)
+        return *self.row_op_inputs, *self.column_sources, *(product.value for product in self.products)
 
     @property
     def reads(self) -> tuple[int, ...]:
-        return *self.whole_rows, *self.operands
+        return *self.whole_rows, *self.plain_operands
 
     def needs_magnitude(self, value: int) -> bool:
         """Whether the expression does more with the value than compare it with zero, as ReLU's derivative does."""
@@ -154,10 +170,11 @@ def _step(each: Instruction, definitions: dict[Value, Instruction]) -> Step:
     op = next((definitions[x] for x in each.operands[:1] if x in definitions and definitions[x].op in TRANSIENT), None)
     operands = each.operands[bool(op) :]
     expression = each.expression if op else replace(each.expression, inputs=("y", *each.expression.inputs))
-    sources = (definitions[x] for x in operands if x in definitions)
+    sources = [definitions[x] for x in operands if x in definitions]
     draws = tuple((x.result.number, x.get("stream")) for x in sources if x.op == "rand")
     dtypes = tuple(x.dtype for x in each.results)
     step = Step(each.result.width, (), _numbers(operands), expression, _numbers(each.results), dtypes, draws=draws)
+    step = replace(step, column_ops=tuple(ColumnOp.of(x) for x in sources if x.op in LAZY))
     if op is None:
         return step
     if op.op == "matmul":
@@ -184,11 +201,13 @@ def _check(program: RowProgram) -> None:
     def is_readable(x: Value, place: int, reader: Instruction) -> bool:
         op, y = ops.get(x, "input"), reader.result
         if op == "input" or x in ended:
-            return op == "input" and reader.op != "sum"
+            return op == "input" and reader.op != "sum" and (x.dtype != torch.int64 or reader.op in ("map", "rand"))
         if reader.op == "map" and not y.is_matrix:
             return op in ("sum", "size")
         if reader.op == "map":
-            return x.shape == y.shape and (op in ("map", "rand", "broadcast") or (op in TRANSIENT and place == 0))
+            return x.shape == y.shape and (
+                op in ("map", "rand", "broadcast", *LAZY) or (op in TRANSIENT and place == 0)
+            )
         return op == "map" or (op == "broadcast" and reader.op != "sum")
 
     if reason := why_not_dtypes([program.factor_dtype, *(x.dtype for x in program.values if x.dtype != torch.int64)]):
@@ -196,7 +215,11 @@ def _check(program: RowProgram) -> None:
     _require(all(0 not in x.shape for x in program.values), "a layer has no inputs or no outputs")
     for each in program.instructions:
         _require(each.op in _OTHER_OPS or each.op in ROW_OPS, f"the kernels have no {each.op}")
+        is_narrow = each.op not in LAZY or all(x.width <= WIDEST for x in (each.result, *each.operands))
+        _require(is_narrow, f"the kernels move values along rows of at most {WIDEST}")
         fits = all(is_readable(x, place, each) for place, x in enumerate(each.operands))
         _require(fits, f"the kernels cannot bring its operands to the {each.op} that gives {each.result.name}")
+    is_for_one = program.find("rand") or any(x.result.shape for x in program.find("sum"))
+    _require(not (program.ensemble and is_for_one), "an ensemble has no dropout, and its sums are scalars")
     are_new = all(ops.get(x) in ("map", "outer_sum") for x in program.outputs)
     _require(are_new and len(set(program.outputs)) == len(program.outputs), "an output must be a new tensor")

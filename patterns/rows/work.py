@@ -15,7 +15,7 @@ from .tiling import Tiling
 from .wide import WideTiling
 
 _SCHEDULERS = 4  # of a multiprocessor
-_BRANCHING = {"sin", "cos", "tan", "log1p", "div", "sqrt", "pow", "power"}
+_BRANCHING = {"tan", "log1p", "div", "sqrt", "pow", "power"}
 _BRANCH = 750.0  # the instructions that one of them is worth, for a fragment
 
 # A chain's cycles. Those of a scheduler come first.

@@ -40,7 +40,7 @@ class _Code:
         builder, known = Builder(), dict[Value, Operand]()
         for each in region.program.instructions:
             operands = [known.get(x, x.name) for x in each.operands]
-            if each.op in ("map", "sum"):
+            if each.op in ("map", "sum", "reduce"):
                 results = builder.inline(each.expression, operands) if each.op == "map" else operands
                 known.update(zip(each.results, results, strict=True))
         self.statements = builder.finish([], list(known.values())).statements

@@ -298,7 +298,7 @@ def test_a_compiled_models_odd_module_names_stay_text(tmp_path, visit):
         expect(page.locator("#after .related", has_text="fusion.linear")).to_have_count(1)
     page.click("#views >> text=Code")
     expect(page.locator("#after-code mark")).to_contain_text("fusion.")
-    page.locator("#report .row", has_text="max_pool1d").click()
+    page.locator("#report .row", has_text="max_pool1d").last.click()
     expect(page.locator(".related b")).to_have_text(["max_pool1d", "max_pool1d"])
 
 
@@ -318,7 +318,8 @@ def test_a_models_page_says_what_is_left_dead_and_broken(tmp_path, visit):
     dump_of(model, tmp_path)
     page = visit(write=False)
     expect(page.locator("#report .note")).to_contain_text("Cure: print outside the model")
-    expect(page.locator("#report .row", has_text="sort")).to_contain_text("no family has this op")
+    texts = ["Ends at `sort`", "no family has this op"]
+    expect(page.locator("#report .row", has_text="sort")).to_contain_text(texts)
     expect(page.locator("#before .dead b")).to_contain_text(["cumsum"])
     for stage in "captured", "normalised":
         page.click(f"#stages >> text={stage}")

@@ -1,16 +1,17 @@
 """Why the report says that an op is left."""
 
 import json
+import re
 from unittest import mock
 
 import pytest
 import torch
-from support import ALWAYS, DEVICE, compiled
+from along_rows import Between, inputs
+from support import ALWAYS, DEVICE, compiled, report_on
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fusion_backend import explain
-from fusion_backend.match.search import Search
 from fusion_backend.report import Part
 
 
@@ -72,17 +73,6 @@ def test_a_near_miss_is_the_reason_at_its_op(layer):
     assert "near miss of linear" in reasons(lambda x: layer.double()(x.double()))["linear"]
 
 
-def test_the_finders_reason_comes_first(layer):
-    start = Search.__init__
-
-    def with_a_reason(self, trace, *others):
-        start(self, trace, *others)
-        self.left |= {x: "it sorts the rows" for x in trace.graph.nodes if x.target is torch.ops.aten.sort.default}
-
-    with mock.patch.object(Search, "__init__", with_a_reason):
-        assert reasons(lambda x: layer(x).sort(0).values)["sort"].startswith("it sorts the rows")
-
-
 def test_the_cure_for_a_cell_works():
     cell = nn.GRUCell(4, 4, device=DEVICE)
 
@@ -120,3 +110,25 @@ def test_a_compilation_that_nobody_reads_about_works_out_no_reasons(layer):
     with mock.patch("fusion_backend.pipeline.reasons_left") as reasons_left:
         compiled(layer, {**ALWAYS, "remainder": "eager"})(torch.ones(2, 4, device=DEVICE))
     reasons_left.assert_not_called()
+
+
+@pytest.mark.parametrize(
+    ("function", "text"),
+    [
+        (lambda h: h - h.mean(0), "`mean` at .*: it works across the rows"),
+        (lambda h: h.softmax(0), "`softmax` at .*: it works across the rows"),
+        (lambda h: h[:, :, None] * h.repeat(1, 3)[:, None], "`mul` at .*: it needs rows of 432 values"),
+        (lambda h: h.sort(1).values, "`sort` at .*: no family has this op"),
+    ],
+)
+def test_a_network_says_what_ends_it(function, text):
+    first = report_on(Between(lambda net, h, x, label: function(h)), inputs()).matches[0]
+    assert any(re.match(text, end) for end in first.ends) and f"ends at {first.ends[0]}" in str(first)
+
+
+def test_a_summary_has_layers_side_by_side():
+    heads = nn.ModuleList([nn.Linear(128, 8), nn.Linear(128, 1)]).to(DEVICE)
+    (match,) = report_on(Between(lambda net, h, x, label: h), inputs()).matches
+    assert match.summary.startswith("2 layers, 6 → 12 → 5,") and not match.ends
+    report = explain(lambda x: [head(x) for head in heads], torch.randn(4, 128, device=DEVICE))
+    assert report.matches[0].summary.startswith("2 layers, 128 → 8 | 1,")

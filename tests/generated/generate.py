@@ -16,6 +16,14 @@ ROWS = [(256,), (256,), (24,)]
 SEQUENCES = [(32, TOKENS), (32, TOKENS), (3, TOKENS)]
 IMAGES = {"cpu": (4, WIDTH, 8, 8), "cuda": (128, WIDTH, 32, 32)}
 ACTIVATIONS = ["F.relu", "F.relu", "torch.tanh", "torch.tanh", "F.gelu"]
+ALONG_ROWS = [
+    "{h}.softmax(-1)",
+    "{h}.log_softmax(-1) * {other}",
+    "{h}.cumsum(-1).flip(-1)",
+    "{h} - {h}.amax(-1, keepdim=True)",
+    "F.normalize({h}, dim=-1) + {other}.roll(3, -1)",
+    "torch.cat([{h}[..., :5].tanh(), {other}[..., 5:]], -1)",
+]
 COPIES = ["{}.clone()", "{}.clone()", "{}.clone()", "{} * 1", "{} + 0", "{}.contiguous()", "{}.float()"]
 ALIASES = ["{}.detach()", "{}.detach()", "{0}.view_as({0})"]
 # With a small eps, Adam turns a gradient that is all rounding error into a whole step.
@@ -143,7 +151,7 @@ class _Writer:
         return self.input((*self.rng.choice(leading), WIDTH), self.chance(0.6))
 
     def row_blocks(self):
-        blocks = [self.chain, self.residual_norm, self.vae, self.flow]
+        blocks = [self.chain, self.residual_norm, self.vae, self.flow, self.along_rows]
         return blocks if self.bare else [*blocks, self.stateful, self.stateful, self.checkpointed]
 
     def blocks_for(self, x):
@@ -179,6 +187,18 @@ class _Writer:
         y = self.perhaps_dropped(self.mlp(self.let(f"{norm}({x})", x) if self.chance(0.3) else x), 0.1)
         total = self.let(f"{x} + {y}", y)
         return self.let(f"{norm}({total})", total)
+
+    def along_rows(self, x):
+        h = self.layer(x)
+        code = self.rng.choice([*ALONG_ROWS, "cross_entropy"])
+        if code != "cross_entropy":
+            y = self.let(code.format(h=h, other=self.like(h)), h)
+            return self.layer(y) if self.chance(0.6) else y
+        label, weight = self.name("x"), self.member("weights", f"nn.Buffer(torch.rand({WIDTH}) + 0.5)", [])
+        self.inputs[label] = f"torch.randint({WIDTH}, {self.shapes[h][:-1]}).flatten()"
+        self.buffers.append(weight.removeprefix("self."))
+        self.let(f"F.cross_entropy({h}.flatten(0, -2), {label}, {weight}, ignore_index=3)", h, (), "loss")
+        return h
 
     def checkpointed(self, x):
         first, second = self.linear(WIDTH, HIDDEN), self.linear(HIDDEN, WIDTH)
@@ -359,10 +379,12 @@ class _Writer:
             self.let(self.rng.choice([f"{x} * {self.like(x)}", f"{x}.cumsum(-1).relu()"]), x)
 
     def write(self, program):
-        """A write between the passes."""
+        """A write between the passes, but to no labels."""
         rng = self.rng
         targets = [f"model.{x}" for x in self.parameters + 2 * self.buffers]
-        targets += [f'inputs["{x}"]' for x in self.inputs] + [f'outputs["{x}"]' for x in program.outputs]
+        targets += [f'inputs["{x}"]' for x in self.inputs if x in self.shapes] + [
+            f'outputs["{x}"]' for x in program.outputs
+        ]
         target = rng.choice(targets)
         if target.removeprefix("model.") in self.parameters and self.chance(0.3):
             return f"fused_step({target})"

@@ -1,4 +1,4 @@
-"""A few generated programs agree with eager. run.py tries more, and shrinks those that fail."""
+"""A few generated programs agree with eager. examine.py tries more, and shrinks those that fail."""
 
 from dataclasses import replace
 

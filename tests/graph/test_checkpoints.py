@@ -63,10 +63,10 @@ def test_the_body_has_the_autocast_around_it():
 
 
 def test_the_fused_op_is_computed_again_under_inductor():
-    model = Checkpointed(nn.Sequential(block(), nn.Softmax(1))).to(DEVICE)
+    model = Checkpointed(nn.Sequential(block(), nn.Softmax(0))).to(DEVICE)
     run, x = compiled(model, {"fuse": "always"}), torch.randn(10, 6, device=DEVICE)
-    torch.testing.assert_close(*(torch.autograd.grad(f(x)[:, 0].sum(), model.parameters()) for f in (run, model)))
-    loss = run(x)[:, 0].sum()
+    torch.testing.assert_close(*(torch.autograd.grad(f(x)[0].sum(), model.parameters()) for f in (run, model)))
+    loss = run(x)[0].sum()
     assert "fusion::linear_forward" in ops_run(loss.backward)
 
 

@@ -130,7 +130,7 @@ def test_the_example_beside_the_built_in_families_and_inductor(example):
 
 def test_an_rms_norm_between_layers_is_right_without_the_example():
     model = nn.Sequential(nn.Linear(8, 24), nn.RMSNorm(24), nn.Linear(24, 4), nn.RMSNorm(4, 0.1, False), nn.Tanh())
-    assert forward_ops(model, (torch.randn(9, 8),)).count("fusion::linear_forward") == 2
+    assert forward_ops(model, (torch.randn(9, 8),)).count("fusion::linear_forward") == 1
     check_agrees(model, (torch.randn(9, 8),))
 
 

@@ -1,5 +1,7 @@
 """The text of row programs, the merging of their maps, and their derivatives against autograd's."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from networks import DROPPED, Net
@@ -30,6 +32,19 @@ GATE = """program(v0: f32[rows, 3], v1: f32[4, 3], v2: f32[2]) precision=float32
   v12: f32[5] = map(v11, v3) {t0 = div(v11, v3); return t0}
   return v12"""
 
+ALONG = """program(v0: f32[rows, 6], v1: i64[rows, 2]) precision=float32
+  v2: f32[rows, 12] = take(v0, columns=['0*4', '5:0:-1', -1, 0, 3])
+  v3: f32[rows, 12] = map(v2) {t0 = relu(v2); return t0}
+  v4: f32[rows, 3] = reduce(v3, kind='prod', starts=[3, 4, 6], counts=[2, 3, 2], step=2)
+  v5: f32[rows, 3] = reduce(v3, kind='max', starts=[0, 4, 8], counts=[4, 4, 4], step=1)
+  v6: f32[rows, 3] = map(v4, v5) {t0 = add(v4, v5); return t0}
+  v7: f32[rows, 2] = map(v1) {return v1}
+  v8: f32[rows, 2] = gather(v6, v7, starts=[0, 1], step=1, size=2)
+  v9: f32[rows, 2] = map(v8) {return v8}
+  v10: f32[rows, 4] = scatter(v9, v7, starts=[0, 0], step=3, size=2)
+  v11: f32[rows, 4] = map(v10) {return v10}
+  return v11"""
+
 
 def backward_of(net, recompute):
     forward = with_residuals(net.program)
@@ -39,7 +54,7 @@ def backward_of(net, recompute):
 
 
 def test_both_forms_of_the_text_give_the_program_back_for_every_op():
-    programs = [parse(GATE)]
+    programs = [parse(GATE), parse(ALONG), replace(parse(GATE), ensemble=3)]
     for make in NETS.values():
         programs += [(net := make()).program, backward_of(net, True)[1].program]
     assert show(programs[0]) == GATE and {x.op for each in programs for x in each.instructions} == OPS.keys()
@@ -88,3 +103,18 @@ def test_the_rules_give_autograds_gradients(name, recompute):
     actual = interpret(backward.program, given, [net.rows], exact=True)
     assert set(backward.targets) == {x for x, tensor in net.tensors.items() if tensor.requires_grad}
     torch.testing.assert_close(actual, list(torch.autograd.grad(outputs, [known[x] for x in backward.targets], grads)))
+
+
+def test_the_rules_along_a_row_give_autograds_gradients_with_ties_and_zeros():
+    program, x, index = parse(ALONG), torch.randn(50, 6, requires_grad=True), torch.randint(2, (50, 2))
+    assert show(program) == ALONG
+    (y,), grad = interpret(program, [x, index], [50]), torch.randn(50, 4)
+    backward, known = vjp(program, program.inputs[:1], [0], []), dict(zip(program.inputs, (x, index)))
+    actual = interpret(backward.program, [grad, *map(known.get, backward.saved)], [50])
+    torch.testing.assert_close(actual, list(torch.autograd.grad(y, x, grad)))
+
+
+@pytest.mark.parametrize(("old", "new"), [("-1, 0, 3]", "-1, 0, 6]"), ("[4, 4, 4]", "[4, 4, 5]"), ("step=3", "step=4")])
+def test_columns_outside_the_row_are_refused(old, new):
+    with pytest.raises(ValueError, match="shapes do not fit"):
+        parse(ALONG.replace(old, new))

@@ -406,7 +406,7 @@ def view_of_the_output(pick):
     return Model(lambda self, x: pick(through(self, x)), layers=encoder()), [torch.randn(3, 4, 32)]
 
 
-@variants({"dynamic": entry(3, expects=attention_ops(cores=1, norms=2), dynamic=True), "empty": 0})
+@variants({"dynamic": entry(3, expects=attention_ops(cores=1, norms=1), dynamic=True), "empty": 0})
 def batch_that_changes_or_is_empty(batch):
     return Model(through, layers=encoder(1)), [torch.randn(batch, 4, 32)]
 

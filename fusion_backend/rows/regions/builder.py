@@ -2,37 +2,56 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections.abc import Collection, Hashable, Iterable, Sequence, Set
+import math
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import fx
 
 from ...expression.expression import constant
-from ...expression.functions import FUNCTIONS
 from ...graph import sizes
 from ...graph.effects import Schedule
-from ...index.axes import Axes, Index, extent
+from ...index.axes import Axes, extent
 from ...index.terms import Holder, Indexed, Term
 from ...index.view import View
+from ..columns import emit_table
 from ..ir import ROWS, Emitter, Instruction, Shape, Value
+from .products import with_axes
 
-_INLINED_DEPTH = 6
+MIXES_ROWS = "it works across the rows"
 
 
 class Outside(Exception):
     """A term cannot join the region. The message, if any, is a reason for the report."""
 
 
+class Row(NamedTuple):
+    """Columns of a matrix, arranged along some axes."""
+
+    value: Value
+    axes: Axes
+    places: numpy.ndarray  # the column at each place
+
+    @staticmethod
+    def whole(value: Value, axes: Axes) -> Row:
+        return Row(value, axes, numpy.arange(value.width).reshape(lengths(axes)))
+
+    def along(self, axes: Axes) -> numpy.ndarray:
+        """Its places, broadcast to these axes, which include its own."""
+        own = self.places.transpose([self.axes.index(axis) for axis in axes if axis in self.axes])
+        return numpy.broadcast_to(own[tuple(slice(None) if x in self.axes else None for x in axes)], lengths(axes))
+
+
 class Member(NamedTuple):
-    """A term that the region computes, with the places of its axes. A reshape shares the value of what it views."""
+    """A term that the region computes, with the places of its axes. A view shares the value of what it views."""
 
     value: Value
     rows: tuple[int, ...]
     columns: tuple[int, ...]
-    is_view: bool = False
+    view: numpy.ndarray | None = None  # the value's column at each place
 
     def axes(self, labels: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         return tuple(labels[i] for i in self.rows), tuple(labels[i] for i in self.columns)
@@ -43,7 +62,7 @@ class Read(NamedTuple):
 
     x: Indexed
     groups: tuple[Axes, ...]
-    holder: Holder
+    holder: Holder  # which in an ensemble may have a first group for the networks
 
 
 class Scope(NamedTuple):
@@ -53,26 +72,34 @@ class Scope(NamedTuple):
     free: Set[Term]
     wanted: Set[Term]  # pointwise terms that a map computes itself, and does not read
     ops: Collection[str]
+    is_product: Callable[[Term], bool]
     hidden: Set[fx.Node]  # inside other matches
 
 
 class RegionBuilder(Emitter):
     """What a failed attempt has emitted is dead code, so only `admit` changes the region."""
 
-    def __init__(self, scope: Scope, start: fx.Node, device: torch.device, rows: sizes.Size) -> None:
+    def __init__(self, scope: Scope, start: fx.Node, device: torch.device, rows: Axes, networks: Axes = ()) -> None:
+        """In an ensemble, the rows of all members begin with an axis for the `networks`."""
         super().__init__()
         self.scope, self.start, self.device = scope, start, device
         self.slot = scope.schedule.slot(start)
-        self.sizes = [rows]
+        self.ensemble = width_of(networks) if networks else None
+        self.sizes = [extent(rows[len(networks) :])]
         self.precision = ""  # until it has a product
-        self.first_factors: tuple[Value, ...] = ()  # what its first product multiplies, apart from the weight
+        self.first_factors: frozenset[Value] = frozenset()  # the inputs with rows that its first product is of
         self.layers = 0  # products, and whatever else the pattern was asked about
+        self.widest = 0  # of the values that it may move along their rows, while it adds the present layer
+        self.moves_columns = False  # whether it has relied on that
         self.members: dict[Term, Member] = {}
         self.passed: set[Term] = set()  # what it computes or looks through, but cannot give
+        self.inlined: dict[Hashable, Value] = {}  # the values of code on its inputs alone
+        self.reasons: dict[Term, str] = {}  # why a term that follows a member is none
         self.reads: dict[Value, Read] = {}
         self.drawn: dict[Value, View] = {}  # the noise behind each `rand`
         self.rng = self.value(torch.int64, ())
         self._inputs: dict[Hashable, Value] = {}
+        self._arranged: dict[tuple[Value, tuple[int, ...]], Value] = {}
         self._unadmitted: dict[Value, tuple[Instruction, list[Term]]] = {}  # with the terms that each stands for
 
     def copy(self) -> RegionBuilder:
@@ -85,7 +112,7 @@ class RegionBuilder(Emitter):
 
     def add(self, instruction: Instruction) -> Value:
         if instruction.op not in self.scope.ops:
-            raise Outside
+            raise Outside(f"the pattern has no {instruction.op}")
         self._unadmitted[instruction.result] = instruction, []
         return super().add(instruction)
 
@@ -94,64 +121,91 @@ class RegionBuilder(Emitter):
         return self._unadmitted[x][0] if x in self._unadmitted else None
 
     def passing(self, value: Value, terms: Iterable[Term]) -> Value:
-        """Notes that a new value also stands for these terms."""
-        self._unadmitted[value][1].extend(terms)
+        """Notes that a value also stands for these terms."""
+        (self._unadmitted[value][1].extend if value in self._unadmitted else self.passed.update)(terms)
         return value
 
-    def admit(self, x: Indexed, value: Value, rows: Axes, columns: Axes) -> None:
-        """Makes the term a member, if there is a time at which the region can compute it too."""
-        new, pending = set[Value](), [value]
+    def behind(self, value: Value) -> set[Value]:
+        """The value and all that it is computed from, as far back as the inputs and the members."""
+        found, pending = set[Value](), [value]
         while pending:
-            if (y := pending.pop()) not in new:
-                new.add(y)
-                pending += self._unadmitted[y][0].operands if y in self._unadmitted else ()
-        self.run_before(x.term, [self.reads[y].holder for y in new if y in self.reads])
-        self.members[x.term] = Member(value, tuple(map(x.axes.index, rows)), tuple(map(x.axes.index, columns)))
+            if (x := pending.pop()) not in found:
+                found.add(x)
+                pending += self._unadmitted[x][0].operands if x in self._unadmitted else ()
+        return found
+
+    def admit(self, x: Indexed, value: Value, rows: Axes, columns: Axes, view: numpy.ndarray | None = None) -> None:
+        """Makes the term a member, if there is a time at which the region can compute it too."""
+        if value.shape:
+            self.apart(rows)
+        new = self.behind(value)
+        if view is None or value in self._unadmitted:
+            self.run_before(x.term, [self.reads[y].holder for y in new if y in self.reads])
+        self.members[x.term] = Member(value, tuple(map(x.axes.index, rows)), tuple(map(x.axes.index, columns)), view)
         self.passed.update(term for y in new if y in self._unadmitted for term in self._unadmitted.pop(y)[1])
 
     def run_before(self, term: Term, read: Iterable[Holder] = ()) -> None:
         after, writes = self.scope.schedule.around(self.scope.schedule.stretch[self.start], read)
         if not self.slot.narrow(after, [term.node, *(holder.node for holder in term.producers), *writes]):
-            raise Outside
+            raise Outside("it needs a value that is computed outside the region, from one of its results")
 
-    def member(self, x: Indexed, rows: Axes, columns: Axes) -> Value | None:
-        """The value of a member, which has to have these axes."""
-        if (member := self.members.get(x.term)) and member.axes(x.axes) != (rows, columns):
-            raise Outside
-        return member.value if member else None
+    def row(self, x: Indexed, rows: Axes) -> Row:
+        """That of a member, which has to have these rows."""
+        member = self.members[x.term]
+        own, columns = member.axes(x.axes)
+        if own != rows or not member.value.is_matrix:
+            raise Outside(MIXES_ROWS)
+        return Row.whole(member.value, columns) if member.view is None else Row(member.value, columns, member.view)
 
-    def operand(self, x: Indexed, rows: Axes, columns: Axes, depth: int = 0) -> Value | str:
-        """What a map with these axes reads for the term. It broadcasts to them, or is the text of a constant."""
-        term, shape = x.term, matrix(columns)
-        if term.op == "const":
-            return str(term.detail)
-        if term.op == "noise":
-            # What is inlined may also be computed elsewhere, where it would get other noise.
-            view = View.of(term, [Index.over([axis]) for axis in x.axes], [rows, columns])
-            if depth or view is None or len(x.axes) < len(rows + columns):
-                raise Outside
-            noise = self.emit("rand", [self.rng], torch.float32, shape, stream=len(self.drawn))
-            self.drawn[noise] = view
-            return noise
-        if value := self.member(x, rows, columns):
-            return value
-        unstored = not term.holders and term.op in FUNCTIONS  # such as addmm's scaled addend
-        if term in self.scope.free and (unstored or (term in self.scope.wanted and depth < _INLINED_DEPTH)):
-            with contextlib.suppress(Outside):
-                operands = [self.operand(y, rows, columns, depth + 1) for y in x.operands()]
-                return self.passing(self.apply(term.op, operands, term.dtype, shape), [term])
-        groups = [axes if set(axes) & set(x.axes) else () for axes in (rows, columns)]
-        # Such a table, as of rotary embeddings, would have to be written out for every row and every head.
-        if groups[0] and not set(groups[1]) <= set(x.axes):
-            raise Outside
-        rank = 2 if groups[0] else min(2, len(self._holder(term).meta.shape))  # a view would cost each call host time
-        value = self.read(x, groups[2 - rank :], by_rows=rank == 2 and groups[0] == rows)
-        return self.apply("ne", [value, constant(0)], torch.bool, shape) if term.dtype == torch.bool else value
+    def whole(self, term: Term) -> Value:
+        """The value of a member that is a matrix, with its columns in their order."""
+        x = with_axes(term)
+        rows, columns = self.members[term].axes(x.axes)
+        return self.arranged(self.row(x, rows), columns)
 
-    def read(self, x: Indexed, groups: Sequence[Axes], by_rows: bool = False) -> Value:
+    def arranged(self, row: Row, columns: Axes) -> Value:
+        """A value with one column for each place along these axes."""
+        if not set(row.axes) <= set(columns):
+            raise Outside(MIXES_ROWS)
+        x, width = row.value, width_of(columns)
+        if width != x.width:
+            self.require_narrow(x.width, width)
+        if (places := tuple(row.along(columns).ravel().tolist())) == tuple(range(x.width)):
+            return x
+        self.require_narrow(x.width)
+        if (x, places) not in self._arranged:
+            self._arranged[x, places] = self._take(x, places)
+        return self._arranged[x, places]
+
+    def _take(self, x: Value, places: tuple[int, ...]) -> Value:
+        if x.dtype == torch.bool:
+            taken = self._take(self.apply("real", [x], torch.float32, x.shape), places)
+            return self.apply("ne", [taken, constant(0)], torch.bool, taken.shape)
+        if places == tuple(range(places[0], places[0] + len(places))):
+            return self.emit("slice", [x], x.dtype, (ROWS, len(places)), start=places[0])
+        return emit_table(self, x, [[place] for place in places])
+
+    def require_narrow(self, *widths: int) -> None:
+        """For moving values along rows of these widths."""
+        if not self.widest:
+            raise Outside("a region that took it would be slower, or beyond the kernels' limits")
+        if not 0 < min(widths) <= max(widths) <= self.widest:
+            raise Outside(
+                f"it needs rows of {max(widths)} values, and a region moves values along {self.widest} at most"
+            )
+        self.moves_columns = True
+
+    def apart(self, rows: Axes) -> tuple[Axes, Axes]:
+        """The axis of an ensemble's networks, and those of each network's rows."""
+        if self.ensemble and not (rows and sizes.equal(rows[0].size, self.ensemble)):
+            raise Outside("it works across the networks of an ensemble")
+        return rows[: bool(self.ensemble)], rows[bool(self.ensemble) :]
+
+    def read(self, x: Indexed, groups: Sequence[Axes], by_rows: bool = False, networks: Axes = ()) -> Value:
         """An input, with one dim for each group. A mask is read as zeros and ones."""
-        holder = self._holder(x.term)
+        holder = self.holder(x.term)
         shape = tuple(ROWS if by_rows and i == 0 else int(extent(axes)) for i, axes in enumerate(groups))
+        groups = [networks, *groups] if set(networks) & set(x.axes) else groups
         places = tuple(tuple(x.axes.index(a) if a in x.axes else None for a in axes) for axes in groups)
         key = holder, shape, places, tuple(sizes.symbolic(axis.size) for axes in groups for axis in axes)
         if key not in self._inputs:
@@ -168,7 +222,7 @@ class RegionBuilder(Emitter):
             self.sizes.append(size)
         return self.emit("size", [], torch.float32, (), index=index)
 
-    def _holder(self, term: Term) -> Holder:
+    def holder(self, term: Term) -> Holder:
         """A tensor that still has the term's values when the region starts."""
         schedule = self.scope.schedule
         for holder in term.holders:
@@ -176,8 +230,18 @@ class RegionBuilder(Emitter):
             is_intact = all(schedule.position[write] > schedule.position[self.start] for write in later)
             if holder.meta.device == self.device and is_intact and holder.node not in self.scope.hidden:
                 return holder
-        raise Outside
+        raise Outside("it reads a value that the region cannot get at")
+
+
+def lengths(axes: Axes) -> list[int]:
+    if sizes.symbols(axis.size for axis in axes):
+        raise Outside("its widths change from call to call")
+    return [int(extent([axis])) for axis in axes]
+
+
+def width_of(columns: Axes) -> int:
+    return math.prod(lengths(columns))
 
 
 def matrix(columns: Axes) -> Shape:
-    return ROWS, int(extent(columns))
+    return ROWS, width_of(columns)

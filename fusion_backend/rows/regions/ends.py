@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Set
 
 from ...expression.functions import FUNCTIONS, ROUNDINGS
 from ...graph.trace import aten_name
+from ...index.integers import function_of
 from ...index.terms import Term, Terms
-from .rules import ANCHORS, JOINS
+from .operands import RULES
 
 _DRAWS = ("randn", "randn_like", "normal_")
 _SCALINGS = ("mul", "div", *ROUNDINGS.values())
-_REARRANGING = (*JOINS, *ANCHORS, "reshape")
 _LEADING_LAYERS = 16
 
 
@@ -19,6 +19,7 @@ class Ends:
         self.sums = {x for x in free if x.op == "sum" and (x in final or not x.sizes) and not is_product(x)}
         self.samples = {term for term in free if term.op in ("add", "sub") and any(map(_is_noise, _operands(term)))}
         self.losses = {term for term in self.sums & final if _is_loss(term.operands[0].term)}
+        self.late = (self.sums & _only_added_up(terms)) | {term for term in self.sums & final if not term.sizes}
         # Pointwise code, which a region computes for itself if it can, and at which one may start without a product.
         self.before_samples = _pointwise_before(self.samples, free)
         self.before_losses = _pointwise_before(self.losses, free)
@@ -26,7 +27,7 @@ class Ends:
         ends = (*self.samples, *(term for term in self.sums if term in self.losses or not term.sizes))
         self.near: dict[Term, int] = dict.fromkeys(ends, 0)  # what leads to those, with the products on the way
         for term in (term for term in reversed(terms.all) if term in self.near and term in free):
-            passes = is_product(term) or term in self.sums or term.op in FUNCTIONS or term.op in _REARRANGING
+            passes = is_product(term) or function_of(term) or term.op in RULES
             if passes and (distance := self.near[term] + is_product(term)) <= _LEADING_LAYERS:
                 self.near |= {x: min(distance, self.near.get(x, distance)) for x in _operands(term)}
 
@@ -70,6 +71,23 @@ def _never_broadcast(terms: Terms) -> set[Term]:
     for term in reversed(terms.all):
         users = (user for user in term.users if user.live and (user.pointwise or user.op == "sum"))
         if all(user in found and len(user.sizes) <= len(term.sizes) for user in users):
+            found.add(term)
+    return found
+
+
+def _only_added_up(terms: Terms) -> set[Term]:
+    """The terms that only go into sums to a scalar, by additions and scalings. One sum can then stand for several."""
+    found: set[Term] = set()
+
+    def passes_on(user: Term, term: Term) -> bool:
+        scales = user.op in ("mul", "div") and sum(bool(x.axes) for x in user.operands) == 1
+        is_linear = user.op in ("add", "sub", "neg", "sum") or (scales and (user.op == "mul" or user.operands[0].axes))
+        return (user.op == "sum" and not user.sizes) or bool(
+            is_linear and user in found and len(user.sizes) <= len(term.sizes)
+        )
+
+    for term in reversed(terms.all):
+        if not term.readers and all(passes_on(user, term) for user in term.users if user.live):
             found.add(term)
     return found
 

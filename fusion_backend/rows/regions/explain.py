@@ -15,6 +15,8 @@ from .pattern import NetworkPattern
 
 def explain_ends(pattern: NetworkPattern, search: Search, matches: Sequence[RegionMatch]) -> None:
     family = {term: match.family for match in matches for term in match.claims}
+    for match in matches:
+        match.endings = _endings(match)
     computed = {holder.node: term for term in family for holder in term.holders}
     for term in search.terms.all:
         if term.op == "unknown" and term.live and (inside := [x.term for x in term.operands if x.term in family]):
@@ -27,6 +29,24 @@ def explain_ends(pattern: NetworkPattern, search: Search, matches: Sequence[Regi
             before = computed.pop(term.node)
             reason = f"it is not fused with the layer before it, since {_interruption(search, before, term)}"
             search.miss(family[before], term.users[0].node, reason)
+
+
+def _endings(match: RegionMatch) -> dict[fx.Node, str]:
+    """The calls that read the region's values and are not in it, each with the reason if the region knows one."""
+    found: dict[fx.Node, str] = {}
+    for term in sorted(match.claims, key=lambda term: term.serial):
+        found |= {node: "" for node in term.readers if node.op != "output" and node is not match.node}
+        for user in (user for user in term.users if user.live and user not in match.inner):
+            found[user.node] = _reason(match, user)
+    return found
+
+
+def _reason(match: RegionMatch, term: Term) -> str:
+    """The multiplication in a layer or a norm stands for its sum."""
+    sums = (user for user in term.users if term.op == "mul" and user.op == "sum")
+    if reason := next(filter(None, map(match.reasons.get, (term, *sums))), ""):
+        return reason
+    return "it does not fit the region's rows" if term.op == "sum" and not term.matrix_product else ""
 
 
 def _eager_dropout(search: Search, term: Term) -> fx.Node | None:

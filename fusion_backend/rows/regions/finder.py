@@ -8,6 +8,7 @@ from ...graph import sizes
 from ...index.terms import Term
 from ...index.uses import outside_use
 from ...match.search import Search
+from ...torch_private import is_state
 from .builder import RegionBuilder
 from .explain import explain_ends
 from .growth import Attempt, Check, Growth, accept
@@ -54,23 +55,32 @@ class _Finder:
         if not (choices := [x for x in self._growth.products(term) if x.has_static_widths]):
             return self._search.miss(self._pattern.family, term.node, "its widths change from call to call")
         product = max(choices, key=self._promise) if len(choices) > 1 else choices[0]
-        match = whole = self._whole(product) if term in self._growth.ends.near else None
-        if whole:
-            yield whole
-        if not whole or self._search.declines(whole):
-            is_slower = whole and not self._search.excludes(whole.family)
+        growth, may_move = self._growth, self._growth.moves_columns
+        whole, match = self._first_choice(product)
+        if match and match.moves_columns and self._search.declines(match):
+            yield match
+            growth.moves_columns = False
+            whole, match = self._first_choice(product)
+        if match:
+            yield match
+        if whole and self._search.declines(whole):
+            growth.moves_columns = False
+            is_slower = not self._search.excludes(whole.family)
             match = self._layer_by_layer(product, self._while_faster() if is_slower else self._check)
-            if match and not (whole and whole.claims == match.claims):
+            if match and whole.claims != match.claims:
                 yield match
+        growth.moves_columns = may_move
         if match and not (whole and self._search.declines(match)):  # or a later layer may start a smaller one
             self._occupy(match)
             if cut := self._cuts.get(term):
                 reason = f"it is not fused with the layers before it, since then {cut}"
                 self._search.miss(match.family, term.node, reason)
 
-    def _whole(self, product: Product) -> RegionMatch | None:
-        start = self._growth.from_product(product)
-        return self._grow_then_check(start) if start.builder else None
+    def _first_choice(self, product: Product) -> tuple[RegionMatch | None, RegionMatch | None]:
+        """The whole region, if there is one. And then that again, or else the largest that the pattern takes."""
+        start = self._growth.from_product(product) if product.output.term in self._growth.ends.near else None
+        whole = self._grow_then_check(start) if start and start.builder else None
+        return whole, whole or self._layer_by_layer(product, self._check)
 
     def _layer_by_layer(self, product: Product, check: Check) -> RegionMatch | None:
         self._refusal = "", ""
@@ -141,15 +151,18 @@ class _Finder:
         if reason:
             self._search.miss(family, term.node, reason)
 
-    def _promise(self, product: Product) -> tuple[int, int]:
-        """Ranks a choice of the rows by the layers that follow, then by whether the biases run along the columns."""
+    def _promise(self, product: Product) -> tuple[int, ...]:
+        """Ranks a choice of the rows by the layers that follow, by whether the weight is the model's own, and then by
+        whether the biases run along the columns.
+        """
         start = self._growth.from_product(product)
         if start.builder is None:
-            return 0, 0
+            return ()
         program, has_rows = self._match(start.builder).region.program, bool(product.rows)
         operands = {x for each in program.find("map") for x in each.operands}.intersection(program.inputs)
         biases = sum((x.width > 1) - (has_rows and x.has_rows) for x in operands)
-        return self._growth.grown(start, self._check, _LOOKAHEAD)[0].layers, biases
+        is_weight = product.weight.term.op == "leaf" and is_state(product.weight.term.node)
+        return self._growth.grown(start, self._check, _LOOKAHEAD)[0].layers, is_weight, biases
 
     def _occupy(self, match: RegionMatch) -> None:
         """Takes the match's terms from later ones, with those that only it needs."""

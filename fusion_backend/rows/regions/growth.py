@@ -1,23 +1,27 @@
 """Grows a region forward from its start, a layer at a time, with the pointwise code that follows each."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from torch import fx
 
 from ...expression.expression import MAX_EXPRESSION
-from ...expression.functions import FUNCTIONS, ROUNDINGS
+from ...expression.functions import ROUNDINGS
 from ...graph import sizes
 from ...index.axes import Axes, extent
+from ...index.integers import function_of
 from ...index.terms import Indexed, Term
 from ...index.uses import outside_use
 from ...match.search import Search
+from ..columns import WIDEST
+from ..ops import LAZY
 from . import rules
 from .builder import Outside, RegionBuilder, Scope
 from .ends import Ends
+from .operands import JOINS, RULES
 from .pattern import NetworkPattern
 from .products import Product, in_memory_order, products, with_axes
 from .queue import Queue
@@ -28,7 +32,7 @@ Check = Callable[[RegionBuilder], str | None]
 _Way = Callable[[RegionBuilder], None]  # to add a term
 
 # What may lie between a layer's result and the next layer's product.
-_ON_THE_WAY = (*rules.JOINS, "mul", *ROUNDINGS.values())
+_ON_THE_WAY = (*JOINS, "mul", *ROUNDINGS.values())
 
 
 def accept(builder: RegionBuilder) -> None:
@@ -48,17 +52,19 @@ class Growth:
 
     def __init__(self, pattern: NetworkPattern, search: Search) -> None:
         self._trace, self.free = search.trace, search.free_terms()
-        self.products = functools.cache(products)
-        self.ends = Ends(search.terms, self.free, lambda term: bool(self.products(term)))
-        self._scope = Scope(
-            search.schedule, self.free, self.ends.before_samples | self.ends.before_losses, pattern.ops, search.hidden
-        )
+        self.products = functools.cache(lambda term: [x for x in products(term) if pattern.ensembles or not x.networks])
+        self.ends = Ends(search.terms, self.free, self._is_product)
+        self.moves_columns = set(pattern.ops) >= LAZY  # whether the regions that it grows from now on may
+        wanted = self.ends.before_samples | self.ends.before_losses
+        self._scope = Scope(search.schedule, self.free, wanted, pattern.ops, self._is_product, search.hidden)
 
     def from_product(self, product: Product, check: Check = accept, limit: int = MAX_EXPRESSION) -> Attempt:
         """A region of one layer, with up to `limit` pointwise terms."""
         start = min((term.node for term in product.inner), key=self._scope.schedule.position.__getitem__)
-        builder = RegionBuilder(self._scope, start, product.x.term.holders[0].meta.device, extent(product.rows))
-        siblings = self._siblings(product.output.term)
+        builder = RegionBuilder(
+            self._scope, start, product.x.term.holders[0].meta.device, product.rows, product.networks
+        )
+        siblings = self._siblings(product)
         builder.slot.narrow([], [term.node for term in siblings])  # or the first map would read them from outside
         attempt = self._extended(builder, self._with_products([product]), check, limit)
         return attempt._replace(anchors=attempt.anchors + siblings)
@@ -66,7 +72,7 @@ class Growth:
     def from_pointwise(self, term: Term) -> Iterator[Attempt]:
         """Regions that start with pointwise code, one for each choice of the axes that are their rows."""
         for x, rows, columns in _splits(term):
-            builder = RegionBuilder(self._scope, term.node, self._trace.meta[term.node].device, extent(rows))
+            builder = RegionBuilder(self._scope, term.node, self._trace.meta[term.node].device, rows)
             root = functools.partial(rules.add_root, x=x, rows=rows, columns=columns)
             yield self._extended(builder, [root], accept)
 
@@ -83,7 +89,7 @@ class Growth:
                     builder = attempt.builder
                     queue.extend(attempt.anchors)
                 elif attempt.refusal:
-                    refusals[term] = attempt.refusal
+                    refusals[term] = builder.reasons[term] = attempt.refusal
         return builder, refusals
 
     def with_sums(self, builder: RegionBuilder) -> RegionBuilder:
@@ -93,13 +99,16 @@ class Growth:
         the log-determinants of a flow's layers.
         """
         larger, has_end = builder, any(map(self._is_end, builder.members))
-        for term in self._first_of_losses(builder.start) if has_end else ():
+        for term in self._first_of_losses(builder.start) if has_end and not builder.ensemble else ():
             if term not in larger.members and term not in larger.passed:
                 larger = self._with_loss(larger, term)
         add_sums(larger := larger.copy(), self.ends.sums)
         vectors = (term for term, member in larger.members.items() if len(member.value.shape) == 1)
         inside = larger.members.keys() | larger.passed
         return larger if has_end or not any(outside_use(term, inside) for term in vectors) else builder
+
+    def _is_product(self, term: Term) -> bool:
+        return bool(self.products(term))
 
     def _is_end(self, term: Term) -> bool:
         return term in self.ends.samples or not self.ends.losses.isdisjoint(term.users)
@@ -121,12 +130,25 @@ class Growth:
                     return larger
         return builder
 
-    def _siblings(self, term: Term) -> list[Term]:
-        """The later products of the same input."""
-        x = self.products(term)[0].x.term
-        near = dict.fromkeys(each for user in x.users for each in (user, *user.users))
-        later = (each for each in near if each in self.free and each.serial > term.serial)
-        return [each for each in later if any(product.x.term is x for product in self.products(each)[:1])]
+    def _siblings(self, product: Product) -> list[Term]:
+        """The later products of the same input, or of other code on what that is computed from."""
+        inputs, first = {product.x.term}, product.output.term
+        if self.moves_columns and product.rows:
+
+            def is_code(term: Term) -> bool:
+                return term in self.free and self._has_rule(term) and not self.products(term)
+
+            def has_rows(term: Term) -> bool:
+                return any(sizes.equal(size, product.rows[0].size) for size in term.sizes)
+
+            pending = list(inputs)
+            for term in filter(is_code, pending):
+                pending += (found := {x.term for x in term.operands if has_rows(x.term)} - inputs)
+                inputs |= found
+            inputs |= {x for term in inputs for x in term.users if is_code(x) and len(x.operands) == 1}
+        near = {each for x in inputs for user in x.users for each in (user, *user.users)}
+        later = sorted((x for x in near if x in self.free and x.serial > first.serial), key=lambda x: x.serial)
+        return [each for each in later if any(other.x.term in inputs for other in self.products(each)[:1])]
 
     def _with_products(self, choices: list[Product]) -> list[_Way]:
         """A `cat` that is refused in pieces may be taken whole."""
@@ -138,41 +160,57 @@ class Growth:
 
     def _extended(self, builder: RegionBuilder, ways: list[_Way], check: Check, limit: int = MAX_EXPRESSION) -> Attempt:
         """With the first of the ways to go on that `check` accepts."""
-        reason = ""
-        for add in ways:
-            larger = builder.copy()
-            try:
-                add(larger)
-            except Outside as error:
-                reason = reason or str(error)
-                continue
-            anchors = self._add_pointwise(larger, list(larger.members)[len(builder.members) :], limit)
-            larger.layers += 1
-            if (refusal := check(larger)) is None:
-                return Attempt(larger, anchors, "")
-            reason = reason or refusal
+        reason, is_refused = "", False
+        for widest in (WIDEST, 0) if self.moves_columns else (0,):
+            for add in ways:
+                larger = builder.copy()
+                larger.widest = widest
+                try:
+                    add(larger)
+                except Outside as error:
+                    reason = reason or str(error)
+                    continue
+                anchors = self._add_following(larger, len(builder.members), limit)
+                larger.layers += 1
+                if (refusal := check(larger)) is None:
+                    return Attempt(larger, anchors, "")
+                reason, is_refused = refusal, True
+            # A layer that is too much for this region starts another, and takes what follows it along.
+            if builder.moves_columns and is_refused:
+                break
         return Attempt(None, [], reason)
 
-    def _add_pointwise(self, builder: RegionBuilder, new: list[Term], limit: int) -> list[Term]:
-        """Adds up to `limit` pointwise terms that follow the new members. Gives what could start a further layer."""
-        queue, anchors = Queue(user for term in new for user in term.users), []
+    def _add_following(self, builder: RegionBuilder, known: int, limit: int) -> list[Term]:
+        """Adds up to `limit` terms that follow the members after the first `known`. Gives what could start a layer."""
+        queue, anchors = Queue(), []
+
+        def queue_users_of_new_members() -> None:
+            nonlocal known
+            queue.extend(user for term in islice(builder.members, known, None) for user in term.users)
+            known = len(builder.members)
+
+        queue_users_of_new_members()
         for term in queue:
-            if term not in self.free or term in builder.members:
+            if term not in self.free or term in builder.members or term in self.ends.late:
                 continue
-            if self.products(term) or term.op in rules.ANCHORS:
+            if self.products(term) or rules.is_anchor(builder, term):
                 anchors.append(term)
                 continue
-            with contextlib.suppress(Outside):
-                if term.op == "reshape":
-                    rules.add_reshape(builder, term)
-                elif term.op in FUNCTIONS and limit and not self._is_factor(term):
-                    rules.add_pointwise(builder, term)
-                    limit -= 1
-            if term in builder.members or term.op in _ON_THE_WAY:
+            try:
+                if term.op == "reshape" or (limit and self._has_rule(term)):
+                    rules.add_term(builder, term)
+                    limit -= term.op != "reshape"
+            except Outside as error:
+                builder.reasons[term] = str(error)
+            queue_users_of_new_members()
+            if term not in builder.members and term.op in _ON_THE_WAY:
                 queue.extend(term.users)
             if term not in builder.members and rules.is_map_of_join(term):
                 anchors.append(term)
         return anchors
+
+    def _has_rule(self, term: Term) -> bool:
+        return term.op in RULES or (bool(function_of(term)) and not self._is_factor(term))
 
     def _is_factor(self, term: Term) -> bool:
         """Whether the term is only the multiplication in a layer or in a norm, and so not worth storing."""

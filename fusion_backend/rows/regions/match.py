@@ -1,6 +1,7 @@
 """A region as a match."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from torch import Tensor, fx
@@ -34,10 +35,13 @@ class RegionMatch(Match):
 
     def __init__(self, pattern: NetworkPattern, builder: RegionBuilder, trace: Trace) -> None:
         self.pattern, self.node, self.device = pattern, next(iter(builder.members)).node, builder.device
+        self.moves_columns, self.reasons = builder.moves_columns, builder.reasons
         self._outputs = {term: builder.members[term] for term in _outputs(builder)}
         values = tuple(member.value for member in self._outputs.values())
         inputs = (*builder.reads, builder.rng)
-        program = RowProgram(builder.precision or "float32", inputs, tuple(builder.instructions), values).pruned()
+        program = RowProgram(
+            builder.precision or "float32", inputs, tuple(builder.instructions), values, builder.ensemble
+        ).pruned()
         self._inputs = {x: builder.reads[x] for x in program.inputs if x != builder.rng}
         self.noise = [Noise(builder.drawn[x.result], _stream(x.get("stream"))) for x in program.find("rand")]
 
@@ -79,14 +83,14 @@ class RegionMatch(Match):
     def summary(self) -> str:
         program, rows = self.region.program, self.region.rows
         layers, norms, sums = map(program.find, ("matmul", "layer_norm", "sum"))
-        first = layers[0].operands[1] if layers else program.find("map")[0].result
-        widths = [str(x.width) for x in (first, *(each.result for each in layers))]
+        widths = _widths(program) if layers else [str(program.find("map")[0].result.width)]
         counts = {"layer": len(layers), "norm": len(norms), "sum": len(sums)}
         parts = " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
         if len(widths) > _LISTED_WIDTHS:
             widths[_LISTED_WIDTHS - 3 : -2] = ["…"]
+        ensemble = f", in each of {program.ensemble} networks" * bool(program.ensemble)
         plural = "" if isinstance(rows, int) and rows == 1 else "s"
-        return f"{parts or 'pointwise code'}, {' → '.join(widths)}, {rows} row{plural}"
+        return f"{parts or 'pointwise code'}, {' → '.join(widths)}, {rows} row{plural}{ensemble}"
 
     def slower(self) -> str | None:
         return self.pattern.slower(self.region)
@@ -106,6 +110,8 @@ class RegionMatch(Match):
         place, term, holder = self._holders[node]
         member, axes = self._outputs[term], with_axes(term).axes
         groups = [group for group in member.axes(axes) if group or member.value.is_matrix]
+        if self.region.program.networks(member.value):
+            groups[:1] = groups[0][:1], groups[0][1:]
 
         def finish(result: Tensor) -> list[Tensor]:
             tensor, labels = result, [group[0] if group else None for group in groups]
@@ -120,6 +126,18 @@ class RegionMatch(Match):
         writer.replace(node, *writer.splice(finish, [results[place]], node, term.sizes))
 
 
+def _widths(program: RowProgram) -> list[str]:
+    """Of the first layers' inputs, and then of the layers at each depth. Those side by side read "8 | 1"."""
+    depths, levels = dict[Value, int](), defaultdict[int, list[Value]](list)
+    for each in program.instructions:
+        depth = max((depths.get(x, 0) for x in each.operands), default=0) + (each.op == "matmul")
+        depths |= dict.fromkeys(each.results, depth)
+        if each.op == "matmul":
+            levels[0] += [x for x in each.operands[1:] if depth == 1 and x not in levels[0]]
+            levels[depth].append(each.result)
+    return [" | ".join(str(x.width) for x in levels[depth]) for depth in sorted(levels)]
+
+
 def _outputs(builder: RegionBuilder) -> list[Term]:
     """What is used outside. If the region cannot give that, the graph computes it from what the region can."""
     inside, outputs = builder.members.keys() | builder.passed, []
@@ -127,7 +145,7 @@ def _outputs(builder: RegionBuilder) -> list[Term]:
     for term in sorted(inside, key=lambda term: -term.serial):
         if outside_use(term, inside) or not recomputed.isdisjoint(term.users):
             member = builder.members.get(term)
-            if member and not member.is_view and term.producers and term.dtype.is_floating_point:
+            if member and member.view is None and term.producers and term.dtype.is_floating_point:
                 outputs.append(term)
             else:
                 recomputed.add(term)

@@ -39,7 +39,7 @@ class NetworkPattern:
     output. Where the model passes no gradient to an input, it must not pass one either, not even zeros.
 
     A region ends before what would need an op that is not among the `ops`. It belongs to the first of the
-    `subfamilies` whose function says so, or else to `family`.
+    `subfamilies` whose function says so, or else to `family`. With `ensembles`, its program may be an ensemble's.
     """
 
     family: str
@@ -48,6 +48,7 @@ class NetworkPattern:
     slower: Callable[[Region], str | None] = lambda region: None
     ops: Collection[str] = frozenset(OPS)
     subfamilies: Mapping[str, Callable[[Region], bool]] = field(default_factory=dict, hash=False)
+    ensembles: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.check):

@@ -7,6 +7,7 @@ import torch
 from ...graph import sizes
 from ...index.axes import Axes, Axis
 from ...index.terms import Indexed, Term
+from ...torch_private import is_state
 
 
 class Product(NamedTuple):
@@ -19,6 +20,7 @@ class Product(NamedTuple):
     columns: Axes
     summed: Axes  # as `x` lays them out
     inner: frozenset[Term]  # the multiplication and the sum
+    networks: Axes = ()  # the first of the rows' axes, if there is a weight for each place along it
 
     @property
     def dtype(self) -> torch.dtype:
@@ -28,7 +30,7 @@ class Product(NamedTuple):
     @property
     def has_static_widths(self) -> bool:
         """Whether its widths are static. One that varies is likely a batch size, and each value would need a kernel."""
-        return not sizes.symbols(axis.size for axis in self.columns + self.summed)
+        return not sizes.symbols(axis.size for axis in self.networks + self.columns + self.summed)
 
 
 def with_axes(term: Term) -> Indexed:
@@ -36,7 +38,7 @@ def with_axes(term: Term) -> Indexed:
 
 
 def products(term: Term) -> list[Product]:
-    """The one in which the left factor has the rows comes first."""
+    """The one in which the left factor has the rows comes first, and a plain layer before an ensemble's."""
     # A dot product of two vectors has neither rows nor columns, and is a layer only if the model calls it one.
     if not term.matrix_product and not (term.op == "sum" and term.sizes):
         return []
@@ -45,14 +47,29 @@ def products(term: Term) -> list[Product]:
     if product.term.op != "mul":
         return []
     factors, order = product.operands(), in_memory_order(output)
-    if not all(x.term.holders for x in factors) or set(factors[0].axes) & set(factors[1].axes) != set(summed):
+    if not all(x.term.holders for x in factors):
         return []
-    found: dict[Term, Product] = {}
+    shared, inner = set(factors[0].axes) & set(factors[1].axes), frozenset([term, product.term])
+    found: dict[tuple[Term, Axes], Product] = {}
     for x, weight in (factors, factors[::-1]):
-        rows, columns = (tuple(axis for axis in order if axis in each.axes) for each in (x, weight))
         along = tuple(axis for axis in in_memory_order(x) if axis in summed)
-        found.setdefault(x.term, Product(output, x, weight, rows, columns, along, frozenset([term, product.term])))
+        for networks in dict.fromkeys([(), _networks(weight, summed)]):
+            if shared - {*networks} == set(summed):
+                rows, columns = (
+                    tuple(a for a in order if a in each.axes and a not in networks) for each in (x, weight)
+                )
+                found.setdefault(
+                    (x.term, networks), Product(output, x, weight, networks + rows, columns, along, inner, networks)
+                )
     return list(found.values())
+
+
+def _networks(weight: Indexed, summed: Axes) -> Axes:
+    """The first axis of a parameter that is a stack of matrices."""
+    node = weight.term.node
+    if weight.term.op != "leaf" or not is_state(node) or len((holder := weight.term.holders[0]).meta.shape) != 3:
+        return ()
+    return tuple(axis for axis, dim in zip(weight.axes, holder.dims, strict=True) if dim == -3 and axis not in summed)
 
 
 def in_memory_order(x: Indexed) -> Axes:

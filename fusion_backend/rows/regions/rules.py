@@ -1,20 +1,31 @@
 """How each kind of term becomes instructions of a region. A rule admits the term, or raises `Outside`."""
 
-import math
-from collections.abc import Callable, Iterator
-
 import torch
 
 from ...expression.functions import FUNCTIONS, ROUNDINGS
 from ...graph import sizes
-from ...index.axes import Axes, Axis
+from ...index.axes import Axes, Axis, extent
 from ...index.element import precision_of
 from ...index.terms import Indexed, Term
 from ..ir import Value
-from .builder import Member, Outside, RegionBuilder, matrix
+from .along import split_before
+from .builder import MIXES_ROWS, Outside, RegionBuilder, matrix, width_of
+from .operands import (
+    JOINS,
+    RESHAPES,
+    admit,
+    as_matrix,
+    axes_before_reshape,
+    columns_of,
+    is_computable,
+    is_worth_computing,
+    operands_of,
+    origin,
+    pieces_of,
+)
 from .products import Product, with_axes
 
-JOINS = ("cat", "stack")
+_LOOKED_THROUGH = 3  # terms that may lie between a new one and a member
 
 
 def add_product(builder: RegionBuilder, product: Product, in_place: bool) -> None:
@@ -23,12 +34,18 @@ def add_product(builder: RegionBuilder, product: Product, in_place: bool) -> Non
     if builder.precision not in ("", precision := precision_of(product.output.term, dtype, builder.device)):
         raise Outside(f"one layer multiplies in {builder.precision} and another in {precision}")
     rows, summed = _order(builder, product)
+    networks, own = builder.apart(rows)
+    if product.networks not in ((), networks):
+        raise Outside("its weights are those of an ensemble, and the layers before it are not")
     passed = list(product.inner)
     x = _factor(builder, product.x, rows, summed, dtype, in_place, passed)
-    weight = builder.read(_uncast(builder, product.weight, dtype), [columns, summed])
-    pieces = tuple(_pieces(builder, x))
-    if builder.members and builder.reads.keys() >= set(pieces) and pieces != builder.first_factors:
-        raise Outside  # a product of inputs alone joins only if they are those of the first
+    weight = builder.read(_uncast(builder, product.weight, dtype), [columns, summed], networks=networks)
+    pieces = frozenset(y for y in builder.behind(x) if y.has_rows and not builder.definition(y))
+    # A product of inputs alone joins only if they are those of the first, and if it is an ensemble's like that.
+    is_beside = pieces <= builder.first_factors and product.networks == networks
+    is_beside = is_beside and sizes.equal(extent(own), builder.sizes[0])
+    if builder.members and builder.reads.keys() >= pieces and not is_beside:
+        raise Outside
     y = builder.emit("matmul", [weight, x], torch.promote_types(dtype, torch.float32), matrix(columns))
     builder.admit(product.output, builder.passing(builder.cast(y, product.output.term.dtype), passed), rows, columns)
     builder.precision, builder.first_factors = precision, builder.first_factors or pieces
@@ -39,55 +56,48 @@ def add_root(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes) -> N
     position = builder.scope.schedule.position
     if position[x.term.node] < position[builder.start] or x.term.op == "drop":
         raise Outside
-    _add_map(builder, x, rows, columns)
+    admit(builder, x, rows, columns)
 
 
-def add_pointwise(builder: RegionBuilder, term: Term) -> None:
+def add_term(builder: RegionBuilder, term: Term) -> None:
+    """Adds any term but a product. It has the rows of the members that it follows."""
     x = with_axes(term)
-    for y in x.operands():
-        if (member := builder.members.get(y.term)) and member.value.is_matrix and len(y.axes) == len(x.axes):
-            return _add_map(builder, x, *member.axes(y.axes))
-    raise Outside
-
-
-def add_reshape(builder: RegionBuilder, term: Term) -> None:
-    """A reshape that only regroups the rows and the columns among themselves changes nothing in a row program."""
-    (base,) = term.operands
-    rows, columns = (member := _member(builder, base)).axes(base.axes)
-    places, width = tuple(range(len(term.sizes))), member.value.width
-    split = next((i for i in range(len(places) + 1) if sizes.equal(math.prod(term.sizes[i:]), width)), None)
-    if split is None or rows + columns != tuple(range(len(base.axes))):
+    if (found := _inherited(builder, x, _LOOKED_THROUGH if builder.widest else 0)) is None:
         raise Outside
-    builder.members[term] = Member(member.value, places[:split], places[split:], is_view=True)
+    rows, inherited = found
+    columns = tuple(axis for axis in inherited if axis in x.axes)
+    admit(builder, x, rows, columns if len(rows + columns) == len(x.axes) else columns_of(x, rows))
 
 
-def _add_layer_norm(builder: RegionBuilder, term: Term) -> None:
-    y, (count, eps) = with_axes(term), term.detail
-    x, *parameters = y.operands()
-    rows, columns = (member := _member(builder, x)).axes(x.axes)
-    if len(x.axes) != len(y.axes) or set(columns) != set(y.axes[:count]):
-        raise Outside
-    dtype, shape = torch.promote_types(term.dtype, torch.float32), matrix(columns)
-    value = builder.emit("layer_norm", [member.value], dtype, shape, eps=eps)
-    for function, neutral, parameter in zip(("mul", "add"), ("1.0", "0.0"), parameters, strict=True):
-        if (operand := builder.operand(parameter, rows, columns)) != neutral:
-            value = builder.apply(function, [value, operand], dtype, shape)
-    builder.admit(y, builder.cast(value, term.dtype), rows, columns)
+def _inherited(builder: RegionBuilder, x: Indexed, depth: int) -> tuple[Axes, Axes] | None:
+    """The rows and the columns of the widest member among the operands, or else behind them."""
+    before = axes_before_reshape(x.term) if x.term.op in RESHAPES else ()
+    operands = [x.term.operands[0].relabelled(before)] if before else operands_of(x)
+    members = [(builder.members[y.term], y) for y in operands if y.term in builder.members]
+    found = [member.axes(y.axes) for member, y in members if member.value.is_matrix]
+    behind = (_inherited(builder, y, depth - 1) for y in operands if depth and is_computable(builder, y.term))
+    if (axes := max(found, key=lambda axes: len(axes[1])) if found else next(filter(None, behind), None)) is None:
+        return None
+    if before and axes[0] == before[: len(axes[0])]:
+        return x.axes[: split_before(x.axes, extent(before[len(axes[0]) :]))], ()
+    if not set(axes[0]) <= set(x.axes):
+        raise Outside(MIXES_ROWS)
+    return axes
 
 
 def _add_slices(builder: RegionBuilder, term: Term) -> None:
-    """With all other slices of the same member along its columns."""
+    """With all other slices of the same wide member along its columns."""
     base = with_axes(term.operands[0].term)
-    rows, _ = (member := _member(builder, base)).axes(base.axes)
+    if (member := builder.members.get(base.term)) is None:
+        raise Outside
+    rows, value = member.axes(base.axes)[0], builder.whole(base.term)
     for part in (x for x in base.term.users if x.op == "slice" and x in builder.scope.free):
         axis, start, step, length = part.detail
         if member.columns != (axis,) or step != 1:
-            raise Outside
-        start, own = max(0, start + member.value.width) if start < 0 else start, (Axis(length),) * (length != 1)
-        value = builder.emit(
-            "slice", [member.value], member.value.dtype, matrix(own), start=min(start, member.value.width)
-        )
-        builder.admit(Indexed(part, (*base.axes[:axis], *own, *base.axes[axis + 1 :])), value, rows, own)
+            raise Outside(MIXES_ROWS if axis in member.rows else "of a wide row, a region takes only the two halves")
+        start, own = max(0, start + value.width) if start < 0 else start, (Axis(length),) * (length != 1)
+        piece = builder.emit("slice", [value], value.dtype, matrix(own), start=min(start, value.width))
+        builder.admit(Indexed(part, (*base.axes[:axis], *own, *base.axes[axis + 1 :])), piece, rows, own)
 
 
 def is_joined(x: Indexed) -> bool:
@@ -114,26 +124,14 @@ def _add_map_of_join(builder: RegionBuilder, term: Term) -> None:
     builder.admit(x, builder.passing(builder.apply(term.op, operands, term.dtype, joined.shape), passed), rows, columns)
 
 
-# By the term's op. Like a product or a map of a `cat`, each starts a layer that the pattern's check is asked about.
-ANCHORS: dict[str, Callable[[RegionBuilder, Term], None]] = {
-    "layer_norm": _add_layer_norm,
-    "slice": _add_slices,
-}
+def is_anchor(builder: RegionBuilder, term: Term) -> bool:
+    """Like a product or a map of a wide `cat`, such a term starts a layer that the pattern's check is asked about."""
+    base = builder.members.get(term.operands[0].term) if term.op == "slice" else None
+    return term.op == "layer_norm" or (base is not None and base.value.width > builder.widest)
 
 
 def add_anchor(builder: RegionBuilder, term: Term) -> None:
-    ANCHORS.get(term.op, _add_map_of_join)(builder, term)
-
-
-def _member(builder: RegionBuilder, x: Indexed) -> Member:
-    if x.term not in builder.members:
-        raise Outside
-    return builder.members[x.term]
-
-
-def _add_map(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes) -> None:
-    operands = [builder.operand(y, rows, columns) for y in x.operands()]
-    builder.admit(x, builder.apply(x.term.op, operands, x.term.dtype, matrix(columns)), rows, columns)
+    {"layer_norm": add_term, "slice": _add_slices}.get(term.op, _add_map_of_join)(builder, term)
 
 
 def _order(builder: RegionBuilder, product: Product) -> tuple[Axes, Axes]:
@@ -156,22 +154,22 @@ def _factor(
     passed: list[Term],
 ) -> Value:
     """The term as [rows, width], for a product in `dtype`."""
-    if value := builder.member(x, rows, columns):
-        return value
+    if x.term in builder.members:
+        return builder.arranged(builder.row(x, rows), columns)
     whole = _uncast(builder, x, dtype)
+    is_narrow = width_of(columns) <= builder.widest
+    if is_narrow and (origin(builder, whole.term) == "members" or is_worth_computing(builder, whole.term)):
+        return as_matrix(builder, whole, rows, columns)
     if whole.term.op in JOINS and columns == whole.axes[:1] and whole.term in builder.scope.free:
         parts = _parts(whole)
         in_place = in_place and "concat" in builder.scope.ops and all(part.term.holders for part in parts)
-        if in_place or any(part.term in builder.members for part in parts):
+        is_stored = all(part.term.holders or part.term in builder.members for part in parts)
+        if is_stored and (in_place or any(part.term in builder.members for part in parts)):
             passed += [x.term, whole.term]
-            pieces = [_factor(builder, y, rows, axes, dtype, in_place, passed) for y, axes in _split(whole)]
+            pieces = [_factor(builder, y, rows, axes, dtype, in_place, passed) for y, axes in pieces_of(whole)]
             return builder.emit("concat", pieces, whole.term.dtype, matrix(columns))
-    return builder.read(whole, [rows, columns], by_rows=True)
-
-
-def _pieces(builder: RegionBuilder, x: Value) -> Iterator[Value]:
-    each = builder.definition(x)
-    yield from (z for y in each.operands for z in _pieces(builder, y)) if each else [x]
+    networks, own = builder.apart(rows)
+    return builder.read(whole, [own, columns], True, networks)
 
 
 def _uncast(builder: RegionBuilder, x: Indexed, dtype: torch.dtype | None) -> Indexed:
@@ -181,19 +179,6 @@ def _uncast(builder: RegionBuilder, x: Indexed, dtype: torch.dtype | None) -> In
         if inner.term.op in ("leaf", "slice", *JOINS) and inner.term.holders:
             return inner
     return x
-
-
-def _split(x: Indexed) -> Iterator[tuple[Indexed, Axes]]:
-    """The pieces of a "cat" or a "stack", each with an axis of its own in the place of the joined one."""
-    for i, piece in enumerate(x.term.operands):
-        if 0 in piece.axes:
-            length = sizes.simplified(piece.term.sizes[piece.axes.index(0)])
-        else:
-            length = 1 if x.term.op == "stack" else x.term.detail[i]
-        if not isinstance(length, int) and not getattr(length, "is_number", False):
-            raise Outside
-        axis = Axis(int(length))
-        yield piece.relabelled((axis, *x.axes[1:])), () if axis.size == 1 else (axis,)
 
 
 def _parts(x: Indexed) -> list[Indexed]:

@@ -14,10 +14,12 @@ from ...expression.expression import MAX_EXPRESSION, constant
 from ...expression.functions import FUNCTIONS
 from ...graph import sizes
 from ...index.axes import Axes, Axis, extent
+from ...index.integers import function_of
 from ...index.terms import Indexed, Term
 from ..ir import ROWS, Shape, Value
 from .builder import Outside, RegionBuilder
-from .products import with_axes
+from .operands import as_matrix, dtype_of, is_table, is_worth_computing, operands_of
+from .products import in_memory_order, with_axes
 from .queue import Queue
 
 
@@ -50,7 +52,7 @@ def add_sums(builder: RegionBuilder, sums: Set[Term]) -> None:
     for term in queue:
         with contextlib.suppress(Outside):
             depth = 1 + max(depths.get(x.term, 0) for x in term.operands)
-            if term in builder.scope.free and depth <= MAX_EXPRESSION:
+            if term in builder.scope.free and term not in builder.members and depth <= MAX_EXPRESSION:
                 adder.add(with_axes(term))
                 depths[term] = depth
                 queue.extend(term.users)
@@ -67,6 +69,8 @@ class _Adder:
 
     def add(self, x: Indexed) -> None:
         builder, left = self._builder, self._left_of_sum(x) if x.term.op == "sum" else self._left_of_pointwise(x)
+        if left.shape and builder.ensemble:
+            raise Outside
         if (shape := left.shape) is None:
             builder.run_before(x.term)
             builder.passed.add(x.term)
@@ -75,7 +79,9 @@ class _Adder:
             builder.admit(x, builder.cast(total, x.term.dtype), left.rows, left.columns)
         else:
             operands = [_operand(builder, y, left.rows + left.columns, shape) for y in x.operands()]
-            builder.admit(x, builder.apply(x.term.op, operands, x.term.dtype, shape), left.rows, left.columns)
+            builder.admit(
+                x, builder.apply(str(function_of(x.term)), operands, x.term.dtype, shape), left.rows, left.columns
+            )
         self._left[x.term] = left.relabelled({axis: i for i, axis in enumerate(x.axes)})
 
     def _left_of_sum(self, x: Indexed) -> _Left:
@@ -90,7 +96,7 @@ class _Adder:
         return _Left((), (), (False, False))  # of a reshape
 
     def _left_of_pointwise(self, x: Indexed) -> _Left:
-        if x.term.op not in FUNCTIONS:
+        if not function_of(x.term) or x.term.dtype == torch.int64:
             raise Outside
         first, *others = (self._left[y.term].relabelled(y.axes) for y in x.operands() if y.term in self._left)
         if len(first.rows + first.columns) != len(x.axes):
@@ -105,18 +111,40 @@ def _operand(builder: RegionBuilder, x: Indexed, axes: Axes, shape: Shape) -> Va
     """For a map of sums, which has these axes."""
     term = x.term
     if member := builder.members.get(term):
-        if member.value.is_matrix:
+        if not member.value.is_matrix:
+            return member.value
+        if member.axes(x.axes) != (axes, ()) or shape != (ROWS,)[: len(axes)] or term.dtype == torch.bool:
             raise Outside
-        return member.value
+        return builder.emit("sum", [builder.whole(term)], torch.promote_types(term.dtype, torch.float32), shape)
     if term.op == "const":
         return str(term.detail)
     if term.op == "size" and sizes.is_arithmetic(term.summed[0]):
         return builder.size(term.summed[0])
     if term.op in FUNCTIONS and not term.holders:  # such as the product in `torch.add(a, b, alpha=2)`
         return builder.apply(term.op, [_operand(builder, y, axes, shape) for y in x.operands()], term.dtype, shape)
+    if not shape and not x.axes and is_worth_computing(builder, term):
+        with contextlib.suppress(Outside):
+            return _scalar_of_inputs(builder, x)
     if not term.dtype.is_floating_point or 0 < len(x.axes) < len(axes):
         raise Outside
     return builder.read(x, [axes] if x.axes else [], by_rows=shape == (ROWS,))
+
+
+def _scalar_of_inputs(builder: RegionBuilder, x: Indexed) -> Value:
+    """Such as the number of labels that count, or an entropy that only depends on parameters."""
+    term, dtype = x.term, torch.promote_types(dtype_of(x.term), torch.float32)
+    if function := function_of(term):
+        return builder.apply(function, [_operand(builder, y, (), ()) for y in x.operands()], dtype_of(term), ())
+    if term.op not in ("sum", "count") or builder.ensemble:
+        raise Outside
+    (summand,), rows = operands_of(x), builder.sizes[0]
+    axes = in_memory_order(summand)
+    by_rows = sizes.equal(extent(axes), rows)
+    if not by_rows and (sizes.equal(rows, 0) or not is_table(builder, x)):
+        raise Outside
+    terms = as_matrix(builder, summand, *((axes, ()) if by_rows else ((), axes)))
+    total = builder.emit("sum", [builder.cast(terms, dtype)], dtype, ())
+    return total if by_rows else builder.apply("div", [total, builder.size(rows)], dtype, ())  # each row has them all
 
 
 class _Total:
@@ -134,9 +162,9 @@ class _Total:
             return self._of(summand, count * math.prod(term.summed))
         while summand not in builder.members and summand.op == "reshape":
             summand, reshapes = summand.operands[0].term, [*reshapes, summand]
-        if summand not in builder.members or not (matrix := builder.members[summand].value).is_matrix:
+        if summand not in builder.members or not builder.members[summand].value.is_matrix:
             raise Outside
-        return builder.passing(builder.emit("sum", [matrix], self._dtype, self._shape), reshapes)
+        return builder.passing(builder.emit("sum", [builder.whole(summand)], self._dtype, self._shape), reshapes)
 
     def _of(self, term: Term, count: sizes.Size) -> Value:
         if (key := (term, sizes.symbolic(count))) not in self._written:
@@ -149,7 +177,9 @@ class _Total:
         if not term.sizes:
             return self._apply("mul", [self._scalar(term), self._builder.size(count)])
         if term not in self._after_sums:
-            raise Outside
+            if self._shape or term not in self._builder.members or not sizes.equal(math.prod(term.sizes), count):
+                raise Outside
+            return self._builder.emit("sum", [self._builder.whole(term)], self._dtype, ())
         if term.op == "sum":
             return self.of_sum(term, count)
         operands = [x.term for x in term.operands]

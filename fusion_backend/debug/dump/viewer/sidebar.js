@@ -56,7 +56,8 @@ function reportView(report, goTo) {
     ...section("Graph break", breaks, paged(breaks, graphBreak, 25)),
     ...section("Not searched", skipped, paged(skipped, (sentence) => element("p", brief(sentence)), 25)),
     ...section("Matches", matches, grouped(matches, (node, index) => node.match === index, (match) => (
-      [swatch(match), match.summary, !match.applied && `Not fused: ${match.reason}`]
+      [swatch(match), match.summary, !match.applied && `Not fused: ${match.reason}`,
+        ...(match.ends ?? []).map((text) => `Ends at ${text}`)]
     ))),
     ...section("Near misses", misses, grouped(misses, (node, index) => node.misses.includes(index), (miss) => (
       [missBadge(), miss.reason]

@@ -1,0 +1,165 @@
+"""Code that looks like work along a row, and values at which that could go wrong."""
+
+import torch
+import torch.nn.functional as F
+from along_rows import WIDTH, Between, grid, inputs
+from casebook import entry, variant, variants
+from expectations import LINEAR, never, runs
+from scaffolds import Net
+
+inf, nan = torch.inf, torch.nan
+
+# As many rows as columns, so that no shape tells the two apart.
+ACROSS_THE_ROWS = {
+    "softmax": lambda h: h.softmax(0),
+    "cumsum": lambda h: h.cumsum(0),
+    "a mean": lambda h: h - h.mean(0),
+    "a mean without keepdim": lambda h: h - h.mean(1)[:WIDTH],
+    "max": lambda h: h - h.max(0).values,
+    "flip": lambda h: h.flip(0) * h,
+    "roll": lambda h: h.roll(1, 0) + h.roll(1),
+    "a transpose": lambda h: h[:WIDTH] * h[:WIDTH].T,
+    "a slice": lambda h: h[1:] - h[:-1],
+    "a cat": lambda h: torch.cat([h, h.sin()]),
+    "pairs": lambda h: (h[:, None, :2] - h[None, :WIDTH, :2]).square().sum(2),
+    "a reshape": lambda h: h.view(WIDTH, -1).t().softmax(1),
+    "gather": lambda h: h.gather(0, h.argmax(0, keepdim=True)) + h,
+    "a gather from the first row": lambda h: h.gather(1, h[:1].argmax(1, keepdim=True)) + h,
+    "a repeat": lambda h: h.repeat(2, 1),
+    "pad": lambda h: F.pad(h, (0, 0, 1, 0)),
+}
+
+
+@variants(ACROSS_THE_ROWS, runs(LINEAR), one_in=2)
+def across_the_rows(function):
+    return Between(lambda net, h, x, label: function(h)), inputs(WIDTH)
+
+
+INTEGERS = {
+    "a large sum": lambda label: label + 2**24 == 2**24 + 1,
+    "a large product": lambda label: label.clamp(0, 3) * 2**23 + 1 - label.clamp(0, 3) * 2**23,
+    "two large numbers": lambda label: label + 2**40 > label.flip(0) + 2**40,
+    "a quotient": lambda label: (label - 2) // 2,
+    "a remainder": lambda label: (label.clamp(0, 3) - 2) % 3,
+    "bits": lambda label: label & 2,
+    "int32": lambda label: label.int() * 2,
+}
+
+
+@variants(INTEGERS, runs(LINEAR), one_in=2)
+def integers_that_floats_cannot_compute(function):
+    return Between(lambda net, h, x, label: h * function(label)[:, None]), inputs()
+
+
+SPECIAL_ROWS = torch.tensor(
+    [[-inf, 0, 0, 0], [-inf] * 4, [inf, 0, 0, 0], [0, nan, 0, nan], [inf, -inf, 0, 0], [1e30, -1e30, 0, 0], [0] * 4]
+)
+NAMES = "softmax log_softmax logsumexp amax amin cumsum sum"
+ON_SPECIAL_VALUES = {
+    **{name: getattr(torch, name) for name in NAMES.split()},
+    "max": lambda h, dim: h.max(dim).values,
+    "argmin": lambda h, dim: h.gather(dim, h.argmin(dim, keepdim=True)),
+    "a slice": lambda h, dim: h[..., 2:3] * 2,
+    "pad": lambda h, dim: 1 / F.pad(h, (1, 0)),
+}
+
+
+@variants(ON_SPECIAL_VALUES, runs(LINEAR), one_in=2, grad=False)
+def infinities_and_nan(function):
+    def body(net, h, x, label):
+        return (function(grid(h) + x[:, None, :4], 2),)
+
+    x, label = inputs(len(SPECIAL_ROWS))
+    x[:, :4] = SPECIAL_ROWS
+    return Between(body), (x, label)
+
+
+@variants({"all": entry([2] * 5), "some": entry([2, 0, 2, 1, 2])}, runs(LINEAR), one_in=1)
+def ignored_labels(labels):
+    def body(net, h, x, label):
+        return F.cross_entropy(h, label.where(label != 2, -100), label_smoothing=0.1)
+
+    return Between(body), (inputs(5)[0], torch.tensor(labels))
+
+
+@variant(runs(LINEAR))
+def a_piece_that_is_never_read_gets_zeros():
+    def body(net, h, x, label):
+        return torch.cat([h.tanh(), net.vector * h], 1)[:, :WIDTH].sin()
+
+    return Between(body), inputs()
+
+
+@variant(runs(LINEAR))
+def an_index_that_is_returned_too():
+    def body(net, h, x, label):
+        value, index = h.max(1)
+        return value, index, h.gather(1, index[:, None].clamp(0, 3))
+
+    return Between(body), inputs()
+
+
+class Stacked(torch.nn.Module):
+    """As many networks as rows and columns."""
+
+    def __init__(self, between):
+        super().__init__()
+        self.between, self.weights = between, torch.nn.ParameterList(torch.randn(4, 4, 4) / 2 for _ in range(2))
+        self.plain = torch.nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.between(self, (x @ self.weights[0]).tanh(), x) @ self.weights[1]
+
+
+ACROSS_THE_NETWORKS = {
+    "nothing": lambda net, h, x: h,
+    "a transpose": lambda net, h, x: h.transpose(0, 1),
+    "another transpose": lambda net, h, x: h * h.transpose(0, 2),
+    "a minimum": lambda net, h, x: h.min(0).values,
+    "a mean": lambda net, h, x: h - h.mean((0, 2), keepdim=True),
+    "a mean of each network": lambda net, h, x: h - h.mean((1, 2), keepdim=True),
+    "a flat batch": lambda net, h, x: net.plain(h.flatten(0, 1)).view_as(h),
+    "a shared layer": lambda net, h, x: net.plain(h) + net.plain(x),
+    "a turned input": lambda net, h, x: h + x[:, None],
+    "turned weights": lambda net, h, x: h @ net.weights[1].transpose(0, 1),
+    "a part of the weights": lambda net, h, x: h * net.weights[1][:, :1] + net.weights[1][:, 0, :1, None],
+}
+
+
+@variants(ACROSS_THE_NETWORKS, runs(LINEAR), one_in=2)
+def across_the_networks(between):
+    return Stacked(between), (torch.randn(4, 4),)
+
+
+@variant(runs(LINEAR))
+def angles_of_every_size():
+    x, label = inputs(64)
+    x[:40, 0] *= 10 ** torch.linspace(0, 12, 40)
+    model = Between(lambda net, h, x, label: net.first(x.sin()) * x[:, :1].cos())
+    return model, (x, label)
+
+
+@variant(runs(LINEAR, 2))
+def a_layer_on_the_same_input_with_other_rows():
+    return Net(lambda net, x: (net.first(x).tanh(), net.first(x.mean(1)).tanh())), (torch.randn(3, 7, 6),)
+
+
+@variant(runs(LINEAR, 1), dynamic=True)
+def rows_that_are_only_equal_as_products():
+    def body(net, x, y):
+        return net.second(net.first(x.flatten(0, 1)).tanh()) * y.flatten(0, 1)
+
+    return Net(body), (torch.randn(3, 7, 6), torch.randn(7, 3, 4))
+
+
+@variant(runs(LINEAR))
+def ops_along_a_dim_of_a_scalar():
+    def body(net, h, x, label):
+        return h * net.scalar.flip(0) + net.scalar.var(-1, False) + F.pad(net.scalar, ()) + net.scalar.repeat(1, WIDTH)
+
+    return Between(body), inputs()
+
+
+@variant(runs(LINEAR, 1), never("aten::addmm"))
+def a_layer_that_lends_its_shape_to_code_outside():
+    return Between(lambda net, h, x, label: (h.flip(1).tanh(), net.vector.expand_as(h).cumsum(0))), inputs()

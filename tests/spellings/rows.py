@@ -1,0 +1,223 @@
+"""What people write between and after their layers. Each is one fused op."""
+
+import torch
+import torch.nn.functional as F
+from along_rows import WIDTH, Between, grid, inputs
+from casebook import entry, variants
+from expectations import only_views, runs
+from torch import distributions as D
+from torch import nn
+
+WHOLE = [runs("fusion::(linear|vae)_forward", 1), only_views("chunk", "split", "split_with_sizes", "narrow", "flatten")]
+PLAIN = {"validate_args": False}
+
+REARRANGING = {
+    "a slice": lambda h: h[:, 2:9].tanh(),
+    "a strided slice": lambda h: h[:, 1::3] * h[:, -4:],
+    "one column": lambda h: h * h[:, 5, None],
+    "three chunks": lambda h: (lambda a, b, c: a * b.sigmoid() + c)(*h.chunk(3, 1)),
+    "uneven splits": lambda h: torch.cat(h.split([5, 4, 3], 1)[::-1], 1).sin(),
+    "unbind and stack": lambda h: torch.stack([x * (i + 1) for i, x in enumerate(grid(h).unbind(1))], -1),
+    "a cat with constants": lambda h: torch.cat([torch.ones_like(h[:, :1]), h, h.new_full((len(h), 2), 0.5)], 1),
+    "a cat of many": lambda h: torch.cat([h[:, i : i + 2] * i for i in range(10)], 1),
+    "a cat inside": lambda h: torch.cat([grid(h).tanh(), grid(h)[..., :1]], -1),
+    "pad": lambda h: F.pad(h, (2, 1), value=0.25).exp(),
+    "flip": lambda h: h.flip(1) * h,
+    "flip of two dims": lambda h: grid(h).flip(1, 2) - grid(h),
+    "roll": lambda h: h.roll(5, 1) * h,
+    "repeat": lambda h: h.repeat(1, 2).cos(),
+    "repeat_interleave": lambda h: h[:, :3].repeat_interleave(4, 1) * h,
+    "a transpose": lambda h: grid(h).transpose(1, 2).tanh(),
+    "an expand": lambda h: h[:, :3, None].expand(-1, -1, 4).reshape(-1, WIDTH) + h,
+    "an outer product": lambda h: h[:, :3, None] * h[:, None, 3:],
+    "differences": lambda h: h[:, 1:] - h[:, :-1],
+    "glu": F.glu,
+}
+NAMES = "sum mean prod amax amin logsumexp var std softmax log_softmax cumsum cumprod"
+REDUCING = {
+    **{
+        f"{name} along {dim}": lambda h, name=name, dim=dim: getattr(torch, name)(grid(h), dim)
+        for name in NAMES.split()
+        for dim in (1, 2)
+    },
+    "a centred row": lambda h: h - h.mean(1, keepdim=True),
+    "two dims": lambda h: grid(h) / grid(h).abs().sum((1, 2), keepdim=True),
+    "max": lambda h: grid(h).max(2).values,
+    "min with its index": lambda h: (lambda found: found.values * found.indices)(grid(h).min(1)),
+    "argmax": lambda h: h * F.one_hot(h.argmax(1), WIDTH),
+    "ties": lambda h: grid(h.relu()).amin(2) + grid(h.relu()).min(2).values,
+    "a product with zeros": lambda h: grid(h.relu()).prod(1) + grid(h.relu()).cumprod(2).sum(1),
+    "normalize": F.normalize,
+    "an L1 norm": lambda h: F.normalize(h, p=1),
+    "rms_norm": lambda h: F.rms_norm(h, [WIDTH]),
+    "RMS by hand": lambda h: h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6),
+    "a layer norm by hand": lambda h: (h - h.mean(-1, True)) / (h.var(-1, False, keepdim=True) + 1e-5).sqrt(),
+    "a layer norm of components": lambda h: F.layer_norm(grid(h), [4]),
+    "a masked softmax": lambda h: h.masked_fill(h < h.mean(1, True), -torch.inf).softmax(1),
+    "a count": lambda h: h * (h > 0).sum(1, keepdim=True),
+    "a bin": lambda h: h.gather(1, ((h[:, :1] > h).sum(1, keepdim=True) - 1).clamp(0, 5) + 1),
+    "a truncation": lambda h: h.gather(1, (3 * h[:, :4]).long().clamp(0, WIDTH - 1)),
+    "small products": lambda h: torch.bmm(grid(h), grid(h).mT),
+    "a dueling head": lambda h: h[:, :1] + h[:, 1:] - h[:, 1:].mean(1, keepdim=True),
+}
+
+
+@variants(REARRANGING | REDUCING, WHOLE)
+def along_a_row(function):
+    return Between(lambda net, h, x, label: function(h)), inputs()
+
+
+def _mixture(net, h, x, label):
+    parts = D.Normal(h[:, :4], F.softplus(h[:, 4:8]), **PLAIN)
+    return -D.MixtureSameFamily(D.Categorical(logits=h[:, 8:], **PLAIN), parts, **PLAIN).log_prob(x[:, 0]).mean()
+
+
+def _policy_loss(net, h, x, label):
+    policy = D.Categorical(logits=h, **PLAIN)
+    return -(policy.log_prob(label) * x[:, 0]).mean() - 0.01 * policy.entropy().mean()
+
+
+def _gaussian_loss(net, h, x, label):
+    policy = D.Independent(D.Normal(h[:, :6], net.vector[:6].exp(), **PLAIN), 1, **PLAIN)
+    return -(policy.log_prob(x).exp() * x[:, 0]).mean() - net.scalar.exp() * policy.entropy().mean()
+
+
+def _focal_loss(net, h, x, label):
+    loss = F.cross_entropy(h, label, reduction="none")
+    return ((1 - torch.exp(-loss)) ** 2 * loss).mean()
+
+
+WITH_MORE = {
+    "group_norm": lambda net, h, x, label: F.group_norm(h, 3, net.vector, net.weights),
+    "a fixed permutation": lambda net, h, x, label: h[:, net.order].tanh(),
+    "index_select": lambda net, h, x, label: h.index_select(1, net.order[:5].clamp(0, 8)),
+    "radial bases": lambda net, h, x, label: torch.exp(-((h[..., None] - net.vector[:5]) ** 2)),
+    "a softmax of parameters": lambda net, h, x, label: h * net.vector.softmax(0),
+    "a broadcast input": lambda net, h, x, label: grid(h) * x[:, None, :4],
+    "one-hot labels": lambda net, h, x, label: torch.cat([h, F.one_hot(label, 4).float()], 1),
+    "a label as a number": lambda net, h, x, label: h * label[:, None] + (label[:, None] == 2),
+    "a Q value": lambda net, h, x, label: F.smooth_l1_loss(h.gather(1, label[:, None]).squeeze(1), x[:, 0]),
+    "a Q value by index": lambda net, h, x, label: F.huber_loss(
+        h[torch.arange(len(h), device=h.device), label], x[:, 0]
+    ),
+    "a value for each row": lambda net, h, x, label: (h.square().sum(1) + x[:, 0]).log1p().abs().sum(0, keepdim=True),
+    "accuracy": lambda net, h, x, label: (F.cross_entropy(h, label), (h.argmax(1) == label).float().mean()),
+    "a masked mean": lambda net, h, x, label: (h.logsumexp(1) * (label > 0)).sum() / (label > 0).sum(),
+    "nll_loss": lambda net, h, x, label: F.nll_loss(h.log_softmax(1), label, net.weights, ignore_index=1),
+    "kl_div": lambda net, h, x, label: F.kl_div(h[:, :6].log_softmax(1), x.softmax(1), reduction="batchmean"),
+    "classes in the middle": lambda net, h, x, label: F.cross_entropy(grid(h).mT, (x[:, :3] > 0).long()),
+    "a focal loss": _focal_loss,
+    "a categorical policy": _policy_loss,
+    "a Gaussian policy": _gaussian_loss,
+    "a mixture": _mixture,
+    "Bernoulli": lambda net, h, x, label: D.Bernoulli(logits=h, **PLAIN).entropy().sum(1).exp().mean(),
+    "Laplace": lambda net, h, x, label: D.Laplace(h[:, :6], h[:, 6:].exp(), **PLAIN).log_prob(x).sum(1),
+}
+
+
+@variants(WITH_MORE, WHOLE, one_in=2)
+def with_other_tensors(body):
+    return Between(body), inputs()
+
+
+@variants(
+    {
+        f"{reduction}, {name}": entry(reduction, settings)
+        for reduction in ("mean", "sum", "none")
+        for name, settings in {
+            "plain": {},
+            "ignored": {"ignore_index": 2},
+            "weighted": {"weight": True, "ignore_index": 0},
+            "smoothed": {"label_smoothing": 0.1},
+            "all of them": {"weight": True, "ignore_index": 3, "label_smoothing": 0.2},
+            "soft": {"soft": True},
+            "soft and weighted": {"soft": True, "weight": True, "label_smoothing": 0.2},
+        }.items()
+    },
+    WHOLE,
+)
+def cross_entropy(reduction, settings):
+    def body(net, h, x, label):
+        target = x.repeat(1, 2).softmax(1) if settings.get("soft") else label
+        others = {name: value for name, value in settings.items() if name not in ("soft", "weight")}
+        return F.cross_entropy(
+            h, target, net.weights if settings.get("weight") else None, reduction=reduction, **others
+        )
+
+    return Between(body), inputs()
+
+
+class Encoded(nn.Module):
+    def __init__(self, encode):
+        super().__init__()
+        self.encode, self.bands, self.mixing = encode, nn.Buffer(2.0 ** torch.arange(4)), nn.Buffer(torch.randn(3, 8))
+        width = encode(self, torch.ones(2, 3)).shape[1]
+        self.layers = nn.Sequential(nn.Linear(width, 16), nn.Tanh(), nn.Linear(16, 2))
+
+    def forward(self, x):
+        return self.layers(self.encode(self, x))
+
+
+def _both_waves(angle):
+    return torch.cat([angle.sin(), angle.cos()], -1)
+
+
+ENCODINGS = {
+    "a list of frequencies": lambda net, x: torch.cat([x, *(_both_waves(2.0**i * x) for i in range(5))], -1),
+    "a buffer of frequencies": lambda net, x: _both_waves(x[..., None] * net.bands).flatten(1),
+    "Fourier features": lambda net, x: _both_waves(6.28 * x @ net.mixing),
+    "radial bases": lambda net, x: torch.exp(-((x[..., None] - net.bands) ** 2)).flatten(1),
+    "normalised inputs": lambda net, x: ((x - net.bands[:3]) / net.bands[1:]).clamp(-5, 5),
+    "unit vectors": lambda net, x: F.normalize(x),
+}
+
+
+@variants(ENCODINGS, WHOLE, one_in=2)
+def encoding(encode):
+    return Encoded(encode), (torch.randn(21, 3),)
+
+
+class Ensemble(nn.Module):
+    """Five networks whose weights are stacked as [networks, inputs, outputs]."""
+
+    def __init__(self, layer, end):
+        super().__init__()
+        self.layer, self.end, self.scale = layer, end, nn.Parameter(torch.tensor(0.7))
+        shapes = (6, 20), (20, 7), (7, 1)
+        self.weights = nn.ParameterList(torch.randn(5, *shape) / shape[0] ** 0.5 for shape in shapes)
+        self.biases = nn.ParameterList(torch.randn(5, 1, shape[1]) for shape in shapes)
+
+    def forward(self, x, target):
+        h = self.layer(x.expand(5, -1, -1), self.weights[0], self.biases[0]).tanh()
+        h = self.layer(h, self.weights[1], self.biases[1])
+        return self.end(self, h, target)
+
+
+def _values(net, h):
+    return net.layer(F.layer_norm(h, [7]).relu(), net.weights[2], net.biases[2]).squeeze(-1)
+
+
+LAYERS = {
+    "baddbmm": lambda x, weight, bias: torch.baddbmm(bias, x, weight),
+    "@": lambda x, weight, bias: x @ weight + bias,
+    "einsum": lambda x, weight, bias: torch.einsum("nri,nio->nro", x, weight) + bias,
+    "a shared bias": lambda x, weight, bias: torch.bmm(x, weight) + bias[0],
+}
+ENDS = {
+    "values": lambda net, h, target: _values(net, h),
+    "a loss": lambda net, h, target: net.scale * (_values(net, h) - target).square().mean(1).sum(),
+    "a Gaussian": lambda net, h, target: (h[..., :3] * net.scale, h[..., 3:].logsumexp(-1) * target),
+}
+
+
+@variants(
+    {
+        f"{layer}, {end}, {'own' if networks else 'shared'} inputs": entry(LAYERS[layer], ENDS[end], networks)
+        for layer in LAYERS
+        for end in ENDS
+        for networks in [(), (5,)]
+    },
+    WHOLE,
+)
+def ensemble(layer, end, networks):
+    return Ensemble(layer, end), (torch.randn(*networks, 21, 6), torch.randn(*networks, 21))
