@@ -18,6 +18,7 @@ from .vocabulary import Call, Value, as_number, rule
 aten = torch.ops.aten
 
 EXACT = 1 << 24  # float32 has all integers below this
+_EXACT_IN_HALF = 256
 _LEAST = -(2.0**63)  # what NaN becomes
 _CHOICES = ("where", "maximum", "minimum", "clamp_min", "clamp_max", "abs", "real")
 _ARITHMETIC: dict[str, Any] = {"add": sum, "sub": sum, "neg": sum, "mul": math.prod}
@@ -57,15 +58,19 @@ def integer(terms: Terms, dtype: torch.dtype, name: str, *operands: Any, most: f
 @rule("", floats=False, integers=True)
 def _pointwise(terms: Terms, call: Call) -> Indexed | None:
     dtype, given = call.result.dtype, {x.meta.dtype for x in call.values()}
-    if not {dtype, *given} <= {torch.int64, torch.float32, torch.bool}:
+    floats = {each for each in (dtype, *given) if each.is_floating_point}
+    most = (
+        max(bound(x.indexed.term) for x in call.values() if x.meta.dtype == torch.int64) if torch.int64 in given else 0
+    )
+    if len(floats) > 1 or torch.float64 in floats or (floats - {torch.float32} and most > _EXACT_IN_HALF):
         return None
     if any(isinstance(x, complex | torch.SymInt | torch.SymFloat) for x in call.arguments):
         return None
-    in_floats = torch.float32 in (dtype, *given) or any(isinstance(x, float) for x in call.arguments)
+    in_floats = bool(floats) or any(isinstance(x, float) for x in call.arguments)
 
     def apply(name: str, *operands: Any) -> Indexed:
         if in_floats:  # to which eager converts the integers too
-            return integer(terms, torch.float32, name, *operands)
+            return integer(terms, next(iter(floats), torch.float32), name, *operands)
         bounds = [abs(x) if is_number(x) else bound((x.indexed if isinstance(x, Value) else x).term) for x in operands]
         return integer(terms, torch.int64, name, *operands, most=_bound_of(name, bounds))
 

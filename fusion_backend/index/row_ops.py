@@ -172,13 +172,10 @@ def _index(terms: Terms, call: Call) -> Indexed | None:
         return None
     if counters:
         lengths = [each.meta.shape[0] for each in (counters[0], index)]
-        if (
-            x.rank != 2
-            or counters[0].indexed.term.op != "position"
-            or not sizes.all_equal(lengths, [x.meta.shape[0]] * 2)
-        ):
+        is_counted = len(earlier) == 1 and counters[0].indexed.term.op == "position"
+        if not is_counted or not sizes.all_equal(lengths, [x.meta.shape[0]] * 2):
             return None
-        y = y.relabelled({-2: -1, -1: _PICKED})
+        y = y.relabelled({other: other for other in y.axes} | {-x.rank: dim, dim: _PICKED})
     apply, place = functools.partial(integer, terms, torch.int64), index.labelled([dim])
     place = apply("where", apply("lt", place, 0), apply("add", place, size), place)
     return picked(terms, y, _PICKED if counters else dim, place)

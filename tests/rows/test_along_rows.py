@@ -13,6 +13,7 @@ from support import DEVICE, check_agrees, compiled, forward_ops, report_on
 
 def mixture_loss(net, h, x, label):
     scores = (grid(h)[..., :3] - x[:, None, :3]).square().sum(2) + grid(h)[..., 3].log_softmax(1)
+    scores = scores + (F.one_hot(label, 4)[:, None] * grid(h)).sum(2)
     return F.cross_entropy(h, label, ignore_index=1) - scores.logsumexp(1).mean() + net.vector[:4].exp().sum()
 
 

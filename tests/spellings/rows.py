@@ -100,6 +100,8 @@ WITH_MORE = {
     "a Q value by index": lambda net, h, x, label: F.huber_loss(
         h[torch.arange(len(h), device=h.device), label], x[:, 0]
     ),
+    "a Q distribution": lambda net, h, x, label: h.view(-1, 4, 3)[torch.arange(len(h), device=h.device), label].exp(),
+    "a permutation of components": lambda net, h, x, label: grid(h)[..., net.order[:3].clamp(-4, 3)],
     "a value for each row": lambda net, h, x, label: (h.square().sum(1) + x[:, 0]).log1p().abs().sum(0, keepdim=True),
     "accuracy": lambda net, h, x, label: (F.cross_entropy(h, label), (h.argmax(1) == label).float().mean()),
     "a masked mean": lambda net, h, x, label: (h.logsumexp(1) * (label > 0)).sum() / (label > 0).sum(),
