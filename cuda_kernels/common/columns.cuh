@@ -52,8 +52,8 @@ struct Reduce {
       for (int round = 0; round < ceil_div(Most, kLanes); ++round) {
         const int k = round * kLanes + first;
         const bool inside = (Least == Most && Most % kLanes == 0) || k < count;
-        const Floats<2> x = source(inside ? start + k * Step : start);
-        repeat<2>([&](int h) { total[h] = Op::of(total[h], inside ? x[h] : Op::neutral()); });
+        const Floats<2> x = inside ? source(start + k * Step) : Floats<2>{{Op::neutral(), Op::neutral()}};
+        repeat<2>([&](int h) { total[h] = Op::of(total[h], x[h]); });
       }
       repeat<2>([&](int h) {
 #pragma unroll
@@ -69,13 +69,22 @@ struct Reduce {
 
 inline __device__ __noinline__ void fail_on_index() { assert(!"index out of bounds"); }
 
-// An index that is out of range fails the launch as in PyTorch's kernels, unless it is in a padding row or column.
+// An index that is out of range fails the launch as in PyTorch's kernels, unless it is in a padding row.
 template <int Size>
-__device__ __forceinline__ int checked_index(float index, bool counts) {
-  const bool inside = index >= 0.0f && index < Size;
-  if (counts && !inside) fail_on_index();
-  return inside ? int(index) : 0;
-}
+struct IndexCheck {
+  bool failed[2] = {};
+
+  // For the lane's row h.
+  __device__ int operator()(float index, int h) {
+    const unsigned place = __float2int_rz(index);  // which saturates
+    failed[h] |= place >= Size;
+    return min(place, Size - 1u);
+  }
+
+  __device__ void finish(int rows) const {
+    if ((failed[0] && lane_row() < rows) || (failed[1] && lane_row() + 1 < rows)) fail_on_index();
+  }
+};
 
 // y[c] = source[starts[c] + Step index[c]], with an index below `Size`. The fragment has `rows` rows that count.
 template <int Width, int Step, int Size>
@@ -85,13 +94,13 @@ struct Gather {
   template <class Source, class Index>
   __device__ Fragment<float> operator()(int n, int rows, Source source, Index index) const {
     Fragment<float> y = {};
+    IndexCheck<Size> checked;
     repeat<(Width < 4 ? Width : 4)>([&](int i) {
       const int column = n * kFragment + lane_column() + i, start = table_entry(starts, n, i, lane() % 4);
       const Floats<2> places = index(column < Width ? column : 0);
-      repeat<2>([&](int h) {
-        y.at[h][i] = source(start + Step * checked_index<Size>(places[h], lane_row() + h < rows))[h];
-      });
+      repeat<2>([&](int h) { y.at[h][i] = source(start + Step * checked(places[h], h))[h]; });
     });
+    checked.finish(rows);
     return y;
   }
 };
@@ -104,15 +113,17 @@ struct Scatter {
   template <class Source, class Index>
   __device__ Fragment<float> operator()(int n, int rows, Source source, Index index) const {
     Fragment<float> y = {};
+    IndexCheck<Size> checked;
 #pragma unroll 4
     for (int k = 0; k < Terms; ++k) {
       const int start = table_entry(starts, k / kFragment, k % 4, k % kFragment / 4) - n * kFragment - lane_column();
       const Floats<2> x = source(k), places = index(k);
       repeat<2>([&](int h) {
-        const int target = start + Step * checked_index<Size>(places[h], lane_row() + h < rows);
+        const int target = start + Step * checked(places[h], h);
         repeat<4>([&](int i) { y.at[h][i] += target == i ? x[h] : 0.0f; });
       });
     }
+    checked.finish(rows);
     return y;
   }
 };

@@ -215,18 +215,6 @@ struct Shared {
     }
   }
 
-  // As for `Global`.
-  __device__ Floats<2> pair(int m, unsigned column) const {
-    static_assert(kSame<T, float> && !Transposed);
-    const unsigned* const words = start(m, column / kFragment) + 4 * square(lane_row() / 2, column % kFragment / 2);
-    if constexpr (Use == Side::kLeft) {
-      const auto x = reinterpret_cast<const Packet<float, 2>*>(words)[column % 2];
-      return {{x.at[0], x.at[1]}};
-    } else {
-      return {{__uint_as_float(words[corner(0, column % 2)]), __uint_as_float(words[corner(1, column % 2)])}};
-    }
-  }
-
   template <class From>
   __device__ void store(int m, int n, const Fragment<From>& given) const {
     static_assert(!Transposed);
@@ -295,6 +283,50 @@ struct Shared {
   template <class Half>
   __device__ static void write(unsigned* words, const Fragment<Half>& fragment) {
     repeat<2, 2>([&](int h, int j) { words[(2 * h + j) * kWarpSize + lane()] = fragment.words[h][j]; });
+  }
+};
+
+// Like a `Shared` of floats, for a value that is read by columns. Each of those lies in one piece, so that a column's
+// place costs a single instruction. The padding after it keeps the lanes on different banks.
+template <int Offset, int Columns, bool Transposed = false>
+struct SharedColumns {
+  static constexpr int kPitch = kFragment + 2;
+
+  __device__ SharedColumns<Offset, Columns, !Transposed> transposed() const { return {}; }
+
+  struct Request {
+    int m, n;
+    __device__ Fragment<float> get() const { return SharedColumns().load(m, n); }
+  };
+
+  __device__ Request request(int m, int n) const { return {m, n}; }
+
+  template <Side = Side::kLeft>
+  __device__ Fragment<float> load(int m, int n) const {
+    if constexpr (Transposed) {
+      return Fragment<float>::from(
+          [&](int h, int i) { return two_rows(n, m * kFragment + lane_row() + h, lane_column() + i / 2 * 2).at[i % 2]; });
+    } else {
+      return Fragment<float>::from([&](int h, int i) { return pair(m, n * kFragment + lane_column() + i)[h]; });
+    }
+  }
+
+  // As for `Global`.
+  __device__ Floats<2> pair(int m, int column) const {
+    static_assert(!Transposed);
+    const Packet<float, 2> x = two_rows(m, column, lane_row());
+    return {{x.at[0], x.at[1]}};
+  }
+
+  __device__ void store(int m, int n, const Fragment<float>& x) const {
+    static_assert(!Transposed);
+    repeat<4>([&](int i) { two_rows(m, n * kFragment + lane_column() + i, lane_row()) = {{x(0, i), x(1, i)}}; });
+  }
+
+ private:
+  __device__ static Packet<float, 2>& two_rows(int m, int column, int row) {
+    float* const floats = reinterpret_cast<float*>(shared_memory() + Offset);
+    return *reinterpret_cast<Packet<float, 2>*>(floats + (m * Columns * kFragment + column) * kPitch + row);
   }
 };
 

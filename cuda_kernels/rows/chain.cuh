@@ -295,6 +295,11 @@ struct Chain {
     return 0;
   }
 
+  template <int Offset, int Columns>
+  __device__ int first_fragment(const SharedColumns<Offset, Columns>&) const {
+    return 0;
+  }
+
   template <class Matrix>
   __device__ auto request(const Matrix& matrix, int m, int n) const {
     return matrix.request(first_fragment(matrix) + row(m), n);

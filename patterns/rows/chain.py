@@ -12,7 +12,7 @@ from ..common.sizes import RESERVED_BYTES, WARP, fragments_in
 from ..common.tensors import scratch
 from .layout import Layout, patch_shape
 from .precision import FRAGMENT_BYTES, Precision
-from .slots import Slots, shared_matrix
+from .slots import BY_COLUMNS, Slots, shared_matrix
 from .source import Source
 from .steps import Factors, RowSum, Step, WeightGrad
 from .work import ChainSizes, chain_work
@@ -152,7 +152,7 @@ class ChainKernel:
         """A value waits as a factor, so that only one warp casts it, unless another reader needs what that loses."""
         chain = self._chain
         if any(value in step.column_sources for step in chain.steps):
-            return "float"
+            return BY_COLUMNS
         operands = [step for i, step in enumerate(chain.steps) if (value, 2 * i) in self._slot_reads]
         if chain.precision.fragment_bytes < FRAGMENT_BYTES["float"]:
             whole = any(value in step.operands for step in operands)
@@ -235,7 +235,7 @@ class ChainKernel:
         # Beyond the last row, an input reads as zeros unless it repeats one row.
         if x in self._loaded and self._chain.values[x].expand(self._chain.rows, width).stride(0) == 0:
             value = self._without_tail(x, value)
-        self._body.append(f"const auto s{x} = c.cast<{kind}, {width}>({value});")
+        self._body.append(f"const auto s{x} = c.cast<{'float' if kind == BY_COLUMNS else kind}, {width}>({value});")
         if kind == self._chain.precision.type:
             self._cast.add(x)
         left = all(

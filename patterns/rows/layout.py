@@ -77,7 +77,7 @@ class Layout:
         """How many fragments along a product's sum a warp has on their way from memory, given an element's size."""
         weight_fragments = 0 if self.resident else ceil_div(fragments_in(width), self.warp_columns)
         registers = 2 * (self.row_fragments * value_bytes + weight_fragments * weight_bytes)
-        spare = 32 if self.resident or self.row_fragments > 2 else 64  # more would spill
+        spare = 32 if self.resident or self.row_fragments > 2 or self.warps > _WARPS else 64  # more would spill
         return max(1, spare // registers) if registers else 1
 
 
@@ -145,7 +145,10 @@ def _streamed(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) 
     width = max(step.width for step in steps)
     if has_few_rows(gpu, rows):
         tall = (2, 1) if fragments_in(rows) > gpu.multiprocessors else (1,)
-        return [Layout(1, min(_WARPS, fragments_in(width)), row_fragments) for row_fragments in tall]
+        columns = min(_WARPS, fragments_in(width))
+        # Such code runs once, at the speed at which it is fetched. More warps with fewer rows each have half as much.
+        short = [Layout(tall[0], columns, 1)] if any(step.column_ops for step in steps) else []
+        return [*short, *(Layout(1, columns, row_fragments) for row_fragments in tall)]
     columns = ceil_div(fragments_in(width), 2)
     tallest = 8 if not precision.is_split and columns > _WARPS // 2 else 4
     if row_op_inputs := max(len(step.row_op_inputs) for step in steps):  # which stay in registers as floats

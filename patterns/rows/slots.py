@@ -6,9 +6,14 @@ from ..common.sizes import FRAGMENT, fragments_in
 from .layout import Layout
 from .precision import FRAGMENT_BYTES
 
+BY_COLUMNS = "columns"  # the kind of a slot of floats that an op along the rows reads
+_BYTES = FRAGMENT_BYTES | {BY_COLUMNS: 4 * FRAGMENT * (FRAGMENT + 2)}
+
 
 def shared_matrix(kind: str, offset: int, width: int, left: bool) -> str:
     """A `Shared`, which is fastest to read as the left factor or as the right one."""
+    if kind == BY_COLUMNS:
+        return f"SharedColumns<{offset}, {fragments_in(width)}>()"
     return f"Shared<{kind}, {offset}, {fragments_in(width)}, Side::{'kLeft' if left else 'kRight'}>()"
 
 
@@ -25,7 +30,7 @@ class Slots:
         self._held_another_tile = layout.persistent
 
     def write(self, value: int, kind: str, width: int, left: bool) -> str:
-        size = self._layout.tile_rows // FRAGMENT * fragments_in(width) * FRAGMENT_BYTES[kind]
+        size = self._layout.tile_rows // FRAGMENT * fragments_in(width) * _BYTES[kind]
         live = [span for _, span in self._live.values()]
         # Bytes that other warps may still be using cost a barrier.
         span = self._first_free(size, live + self._touched)
