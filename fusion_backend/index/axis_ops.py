@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 
@@ -22,6 +23,16 @@ def real_among(x: Value, dims: Sequence[int]) -> list[int] | None:
     """Those of the dims that are longer than 1, or None if x is only broadcast along one."""
     real = [dim for dim in dims if dim in sizes.real_dims(x.meta.shape)]
     return real if set(real) <= set(x.indexed.axes) else None
+
+
+def reduced(terms: Terms, call: Call, x: Value, dims: Any, keeps: bool, op: str, detail: Any = None) -> Indexed | None:
+    """None unless some of the dims are longer than 1, and x varies along all those."""
+    gone = [x.dim(dim) for dim in ([dims] if isinstance(dims, int) else dims)]
+    if not (over := real_among(x, gone)):
+        return None
+    labels = [dim for dim in range(-x.rank, 0) if keeps or dim not in gone]
+    total = terms.sum(x.indexed, over, call.result.dtype, op, detail)
+    return total.relabelled({dim: i - len(labels) for i, dim in enumerate(labels)})
 
 
 @rule("softmax _softmax special_softmax _safe_softmax")

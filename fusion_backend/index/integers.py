@@ -12,6 +12,7 @@ import torch
 
 from ..expression.functions import FUNCTIONS, is_number, spell
 from ..graph import sizes
+from .axis_ops import reduced
 from .terms import Indexed, Term, Terms
 from .vocabulary import Call, Value, as_number, rule
 
@@ -114,17 +115,6 @@ def _count(terms: Terms, call: Call) -> Indexed | None:
     if x.meta.dtype != torch.bool or call.result.dtype != torch.int64:
         return None
     return reduced(terms, call, x, dims or range(x.rank), call.get("keepdim"), "count")
-
-
-def reduced(terms: Terms, call: Call, x: Value, dims: Any, keeps: bool, op: str, detail: Any = None) -> Indexed | None:
-    """None unless some of the dims are longer than 1, and x varies along all those."""
-    gone = [x.dim(dim) for dim in ([dims] if isinstance(dims, int) else dims)]
-    over = [dim for dim in gone if dim in sizes.real_dims(x.meta.shape)]
-    if not over or not set(over) <= set(x.indexed.axes):
-        return None
-    labels = [dim for dim in range(-x.rank, 0) if keeps or dim not in gone]
-    total = terms.sum(x.indexed, over, call.result.dtype, op, detail)
-    return total.relabelled({dim: i - len(labels) for i, dim in enumerate(labels)})
 
 
 @rule("arange", floats=False, integers=True)

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 
 from ..graph import sizes
-from .axis_ops import real_among
-from .integers import integer, reduced
+from .axis_ops import real_among, reduced
+from .integers import integer
 from .terms import Indexed, Terms
 from .vocabulary import Call, Value, apply_function, pointwise, reshaped, rule
-
-aten = torch.ops.aten
 
 _LONGEST_LIST = 256  # of the places in a "take"
 _PICKED = "picked"  # the label of the axis that an index runs along

@@ -17,6 +17,7 @@ from .chain import Chain, ChainKernel, Partials
 from .ensemble import Ensemble
 from .grouped_gemm import GroupedGemm
 from .groups import Group, grouped
+from .policy import moves_much
 from .precision import PLAIN_FLOAT32, Precision, choose_precision
 from .steps import MAX_WIDTH, Body, RowSum, Step, WeightGrad, lower
 
@@ -92,7 +93,9 @@ def _body(
     if rows == 0:
         return _zeroing(gpu, precision, weight_grads)
     chained = _chained(gpu, body, values, typical or rows)
-    if weight_grads and chained and len(chained) == len(body.steps):
+    # Summing on the chip takes short tiles, and long code would be fetched again for each.
+    is_long = moves_much(body.steps) and layout.has_few_rows(gpu, typical or rows)
+    if weight_grads and chained and len(chained) == len(body.steps) and not is_long:
         chain = Chain(precision, rows, typical, chained, values, body.outputs, weight_grads, row_sums)
         if found := _summing_on_chip(gpu, chain):
             return found

@@ -1,14 +1,17 @@
 """The choices that are made from a program's widths. It has no slices and no concats."""
 
+from collections.abc import Iterable
+
 from fusion_backend.pattern import RowProgram, Value
 
 from ..common.sizes import fragments_in
-from .steps import MAX_WIDTH, lower
+from .steps import MAX_WIDTH, Step, lower
 
 FRAGMENTS_TO_FILL_GPU = 256
 LONG_SUM = 2048
 
 _MAX_REGISTER_FRAGMENTS = 96  # of weight gradients, which a thread block sums in its registers
+_MAX_COLUMN_STEPS = 8
 
 Shapes = tuple[tuple[int, int], ...]  # each layer's outputs and inputs
 
@@ -39,11 +42,18 @@ def gradients_fit_registers(shapes: Shapes) -> bool:
     return sum(fragments_in(outputs) * fragments_in(inputs) for outputs, inputs in shapes) <= _MAX_REGISTER_FRAGMENTS
 
 
+def moves_much(steps: Iterable[Step]) -> bool:
+    """Whether so many of them work along the rows that their code fills the instruction cache."""
+    return sum(bool(step.column_ops) for step in steps) > _MAX_COLUMN_STEPS
+
+
 def recomputes(program: RowProgram) -> bool:
     """Whether the backward pass can keep everything on the chip. It then has time to compute the layers again."""
     if not (shapes := weight_shapes(program)):
         return True
     if len(shapes) == 1 or widest(program) > MAX_WIDTH or max(inputs for _, inputs in shapes) > 2 * MAX_WIDTH:
+        return False
+    if moves_much(lower(program).steps):
         return False
     # Eager's backward pass does not read the layers before a `detach`, which may have been trained on since.
     functions = (function for step in lower(program).steps for function, _ in step.expression.statements)

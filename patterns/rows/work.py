@@ -24,6 +24,7 @@ _POINTWISE = 1.3  # for each instruction
 _MOVED = 190.0  # for a fragment that is loaded or stored
 _UNCACHED = 1.4  # what that grows by, for each time that the code exceeds the instruction cache, up to twice
 _STEP = 620.0
+_FETCHED = 3.5  # for each instruction of a step that moves columns, each time that its code comes from L2
 _STAGED = 57.0  # for a fragment of resident weights
 _STREAMED_CAST, _STREAMED_BYTE = 0.28, 0.009  # of other weights, for each tile. The first is for each of `cast_cycles`.
 _TRANSPOSED = 1.3  # how much longer those take in a backward pass
@@ -75,7 +76,8 @@ def chain_work(
     streamed *= _TRANSPOSED ** any(product.transposed for step in steps for product in step.products)
     cycles = issued / min(_SCHEDULERS, layout.warps) + ceil_div(tiles, layout.blocks_per_sm) * _STEP * len(steps)
     cycles += _PARTIAL * its.gradients + (_STAGED * weights if layout.resident else streamed)
-    return work_of(precision, cycles, pairs)
+    moving = tile_instructions(layout, precision, [step for step in steps if step.column_ops and not step.products])
+    return work_of(precision, cycles + _FETCHED * moving * (tiles if uncached else 1), pairs)
 
 
 def tiled_block(precision: Precision, tiling: Tiling, depth: int, itemsize: int, epilogue: Sequence[Step]) -> Block:

@@ -251,7 +251,7 @@ class ConvVae(nn.Module):
 @variant(
     regions(2),
     families("vae", "linear"),
-    summaries("3 layers and 1 sum, 36 → 5 → 5 → 36, 5 rows", "1 sum, 36, 10 rows"),
+    summaries(r"3 layers and 1 sum, 36 → 5 \| 5 → 36, 5 rows", "1 sum, 36, 10 rows"),
     exact=True,
 )
 def convolutional():

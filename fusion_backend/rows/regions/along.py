@@ -35,7 +35,7 @@ class _Lines:
     def map(self, write: Callable[..., Operand], *operands: Row) -> Row:
         axes = self.kept if all(set(self.over).isdisjoint(x.axes) for x in operands) else self._axes
         values = [self._builder.arranged(x, axes) for x in operands]
-        return Row.whole(self._builder.emit_map(write, values, self._dtype, matrix(axes)), axes)
+        return Row(self._builder.emit_map(write, values, self._dtype, matrix(axes)), axes)
 
     def reduce(self, kind: str, x: Row, detached: bool = False) -> Row:
         return self._emit(kind, x, self._lines(x).tolist(), self.kept, detached)
@@ -43,7 +43,7 @@ class _Lines:
     def accumulate(self, kind: str, x: Row) -> Row:
         if self.length > _LONGEST_RUN:
             raise Outside(f"it runs along {self.length} values, and a region takes {_LONGEST_RUN} at most")
-        x = Row.whole(self._builder.arranged(x, self._axes), self._axes) if x.value.width != x.places.size else x
+        x = Row(self._builder.arranged(x, self._axes), self._axes) if x.value.width != x.places.size else x
         table = [line[: i + 1] for line in self._lines(x).tolist() for i in range(self.length)]
         return self._emit(kind, x, table, self.kept + self.over)
 
@@ -67,16 +67,16 @@ class _Lines:
         if len(steps := set(numpy.diff(lines).ravel().tolist())) > 1 or min(steps) < 1:
             own = _with(tuple(axis for axis in self.x.axes if axis not in self.over), self.over)
             x, steps = self._builder.arranged(self.x, own), {1}
-            lines = self._lines(Row.whole(x, own))
+            lines = self._lines(Row(x, own))
         places = {"starts": tuple(lines[:, 0].tolist()), "step": steps.pop(), "size": self.length}
-        return Row.whole(self._builder.emit("gather", [x, index], x.dtype, index.shape, **places), self.kept)
+        return Row(self._builder.emit("gather", [x, index], x.dtype, index.shape, **places), self.kept)
 
     def _lines(self, x: Row) -> numpy.ndarray:
         return x.along(self.kept + self.over).reshape(-1, self.length)
 
     def _emit(self, kind: str, x: Row, table: list[list[int]], axes: Axes, detached: bool = False) -> Row:
         total = emit_table(self._builder, x.value, table, kind, detached)
-        return Row.whole(self._builder.cast(total, self._dtype), axes)
+        return Row(self._builder.cast(total, self._dtype), axes)
 
 
 def _with(axes: Axes, others: Axes) -> Axes:
@@ -163,7 +163,7 @@ def _layer_norm(builder: RegionBuilder, y: Indexed, rows: Axes, columns: Axes) -
     for function, neutral, parameter in zip(("mul", "add"), ("1.0", "0.0"), parameters, strict=True):
         if (given := operand(builder, parameter, rows, columns)) != neutral:
             value = builder.apply(function, [value, given], dtype, shape)
-    return Row.whole(builder.cast(value, y.term.dtype), columns)
+    return Row(builder.cast(value, y.term.dtype), columns)
 
 
 # ---- Picking by index
@@ -183,7 +183,7 @@ def _one_hot(builder: RegionBuilder, y: Indexed, rows: Axes, columns: Axes) -> R
     builder.require_narrow(width)
     operands = [builder.cast(constant(1), torch.float32, matrix(kept)), as_matrix(builder, y.operands()[0], rows, kept)]
     places = {"starts": tuple(range(0, width, y.term.detail)), "step": 1, "size": y.term.detail}
-    return Row.whole(builder.emit("scatter", operands, torch.float32, (ROWS, width), **places), (*kept, classes))
+    return Row(builder.emit("scatter", operands, torch.float32, (ROWS, width), **places), (*kept, classes))
 
 
 # ---- Rearranging
@@ -215,6 +215,9 @@ def _reshape(builder: RegionBuilder, y: Indexed, rows: Axes, columns: Axes) -> R
         raise Outside(MIXES_ROWS)
     split = split_before(before, extent(own))
     x = row_of(builder, y.term.operands[0].relabelled(before), before[:split] or rows)
+    if x.view is None and x.axes == before[split:]:
+        return Row(x.value, own)
+    builder.require_narrow(x.value.width, width_of(own))
     return Row(x.value, own, x.along(before[split:]).reshape(lengths(own)))
 
 
@@ -237,6 +240,6 @@ def _join(builder: RegionBuilder, y: Indexed, rows: Axes, columns: Axes) -> Row:
     for piece, own in pieces_of(y):
         axes, start = (*columns[:at], *own, *columns[at + 1 :]), sum(x.width for x in values)
         values.append(as_matrix(builder, piece, rows, axes))
-        found = start + Row.whole(values[-1], axes).places
+        found = start + Row(values[-1], axes).places
         places.append(found if own else numpy.expand_dims(found, at))
     return Row(builder.emit("concat", values, y.term.dtype, matrix(columns)), columns, numpy.concatenate(places, at))

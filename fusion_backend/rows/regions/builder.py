@@ -33,11 +33,12 @@ class Row(NamedTuple):
 
     value: Value
     axes: Axes
-    places: numpy.ndarray  # the column at each place
+    view: numpy.ndarray | None = None  # the column at each place, unless it has them all in order
 
-    @staticmethod
-    def whole(value: Value, axes: Axes) -> Row:
-        return Row(value, axes, numpy.arange(value.width).reshape(lengths(axes)))
+    @property
+    def places(self) -> numpy.ndarray:
+        """Ask only once it is known to be narrow."""
+        return numpy.arange(self.value.width).reshape(lengths(self.axes)) if self.view is None else self.view
 
     def along(self, axes: Axes) -> numpy.ndarray:
         """Its places, broadcast to these axes, which include its own."""
@@ -51,18 +52,19 @@ class Member(NamedTuple):
     value: Value
     rows: tuple[int, ...]
     columns: tuple[int, ...]
-    view: numpy.ndarray | None = None  # the value's column at each place
+    view: numpy.ndarray | None = None  # as in `Row`
+    is_view: bool = False
 
     def axes(self, labels: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         return tuple(labels[i] for i in self.rows), tuple(labels[i] for i in self.columns)
 
 
 class Read(NamedTuple):
-    """A tensor of the graph, with one dim for each group of axes."""
+    """A tensor of the graph, with one dim for each group of axes. In an ensemble, the first may be the networks."""
 
     x: Indexed
     groups: tuple[Axes, ...]
-    holder: Holder  # which in an ensemble may have a first group for the networks
+    holder: Holder
 
 
 class Scope(NamedTuple):
@@ -134,14 +136,15 @@ class RegionBuilder(Emitter):
                 pending += self._unadmitted[x][0].operands if x in self._unadmitted else ()
         return found
 
-    def admit(self, x: Indexed, value: Value, rows: Axes, columns: Axes, view: numpy.ndarray | None = None) -> None:
+    def admit(self, x: Indexed, value: Value, rows: Axes, columns: Axes, view: Row | None = None) -> None:
         """Makes the term a member, if there is a time at which the region can compute it too."""
         if value.shape:
             self.apart(rows)
         new = self.behind(value)
         if view is None or value in self._unadmitted:
             self.run_before(x.term, [self.reads[y].holder for y in new if y in self.reads])
-        self.members[x.term] = Member(value, tuple(map(x.axes.index, rows)), tuple(map(x.axes.index, columns)), view)
+        own = tuple(map(x.axes.index, rows)), tuple(map(x.axes.index, columns))
+        self.members[x.term] = Member(value, *own, view.view if view else None, view is not None)
         self.passed.update(term for y in new if y in self._unadmitted for term in self._unadmitted.pop(y)[1])
 
     def run_before(self, term: Term, read: Iterable[Holder] = ()) -> None:
@@ -155,7 +158,7 @@ class RegionBuilder(Emitter):
         own, columns = member.axes(x.axes)
         if own != rows or not member.value.is_matrix:
             raise Outside(MIXES_ROWS)
-        return Row.whole(member.value, columns) if member.view is None else Row(member.value, columns, member.view)
+        return Row(member.value, columns, member.view)
 
     def whole(self, term: Term) -> Value:
         """The value of a member that is a matrix, with its columns in their order."""
@@ -167,12 +170,11 @@ class RegionBuilder(Emitter):
         """A value with one column for each place along these axes."""
         if not set(row.axes) <= set(columns):
             raise Outside(MIXES_ROWS)
-        x, width = row.value, width_of(columns)
-        if width != x.width:
-            self.require_narrow(x.width, width)
+        if row.view is None and row.axes == columns:
+            return row.value
+        self.require_narrow((x := row.value).width, width_of(columns))
         if (places := tuple(row.along(columns).ravel().tolist())) == tuple(range(x.width)):
             return x
-        self.require_narrow(x.width)
         if (x, places) not in self._arranged:
             self._arranged[x, places] = self._take(x, places)
         return self._arranged[x, places]

@@ -145,7 +145,7 @@ def _outputs(builder: RegionBuilder) -> list[Term]:
     for term in sorted(inside, key=lambda term: -term.serial):
         if outside_use(term, inside) or not recomputed.isdisjoint(term.users):
             member = builder.members.get(term)
-            if member and member.view is None and term.producers and term.dtype.is_floating_point:
+            if member and not member.is_view and term.producers and term.dtype.is_floating_point:
                 outputs.append(term)
             else:
                 recomputed.add(term)

@@ -88,14 +88,14 @@ def compute(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes, depth
     if (function := function_of(x.term)) is None:
         return RULES[x.term.op](builder, x, rows, columns)
     operands = [operand(builder, y, rows, columns, depth) for y in x.operands()]
-    return Row.whole(builder.apply(function, operands, dtype_of(x.term), matrix(columns)), columns)
+    return Row(builder.apply(function, operands, dtype_of(x.term), matrix(columns)), columns)
 
 
 def admit(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes) -> None:
     """Computes the term, and makes it a member."""
     row = compute(builder, x, rows, columns)
     if is_view(x.term):
-        return builder.admit(x, row.value, rows, row.axes, row.places)
+        return builder.admit(x, row.value, rows, row.axes, row)
     value = builder.arranged(row, columns)
     made = builder.definition(value)
     is_own = made is not None and made.op in ("map", "concat")
@@ -138,7 +138,7 @@ def row_of(builder: RegionBuilder, x: Indexed, rows: Axes) -> Row:
     if not function_of(x.term) and (row := _computed(builder, x, rows)):
         return row
     builder.require_narrow(width_of(columns))
-    return Row.whole(as_matrix(builder, x, rows, columns), columns)
+    return Row(as_matrix(builder, x, rows, columns), columns)
 
 
 def as_matrix(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes) -> Value:
@@ -153,7 +153,7 @@ def _spread(builder: RegionBuilder, value: Value | str, term: Term, columns: Axe
 
 
 def _read_row(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes) -> Row:
-    return Row.whole(_spread(builder, _read(builder, x, rows, columns), x.term, columns), columns)
+    return Row(_spread(builder, _read(builder, x, rows, columns), x.term, columns), columns)
 
 
 def _read(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes) -> Value:
@@ -200,7 +200,7 @@ def _inlined(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes, dept
     if key not in builder.inlined:
         value = builder.arranged(compute(builder, x, rows, columns, depth), columns)
         builder.inlined[key] = builder.passing(value, [x.term])
-    return Row.whole(builder.inlined[key], columns)
+    return Row(builder.inlined[key], columns)
 
 
 def is_table(builder: RegionBuilder, x: Indexed) -> bool:
