@@ -598,6 +598,20 @@ def has_gradient_hooks(leaves: Sequence[torch.Tensor]) -> bool:
     return any(map(_TENSOR_HOOKS, leaves)) or any(map(_ACCUMULATION_HOOKS, leaves))
 
 
+@dataclass(frozen=True)
+class _UnlessNone:
+    hook: Callable[[torch.Tensor], Any]
+
+    def __call__(self, grad: torch.Tensor | None) -> Any:
+        return None if grad is None else self.hook(grad)
+
+
+def spare_hooks_none(leaf: torch.Tensor) -> None:
+    """Keeps its hooks from being called with a missing gradient. Their handles still remove them."""
+    hooks = _TENSOR_HOOKS(leaf) or {}
+    hooks.update({key: _UnlessNone(hook) for key, hook in hooks.items() if not isinstance(hook, _UnlessNone)})
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether its `step` has hooks, or a wrapper other than a scheduler's."""
     own = vars(optimizer)

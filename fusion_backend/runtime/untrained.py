@@ -84,8 +84,11 @@ def _drop_all_zeros(given: _Gradients, taken: _Gradients) -> _Gradients | None:
 def _without(gradients: _Gradients, idle: Set[int]) -> _Gradients:
     """Eager's own nodes pass a missing gradient on, and an earlier compiled graph would make zeros of it again."""
     edges = private.running_autograd_node().next_functions
-    for node in behind((edges[i][0] for i in idle), _is_compiled):
-        node.register_hook(_drop_all_zeros)
+    for node in behind((edges[i][0] for i in idle), lambda node: _is_compiled(node) or hasattr(node, "variable")):
+        if _is_compiled(node):
+            node.register_hook(_drop_all_zeros)
+        else:
+            private.spare_hooks_none(node.variable)  # type: ignore[attr-defined]
     return tuple(None if i in idle else x for i, x in enumerate(gradients))
 
 

@@ -157,3 +157,17 @@ def test_a_write_to_an_input_that_has_a_gradient(net):
     net.zero_grad()
     run(torch.ones(16, 8, device=DEVICE))[1].sum().backward()
     assert net.critic.weight.grad.any() and net.trunk.weight.grad.any()
+
+
+@pytest.mark.parametrize("heads", [two_heads, an_earlier_graph])
+def test_a_parameters_hook_is_not_called_without_a_gradient(net, heads):
+    def forward(x):
+        return heads(net, net.trunk(x).tanh())
+
+    handles = [x.register_hook(lambda grad: grad.clamp(-1, 1)) for x in net.parameters()]
+    run = compiled(forward, PATHS["eager"])
+    assert agree(run, forward, net, [0])["critic.weight"] is None
+    assert agree(run, forward, net, [1])["critic.bias"].abs().max() == 1
+    for handle in handles:
+        handle.remove()
+    assert agree(run, forward, net, [1])["critic.bias"].abs().max() > 1
