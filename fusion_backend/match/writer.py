@@ -134,7 +134,9 @@ class Writer:
         if self._returned[holder.meta.storage] > 1:
             return tensor.clone()
         # The model's tensor was no view, and autograd is stricter with views.
-        return tensor if tensor is result else private.untracked_view(tensor)
+        # A hook on one of an op's results would be called with None if only the others get a gradient.
+        is_hooked = not self.old.hooks.isdisjoint(holder.node.users)
+        return tensor if tensor is result and not is_hooked else private.untracked_view(tensor)
 
     def splice(
         self,

@@ -165,6 +165,19 @@ def test_a_hook_sees_the_gradient_of_its_own_tensor(body):
     assert "fusion::linear_forward" in ops_run(lambda: run(x))
 
 
+def test_a_hook_on_a_result_without_a_gradient_is_not_called():
+    model, x = nn.ModuleList([linear(8, 8), linear(8, 8)]), randn(16, 8)
+
+    def forward(x):
+        y = model[1](h := model[0](x).tanh())
+        y.register_hook(lambda grad: 3 * grad)
+        return h * y.detach().cumsum(0)
+
+    run = compiled(forward)
+    torch.testing.assert_close(gradients(run, model, [x]), gradients(forward, model, [x]))
+    assert "fusion::linear_forward" in ops_run(lambda: run(x))
+
+
 class Reversal(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
