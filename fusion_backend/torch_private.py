@@ -172,6 +172,10 @@ def running_autograd_node() -> torch.autograd.graph.Node:
     return torch._C._current_autograd_node()
 
 
+def running_backward_pass() -> int:
+    return torch._C._current_graph_task_id()
+
+
 def keeping_version(tensor: torch.Tensor) -> contextlib.AbstractContextManager[None]:
     """Sets its version back at the end, so that autograd misses the writes in between."""
     return torch.autograd._unsafe_preserve_version_counter(tensor)

@@ -3,7 +3,7 @@
 Dynamo ran the calls on its examples under autograd, whose own graph knows of views, writes, `detach` and `no_grad`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from torch import Tensor, fx
 from torch.autograd.graph import Node
@@ -37,19 +37,14 @@ def edge_to(x: Tensor) -> Edge:
     return view.next_functions[0] if (view := x.view_as(x).grad_fn) else (None, 0)
 
 
-def behind(nodes: Iterable[Node | None], is_last: Callable[[Node], bool]) -> set[Node]:
-    """The first nodes on autograd's paths from these that are `is_last`."""
-    pending, seen = list(nodes), set[Node]()
+def _leaves(nodes: Iterable[fx.Node]) -> set[Node]:
+    tensors = (x for node in nodes for x in examples(node) if x.requires_grad)
+    pending, seen = [edge_to(x)[0] if _is_plain(x) else x.grad_fn for x in tensors], set[Node]()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
-            pending += () if is_last(node) else (x for x, _ in node.next_functions)
-    return set(filter(is_last, seen))
-
-
-def _leaves(nodes: Iterable[fx.Node]) -> set[Node]:
-    tensors = (x for node in nodes for x in examples(node) if x.requires_grad)
-    return behind((edge_to(x)[0] if _is_plain(x) else x.grad_fn for x in tensors), lambda node: not node.next_functions)
+            pending += (x for x, _ in node.next_functions)
+    return {node for node in seen if not node.next_functions}
 
 
 def _is_tracked(node: fx.Node) -> bool:

@@ -2,6 +2,9 @@
 
 A compiled graph is one node of autograd's, which takes zeros for the outputs that the loss does not read. An optimizer
 decays a parameter whose gradient is zero, and moves it by its momentum. It leaves one without a gradient alone.
+
+Eager never reaches the nodes that lead only to such outputs. Autograd does here, and calls their tensors' hooks, which
+cannot be found and do not take None. So those nodes get zeros, which are followed, and dropped in front of the leaves.
 """
 
 import operator
@@ -14,12 +17,13 @@ from torch import Tensor, fx
 from torch.autograd.graph import Node
 
 from .. import torch_private as private
-from ..graph.gradient_flow import Edge, behind, edge_to, reached_by_outputs, tracked_inputs
+from ..graph.gradient_flow import Edge, edge_to, reached_by_outputs, tracked_inputs
 
 _Call = Callable[..., Any]
 _Gradients = tuple[Tensor | None, ...]
 
 _COMPILED = ("CompiledFunctionBackward", "FusedGraphBackward")  # AOTAutograd's node, and the direct path's
+_ZEROS = "fusion_zeros"  # in a node's metadata: those on their way to it, by backward pass and by their place
 
 
 def sparing_untrained(module: fx.GraphModule, compiler: Callable[[], _Call]) -> _Call:
@@ -71,25 +75,46 @@ class _Watch:
         return outputs
 
     def _drop_zeros(self, given: _Gradients, taken: _Gradients) -> _Gradients | None:
-        trained = {i for i, x in enumerate(taken) if x is not None}
+        trained = _trained(taken)
         if len(trained) == len(taken) or not trained <= self._reached.keys():
             return None
         return _without(given, self._known.difference(*(self._reached[i] for i in trained)))
 
 
-def _drop_all_zeros(given: _Gradients, taken: _Gradients) -> _Gradients | None:
-    return _without(given, set(range(len(given)))) if all(x is None for x in taken) else None
+def _trained(taken: _Gradients) -> set[int]:
+    """The places of the running node's real gradients. Zeros that met another gradient are a new tensor, and count."""
+    zeros, task = _metadata(private.running_autograd_node()).get(_ZEROS, {}), private.running_backward_pass()
+    return {i for i, x in enumerate(taken) if x is not None and x is not zeros.get((task, i))}
 
 
 def _without(gradients: _Gradients, idle: Set[int]) -> _Gradients:
-    """Eager's own nodes pass a missing gradient on, and an earlier compiled graph would make zeros of it again."""
     edges = private.running_autograd_node().next_functions
-    for node in behind((edges[i][0] for i in idle), lambda node: _is_compiled(node) or hasattr(node, "variable")):
-        if _is_compiled(node):
-            node.register_hook(_drop_all_zeros)
-        else:
-            private.spare_hooks_none(node.variable)  # type: ignore[attr-defined]
-    return tuple(None if i in idle else x for i, x in enumerate(gradients))
+    return tuple(_stand_in(x, *edges[i]) if i in idle and x is not None else x for i, x in enumerate(gradients))
+
+
+def _stand_in(gradient: Tensor, node: Node | None, place: int) -> Tensor | None:
+    """What the node gets for a gradient that eager does not have."""
+    if node is None:
+        return None
+    if node.name() == "torch::autograd::AccumulateGrad":
+        private.spare_hooks_none(node.variable)  # type: ignore[attr-defined]
+        return None
+    if _ZEROS not in _metadata(node):
+        node.register_hook(_pass_zeros_on)
+    zeros, key = _metadata(node).setdefault(_ZEROS, {}), (private.running_backward_pass(), place)
+    if key in zeros:  # a sum of two would not be recognised
+        return gradient if gradient is zeros[key] else None
+    return zeros.setdefault(key, torch.zeros_like(gradient))
+
+
+def _pass_zeros_on(given: _Gradients, taken: _Gradients) -> _Gradients | None:
+    is_trained = _trained(taken)
+    _metadata(private.running_autograd_node())[_ZEROS].clear()
+    return None if is_trained else _without(given, set(range(len(given))))
+
+
+def _metadata(node: Node) -> dict[str, Any]:
+    return node.metadata  # type: ignore[return-value]  # PyTorch declares a method
 
 
 def _is_compiled(node: Node | None) -> bool:

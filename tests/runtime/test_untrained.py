@@ -171,3 +171,59 @@ def test_a_parameters_hook_is_not_called_without_a_gradient(net, heads):
     for handle in handles:
         handle.remove()
     assert agree(run, forward, net, [1])["critic.bias"].abs().max() > 1
+
+
+def behind_the_critic(net, path, prepare):
+    """The compiled and the eager function. The critic's input comes from `extra`, outside the graph."""
+
+    def heads(x, h):
+        return net.actor(net.trunk(x).tanh()), net.critic(net.critic(h).tanh())
+
+    def forward(heads):
+        return lambda x: (*heads(x, h := prepare(net.extra(x))), h)
+
+    return forward(compiled(heads, PATHS[path])), forward(heads)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("later", [lambda h: h, lambda h: h.sin() + h], ids=["the input", "an earlier tensor"])
+def test_a_hook_before_an_untrained_output_gets_a_tensor(net, path, later):
+    def prepare(h):
+        h.register_hook(lambda grad: grad * 2)
+        return later(h)
+
+    run, forward = behind_the_critic(net, path, prepare)
+    run(torch.ones(16, 8, device=DEVICE))[0].sum().backward()
+    assert net.actor.weight.grad.any() and net.critic.weight.grad is None and not net.extra.weight.grad.any()
+    assert agree(run, forward, net, [0, 2])["critic.weight"] is None
+    agree(run, forward, net, [1])
+
+
+def watched(h):
+    h.register_hook(lambda grad: print(grad.norm()))
+    return h.sin()
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [watched, Doubled.apply, lambda h: h + h + h.tanh() * h, lambda h: torch.cat(h.chunk(2)[::-1])],
+    ids=["a hook that only reads", "a function", "paths that meet", "several results"],
+)
+def test_parameters_further_back_get_no_gradient(net, prepare):
+    run, forward = behind_the_critic(net, "direct", prepare)
+    assert agree(run, forward, net, [0])["extra.weight"] is None
+    assert agree(run, forward, net, [0, 2])["extra.weight"].any()
+
+
+def test_passes_through_a_retained_graph_do_not_affect_each_other(net):
+    def prepare(h):
+        h.register_hook(lambda grad: seen.append(grad.any().item()))
+        return h.sin()
+
+    seen = []
+    action, value, h = behind_the_critic(net, "direct", prepare)[0](torch.ones(16, 8, device=DEVICE))
+    torch.autograd.grad(action.sum(), h, retain_graph=True, allow_unused=True)  # which stops at h
+    action.sum().backward(retain_graph=True)
+    assert net.extra.weight.grad is None
+    value.sum().backward()
+    assert net.extra.weight.grad.any() and seen == [False, True]
