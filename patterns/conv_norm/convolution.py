@@ -96,6 +96,14 @@ def why_not_channels_last(call: Call, saves_passes: bool) -> str | None:
     return None
 
 
+def keeps_bias(call: Call) -> bool:
+    """cuDNN rounds a 16-bit result before the bias is added, and the CPU's convolution after that.
+
+    Rounding elsewhere than eager does would put other values across an activation's kink, which moves their gradients.
+    """
+    return call.arguments["bias"] is not None and call.result.dtype.itemsize == 2 and not call.result.is_cuda
+
+
 def convolve(call: Call, x: Tensor) -> Tensor:
     """In cuDNN. The result is channels-last, which tensor cores want: cuDNN would otherwise copy to it and back."""
 
@@ -104,11 +112,12 @@ def convolve(call: Call, x: Tensor) -> Tensor:
         return images.to(call.result.dtype, memory_format=channels_last_format(images))
 
     (_, weight), _, *options = call.arguments.items()
+    bias = call.arguments["bias"].to(call.result.dtype) if keeps_bias(call) else None
     if x.dim() == 3:
-        return _IN_2D[call.name](laid_out(x), laid_out(weight), None, *(_with_row(*each) for each in options))
+        return _IN_2D[call.name](laid_out(x), laid_out(weight), bias, *(_with_row(*each) for each in options))
     if x.dim() == 4 and (padding := _plain_padding(call, x)):
-        return F.conv2d(laid_out(x), laid_out(weight.flip(2, 3).transpose(0, 1)), padding=padding)
-    return call.op(laid_out(x), laid_out(weight), None, *(value for _, value in options))
+        return F.conv2d(laid_out(x), laid_out(weight.flip(2, 3).transpose(0, 1)), bias, padding=padding)
+    return call.op(laid_out(x), laid_out(weight), bias, *(value for _, value in options))
 
 
 def _with_row(name: str, value: Any) -> Any:

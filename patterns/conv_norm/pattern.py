@@ -11,7 +11,7 @@ from fusion_backend.pattern import CallSequence, SequencePattern, is_dynamic, si
 from ..common.checks import Refusal, why_not_dtypes
 from ..common.sizes import power_of_two
 from .chain import conv_norm, convolving
-from .convolution import CONVOLUTIONS, as_images, convolve, own_convolution, why_not_channels_last
+from .convolution import CONVOLUTIONS, as_images, convolve, keeps_bias, own_convolution, why_not_channels_last
 from .reading import NORMS, POOLS, read
 from .stage import MAX_PIXELS, channels_last_format, to_text
 
@@ -58,12 +58,14 @@ def rewrite(sequence: CallSequence, x: Tensor) -> list[Tensor]:
         tensors += norm
         tensors.append(None if residual is None else as_images(residual))
         tensors.append(None if slope is None else slope.expand(sequence.calls[0].result.shape[1]))
-    tensors[0] = _total(chain.biases)
 
     channels_last = sequence.any_layout or size_hint(sequence.calls[-1].result.stride(1)) == 1
-    arguments = tensors, chain.running, to_text(stages), channels_last
     trains = any(call.result.requires_grad for call in sequence.calls)
-    if chain.convolution and not trains and (own := own_convolution(chain.convolution, stages[0], x)):
+    own = own_convolution(chain.convolution, stages[0], x) if chain.convolution and not trains else None
+    is_added = chain.convolution and not own and keeps_bias(chain.convolution)
+    tensors[0] = _total(chain.biases[1:] if is_added else chain.biases)
+    arguments = tensors, chain.running, to_text(stages), channels_last
+    if chain.convolution and own:
         return list(convolving(x, chain.convolution.arguments["weight"], str(own), *arguments))
 
     images = convolve(chain.convolution, x) if chain.convolution else as_images(x)
