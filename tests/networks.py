@@ -103,6 +103,15 @@ class Net(Emitter):
             self.layer([x], outputs, BIAS)
         return self
 
+    def tied(self, width, turns, cut=False):
+        """One layer, again and again. With `cut`, it reads its first input in two pieces."""
+        pieces = [self.input(ROWS, n) for n in ((3, width - 3) if cut else (width,))]
+        w, b = self.input(width, width, scale=width**-0.5), self.input(width, scale=0.3)
+        for _ in range(turns):
+            y = self.emit("matmul", [w, *pieces], torch.float32, (ROWS, width))
+            pieces = [self.map(TANH, [y, b], y.shape, [FACTOR_DTYPES[self.precision]])]
+        return self
+
     def nerf(self):
         x = position = self.input(ROWS, 63, grad=False)
         for i in range(8):

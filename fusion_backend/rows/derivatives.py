@@ -13,7 +13,7 @@ import torch
 from ..expression.expression import Expression, Operand
 from ..expression.tracing import vjp as expression_vjp
 from .columns import Runs, Table, emit_table, transposed
-from .ir import Emitter, Instruction, MapBuilder, RowProgram, Value
+from .ir import Emitter, Instruction, MapBuilder, RowProgram, Shape, Value
 from .ops import LAZY, TRANSIENT
 from .residuals import inner_dtype
 
@@ -66,7 +66,7 @@ def vjp(
     `forward` has its maps fused, and its residuals. The result may read its inputs and the `available` values, and
     computes all others again. A `column_major` weight gets a gradient in that layout.
     """
-    pull = _Pullback(forward, differentiable(forward, tracked), column_major)
+    pull = _Pullback(forward, differentiable(forward, tracked))
     given = [pull.value(forward.outputs[i].dtype, forward.outputs[i].shape) for i in graded]
     for i, gradient in zip(graded, given, strict=True):
         pull.addends[forward.outputs[i]].append(gradient)
@@ -75,6 +75,9 @@ def vjp(
             _RULES[each.op](pull, each)
     for x in filter(pull.has_gradient, forward.inputs):
         pull.targets[pull.added_up(x)] = x
+    for (x, shape), factors in pull.factors.items():
+        layout = {"column_major": True} if x in column_major and len(shape) == 2 else {}
+        pull.targets[pull.emit("outer_sum", factors, x.dtype, shape, **layout)] = x
 
     inputs = tuple(dict.fromkeys([*given, *forward.inputs, *available]))
     instructions = (*forward.instructions, *pull.instructions)
@@ -84,14 +87,18 @@ def vjp(
 
 
 class _Pullback(Emitter):
-    """A value's gradient is the sum of its `addends` and its `products`, which wait so that they become one op."""
+    """A value's gradient is the sum of its `addends` and its `products`, which wait so that they become one op.
 
-    def __init__(self, forward: RowProgram, wanted: set[Value], column_major: Collection[Value]) -> None:
+    So do the `factors` from all uses of a weight or a bias.
+    """
+
+    def __init__(self, forward: RowProgram, wanted: set[Value]) -> None:
         super().__init__(forward.values)
         self.forward, self.definitions = forward, forward.definitions()
-        self.wanted, self.column_major = wanted, column_major
+        self.wanted = wanted
         self.addends: dict[Value, list[Value]] = defaultdict(list)
         self.products: dict[Value, list[tuple[Value, Value, int]]] = defaultdict(list)  # a gradient, a weight, a start
+        self.factors: dict[tuple[Value, Shape], list[Value]] = defaultdict(list)  # by the input and the sum's shape
         self.targets: dict[Value, Value] = {}  # for each finished gradient, its input
 
     def has_gradient(self, x: Value) -> bool:
@@ -133,8 +140,7 @@ def _matmul(pull: _Pullback, each: Instruction) -> None:
     for x, start in zip(pieces, accumulate((x.width for x in pieces), initial=0), strict=False):
         pull.products[x].append((gradient, weight, start))
     if weight in pull.wanted:
-        layout = {"column_major": True} if weight in pull.column_major else {}
-        pull.targets[pull.emit("outer_sum", [gradient, *pieces], weight.dtype, weight.shape, **layout)] = weight
+        pull.factors[weight, weight.shape] += gradient, *pieces
 
 
 def _layer_norm(pull: _Pullback, each: Instruction) -> None:
@@ -213,7 +219,6 @@ def _map(pull: _Pullback, each: Instruction) -> None:
         results[new := pull.value(dtype, shape)] = gradient
         return shared.setdefault((gradient, dtype), new) if share else new
 
-    biases = []
     for name, x, gradient in zip(expression.inputs, each.operands, gradients, strict=True):
         if x not in pull.wanted or not expression.differentiates(name):
             continue
@@ -222,13 +227,11 @@ def _map(pull: _Pullback, each: Instruction) -> None:
         elif pull.op_of(x) != "input" or (x.is_matrix and x.shape == shape):
             pull.addends[x].append(result(gradient, x.dtype))
         elif each.result.is_matrix and not x.has_rows:
-            biases.append((x, result(gradient, inner)))
+            pull.factors[x, (each.result.width,)].append(result(gradient, inner))
         else:
             pull.targets[result(gradient, torch.float32, share=False)] = x
     if results:
         pull.add(code.instruction(results))
-    for x, by_rows in biases:
-        pull.targets[pull.emit("outer_sum", [by_rows], x.dtype, (by_rows.width,))] = x
 
 
 def _inline_vjp(

@@ -76,12 +76,26 @@ def _matmul_grad(call: _Call, each: Instruction, *operands: Tensor) -> Any:
     return sum(call.factor(g) @ call.factor(w.narrow(1, at, each.result.width)) for g, w, at in terms)
 
 
-def _outer_sum_fits(each: Instruction, y: Value, g: Value, *pieces: Value) -> bool:
-    return _by_rows(g, *pieces) and y.shape == ((g.width, _total_width(pieces)) if pieces else (g.width,))
+def uses(each: Instruction, operands: Sequence[Any] | None = None) -> list[tuple[Any, ...]]:
+    """The gradient and the pieces in each term of an `outer_sum`. A term ends where its pieces fill the result."""
+    found: list[tuple[Any, ...]] = []
+    missing = 0
+    for x, operand in zip(each.operands, operands or each.operands, strict=True):
+        found.append((*found.pop(), operand) if missing > 0 else (operand,))
+        missing = missing - x.width if missing > 0 else each.result.width * each.result.is_matrix
+    return found
 
 
-def _outer_sum(call: _Call, each: Instruction, g: Tensor, *pieces: Tensor) -> Tensor:
-    return call.factor(g).T @ call.joined_factors(pieces) if pieces else g.to(call.working_dtype).sum(0)
+def _outer_sum_fits(each: Instruction, y: Value, *operands: Value) -> bool:
+    shapes = {(g.width, _total_width(pieces)) if pieces else (g.width,) for g, *pieces in uses(each)}
+    return _by_rows(*operands) and shapes == {y.shape}
+
+
+def _outer_sum(call: _Call, each: Instruction, *operands: Tensor) -> Any:
+    def term(g: Tensor, *pieces: Tensor) -> Tensor:
+        return call.factor(g).T @ call.joined_factors(pieces) if pieces else g.to(call.working_dtype).sum(0)
+
+    return sum(term(*use) for use in uses(each, operands))
 
 
 def _layer_norm(call: _Call, each: Instruction, x: Tensor, grad: Tensor | None = None) -> Tensor:

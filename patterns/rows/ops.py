@@ -14,7 +14,7 @@ from fusion_backend.rows.text import parse, recipe
 from ..common.checks import requirement
 from ..common.sizes import typical_rows
 from ..common.tensors import needs_grad
-from . import plan
+from . import plan, tied
 from .ensemble import is_aligned
 from .saving import prepared
 from .segments import run_in_segments
@@ -60,7 +60,7 @@ def call(op: Any, inputs: Sequence[Tensor], sizes: Sequence[int], text: str) -> 
 def empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dynamic: bool = False) -> list[Tensor]:
     """Raises unless the kernels could index the tensors safely."""
     program = parse(text)
-    lower(program)
+    lower(tied.apart(program).program)
     _require(len(inputs) == len(program.inputs), f"expected {len(program.inputs)} tensors, not {len(inputs)}")
     _require(all(x.get("index") < len(sizes) for x in program.find("size")) and bool(sizes), "a size is missing")
     for x, tensor in zip(program.inputs, inputs, strict=True):
@@ -90,7 +90,10 @@ def _reference(inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dynami
 def _plan(
     gpu: Any, outputs: Any, inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dynamic: bool = False
 ) -> Any:
-    return plan.launches(gpu, parse(text), inputs, sizes, outputs, typical_rows(sizes[0]) if dynamic else None)
+    def planned(program: RowProgram, results: Sequence[Tensor]) -> Any:
+        return plan.launches(gpu, program, inputs, sizes, results, typical_rows(sizes[0]) if dynamic else None)
+
+    return tied.launches(gpu, parse(text), outputs, planned)
 
 
 class _Differentiated(torch.autograd.Function):

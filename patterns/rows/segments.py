@@ -9,14 +9,18 @@ from fusion_backend.pattern import RowProgram, Value
 
 from .cublas import Run, run_with_cublas
 from .steps import MAX_WIDTH
+from .tied import apart
 
 
 def run_in_segments(program: RowProgram, inputs: Sequence[Tensor], rows: int, run: Run) -> list[Tensor]:
-    tensors = dict(zip(program.inputs, inputs, strict=True))
-    for segment in _segments(program):
+    """A tied weight's gradient is added up from parts, since one sum would hold the factors of all its uses."""
+    tensors, (split, parts) = dict(zip(program.inputs, inputs, strict=True)), apart(program)
+    for segment in _segments(split):
         tensors.update(
             zip(segment.outputs, run_with_cublas(segment, [tensors[x] for x in segment.inputs], rows, run), strict=True)
         )
+    for x, (first, *others) in parts.items():
+        tensors[x] = sum(map(tensors.__getitem__, others), tensors[first]).to(x.dtype)
     return [tensors[x] for x in program.outputs]
 
 

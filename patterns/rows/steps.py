@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusion_backend.pattern import Expression, Instruction, RowProgram, Value
 from fusion_backend.rows.columns import WIDEST
-from fusion_backend.rows.ops import LAZY, TRANSIENT, grad_terms
+from fusion_backend.rows.ops import LAZY, TRANSIENT, grad_terms, uses
 
 from ..common.checks import Refusal, why_not_dtypes
 from ..common.sizes import fragments_in
@@ -217,6 +217,7 @@ def _check(program: RowProgram) -> None:
         _require(each.op in _OTHER_OPS or each.op in ROW_OPS, f"the kernels have no {each.op}")
         is_narrow = each.op not in LAZY or all(x.width <= WIDEST for x in (each.result, *each.operands))
         _require(is_narrow, f"the kernels move values along rows of at most {WIDEST}")
+        _require(each.op != "outer_sum" or len(uses(each)) == 1, "an outer sum has one use")
         fits = all(is_readable(x, place, each) for place, x in enumerate(each.operands))
         _require(fits, f"the kernels cannot bring its operands to the {each.op} that gives {each.result.name}")
     is_for_one = program.find("rand") or any(x.result.shape for x in program.find("sum"))

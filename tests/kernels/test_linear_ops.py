@@ -8,7 +8,7 @@ import pytest
 import torch
 from fusion_patterns.rows import calls
 from networks import BIAS, DROPPED, MANY, RELU, SETTINGS, SILU, SOME, TOLERANCE, Net, check, make
-from support import DEVICE
+from support import DEVICE, ops_run
 
 from fusion_backend import registry
 from fusion_backend.pattern import ROWS, Gpu
@@ -98,6 +98,23 @@ def test_branches_residuals_and_operands_of_every_shape(rows, setting, recompute
     net.outputs = (last, second)
     check(net, recompute)
     check(net, recompute, graded=[1])
+
+
+@two_precisions
+@pytest.mark.parametrize(
+    ("rows", "width", "cut", "recompute"),
+    [(0, 20, False, True), (37, 20, False, True), (MANY, 64, False, True), (MANY, 37, True, True)]
+    + [(37, 200, True, False), (MANY, 200, False, False), (SOME, 264, False, False)],
+)
+def test_a_tied_layer(rows, width, cut, recompute, setting):
+    check(make(rows, setting).tied(width, 3, cut), recompute)
+
+
+def test_a_tied_layer_gets_its_gradients_from_one_op():
+    (y,) = make(9).tied(20, 3, cut=True).fused()
+    grad = torch.ones_like(y)
+    names = ops_run(lambda: y.backward(grad))
+    assert names.count("fusion::linear_backward") == 1 and not {"aten::add", "aten::add_"} & set(names)
 
 
 LAYOUTS = {

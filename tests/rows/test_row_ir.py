@@ -17,6 +17,7 @@ NETS = {
     "dropout": lambda: Net(5).mlp(3, 4, 2, text=DROPPED),
     "norms": lambda: Net(5).normed(3, 4, 4, 2),
     "gate": lambda: Net(5).gated(3, 4, 2),
+    "tied": lambda: Net(5).tied(4, 3, cut=True),
     "sums": lambda: Net(5).vae(6, 4, 2, ("", "rows")),
 }
 GATE = """program(v0: f32[rows, 3], v1: f32[4, 3], v2: f32[2]) precision=float32
