@@ -17,6 +17,7 @@ from .match.findings import Findings
 from .match.protocol import Match
 from .match.search import Search
 from .options import Options
+from .rows.regions.finder import layers_of
 from .rows.regions.match import RegionMatch
 from .runtime.plan import Gpu
 from .runtime.support import require_kernels, why_no_kernels
@@ -36,11 +37,12 @@ def select(trace: Trace, patterns: Sequence[AnyPattern], options: Options, thoro
         dropout.free_draws(trace)
 
     judge = Judge(may_time=build, sealed=options.backward_follows)
-    may_be_direct = options.plain and not options.backward_follows
-    for allowance in (_DIRECT_MICROSECONDS * may_be_direct, 0.0):
-        selection = _Selection(trace, options, judge, thorough, build, allowance)
-        if selection.is_worth_it(found := selection.findings(patterns)):
-            break
+    selection = _Selection(trace, options, judge, thorough, build)
+    found = selection.findings(patterns)
+    if options.plain and not options.backward_follows and (allowance := selection.allowance_to_be_direct(found)):
+        lenient = _Selection(trace, options, judge, thorough, build, allowance)
+        if lenient.is_worth_it(more := lenient.findings(patterns)):
+            selection, found = lenient, more
     if not thorough:
         return found
     verdicts = {match: selection.verdict(match) for match in found.matches if is_built_in(match.pattern)}
@@ -50,10 +52,10 @@ def select(trace: Trace, patterns: Sequence[AnyPattern], options: Options, thoro
 class _Selection:
     """It takes a match that may be slower by less than the `allowance`, in µs."""
 
-    def __init__(self, trace: Trace, options: Options, judge: Judge, thorough: bool, build: bool, allowance: float):
+    def __init__(self, trace: Trace, options: Options, judge: Judge, thorough: bool, build: bool, allowance: float = 0):
         self._options, self._judge, self._build, self._allowance = options, judge, build, allowance
         self._search = Search(trace, self._declines, options.excludes, thorough)
-        self._shortfalls: dict[Match, float] = {}  # of those that it took so
+        self._shortfalls: dict[Match, float] = {}  # of those that it has found to be slower
         self.verdict = functools.cache(self._verdict)
 
     def findings(self, patterns: Sequence[AnyPattern]) -> Findings:
@@ -63,14 +65,20 @@ class _Selection:
         misses = sorted(((node, miss) for (_, node), miss in search.misses.items()), key=lambda x: position[x[0]])
         return Findings(search.trace, search.terms, search.schedule, matches, misses)
 
+    def allowance_to_be_direct(self, found: Findings) -> float:
+        """The one with which a second search could leave nothing that needs Inductor, or else 0."""
+        limit = self._limit([*found.applied, *self._shortfalls]) if self._shortfalls else 0
+        close = {match: "" for match, shortfall in self._shortfalls.items() if shortfall < limit}
+        return limit if close and not replace(found, matches=found.matches | close).coverage().left else 0
+
     def is_worth_it(self, found: Findings) -> bool:
-        """Whether any slower matches cost little, and leave the graph with nothing that needs Inductor."""
-        if self._shortfalls.keys().isdisjoint(found.applied):
-            return True
+        """Whether the slower matches cost little, and leave the graph with nothing that needs Inductor."""
         loss = sum(self._shortfalls.get(match, 0.0) for match in found.applied)
-        verdicts = (self.verdict(match) for match in found.applied if is_built_in(match.pattern))
-        limit = min(self._allowance, _TOLERANCE * sum(x.fused for x in verdicts if x))
-        return loss <= limit and not found.coverage().left
+        return loss <= self._limit(found.applied) and not found.coverage().left
+
+    def _limit(self, matches: Sequence[Match]) -> float:
+        verdicts = (self.verdict(match) for match in matches if is_built_in(match.pattern))
+        return min(_DIRECT_MICROSECONDS, _TOLERANCE * sum(x.fused for x in verdicts if x))
 
     def _cannot_run(self, match: Match) -> str:
         if self._options.fuse == "auto":
@@ -90,14 +98,23 @@ class _Selection:
             return reason
         if (verdict := self.verdict(match)) is None:
             return "its cost could not be estimated"
-        if verdict.shortfall is not None and verdict.shortfall < self._allowance:
-            self._shortfalls[match] = verdict.shortfall
-            return ""
-        return verdict.reason
+        if verdict.shortfall is None:
+            return verdict.reason
+        # A tie with its layers goes to the whole, which spares the host launches. Not if the kernels' limits cut it
+        # short: code that long is slow to build, and the least well estimated.
+        if verdict.shortfall == 0 and isinstance(match, RegionMatch):
+            return verdict.reason if match.is_cut else ""
+        self._shortfalls[match] = verdict.shortfall
+        return "" if verdict.shortfall < self._allowance else verdict.reason
 
     def _verdict(self, match: Match) -> Verdict | None:
+        def layers() -> list[Excerpt]:
+            assert isinstance(match, RegionMatch)
+            return list(map(self._excerpt, layers_of(match, self._search)))
+
+        is_divisible = isinstance(match, RegionMatch) and match.moves_columns and match.has_layers
         try:
-            return self._judge(self._excerpt(match))
+            return self._judge(self._excerpt(match), layers if is_divisible and self._options.fuse == "auto" else None)
         except RestartAnalysis:
             raise
         except Exception as error:

@@ -29,6 +29,7 @@ _ROW_START_CYCLES, _COLUMN_START_CYCLES = 700.0, 1500.0  # of a reduction
 
 # How far off each kind of estimate often is.
 _LIBRARY_ERROR, _OUR_ERROR, _GENERATED_ERROR = 0.25, 0.25, 0.15
+_MISSED_MICROSECONDS = 4.0  # two small kernels, which the code between fused parts may need beyond its estimate
 
 
 class Part(NamedTuple):
@@ -69,6 +70,13 @@ def estimate(joint: Joint, card: Card, protected: Sequence[fx.Node] = ()) -> Est
     sizes = [sum(map(_stored_bytes, group)) for group in (*copies, protected) if group]
     copying = [Part(card.rates.spending(LAUNCH_CYCLES) + card.rates.moving(2 * size), 0.0) for size in sizes]
     return Estimate([*parts, *copying], _peak_bytes(schedule, parts, joint) + sum(sizes) if joint.backward else 0)
+
+
+def in_parts(unfused: Estimate, parts: Sequence[tuple[Estimate, Estimate]]) -> Estimate:
+    """Of a graph of which only some parts are fused. Each comes fused and unfused."""
+    rest = max(0.0, unfused.microseconds - sum(theirs.microseconds for _, theirs in parts))
+    fused = (part for ours, _ in parts for part in ours.parts)
+    return Estimate([*fused, Part(rest, _GENERATED_ERROR * rest + min(rest, _MISSED_MICROSECONDS))], unfused.peak_bytes)
 
 
 def _part(step: Step, joint: Joint, card: Card) -> Part:

@@ -14,6 +14,8 @@ from .libraries import is_library_call
 from .passes import Joint, bytes_of, tensors_of
 
 _REDUCTIONS = ("sum", "mean", "var", "var_mean", "amax", "amin", "max", "min", "prod", "_softmax", "_log_softmax")
+_SCANS = ("cumsum", "cumprod")
+_SCATTERS = ("scatter", "scatter_add", "index_put")  # each a kernel that writes to a copy of its first argument
 _MOST_CALLS, _MOST_READS = 30, 8  # behind a value that Inductor computes again for each of its users
 _LONG_ROW, _LONG_COLUMN, _FEW_SUMS = 1 << 13, 256, 1 << 13  # from which on it splits a sum among thread blocks
 
@@ -53,6 +55,7 @@ class _Scheduler:
         self._inlined: dict[fx.Node, tuple[dict[fx.Node, int], set[fx.Node]]] = {}  # with its reads and its calls
         readers = (x for x in joint.graph.nodes if x.op == "output" or _is_opaque(x) or _pools(x))
         self._in_memory = {owner(x) for node in readers for x in node.all_input_nodes}
+        self._in_memory |= {x for y in joint.graph.nodes if _scatters(y) for x in (y, owner(y.all_input_nodes[0]))}
         self._saved = joint.saved
         for node in joint.graph.nodes:
             if node.op == "call_function" and node.target is not operator.getitem and not is_view(node):
@@ -101,9 +104,9 @@ def _describe_loop(step: Step, node: fx.Node, computes: set[fx.Node]) -> None:
     if not _reduces(node):
         return
     (source,) = tensors_of(node.all_input_nodes[0])
-    is_softmax = "softmax" in aten_name(node.target) and source.numel() > 1
+    keeps_rows = ("softmax" in aten_name(node.target) or aten_name(node.target) in _SCANS) and source.numel() > 1
     step.sums, step.elements = (
-        max(1, source.numel() // source.shape[-1] if is_softmax else step.elements),
+        max(1, source.numel() // source.shape[-1] if keeps_rows else step.elements),
         source.numel(),
     )
     terms = step.elements // step.sums
@@ -120,6 +123,8 @@ def _describe_loop(step: Step, node: fx.Node, computes: set[fx.Node]) -> None:
 def _can_join(kernel: Step, step: Step) -> bool:
     results = step.reads.keys() & kernel.writes
     if kernel.call or kernel.backward != step.backward or step.pools or (kernel.pools and step.sums):
+        return False
+    if results and any(map(_scatters, kernel.computes | step.computes)):
         return False
     if results and not step.sums and step.elements == kernel.sums:  # it finishes the sums
         return True
@@ -138,4 +143,8 @@ def _pools(node: fx.Node) -> bool:
 
 
 def _reduces(node: fx.Node) -> bool:
-    return aten_name(node.target) in _REDUCTIONS
+    return aten_name(node.target) in _REDUCTIONS + _SCANS
+
+
+def _scatters(node: fx.Node) -> bool:
+    return aten_name(node.target) in _SCATTERS

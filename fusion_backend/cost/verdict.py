@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from ..runtime.toolchain import BuildError
 from ..torch_private import tree_leaves
 from . import stopwatch
 from .cards import Card, published
-from .estimate import Estimate, Part, estimate
+from .estimate import Estimate, Part, estimate, in_parts
 from .passes import Joint, joint
 
 _FILE = "verdict.json"
@@ -36,6 +36,8 @@ _MANY_BYTES = 1 << 27  # and at one that makes the largest tensor this large
 _SLOW_TENSOR_CORES = 2.5  # times float32's rate, below which a split product in TF32 gains nothing
 
 _Values = Mapping[sympy.Symbol, int]
+_Pair = tuple[Estimate, Estimate]  # fused and unfused
+_Layers = Callable[[], Sequence[Excerpt]]
 
 _untimed: dict[str, "Verdict"] = {}  # by the digest of their keys
 
@@ -55,6 +57,10 @@ class _Case(NamedTuple):
     around: Surroundings
     other_sizes: list[_Values]
 
+    @classmethod
+    def of(cls, excerpt: Excerpt) -> "_Case":
+        return cls(excerpt, excerpt.original(), excerpt.surroundings(), list(_other_sizes(excerpt)))
+
 
 class Judge:
     """For the matches of one graph. Without `may_time`, it times none of them, but still heeds an earlier verdict.
@@ -64,8 +70,10 @@ class Judge:
 
     def __init__(self, may_time: bool, sealed: bool) -> None:
         self._may_time, self._sealed, self._wasted = may_time, sealed, 0.0
+        self._estimated: dict[str, _Pair] = {}
 
-    def __call__(self, excerpt: Excerpt) -> Verdict:
+    def __call__(self, excerpt: Excerpt, layers: _Layers | None = None) -> Verdict:
+        """`layers` gives the smaller matches that could be fused in its place. It has to beat those too."""
         if any(0 in map(sizes.example, x.shape) for x in excerpt.all_meta() if x.requires_grad):
             return Verdict(0.0, 0.0)  # some of PyTorch's derivatives divide by the size, and cannot be traced
         measures = _may_measure(excerpt.device)
@@ -74,43 +82,63 @@ class Judge:
             if measures
             else published(Gpu.for_reports(excerpt.device))
         )
-        case = _Case(excerpt, excerpt.original(), excerpt.surroundings(), list(_other_sizes(excerpt)))
-        key = [*_key(case, card), repr(self._sealed)]
+        case = _Case.of(excerpt)
+        key = [*_key(case, card), repr((self._sealed, bool(layers)))]
 
         def write(path: Path) -> None:
-            path.write_text(json.dumps(self._decide(case, card, may_time=True)))
+            path.write_text(json.dumps(self._decide(case, card, layers, may_time=True)))
 
         if measures and (entry := cache.cached(_FILE, key, write) if self._may_time else cache.find(_FILE, key)):
             return Verdict(*json.loads(entry.content))
         if (name := cache.digest(key)) not in _untimed:
-            _untimed[name] = self._decide(case, card, may_time=False)
+            _untimed[name] = self._decide(case, card, layers, may_time=False)
         return _untimed[name]
 
-    def _decide(self, case: _Case, card: Card, may_time: bool) -> Verdict:
-        excerpt, original, around, others = case
-        modules = excerpt.rewritten(any_layout=True), original
-
-        def estimates(values: _Values) -> tuple[Estimate, Estimate]:
-            with excerpt.modes():
-                fused, unfused = (joint(module, excerpt.examples(values), around) for module in modules)
-            protected = () if self._sealed else _protected(fused, unfused, around)
-            return estimate(fused, card, protected), estimate(unfused, card)
-
-        ours, theirs = estimates({})
-        if may_time and not others:  # a dynamic graph has other kernels than these
-            ours, theirs = self._timed(ours, theirs, card, excerpt.device)
+    def _decide(self, case: _Case, card: Card, layers: _Layers | None, may_time: bool) -> Verdict:
+        ours, theirs = self._estimates(case, card, {})
+        may_time, device = may_time and not case.other_sizes, case.excerpt.device  # a dynamic graph has other kernels
+        pairs = [self._estimates(_Case.of(x), card, {}) for x in layers()] if layers else []
+        winners = [pair for pair in pairs if not _compare(card, *pair).reason]
+        loss = self._against_layers(ours, theirs, winners, card, device if may_time else None) if winners else None
+        if loss and loss.shortfall:
+            return loss
+        if may_time:
+            ours, theirs = self._timed(ours, theirs, card, device)
         verdict = _compare(card, ours, theirs)
-        for values in others if not verdict.reason else ():
+        for values in case.other_sizes if not verdict.reason else ():
             try:
-                other = _compare(card, *estimates(values))
+                other = _compare(card, *self._estimates(case, card, values))
             except (RuntimeError, ValueError):  # the graph's guards keep it from those sizes
                 continue
             if other.reason and other.fused > other.unfused:
                 (size,) = values.values()
                 return verdict._replace(reason=f"the batch may change, and at a size of {size} {other.reason}")
-        return verdict
+        return verdict if verdict.reason else loss or verdict
 
-    def _timed(self, ours: Estimate, theirs: Estimate, card: Card, device: torch.device) -> tuple[Estimate, Estimate]:
+    def _against_layers(
+        self, whole: Estimate, unfused: Estimate, layers: Sequence[_Pair], card: Card, timed_on: torch.device | None
+    ) -> Verdict | None:
+        """The verdict on a match that is slower than its layers alone. Within the errors, its shortfall is 0."""
+        split = in_parts(unfused, layers)
+        if timed_on and all(part.call for x in (whole, split) for part in x.parts if part.launches):
+            whole, split = self._timed(whole, split, card, timed_on)
+        if (loss := whole.microseconds - split.microseconds) <= 0:
+            return None
+        reason = f"with only its layers fused it is expected to take {split.microseconds:.1f} µs"
+        shortfall = max(0.0, loss - _CAUTION * (whole.error + split.error))
+        return Verdict(whole.microseconds, unfused.microseconds, reason, shortfall)
+
+    def _estimates(self, case: _Case, card: Card, values: _Values) -> _Pair:
+        if (name := cache.digest([*_key(case, card), repr(values)])) not in self._estimated:
+            excerpt, original, around, _ = case
+            modules = excerpt.rewritten(any_layout=True), original
+            with excerpt.modes():
+                fused, unfused = (joint(module, excerpt.examples(values), around) for module in modules)
+            protected = () if self._sealed else _protected(fused, unfused, around)
+            self._estimated[name] = estimate(fused, card, protected), estimate(unfused, card)
+        return self._estimated[name]
+
+    def _timed(self, ours: Estimate, theirs: Estimate, card: Card, device: torch.device) -> _Pair:
         """While it is close, times cuBLAS's calls and then our kernels.
 
         Those take seconds to build, which only a win makes up for. So they are not tried if a loss is likely.
@@ -130,8 +158,9 @@ class Judge:
             began = built = time.perf_counter()
             try:
                 if builds:
-                    kernels = ((x.kernel, card.gpu.architecture) for part in ours.parts for x in part.launches)
-                    is_a_bet = _compare(card, ours, theirs).reason
+                    launches = (x for part in (*ours.parts, *theirs.parts) for x in part.launches)
+                    kernels = ((x.kernel, card.gpu.architecture) for x in launches)
+                    is_a_bet = _compare(card, ours, theirs).reason or any(part.launches for part in theirs.parts)
                     compile_kernels(kernels, _SPARE_SECONDS - self._wasted if is_a_bet else None)
                     built = time.perf_counter()
                 ours, theirs = ours.timed(time_of), theirs.timed(time_of)

@@ -172,3 +172,35 @@ def test_a_card_s_rates_are_measured_once(monkeypatch, tmp_path):
     card = measure(device, False)
     monkeypatch.setattr(stopwatch, "_rates", None)
     assert all(rate > 0 for rate in card.rates) and measure(device, False) == card
+
+
+def bins(x):
+    """Much work along a row, on few values."""
+    for _ in range(3):
+        x = x.view(len(x), 8, 8).softmax(-1).cumsum(-1).flatten(1)
+    return x
+
+
+@pytest.mark.parametrize(("cycles", "is_whole"), [(0.0, True), (40_000.0, False)])
+def test_work_along_the_rows_has_to_beat_fusing_the_layers_alone(cycles, is_whole, monkeypatch):
+    """The whole beats Inductor either way."""
+
+    def estimate(joint, card, protected=()):
+        found = real(joint, card, protected)
+        moves = any("reduce(" in str(node.args) for node in joint.graph.nodes)
+        if any(part.launches for part in found.parts):
+            return found._replace(parts=[Part(1 + moves * card.rates.spending(cycles), 0.0)])
+        return found
+
+    real, model = verdict.estimate, layers(*[64] * 9)
+    monkeypatch.setattr(verdict, "estimate", estimate)
+    monkeypatch.setattr(verdict, "_untimed", {})
+    whole, *others = matches(lambda x: bins(model(x)), (4096, 64), training=False)
+    assert whole.gain > 1 and whole.applied == is_whole and [x.applied for x in others] == [True] * (not is_whole)
+    assert is_whole or "with only its layers fused" in whole.reason
+
+
+def test_a_loss_too_large_for_the_direct_path_is_searched_once(monkeypatch):
+    monkeypatch.setattr(selection.Judge, "__call__", lambda *_: Verdict(100.0, 90.0, AS_FAST, 10.0))
+    monkeypatch.setattr(selection, "choose", choose := mock.Mock(wraps=selection.choose))
+    assert not matches(layers(8, 8), (4, 8))[0].applied and choose.call_count == 1

@@ -93,6 +93,7 @@ class RegionBuilder(Emitter):
         self.layers = 0  # products, and whatever else the pattern was asked about
         self.widest = 0  # of the values that it may move along their rows, while it adds the present layer
         self.moves_columns = False  # whether it has relied on that
+        self.is_cut = False  # whether the pattern has refused it a layer
         self.members: dict[Term, Member] = {}
         self.passed: set[Term] = set()  # what it computes or looks through, but cannot give
         self.inlined: dict[Hashable, Value] = {}  # the values of code on its inputs alone

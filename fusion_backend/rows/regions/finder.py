@@ -1,5 +1,6 @@
 """Searches a graph for regions. Each grows from the first product, or the first sample or loss, that is still free."""
 
+import copy
 import functools
 from collections.abc import Iterator
 
@@ -23,22 +24,32 @@ _LONG_SIDE = 64  # of the rows or the columns, beyond which a kernel gains nothi
 
 
 def find_regions(pattern: NetworkPattern, search: Search) -> list[RegionMatch]:
-    matches = list(_Finder(pattern, search).matches())
+    matches = list(_Finder(pattern, search, Growth(pattern, search, search.free_terms())).matches())
     explain_ends(pattern, search, matches)
     return matches
 
 
+def layers_of(match: RegionMatch, search: Search) -> list[RegionMatch]:
+    """The regions that are left of one that moves columns, if that work goes to Inductor."""
+    aside = copy.copy(search)
+    aside.declines, aside.misses = functools.cache(lambda _: ""), {}
+    growth = Growth(match.pattern, aside, set(match.inner))
+    growth.moves_columns = False
+    return list(_Finder(match.pattern, aside, growth).matches(need_layers=True))
+
+
 class _Finder:
-    def __init__(self, pattern: NetworkPattern, search: Search) -> None:
-        self._pattern, self._search, self._growth = pattern, search, Growth(pattern, search)
+    def __init__(self, pattern: NetworkPattern, search: Search, growth: Growth) -> None:
+        self._pattern, self._search, self._growth = pattern, search, growth
         self._match = functools.cache(lambda builder: RegionMatch(pattern, builder, search.trace))
         self._cuts: dict[Term, str] = {}  # why a product was kept out of the region that feeds it
         self._refusal = "", ""  # the family and the reason of the first refusal since the last start
+        self._left: set[Term] = set()  # to Inductor, around layers that are better fused alone
 
-    def matches(self) -> Iterator[RegionMatch]:
+    def matches(self, need_layers: bool = False) -> Iterator[RegionMatch]:
         """A loss starts a region only if none that has layers takes it."""
         growth, tried = self._growth, set[Term]()
-        for starts in (growth.ends.before_samples, growth.ends.before_losses):
+        for starts in [set()] if need_layers else (growth.ends.before_samples, growth.ends.before_losses):
             for term in (term for term in self._search.terms.all if term in growth.free and term not in tried):
                 self._refusal = "", ""
                 if growth.products(term):
@@ -49,6 +60,7 @@ class _Finder:
                     yield match
                     if not self._search.declines(match):
                         self._occupy(match)
+            growth.free -= self._left
 
     def _from_product(self, term: Term) -> Iterator[RegionMatch]:
         """A region that reaches a sum or a sample is offered whole first, since a pattern may allow it more."""
@@ -59,8 +71,10 @@ class _Finder:
         whole, match = self._first_choice(product)
         if match and match.moves_columns and self._search.declines(match):
             yield match
-            growth.moves_columns = False
+            growth.moves_columns, declined = False, match
             whole, match = self._first_choice(product)
+            if match and not self._search.declines(match):
+                self._left |= declined.inner
         if match:
             yield match
         if whole and self._search.declines(whole):
@@ -109,6 +123,7 @@ class _Finder:
     def _grow_checking(self, start: Attempt, check: Check) -> RegionMatch | None:
         """The start with each layer that `check` accepts, and then with the sums."""
         builder, refusals = self._growth.grown(start, check)
+        builder = builder.copy()  # whose match is not one from before the refusals
         assert start.builder is not None
         self._cuts |= {term: reason for term, reason in refusals.items() if not self._is_beside(term, start.builder)}
         accepted = (x for x in (self._growth.with_sums(builder), builder) if not check(x))

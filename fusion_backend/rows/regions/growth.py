@@ -45,13 +45,14 @@ class Attempt(NamedTuple):
     builder: RegionBuilder | None
     anchors: list[Term]
     refusal: str
+    is_refused: bool = False  # by the check
 
 
 class Growth:
     """It only takes `free` terms. Its methods leave the regions that they are given as they are."""
 
-    def __init__(self, pattern: NetworkPattern, search: Search) -> None:
-        self._trace, self.free = search.trace, search.free_terms()
+    def __init__(self, pattern: NetworkPattern, search: Search, free: set[Term]) -> None:
+        self._trace, self.free = search.trace, free
         self.products = functools.cache(lambda term: [x for x in products(term) if pattern.ensembles or not x.networks])
         self.ends = Ends(search.terms, self.free, self._is_product)
         self.moves_columns = set(pattern.ops) >= LAZY  # whether the regions that it grows from now on may
@@ -90,6 +91,7 @@ class Growth:
                     queue.extend(attempt.anchors)
                 elif attempt.refusal:
                     refusals[term] = builder.reasons[term] = attempt.refusal
+                    builder.is_cut |= attempt.is_refused
         return builder, refusals
 
     def with_sums(self, builder: RegionBuilder) -> RegionBuilder:
@@ -178,7 +180,7 @@ class Growth:
             # A layer that is too much for this region starts another, and takes what follows it along.
             if builder.moves_columns and is_refused:
                 break
-        return Attempt(None, [], reason)
+        return Attempt(None, [], reason, is_refused)
 
     def _add_following(self, builder: RegionBuilder, known: int, limit: int) -> list[Term]:
         """Adds up to `limit` terms that follow the members after the first `known`. Gives what could start a layer."""

@@ -35,7 +35,7 @@ class RegionMatch(Match):
 
     def __init__(self, pattern: NetworkPattern, builder: RegionBuilder, trace: Trace) -> None:
         self.pattern, self.node, self.device = pattern, next(iter(builder.members)).node, builder.device
-        self.moves_columns, self.reasons = builder.moves_columns, builder.reasons
+        self.moves_columns, self.is_cut, self.reasons = builder.moves_columns, builder.is_cut, builder.reasons
         self._outputs = {term: builder.members[term] for term in _outputs(builder)}
         values = tuple(member.value for member in self._outputs.values())
         inputs = (*builder.reads, builder.rng)
@@ -74,6 +74,10 @@ class RegionMatch(Match):
     @functools.cached_property
     def family(self) -> str:
         return self.pattern.family_of(self.region)
+
+    @property
+    def has_layers(self) -> bool:
+        return bool(self.region.program.find("matmul"))
 
     @property
     def listing(self) -> str:
