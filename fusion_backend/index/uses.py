@@ -36,7 +36,7 @@ def is_between_layers(inside: Set[Term]) -> bool:
         seen, pending = set(inside), list(inside)
         while pending:
             for term in set(neighbours(pending.pop())) - seen:
-                if term.matrix_product and _is_narrow_layer(term):
+                if term.matrix_product and is_narrow_layer(term):
                     return True
                 seen.add(term)
                 pending += [term] if term.pointwise or term.op == "reshape" else []
@@ -45,7 +45,7 @@ def is_between_layers(inside: Set[Term]) -> bool:
     return reaches_layer(lambda term: (x.term for x in term.operands)) and reaches_layer(lambda term: term.users)
 
 
-def _is_narrow_layer(product: Term) -> bool:
+def is_narrow_layer(product: Term) -> bool:
     """One factor, the weight, has few and static inputs and outputs."""
     factors = (product.operands[0].term if product.op == "sum" else product).operands
     widths = ([sizes.simplified(size) for size in x.term.sizes] for x in factors[1:])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import fx
 
-from ..graph.effects import Schedule
+from ..graph.effects import Schedule, live_nodes
 from ..graph.naming import source_of
 from ..graph.trace import Trace
 from ..index.lift import lift
@@ -29,6 +29,7 @@ class Search:
         # Of all chosen matches, as in a `Match`.
         self.claimed: set[Term] = set()
         self.replaced, self.hidden, self.given = set[fx.Node](), set[fx.Node](), set[fx.Node]()
+        self.has_loop = False  # whether one of them is a scan
         self.misses: dict[tuple[str, fx.Node], Miss] = {}
 
     def miss(self, family: str, node: fx.Node, reason: str, overrules: bool = False) -> None:
@@ -43,6 +44,10 @@ class Search:
             if term not in self.claimed and (term.readers or not free.isdisjoint(term.users)):
                 free.add(term)
         return free
+
+    @functools.cached_property
+    def live(self) -> set[fx.Node]:
+        return live_nodes(self.trace)
 
     @functools.cached_property
     def trusting_terms(self) -> Terms:

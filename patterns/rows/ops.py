@@ -16,11 +16,12 @@ from ..common.sizes import typical_rows
 from ..common.tensors import needs_grad
 from . import plan, tied
 from .ensemble import is_aligned
+from .gradients import by_columns, summed_to
 from .saving import prepared
 from .segments import run_in_segments
 from .steps import MAX_WIDTH, lower
 
-_ARGUMENTS = "Tensor[] inputs, SymInt[] sizes, str program"
+ARGUMENTS = "Tensor[] inputs, SymInt[] sizes, str program"
 
 _require = requirement("linear")
 
@@ -34,7 +35,7 @@ class RowOps:
     def __init__(self, family: str) -> None:
         self.forward, self.backward = (
             kernel_op(
-                f"{family}_{name}({_ARGUMENTS}, bool dynamic=False) -> Tensor[]",
+                f"{family}_{name}({ARGUMENTS}, bool dynamic=False) -> Tensor[]",
                 fake=empty_outputs,
                 reference=_reference,
                 plan=_plan,
@@ -42,11 +43,11 @@ class RowOps:
             )
             for name in ("forward", "backward")
         )
-        self.run = composite_op(f"{family}({_ARGUMENTS}, bool recompute) -> Tensor[]", self._run)
+        self.run = composite_op(f"{family}({ARGUMENTS}, bool recompute) -> Tensor[]", self._run)
 
     def _run(self, inputs: Sequence[Tensor], sizes: Sequence[int], text: str, recompute: bool) -> list[Tensor]:
         program = parse(text)
-        inputs = _aligned(program, inputs)
+        inputs = aligned(program, inputs)
         if needs_grad(*inputs):
             return list(_Differentiated.apply(self, program, sizes, recompute, *inputs))
         return call(self.forward, inputs, sizes, text)
@@ -104,7 +105,6 @@ class _Differentiated(torch.autograd.Function):
         program, available = prepared(program, sizes[0], recompute)
         tensors = dict(zip(program.inputs, inputs, strict=True))
         tracked = [x for x, needed in zip(program.inputs, ctx.needs_input_grad[4:], strict=True) if needed]
-        by_columns = [x for x in tracked if _is_weight(program, x) and x.shape[0] != 1 and tensors[x].stride(-2) == 1]
         saved = vjp(program, tracked, range(len(program.outputs)), available).saved
 
         kept = (x for x in saved if x not in tensors and x not in program.outputs)
@@ -113,7 +113,8 @@ class _Differentiated(torch.autograd.Function):
         tensors.update(zip(keeping.outputs, results, strict=True))
 
         ctx.ops, ctx.program, ctx.sizes = ops, program, sizes
-        ctx.tracked, ctx.by_columns, ctx.values = tracked, by_columns, saved
+        ctx.tracked, ctx.values = tracked, saved
+        ctx.by_columns = by_columns(program, {x: tensors[x] for x in tracked})
         ctx.shapes = {x: tensors[x].shape for x in tracked}
         ctx.save_for_backward(*(tensors[x] for x in saved))
         varying = differentiable(program, tracked)
@@ -130,7 +131,7 @@ class _Differentiated(torch.autograd.Function):
         backward, found = vjp(program, ctx.tracked, graded, list(saved), ctx.by_columns), dict[Value, Tensor]()
         if backward.targets:
             tensors: list[Any] = [*(grads[i] for i in backward.graded), *(saved[x] for x in backward.saved)]
-            tensors = _aligned(backward.program, tensors)
+            tensors = aligned(backward.program, tensors)
 
             def run(inputs: Sequence[Tensor], part: RowProgram) -> Sequence[Tensor]:
                 return call(ctx.ops.backward, inputs, ctx.sizes, recipe(part))
@@ -141,31 +142,15 @@ class _Differentiated(torch.autograd.Function):
             else:
                 results = run(tensors, backward.program)
             for x, y, result in zip(backward.targets, backward.program.outputs, results, strict=True):
-                grad = _summed_to(x, ctx.shapes[x], y, result)
+                grad = summed_to(x, ctx.shapes[x], y, result)
                 found[x] = found[x] + grad if x in found else grad
         return None, None, None, None, *map(found.get, program.inputs)
 
 
-def _aligned(program: RowProgram, tensors: Sequence[Tensor]) -> list[Tensor]:
+def aligned(program: RowProgram, tensors: Sequence[Tensor]) -> list[Tensor]:
     if not program.ensemble:
         return list(tensors)
     return [y if is_aligned(x, y) else y.contiguous() for x, y in zip(program.inputs, tensors, strict=True)]
-
-
-def _summed_to(x: Value, shape: Sequence[int], y: Value, grad: Tensor) -> Tensor:
-    """The gradient `y` of an input `x` that was broadcast. Either may have a first dim for an ensemble's networks."""
-    rank = max(len(x.shape), len(y.shape))
-
-    def padded(sizes: Sequence[int], own: int) -> tuple[int, ...]:
-        return *sizes[: len(sizes) - own], *[1] * (rank - own), *sizes[len(sizes) - own :]
-
-    if grad.dim() == len(y.shape):
-        return (grad.expand(1, -1) if grad.dim() < len(shape) else grad).sum_to_size(shape)
-    return grad.view(padded(grad.shape, len(y.shape))).sum_to_size(padded(shape, len(x.shape))).view(shape)
-
-
-def _is_weight(program: RowProgram, x: Value) -> bool:
-    return any(each.operands[0] == x for each in program.find("matmul"))
 
 
 LINEAR, VAE = RowOps("linear"), RowOps("vae")

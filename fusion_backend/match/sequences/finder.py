@@ -9,7 +9,6 @@ from torch import fx
 from ...expression.expression import MAX_EXPRESSION, Builder, Operand
 from ...expression.functions import FUNCTIONS
 from ...graph import sizes
-from ...graph.effects import live_nodes
 from ...graph.naming import describe
 from ...graph.trace import aten_name
 from ...index.terms import Indexed
@@ -34,7 +33,7 @@ class _Finder:
     def __init__(self, pattern: SequencePattern, search: Search) -> None:
         self.misses: dict[fx.Node, str] = {}
         self._pattern, self._trace, self._terms, self._schedule = pattern, search.trace, search.terms, search.schedule
-        self._taken, self._declines, self._live = search.claimed, search.declines, live_nodes(search.trace)
+        self._taken, self._declines, self._live = search.claimed, search.declines, search.live
         self._given = search.given  # which other matches read
         self._matched = search.replaced | {x.node for term in search.claimed for x in term.producers}
 

@@ -90,6 +90,7 @@ class RegionBuilder(Emitter):
         self.sizes = [extent(rows[len(networks) :])]
         self.precision = ""  # until it has a product
         self.first_factors: frozenset[Value] = frozenset()  # the inputs with rows that its first product is of
+        self.takes_any_layer = False  # whether other products of its inputs may join too
         self.layers = 0  # products, and whatever else the pattern was asked about
         self.widest = 0  # of the values that it may move along their rows, while it adds the present layer
         self.moves_columns = False  # whether it has relied on that

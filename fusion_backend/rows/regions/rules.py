@@ -42,7 +42,7 @@ def add_product(builder: RegionBuilder, product: Product, in_place: bool) -> Non
     weight = builder.read(_uncast(builder, product.weight, dtype), [columns, summed], networks=networks)
     pieces = frozenset(y for y in builder.behind(x) if y.has_rows and not builder.definition(y))
     # A product of inputs alone joins only if they are those of the first, and if it is an ensemble's like that.
-    is_beside = pieces <= builder.first_factors and product.networks == networks
+    is_beside = (builder.takes_any_layer or pieces <= builder.first_factors) and product.networks == networks
     is_beside = is_beside and sizes.equal(extent(own), builder.sizes[0])
     if builder.members and builder.reads.keys() >= pieces and not is_beside:
         raise Outside
