@@ -144,6 +144,54 @@ __device__ __forceinline__ float wave(float x, bool shifted, Angles&& angles = {
   return angles(x, shifted);
 }
 
+// With the sign of the divisor, as in Python.
+__device__ __forceinline__ float floored_remainder(float x, float divisor) {
+  const float rest = fmodf(x, divisor);
+  return rest != 0.0f && (rest < 0.0f) != (divisor < 0.0f) ? rest + divisor : rest;
+}
+
+// The gamma functions are long, so one copy of each serves all elements too.
+inline __device__ __noinline__ float log_gamma(float x) { return lgammaf(x); }
+
+constexpr float kPi = 3.14159265358979f;
+constexpr float kAsymptotic = 8.0f;  // from which on four terms of the series in 1 / x^2 are exact
+
+// A negative x is reflected, and a small one raised by digamma(x) = digamma(x + 1) - 1 / x.
+inline __device__ __noinline__ float digamma(float x) {
+  float sum = 0.0f;
+  if (x < 0.0f) {
+    const float fraction = x - rintf(x);
+    if (fraction == 0.0f) return nanf("");
+    sum = -kPi * cospif(fraction) / sinpif(fraction);
+    x = 1.0f - x;
+  }
+  for (; x < kAsymptotic; x += 1.0f) sum -= 1.0f / x;
+  const float r = 1.0f / x, s = r * r;
+  return sum + (logf(x) - 0.5f * r - s * (1.0f / 12 - s * (1.0f / 120 - s * (1.0f / 252 - s * (1.0f / 240)))));
+}
+
+// The derivatives of digamma: (-1)^(n + 1) n! times the sum of each (x + k)^-(n + 1), by Euler and Maclaurin.
+inline __device__ __noinline__ float polygamma(float x, int n) {
+  float pole = 0.0f, scale = -1.0f, sum = 0.0f;
+  for (int i = 1; i <= n; ++i) scale *= -i;
+  if (n == 1 && x < 0.0f) {
+    const float sine = sinpif(x);
+    pole = kPi * kPi / (sine * sine), scale = -1.0f, x = 1.0f - x;
+  } else if (x <= 0.0f && x == rintf(x)) {
+    return scale / 0.0f;
+  }
+  const auto power = [n](float r) {
+    float product = 1.0f;
+    for (int i = 0; i < n; ++i) product *= r;
+    return product;
+  };
+  for (; x < kAsymptotic + n; x += 1.0f) sum += power(1.0f / x) / x;
+  const float r = 1.0f / x, s = r * r;
+  const float tail = 1.0f - (n + 4) * (n + 5) * s * (1.0f / 42) * (1.0f - (n + 6) * (n + 7) * s * (1.0f / 40));
+  const float series = (n + 1) * s * (1.0f / 12) * (1.0f - (n + 2) * (n + 3) * s * (1.0f / 60) * tail);
+  return pole + scale * (sum + power(r) * (1.0f / n + 0.5f * r + series));
+}
+
 // As in PyTorch, and unlike fmaxf and fminf, these give NaN if either operand is.
 __device__ __forceinline__ float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

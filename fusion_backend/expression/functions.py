@@ -48,9 +48,10 @@ def _loss(op: Callable[..., torch.Tensor], *options: Any) -> Callable[..., torch
 
 
 _INVERSES = "acos acosh asin asinh atan atanh"
-_LIBM = f"{_INVERSES} cosh erf erfc exp exp2 expm1 log log10 log1p log2 rsqrt sinh sqrt tan tanh"
-_ACTIVATIONS = "gelu hardsigmoid hardswish log_sigmoid mish relu silu sinc"
+_LIBM = f"{_INVERSES} cosh erf erfc erfinv exp exp2 expm1 log log10 log1p log2 rsqrt sinh sqrt tan tanh"
+_ACTIVATIONS = "gelu hardsigmoid hardswish log_sigmoid logit mish relu silu sinc"
 _SELU = 1.6732632423543772, 1.0507009873554805  # alpha and scale
+_HIGHEST_ORDER = 6  # of a polygamma function
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 ROUNDINGS = {torch.float16: "round_to_half", torch.bfloat16: "round_to_bfloat16"}
@@ -73,6 +74,13 @@ FUNCTIONS: dict[str, Function] = {
     "trunc": Function(1, torch.trunc, "truncf({0})"),
     "pow": Function(2, torch.pow, "powf({0}, {1})"),
     "power": Function(1, _power, "powf({0}, {1})", constants=1),
+    "remainder": Function(1, torch.remainder, "floored_remainder({0}, {1})", constants=1),
+    "fmod": Function(1, torch.fmod, "fmodf({0}, {1})", constants=1),
+    "atan2": Function(2, torch.atan2, "atan2f({0}, {1})"),
+    "hypot": Function(2, torch.hypot, "hypotf({0}, {1})"),
+    "lgamma": Function(1, torch.lgamma, "log_gamma({0})"),
+    "digamma": Function(1, torch.digamma, "digamma({0})"),
+    "polygamma": Function(1, lambda x, order: x.polygamma(int(order)), "polygamma({0}, int({1}))", constants=1),
     "maximum": Function(2, torch.maximum, "max_or_nan({0}, {1})"),
     "minimum": Function(2, torch.minimum, "min_or_nan({0}, {1})"),
     "clamp_min": Function(1, torch.clamp_min, "max_or_nan({0}, {1})", constants=1),
@@ -96,6 +104,7 @@ FUNCTIONS: dict[str, Function] = {
     **{name: Function(1, getattr(aten, name)) for name in _ACTIVATIONS.split()},
     **{name: Function(1, getattr(aten, name), constants=1) for name in ("hardshrink", "softshrink")},
     "threshold": Function(1, aten.threshold, constants=2),
+    "nan_to_num": Function(1, torch.nan_to_num, constants=3),
     "prelu": Function(2, _prelu),
     "drop": Function(2, _drop, constants=1),
     "lerp": Function(3, torch.lerp),
@@ -117,6 +126,7 @@ COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "eq", "ne", "logica
 
 _ALIASES = {
     "absolute": "abs",
+    "arctan2": "atan2",
     "clip": "clamp",
     "divide": "div",
     "max": "maximum",
@@ -124,11 +134,17 @@ _ALIASES = {
     "multiply": "mul",
     "negative": "neg",
     "sgn": "sign",
+    "special_digamma": "digamma",
     "special_erf": "erf",
     "special_erfc": "erfc",
+    "special_erfinv": "erfinv",
     "special_exp2": "exp2",
     "special_expit": "sigmoid",
     "special_expm1": "expm1",
+    "special_gammaln": "lgamma",
+    "special_logit": "logit",
+    "special_polygamma": "polygamma",
+    "special_psi": "digamma",
     "special_sinc": "sinc",
     "special_log1p": "log1p",
     "special_xlogy": "xlogy",
@@ -202,6 +218,16 @@ def spell(name: str, arguments: Sequence[Any], boolean: bool, call: Callable[...
             return call("elu", x, alpha, 1, 1 / alpha)
         case "special_ndtr", x:
             return call("mul", call("add", call("erf", call("mul", x, math.sqrt(0.5))), 1), 0.5)
+        case "polygamma", int(order), x:
+            return call("polygamma", x, order) if 0 < order <= _HIGHEST_ORDER else None
+        case "logit", x, None:
+            return call("logit", x)
+        case "logit", x, float(eps) if 0 <= eps < 0.5:
+            return call("logit", call("clamp", x, eps, 1 - eps))
+        case "isfinite", x:
+            return call("logical_not", call("logical_or", call("isnan", x), call("isinf", x)))
+        case "remainder" | "fmod", x, divisor if is_number(x) or divisor == 0:
+            return None
         case "relu6", x:
             return call("hardtanh", x, 0, 6)
         case "gelu", x, approximate:

@@ -51,6 +51,10 @@ def _clamp(x: Tensor, low: float | None = None, high: float | None = None) -> Te
     return x if high is None else x.clamp_max(high)
 
 
+def _nan_to_num(x: Tensor, nan: float, most: float, least: float) -> Tensor:
+    return torch.where(x.isnan(), nan, torch.where(x == math.inf, most, torch.where(x == -math.inf, least, x)))
+
+
 def _shrink_backward(grad: Tensor, x: Tensor, limit: float) -> Tensor:
     return torch.where((x >= -limit) & (x <= limit), 0.0, grad)
 
@@ -77,6 +81,8 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         aten.lerp.Tensor: _lerp,
         aten.logaddexp.default: _logaddexp,
         aten.logit.default: lambda x: torch.log(x / (1 - x)),
+        aten.logit_backward.default: lambda grad, x: torch.where((x < 0) | (x > 1), math.nan, grad / (x * (1 - x))),
+        aten.nan_to_num.default: _nan_to_num,
         aten.xlogy.Tensor: lambda x, y: torch.where((x == 0) & ~y.isnan(), 0.0, x * y.log()),
         aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
         aten.relu.default: lambda x: x.clamp_min(0.0),

@@ -18,11 +18,15 @@ CONSTANTS = {
     "clamp_min": ", 0.5",
     "drop": ", 0.4",
     "elu": ", 0.7, 1.0, 1.0",
+    "fmod": ", 0.75",
     "hardshrink": ", 0.5",
     "hardtanh": ", -1.0, 1.0",
     "huber": ", 0.5",
     "leaky_relu": ", 0.1",
+    "nan_to_num": ", 0.5, 7.0, -7.0",
+    "polygamma": ", 1.0",
     "power": ", 4.0",
+    "remainder": ", 0.75",
     "smooth_l1": ", 0.5",
     "softplus": ", 2.0, 20.0",
     "softshrink": ", 0.5",
@@ -61,6 +65,8 @@ def assert_same(name, got, expected, x):
     # At NaN and infinity, PyTorch's own CPU and CUDA kernels for these differ from each other.
     vague = name in ("elu", "gelu", "hardswish", "hardtanh", "log_sigmoid", "softplus") or name.endswith("shrink")
     keep = x.isfinite() if vague else torch.ones_like(x, dtype=torch.bool)
+    if name in ("digamma", "polygamma"):  # at whose poles eager has large numbers of no meaning
+        keep = x.isfinite() & ((x >= 0) | (x != x.round()))
     torch.testing.assert_close(
         [t[keep] for t in got], [t[keep] for t in expected], equal_nan=True, rtol=2e-5, atol=1e-6
     )
