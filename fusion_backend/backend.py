@@ -21,6 +21,7 @@ from .match.checks import warn_unfused
 from .options import Options
 from .pipeline import example_tensors, is_reported, log, transform
 from .runtime.direct import direct_call
+from .runtime.first_order import first_order_only
 from .runtime.untrained import sparing_untrained
 
 
@@ -100,7 +101,8 @@ class _Backend:
         inductor = torch_private.inductor(mode, settings.inductor, partition)  # checks the mode and the options
         if inductor not in self._remainders:
             self._remainders.append(inductor)
-        return inductor if settings.remainder == "inductor" else torch_private.aot_eager(partition)
+        compiler = inductor if settings.remainder == "inductor" else torch_private.aot_eager(partition)
+        return compiler if settings.backward_follows else first_order_only(compiler)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`. Inductor then drops its CUDA graphs."""

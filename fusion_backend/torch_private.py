@@ -172,6 +172,25 @@ def running_autograd_node() -> torch.autograd.graph.Node:
     return torch._C._current_autograd_node()
 
 
+def wrap_backward(node: torch.autograd.graph.Node, wrap: Callable[[Any], Any]) -> None:
+    """Replaces the backward pass of the `autograd.Function` that made this node."""
+    function = node._forward_cls  # type: ignore[attr-defined]
+    function.backward = staticmethod(wrap(function.backward))
+
+
+def retains_graph() -> bool:
+    """Whether the running backward pass does."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,no-any-return]
+
+
+def will_run(node: torch.autograd.graph.Node) -> bool:
+    """Whether the running backward pass needs this node's gradient."""
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined,no-any-return]
+    except RuntimeError:  # for a leaf that `autograd.grad` was asked for
+        return True
+
+
 def running_backward_pass() -> int:
     return torch._C._current_graph_task_id()
 

@@ -37,14 +37,19 @@ def edge_to(x: Tensor) -> Edge:
     return view.next_functions[0] if (view := x.view_as(x).grad_fn) else (None, 0)
 
 
-def _leaves(nodes: Iterable[fx.Node]) -> set[Node]:
-    tensors = (x for node in nodes for x in examples(node) if x.requires_grad)
-    pending, seen = [edge_to(x)[0] if _is_plain(x) else x.grad_fn for x in tensors], set[Node]()
+def ends_behind(nodes: Iterable[Node | None]) -> set[Node]:
+    """The last nodes on autograd's paths from these."""
+    pending, seen = list(nodes), set[Node]()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += (x for x, _ in node.next_functions)
     return {node for node in seen if not node.next_functions}
+
+
+def _leaves(nodes: Iterable[fx.Node]) -> set[Node]:
+    tensors = (x for node in nodes for x in examples(node) if x.requires_grad)
+    return ends_behind(edge_to(x)[0] if _is_plain(x) else x.grad_fn for x in tensors)
 
 
 def _is_tracked(node: fx.Node) -> bool:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -66,18 +66,11 @@ def vjp(
     `forward` has its maps fused, and its residuals. The result may read its inputs and the `available` values, and
     computes all others again. A `column_major` weight gets a gradient in that layout.
     """
-    pull = _Pullback(forward, differentiable(forward, tracked))
+    pull = Pullback(forward, differentiable(forward, tracked))
     given = [pull.value(forward.outputs[i].dtype, forward.outputs[i].shape) for i in graded]
     for i, gradient in zip(graded, given, strict=True):
         pull.addends[forward.outputs[i]].append(gradient)
-    for each in reversed(forward.instructions):
-        if any(map(pull.has_gradient, each.results)):
-            _RULES[each.op](pull, each)
-    for x in filter(pull.has_gradient, forward.inputs):
-        pull.targets[pull.added_up(x)] = x
-    for (x, shape), factors in pull.factors.items():
-        layout = {"column_major": True} if x in column_major and len(shape) == 2 else {}
-        pull.targets[pull.emit("outer_sum", factors, x.dtype, shape, **layout)] = x
+    pull.walk(RULES, column_major)
 
     inputs = tuple(dict.fromkeys([*given, *forward.inputs, *available]))
     instructions = (*forward.instructions, *pull.instructions)
@@ -86,7 +79,14 @@ def vjp(
     return Backward(program, used, list(program.inputs[len(used) :]), list(pull.targets.values()))
 
 
-class _Pullback(Emitter):
+class Product(NamedTuple):
+    """A `matmul`, or one term of a `matmul_grad`."""
+
+    operands: tuple[Value, ...]
+    start: int | None = None  # of such a term
+
+
+class Pullback(Emitter):
     """A value's gradient is the sum of its `addends` and its `products`, which wait so that they become one op.
 
     So do the `factors` from all uses of a weight or a bias.
@@ -97,9 +97,26 @@ class _Pullback(Emitter):
         self.forward, self.definitions = forward, forward.definitions()
         self.wanted = wanted
         self.addends: dict[Value, list[Value]] = defaultdict(list)
-        self.products: dict[Value, list[tuple[Value, Value, int]]] = defaultdict(list)  # a gradient, a weight, a start
+        self.products: dict[Value, list[Product]] = defaultdict(list)
         self.factors: dict[tuple[Value, Shape], list[Value]] = defaultdict(list)  # by the input and the sum's shape
         self.targets: dict[Value, Value] = {}  # for each finished gradient, its input
+
+    def walk(self, rules: Mapping[str, Rule], column_major: Collection[Value] = ()) -> None:
+        """From the gradients that the outputs have to the `targets`."""
+        for each in reversed(self.forward.instructions):
+            if any(map(self.has_gradient, each.results)):
+                if each.op not in rules:
+                    raise NotImplementedError(f"a {each.op} has no such derivative")
+                rules[each.op](self, each)
+        for x in filter(self.has_gradient, self.forward.inputs):
+            self.targets[self.added_up(x)] = x
+        for (x, shape), factors in self.factors.items():
+            layout = {"column_major": True} if x in column_major and len(shape) == 2 else {}
+            self.targets[self.emit("outer_sum", factors, x.dtype, shape, **layout)] = x
+
+    def derivative(self, expression: Expression, live: Sequence[bool]) -> Expression:
+        """That of a map of which only the `live` results have a gradient."""
+        return expression_vjp(_detaching(expression, live))
 
     def has_gradient(self, x: Value) -> bool:
         return x in self.wanted and bool(self.addends[x] or self.products[x])
@@ -111,8 +128,15 @@ class _Pullback(Emitter):
         """What adds up to the gradient. Only the next map may read the first, if it is a product."""
         if not (products := self.products.pop(x, None)):
             return self.addends[x]
-        operands, starts = (y for g, w, _ in products for y in (g, w)), tuple(start for *_, start in products)
-        return [self.emit("matmul_grad", operands, torch.float32, x.shape, starts=starts), *self.addends[x]]
+        ops: list[tuple[str, Sequence[Value], Any]] = [
+            ("matmul", p.operands, None) for p in products if p.start is None
+        ]
+        if terms := [p for p in products if p.start is not None]:
+            ops.append(("matmul_grad", [y for p in terms for y in p.operands], tuple(p.start for p in terms)))
+        for i, (op, operands, starts) in enumerate(ops, 1):
+            product = self.emit(op, operands, torch.float32, x.shape, starts=starts)
+            self.addends[x] += [self.cast(product, torch.float32)] if i < len(ops) else []
+        return [product, *self.addends[x]]
 
     def add(self, instruction: Instruction) -> Value:
         self.definitions |= dict.fromkeys(instruction.results, instruction)
@@ -128,6 +152,9 @@ class _Pullback(Emitter):
         return self.add(code.instruction({self.value(x.dtype, x.shape): _total(code, terms)}))
 
 
+Rule = Callable[[Pullback, Instruction], None]
+
+
 def _total(code: MapBuilder, terms: Sequence[Value]) -> Operand:
     total, *others = map(code.read, terms)
     for other in others:
@@ -135,26 +162,26 @@ def _total(code: MapBuilder, terms: Sequence[Value]) -> Operand:
     return total
 
 
-def _matmul(pull: _Pullback, each: Instruction) -> None:
+def _matmul(pull: Pullback, each: Instruction) -> None:
     (gradient,), (weight, *pieces) = pull.addends[each.result], each.operands
     for x, start in zip(pieces, accumulate((x.width for x in pieces), initial=0), strict=False):
-        pull.products[x].append((gradient, weight, start))
+        pull.products[x].append(Product((gradient, weight), start))
     if weight in pull.wanted:
         pull.factors[weight, weight.shape] += gradient, *pieces
 
 
-def _layer_norm(pull: _Pullback, each: Instruction) -> None:
+def _layer_norm(pull: Pullback, each: Instruction) -> None:
     (gradient,), (x,) = pull.addends[each.result], each.operands
     pulled = pull.emit("layer_norm_grad", [x, gradient], torch.float32, x.shape, eps=each.get("eps"))
     pull.addends[x].append(pull.cast(pulled, x.dtype))
 
 
-def _sum(pull: _Pullback, each: Instruction) -> None:
+def _sum(pull: Pullback, each: Instruction) -> None:
     (gradient,), (x,) = pull.addends[each.result], each.operands
     pull.addends[x].append(pull.emit("broadcast", [gradient], gradient.dtype, x.shape))
 
 
-def _table(pull: _Pullback, each: Instruction) -> None:
+def _table(pull: Pullback, each: Instruction) -> None:
     """A `take` or a `reduce`."""
     (x,), y, table = each.operands, each.result, Runs.of(each).table
     gradient, back, kind = pull.stored(y), transposed(table, x.width), each.get("kind", "sum")
@@ -162,7 +189,7 @@ def _table(pull: _Pullback, each: Instruction) -> None:
     pull.addends[x].append(rule(pull, x, y, gradient, table, back) if rule else emit_table(pull, gradient, back))
 
 
-def _extreme_grad(pull: _Pullback, x: Value, y: Value, gradient: Value, table: Table, back: Table) -> Value:
+def _extreme_grad(pull: Pullback, x: Value, y: Value, gradient: Value, table: Table, back: Table) -> Value:
     """Equal extremes share the gradient. They are found from `x` again, which may itself have been computed again."""
     extreme = emit_table(pull, pull.cast(y, y.dtype), back)
     is_extreme = pull.emit_map(lambda f, x, y: f("real", f("eq", x, y)), [x, extreme], y.dtype, x.shape)
@@ -170,7 +197,7 @@ def _extreme_grad(pull: _Pullback, x: Value, y: Value, gradient: Value, table: T
     return pull.apply("mul", [emit_table(pull, share, back), is_extreme], x.dtype, x.shape)
 
 
-def _product_grad(pull: _Pullback, x: Value, y: Value, gradient: Value, table: Table, back: Table) -> Value:
+def _product_grad(pull: Pullback, x: Value, y: Value, gradient: Value, table: Table, back: Table) -> Value:
     """A factor's gradient is the product of the others. That is the whole over the factor, unless it is zero."""
     factors = pull.emit_map(lambda f, x: f("where", f("eq", x, "0.0"), "1.0", x), [x], y.dtype, x.shape)
     zeros = emit_table(pull, pull.emit_map(lambda f, x: f("real", f("eq", x, "0.0")), [x], y.dtype, x.shape), table)
@@ -188,23 +215,24 @@ def _product_grad(pull: _Pullback, x: Value, y: Value, gradient: Value, table: T
     )
 
 
-def _indexed(pull: _Pullback, each: Instruction) -> None:
+def _indexed(pull: Pullback, each: Instruction) -> None:
     """A `gather` and a `scatter` are each other's derivatives."""
     (x, index), op = each.operands, "scatter" if each.op == "gather" else "gather"
     dtype, operands = torch.promote_types(x.dtype, torch.float32), [pull.stored(each.result), index]
     pull.addends[x].append(pull.emit(op, operands, dtype, x.shape, **dict(each.attributes)))
 
 
-def _map(pull: _Pullback, each: Instruction) -> None:
+def _map(pull: Pullback, each: Instruction) -> None:
     """The derivative is the one that autograd records for the expression."""
     live, shape = list(filter(pull.has_gradient, each.results)), each.result.shape
     # One product comes right before the map. Further results that feed layers add theirs up first.
     for y in [y for y in live if pull.products[y]][1:]:
         pull.addends[y] = [pull.added_up(y)]
     terms = {y: pull.terms(y) for y in live}
-    expression = _detaching(each.expression, [y not in live for y in each.results])
+    is_live = [y in live for y in each.results]
+    expression, derivative = _detaching(each.expression, is_live), pull.derivative(each.expression, is_live)
     code, inner = MapBuilder(), inner_dtype(pull.forward, each)
-    gradients = _inline_vjp(pull, code, each, expression, terms, inner)
+    gradients = _inline_vjp(pull, code, each, derivative, terms, inner)
 
     # Equal gradients, such as those of a product and its bias, are one value. So is one that is passed on as it came.
     passed_on = (terms[y][0] for y in live if len(terms[y]) == len(pull.addends[y]) == 1)
@@ -235,15 +263,15 @@ def _map(pull: _Pullback, each: Instruction) -> None:
 
 
 def _inline_vjp(
-    pull: _Pullback,
+    pull: Pullback,
     code: MapBuilder,
     each: Instruction,
-    expression: Expression,
+    derivative: Expression,
     terms: dict[Value, list[Value]],
     inner: torch.dtype,
 ) -> list[Operand]:
     """The gradients of the map's operands. Where they need one of its results, they read that."""
-    derivative, count = expression_vjp(expression), len(each.operands)
+    count = len(each.operands)
     products = [some[0] for y, some in terms.items() if len(some) > len(pull.addends[y])]
     for x in (*products, *each.operands, *each.results):  # in this order
         code.read(x)
@@ -262,15 +290,15 @@ def _inline_vjp(
     return [bound.get(x, x) for x in derivative.outputs[:count]]
 
 
-def _detaching(expression: Expression, detached: Sequence[bool]) -> Expression:
+def _detaching(expression: Expression, live: Sequence[bool]) -> Expression:
     """Zeros would not do for an output that has no gradient: they become NaN where its derivative is infinite."""
     copies, first = tuple(("detach", (output,)) for output in expression.outputs), len(expression.statements)
-    outputs = (first + i if detach else expression.outputs[i] for i, detach in enumerate(detached))
+    outputs = (expression.outputs[i] if is_live else first + i for i, is_live in enumerate(live))
     return replace(expression, statements=expression.statements + copies, outputs=tuple(outputs))
 
 
-# No gradient passes through `rand` and `size`. Slices and concats are resolved before, and the rest is only made here.
-_RULES: dict[str, Callable[[_Pullback, Instruction], None]] = {
+# No gradient passes through `rand` and `size`. Slices and concats are resolved before, and higher.py has the rest.
+RULES: dict[str, Rule] = {
     "map": _map,
     "matmul": _matmul,
     "layer_norm": _layer_norm,

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from .. import torch_private as private
 from ..graph import sizes
 from ..graph.effects import written_by
+from ..graph.gradient_flow import ends_behind
 from ..graph.trace import TensorMeta, aten_name
 from .execution import Executable, Interpreted, can_execute, taped
 from .passes import Passes, drop_idle_calls, memory_of
@@ -41,7 +42,7 @@ def direct_call(module: fx.GraphModule, inputs: Sequence[Any], on_cuda: bool) ->
         if torch.is_grad_enabled() and tracked:
             for fake in tracked:
                 fake.requires_grad_()
-            traced = _training(module, fakes, taped if on_cuda else Interpreted)
+            traced = _training(module, fakes, taped if on_cuda else Interpreted, _tracks_data(inputs))
         else:
             traced = _inference(module, fakes, taped if on_cuda else Interpreted)
     if traced is None:
@@ -51,11 +52,21 @@ def direct_call(module: fx.GraphModule, inputs: Sequence[Any], on_cuda: bool) ->
     return for_each_size(graphs, examples, lambda values: _versioned(written, make(values)))
 
 
-def _training(module: fx.GraphModule, fakes: Sequence[Any], executable: _Executor) -> _Traced | None:
-    passes = Passes.traced(module.forward, fakes)
-    if passes is None or not (_is_final(passes.forward) and _is_final(passes.backward)):
+def _tracks_data(inputs: Sequence[Any]) -> bool:
+    """Whether they come from a leaf that needs a gradient and is no parameter, as a PINN's coordinates do."""
+    tracked = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
+    earlier = (getattr(node, "variable", None) for node in ends_behind(x.grad_fn for x in tracked))
+    return any(type(x) is Tensor and x.is_leaf for x in (*tracked, *earlier))
+
+
+def _training(module: fx.GraphModule, fakes: Sequence[Any], executable: _Executor, tracks_data: bool) -> _Traced | None:
+    if (passes := Passes.traced(module, fakes)) is None:
         return None
-    return (passes.forward, passes.backward), lambda values: passes.with_sizes(values).function(executable)
+    # Higher derivatives may follow then. They need this path, which is worth a few more small launches.
+    lenient = tracks_data and not passes.refusal
+    if not (_is_final(passes.forward, lenient) and _is_final(passes.backward, lenient)):
+        return None
+    return (passes.forward, passes.backward), lambda values: passes.function(executable, values)
 
 
 def _inference(module: fx.GraphModule, fakes: Sequence[Any], executable: _Executor) -> _Traced | None:
@@ -106,20 +117,24 @@ def _counts(node: fx.Node) -> bool:
     return counter.op == "placeholder" and not node.users and counter.meta["example_value"].dtype == torch.int64
 
 
-def _is_final(graph: fx.Graph) -> bool:
-    """Whether each call that Inductor would write code for is small, and reads no other that it could be fused with."""
+def _is_final(graph: fx.Graph, lenient: bool = False) -> bool:
+    """Whether each call that Inductor would write code for is small, and reads no other that it could be fused with.
+
+    If `lenient`, small calls may follow each other, and products need not be aligned.
+    """
     generated: set[fx.Node] = set()  # with the views of their results
     for node in (node for node in graph.nodes if node.op not in ("placeholder", "output")):
         if not can_execute(node):
             return False
-        follows = not generated.isdisjoint(node.all_input_nodes)
+        follows = not lenient and not generated.isdisjoint(node.all_input_nodes)
         if _needs_no_code(node):
             if follows and _is_view(node):
                 generated.add(node)
             continue
         tensors: list[Any] = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
         if aten_name(node.target) in _PRODUCTS:
-            if any(sizes.size_hint(n) % _ALIGNMENT for x in tensors for n in x.shape if not sizes.is_dynamic(n)):
+            static = (n for x in tensors for n in x.shape if not sizes.is_dynamic(n))
+            if not lenient and any(sizes.size_hint(n) % _ALIGNMENT for n in static):
                 return False
         elif aten_name(node.target) == "convolution":
             # Inductor would add a bias in a kernel of its own, and may make the images channels-last.

@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from ..torch_private import UNWRAPPING_KEY, OpOverload, tree_leaves, tree_map_only
 from . import driver, launcher
 from .plan import Gpu, Launch, encode
+from .pullback import Pullback
 
 _ALIGNMENT = 16  # the launcher tells signatures apart by addresses modulo this
 
@@ -32,6 +33,11 @@ class Planner(NamedTuple):
 
 
 _planner_of: dict[OpOverload, Planner] = {}
+_pullback_of: dict[OpOverload, Callable[..., Pullback] | None] = {}
+
+
+def pullback_of(target: Any) -> Callable[..., Pullback] | None:
+    return _pullback_of.get(target)
 
 
 def planner_of(target: Any) -> Planner | None:
@@ -60,6 +66,7 @@ def kernel_op(
     reference: Callable[..., Any],
     plan: Callable[..., Sequence[Launch]],
     rows: Callable[..., int] | None = None,
+    pullback: Callable[..., Pullback] | None = None,
 ) -> OpOverload:
     """Defines an op that launches kernels on CUDA and runs `reference` elsewhere. It has no derivative.
 
@@ -71,10 +78,14 @@ def kernel_op(
 
     `rows(*arguments)` is for a plan that chooses among a few kernels by the number of rows, which it gives. Where
     that is dynamic, all of them are built with the graph. Each must serve a range of at least 16 to 1.
+
+    `pullback(*arguments)`, with None for the tensors, is for derivatives under `create_graph`, where the op is the
+    `<name>_forward` of a composite op. The call's sources are its tensors, and it knows those and then its results.
     """
     name = _ops.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op: OpOverload = getattr(torch.ops.fusion, name).default
     _planner_of[op] = Planner(fake, plan, rows)
+    _pullback_of[op] = pullback
 
     def implementation(*arguments: Any) -> Any:
         if any(tensor.is_cuda for tensor in _tensors(arguments)):

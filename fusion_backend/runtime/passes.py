@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from .. import torch_private as private
 from ..graph.sizes import symbolic
 from ..graph.trace import TensorMeta, aten_name
 from .execution import Executable
+from .higher import ForwardCalls, Walk, mark_tracked, why_only_first
+from .pullback import are_needed, check_histories, final, history_of
 from .specialise import Values, evaluated, inline_sizes, with_sizes
 
 # Without autograd these do nothing, unless they change the layout.
@@ -26,14 +29,16 @@ class Passes:
     forward: fx.Graph  # gives the outputs, and then what is saved
     backward: fx.Graph  # takes the saved tensors, and then the outputs' gradients
     gradients: Sequence[Sequence[Any] | None]  # the strides that it expects for each output's
+    tracked: Sequence[bool]  # whether each input needs a gradient
+    refusal: str  # why it has only a first derivative, or ""
 
     @staticmethod
-    def traced(function: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> Passes | None:
+    def traced(module: fx.GraphModule, inputs: Sequence[Any]) -> Passes | None:
         """None unless the outputs are new tensors, and some have a gradient. Call it inside `faking`, with fakes."""
         gradients: list[TensorMeta | None] = []
 
         def both(*values: Any) -> tuple[Sequence[Any], ...]:
-            outputs, tensors = function(*values), [x for x in values if isinstance(x, Tensor)]
+            outputs, tensors = module.forward(*values), [x for x in values if isinstance(x, Tensor)]
             meta = [TensorMeta.of(y) for y in outputs if isinstance(y, Tensor)]
             fresh = {y.storage for y in meta} - {TensorMeta.of(x).storage for x in tensors}
             if len(fresh) < len(outputs) or not any(y.requires_grad for y in meta):
@@ -47,20 +52,23 @@ class Passes:
 
         graph = private.trace(both, inputs, pre_dispatch=False)
         inline_sizes(graph)
+        mark_tracked(graph, tracked := [x.requires_grad for x in inputs if isinstance(x, Tensor)])
         drop_idle_calls(graph)
         results: Any = graph.output_node().args[0]
         strides = [None if x is None else tuple(map(symbolic, x.strides)) for x in gradients]
-        return Passes(*_split(graph, *results), strides) if gradients else None
+        return Passes(*_split(graph, *results), strides, tracked, why_only_first(module.graph)) if gradients else None
 
-    def with_sizes(self, values: Values) -> Passes:
-        return Passes(
-            with_sizes(self.forward, values), with_sizes(self.backward, values), evaluated(self.gradients, values)
-        )
-
-    def function(self, executable: Callable[[fx.Graph], Executable]) -> Callable[..., Any]:
-        forward, backward = executable(self.forward).run, executable(self.backward).consume
+    def function(self, executable: Callable[[fx.Graph], Executable], values: Values) -> Callable[..., Any]:
+        forward = executable(with_sizes(self.forward, values)).run
+        backward = executable(with_sizes(self.backward, values)).consume
         count, graded = len(self.gradients), [x is not None for x in self.gradients]
-        constant, strides = [not x for x in graded], [x for x in self.gradients if x is not None]
+        constant, strides = [not x for x in graded], [x for x in evaluated(self.gradients, values) if x is not None]
+
+        def first(saved: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Any]:
+            return backward([*saved, *map(_with_strides, compress(grads, graded), strides)])
+
+        again = _Again(self, values, first)
+        unsaved = again.unsaved
 
         class FusedGraph(torch.autograd.Function):
             @staticmethod
@@ -68,35 +76,49 @@ class Passes:
                 results = forward(inputs)
                 ctx.save_for_backward(*results[count:])
                 ctx.mark_non_differentiable(*compress(results, constant))
+                ctx.unsaved = [history_of(inputs[i]) for i in unsaved]
                 return tuple(results[:count])
 
             @staticmethod
             @torch.compiler.disable
             def backward(ctx: Any, *grads: Tensor) -> Any:
-                values = [*ctx.saved_tensors, *map(_with_strides, compress(grads, graded), strides)]
-                private.release_saved_tensors(ctx)
                 if torch.is_grad_enabled():
-                    return _Final.apply(backward, _anchor(), *values)
-                return tuple(backward(values))
+                    return again.gradients(ctx, grads)
+                tensors = [*ctx.saved_tensors, *map(_with_strides, compress(grads, graded), strides)]
+                private.release_saved_tensors(ctx)
+                if not private.retains_graph():
+                    ctx.unsaved = None
+                return tuple(backward(tensors))
 
         return FusedGraph.apply
 
 
-class _Final(torch.autograd.Function):
-    """A backward pass under `create_graph`. `once_differentiable` would let a gradient penalty get no gradient."""
+class _Again:
+    """The gradients under `create_graph`. They need each input's history, so the `unsaved` ones are held for that."""
 
-    @staticmethod
-    def forward(ctx: Any, backward: Callable[..., Any], anchor: Tensor, *values: Tensor) -> Any:
-        return tuple(backward(list(values)))
+    def __init__(self, passes: Passes, values: Values, first: Callable[..., Sequence[Any]]) -> None:
+        results: Any = passes.forward.output_node().args[0]
+        count, inputs = len(passes.gradients), passes.forward.find_nodes(op="placeholder")
+        places = {x: i for i, x in enumerate(results[count:])}
+        self._saved = {i: places[x] for i, x in enumerate(inputs) if x in places}
+        self.unsaved = [i for i, is_tracked in enumerate(passes.tracked) if is_tracked and i not in self._saved]
+        self._first, self._refusal, self._graded = first, passes.refusal, passes.gradients
+        self._calls = functools.cache(lambda: ForwardCalls(passes.forward, values, count))
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        raise RuntimeError("a compiled graph has no second derivative, under the fusion backend as under Inductor")
-
-
-def _anchor() -> Tensor:
-    """Makes the results of a `Function` need a gradient, whatever its other inputs do."""
-    return torch.empty(0, device="cpu", requires_grad=True)
+    def gradients(self, ctx: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+        saved, nodes = ctx.saved_tensors, [node for node, _ in ctx.next_functions]
+        found = {i: saved[at] for i, at in self._saved.items()} | dict(zip(self.unsaved, ctx.unsaved, strict=True))
+        sources = list(map(found.get, range(len(nodes))))
+        if not self._refusal:
+            check_histories(sources, nodes)
+            given = [None if strides is None else grad for grad, strides in zip(grads, self._graded, strict=True)]
+            try:
+                return tuple(Walk(self._calls(), sources, saved).gradients(given, are_needed(nodes)))
+            except NotImplementedError as error:
+                self._refusal = str(error)
+        with torch.no_grad():
+            gradients = self._first(saved, grads)
+        return final(gradients, self._refusal, [*sources, *grads])
 
 
 def _with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:

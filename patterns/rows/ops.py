@@ -17,6 +17,7 @@ from ..common.tensors import needs_grad
 from . import plan, tied
 from .ensemble import is_aligned
 from .gradients import by_columns, summed_to
+from .higher import RowPullback
 from .saving import prepared
 from .segments import run_in_segments
 from .steps import MAX_WIDTH, lower
@@ -40,10 +41,16 @@ class RowOps:
                 reference=_reference,
                 plan=_plan,
                 rows=lambda inputs, sizes, *_: sizes[0],
+                pullback=self._pullback if name == "forward" else None,
             )
             for name in ("forward", "backward")
         )
         self.run = composite_op(f"{family}({ARGUMENTS}, bool recompute) -> Tensor[]", self._run)
+
+    def _pullback(self, inputs: Any, sizes: Sequence[int], text: str, dynamic: bool = False) -> RowPullback:
+        return RowPullback.of(
+            text, lambda stage, its, tensors: self.backward(aligned(stage, tensors), sizes, its, dynamic)
+        )
 
     def _run(self, inputs: Sequence[Tensor], sizes: Sequence[int], text: str, recompute: bool) -> list[Tensor]:
         program = parse(text)

@@ -254,11 +254,14 @@ def test_a_retained_graph_runs_twice_and_a_freed_one_raises():
         gradients(fast, x, loss)
 
 
-def test_a_gradient_penalty_raises():
-    _, fast, x = both()
-    (grad,) = torch.autograd.grad(y := fast(x).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        (y + grad.square().sum()).backward()
+def test_a_gradient_penalty():
+    model, fast, x = both()
+
+    def penalised(run):
+        (grad,) = torch.autograd.grad(y := run(x).square().sum(), x, create_graph=True)
+        return gradients(run, x, y + grad.square().sum())
+
+    torch.testing.assert_close(penalised(fast), penalised(model), rtol=1e-4, atol=1e-4)
 
 
 def test_under_anomaly_detection():

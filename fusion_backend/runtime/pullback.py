@@ -1,0 +1,138 @@
+"""Autograd's nodes for derivatives that can be differentiated again, and for those that cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from .. import torch_private as private
+
+Tensors = Sequence[Tensor | None]
+
+_HELD_BYTES = 1 << 20  # of an input that is no leaf. A stand-in for it takes a call about 10 µs.
+
+
+class Pullback(Protocol):
+    """The derivative of a call. It knows nothing of autograd."""
+
+    def __call__(
+        self, known: Tensors, sources: Tensors, grads: Tensors, needed: Sequence[bool], again: bool
+    ) -> tuple[Tensors, tuple[Pullback, Tensors] | None]:
+        """Gives a gradient for each of the `sources` that is `needed`, from the `grads` of the call's results.
+
+        It reads the `known` values, and of a source only the shape and the dtype. With `again`, it also gives the
+        gradients' own pullback and what that knows. Its sources are these sources and then these `grads`.
+        It raises a `NotImplementedError` with the reason if there is no such derivative.
+        """
+
+
+def pulled(pullback: Pullback, known: Tensors, sources: Tensors, grads: Tensors, needed: Sequence[bool]) -> Tensors:
+    """Under `create_graph`, the gradients have a history."""
+    if not torch.is_grad_enabled():
+        return pullback(known, sources, grads, needed, False)[0]
+    with torch.no_grad():
+        gradients, following = pullback(known, sources, grads, needed, True)
+    return attached(gradients, *following, [*sources, *grads]) if following else gradients
+
+
+def attached(results: Tensors, pullback: Pullback, known: Tensors, sources: Tensors) -> Tensors:
+    """Gives a call's results their history."""
+    found: Tensors = _FusedDerivative.apply(results, pullback, known, *sources)
+    return found
+
+
+class _FusedDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: Tensors, pullback: Pullback, known: Tensors, *sources: Tensor | None) -> Tensors:
+        ctx.pullback, ctx.sources = pullback, sources
+        ctx.save_for_backward(*known)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        known, sources = ctx.saved_tensors, ctx.sources
+        if not private.retains_graph():
+            del ctx.sources
+        edges = iter(ctx.next_functions)  # one for each tensor
+        nodes = [None if x is None else next(edges)[0] for x in sources]
+        if torch.is_grad_enabled():
+            check_histories(sources, nodes)
+        try:
+            return None, None, None, *pulled(ctx.pullback, known, sources, grads, are_needed(nodes))
+        except NotImplementedError as error:
+            raise no_derivative(str(error)) from error
+
+
+def are_needed(nodes: Sequence[Node | None]) -> list[bool]:
+    """`needs_input_grad` does not say what `autograd.grad` was asked for."""
+    return [node is not None and private.will_run(node) for node in nodes]
+
+
+def check_histories(sources: Tensors, nodes: Sequence[Node | None]) -> None:
+    """That they still lead to the nodes that they led to in the forward pass."""
+    if not all(node is None or _leads_to(x, node) for x, node in zip(sources, nodes, strict=True)):
+        raise RuntimeError(
+            "fusion-backend: an input of a compiled graph was changed in place before a derivative with "
+            "create_graph=True. Pass a clone of it."
+        )
+
+
+def _leads_to(x: Any, node: Node) -> bool:
+    own = x.grad_fn
+    return own is node or (own.name() == "_WithValueBackward" if own else not node.next_functions)
+
+
+class _WithValue(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, value: Sequence[Tensor]) -> Tensor:
+        return value[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None
+
+
+def with_value(source: Tensor, value: Tensor) -> Tensor:
+    """The value, with the source's history."""
+    result: Tensor = _WithValue.apply(source, [value])
+    return result
+
+
+def history_of(x: Tensor) -> Tensor:
+    """A tensor with the same history and shape, which keeps little memory alive that autograd does not."""
+    if x.is_leaf or x.nbytes <= _HELD_BYTES:
+        return x
+    with torch.enable_grad():
+        return with_value(x, x.new_empty_strided(x.shape, [0] * x.dim()))
+
+
+def final(gradients: Tensors, reason: str, sources: Tensors) -> tuple[Tensor | None, ...]:
+    """The gradients, with a history that raises on the way to any of the sources."""
+    return tuple(_Final.apply(gradients, reason, *sources))
+
+
+class _Final(torch.autograd.Function):
+    """`once_differentiable` would let a gradient penalty get no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: Tensors, reason: str, *sources: Tensor | None) -> Tensors:
+        ctx.reason = reason
+        return tuple(x if x is None else x.detach() for x in gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise no_derivative(ctx.reason)
+
+
+def no_derivative(reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"fusion-backend: this compiled graph has no second or higher derivative, since {reason}. Take the derivative "
+        "inside the compiled function: with torch.func.grad, or with autograd.grad and "
+        "torch._dynamo.config.trace_autograd_ops = True. Or compile only the network's layers."
+    )
