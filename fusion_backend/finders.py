@@ -12,6 +12,7 @@ from .match.readers.finder import find_readings
 from .match.readers.pattern import ReaderPattern
 from .match.sequences.finder import find_sequences
 from .match.sequences.pattern import SequencePattern
+from .rows.loops.finder import find_loops
 from .rows.regions.finder import find_regions
 from .rows.regions.pattern import NetworkPattern
 
@@ -28,9 +29,12 @@ _KINDS: dict[type, tuple[Callable[..., Iterable[Match]], bool]] = {
 }
 
 
-def finder_of(pattern: AnyPattern) -> Finder:
+def finders_of(pattern: AnyPattern) -> list[Finder]:
     find, divisible = next(entry for kind, entry in _KINDS.items() if isinstance(pattern, kind))
-    return Finder(functools.partial(find, pattern), is_built_in(pattern), divisible)
+    found = [Finder(functools.partial(find, pattern), is_built_in(pattern), divisible)]
+    if isinstance(pattern, NetworkPattern) and pattern.loops:
+        found.append(Finder(functools.partial(find_loops, pattern), is_built_in(pattern), divisible=False, rolls=True))
+    return found
 
 
 def families_of(pattern: AnyPattern) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .cost.autotune import measured_slower
 from .cost.verdict import Judge, Verdict
-from .finders import AnyPattern, finder_of, is_built_in
+from .finders import AnyPattern, finders_of, is_built_in
 from .graph.functionalise import functionalise
 from .graph.trace import Trace
 from .index import dropout
@@ -60,7 +60,7 @@ class _Selection:
 
     def findings(self, patterns: Sequence[AnyPattern]) -> Findings:
         search, position = self._search, self._search.schedule.position
-        chosen = choose(list(map(finder_of, patterns)), search, self._cannot_run)
+        chosen = choose([x for pattern in patterns for x in finders_of(pattern)], search, self._cannot_run)
         matches = dict(sorted(chosen.items(), key=lambda item: position[item[0].node]))
         misses = sorted(((node, miss) for (_, node), miss in search.misses.items()), key=lambda x: position[x[0]])
         return Findings(search.trace, search.terms, search.schedule, matches, misses)

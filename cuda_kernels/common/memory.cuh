@@ -170,6 +170,8 @@ struct Integers {
     });
     return x;
   }
+
+  __device__ Integers shifted(i64 elements) const { return {data + elements, rows, row_stride, column_stride}; }
 };
 
 // Whole fragments in shared memory, `Columns` of them to a row, from byte `Offset` on. They can be read as they are or
@@ -178,6 +180,10 @@ struct Integers {
 // Floats arrive in the order that the tensor cores want for the side `Use`, and when transposed for the other side.
 template <class T, int Offset, int Columns, Side Use = Side::kLeft, bool Transposed = false>
 struct Shared {
+  static constexpr int kFragmentBytes = kFragment * kFragment * sizeof(T);
+
+  __device__ static int first_byte(int m, int n) { return Offset + (m * Columns + n) * kFragmentBytes; }
+
   __device__ Shared<T, Offset, Columns, Use, !Transposed> transposed() const { return {}; }
 
   // As for `Global`, except that shared memory is near enough to be read only when it is needed.
@@ -232,8 +238,7 @@ struct Shared {
 
  private:
   __device__ static unsigned* start(int m, int n) {
-    return reinterpret_cast<unsigned*>(shared_memory() + Offset +
-                                       (m * Columns + n) * kFragment * kFragment * sizeof(T));
+    return reinterpret_cast<unsigned*>(shared_memory() + first_byte(m, n));
   }
 
   // Floats lie in squares of 2 x 2. A lane has two of them, whether it reads the fragment as it is or transposed.
@@ -290,7 +295,9 @@ struct Shared {
 // place costs a single instruction. The padding after it keeps the lanes on different banks.
 template <int Offset, int Columns, bool Transposed = false>
 struct SharedColumns {
-  static constexpr int kPitch = kFragment + 2;
+  static constexpr int kPitch = kFragment + 2, kFragmentBytes = kFragment * kPitch * sizeof(float);
+
+  __device__ static int first_byte(int m, int n) { return Offset + (m * Columns + n) * kFragmentBytes; }
 
   __device__ SharedColumns<Offset, Columns, !Transposed> transposed() const { return {}; }
 

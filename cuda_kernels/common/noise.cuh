@@ -57,4 +57,6 @@ struct Noise {
   };
 
   __device__ Request request(int m, int n) const { return {this, m, n}; }
+
+  __device__ Noise shifted(i64 streams) const { return {seed, stream + streams, first_row}; }
 };

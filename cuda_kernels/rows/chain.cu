@@ -9,15 +9,19 @@
 #ifndef ENSEMBLE_POINTERS
 #define ENSEMBLE_POINTERS
 #endif
+#ifndef CLUSTER
+#define CLUSTER
+#endif
 
-extern "C" __global__ void __launch_bounds__(Layout::kWarps* kWarpSize, kBlocksPerSm)
+extern "C" __global__ void CLUSTER __launch_bounds__(Layout::kWarps* kWarpSize, kBlocksPerSm)
     linear_chain(const i64 rows,
                  const __grid_constant__ Ensemble<Tensors, Pointers<ENSEMBLE_POINTERS>> arguments) {
   const Tensors& tensors = arguments.own();
   Program program;
   program.stage_weights(tensors);
   const auto each_tile = [&](auto run) {
-    for (int tile = blockIdx.x; i64(tile) * Layout::kTileRows < rows; tile += gridDim.x) {
+    const int clusters = gridDim.x / Layout::kBlocks;
+    for (int tile = blockIdx.x / Layout::kBlocks; i64(tile) * Layout::kTileRows < rows; tile += clusters) {
       run(Layout{tile, rows});
       __syncwarp();  // or the compiler would load all weights before the loop, into more registers than there are
     }

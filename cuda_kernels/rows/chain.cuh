@@ -5,8 +5,12 @@
 //
 // The same warps sum the weights' gradients, unless there are `ConsumerWarps` more for that. Then the grid has
 // registers to spare and can do with fewer columns, and one kind of warp multiplies while the other runs an epilogue.
+//
+// With few rows, the columns of warps go on through a cluster of `Blocks`, which then has one tile. Each thread block
+// reads only its own part of the weights, and sends its results to the others. Any further warps only stage weights.
 #pragma once
 
+#include "common/cluster.cuh"
 #include "common/columns.cuh"
 #include "common/layer_norm.cuh"
 #include "common/memory.cuh"
@@ -18,15 +22,16 @@ constexpr bool kIsTile = false;
 template <class T, int M, int N>
 constexpr bool kIsTile<Tile<T, M, N>> = true;
 
-template <class Precision, int WarpRows, int WarpColumns, int RowFragments, int ConsumerWarps>
+template <class Precision, int WarpRows, int WarpColumns, int RowFragments, int ConsumerWarps, int Blocks>
 struct Chain {
   static constexpr int kGridWarps = WarpRows * WarpColumns, kWarps = kGridWarps + ConsumerWarps;
   static constexpr int kGradWarps = ConsumerWarps ? ConsumerWarps : kWarps;
   static constexpr int kTileFragments = WarpRows * RowFragments;
   static constexpr int kTileRows = kTileFragments * kFragment;
+  static constexpr int kBlocks = Blocks, kOwners = Blocks * WarpColumns;  // of a row's columns
 
   template <int Width>
-  static constexpr int kShare = ceil_div(fragments_in(Width), WarpColumns);
+  static constexpr int kShare = ceil_div(fragments_in(Width), kOwners);
 
   // What one warp has of a value.
   template <class T, int Width>
@@ -34,17 +39,25 @@ struct Chain {
 
   int tile;
   i64 rows;
+  mutable Exchange<Blocks, kGridWarps> exchange;
 
   __device__ static bool in_grid() { return block_warp() < kGridWarps; }
 
-  // Copies a weight to shared memory, in the type that it has there.
+  // A barrier for all warps, after the weights are staged.
+  __device__ static void start() { Exchange<Blocks, kGridWarps>::start(); }
+
+  // One for the warps of the grid, unless there are consumer warps.
+  __device__ void sync() const { exchange.sync(); }
+
+  // Copies a weight to shared memory, in the type that it has there. In a cluster, that is the rows for its columns.
   template <int Rows, int Columns, class To, class From>
   __device__ static void stage(const To& to, const From& from) {
-    constexpr int kAcross = fragments_in(Columns), kCount = fragments_in(Rows) * kAcross;
-    constexpr int kRounds = ceil_div(kCount, kWarps);
+    constexpr int kDown = fragments_in(Rows) < WarpColumns * kShare<Rows> ? fragments_in(Rows) : WarpColumns * kShare<Rows>;
+    constexpr int kAcross = fragments_in(Columns), kCount = kDown * kAcross, kRounds = ceil_div(kCount, kWarps);
     const auto index = [](int round) { return round * kWarps + block_warp(); };
     pipeline<(kRounds < 4 ? kRounds : 4)>(
-        kRounds, [&](int round) { return from.request(index(round) / kAcross, index(round) % kAcross); },
+        kRounds,
+        [&](int round) { return from.request(first_column<Rows>() + index(round) / kAcross, index(round) % kAcross); },
         [&](int round, const auto& x) {
           if (index(round) < kCount) to.store(index(round) / kAcross, index(round) % kAcross, x.get());
         });
@@ -64,8 +77,12 @@ struct Chain {
   // The start of a sum. Split products are added outside the tensor cores, and the compiler drops an addition of -0.
   template <int Width>
   __device__ static Part<float, Width> zero() {
-    const auto fragment = Fragment<float>::from([](int, int) { return kIsSplit<Precision> ? -0.0f : 0.0f; });
-    return make<Width>([&](int, int) { return fragment; });
+    return filled<Width>(kIsSplit<Precision> ? -0.0f : 0.0f);
+  }
+
+  template <int Width>
+  __device__ static Part<float, Width> filled(float x) {
+    return make<Width>([&](int, int) { return Fragment<float>::from([&](int, int) { return x; }); });
   }
 
   // y += value weight^T, where the value is `Depth` wide. `Ahead` fragments of that are in flight at a time.
@@ -75,7 +92,7 @@ struct Chain {
     const auto factors = [&](int k) {
       return request_factors<RowFragments, kShare<Width>>(
           [&](int m) { return request(value, m, k); },
-          [&](int j) { return weight.template request<Side::kRight>(column<Width>(j), k); });
+          [&](int j) { return weight.template request<Side::kRight>(column<Width>(j) - first_row<Width>(weight), k); });
     };
     constexpr bool kUnrolled = kIsTile<Value> || fragments_in(Depth) <= 4;
     constexpr bool kShort = kIsShortSum<Precision, fragments_in(Depth)>;
@@ -91,25 +108,26 @@ struct Chain {
   __device__ Part<float, Width> normed(float eps, const Part<T, Width>&... values) const {
     int turn = 0;
     const auto total = [&](RowValues<RowFragments> sums) {
-      if constexpr (WarpColumns > 1) {
-        static_assert(!ConsumerWarps);
-        float2* const buffer =
-            reinterpret_cast<float2*>(shared_memory() + Offset) + turn++ % 2 * kGridWarps * RowFragments * 8;
+      if constexpr (kOwners > 1) {
+        static_assert(!ConsumerWarps || Blocks > 1);
+        constexpr int kBytes = RowFragments * kFragment * sizeof(float);  // of each warp
+        const int first = Offset + (turn++ % 2 * WarpRows + warp() / WarpColumns) * kOwners * kBytes;
         const auto of = [&](int other, int m) -> float2& {
-          return buffer[(other * RowFragments + m) * 8 + lane() / 4];
+          return reinterpret_cast<float2*>(shared_memory() + first + other * kBytes)[m * 8 + lane() / 4];
         };
-        if (lane_column() == 0) repeat<RowFragments>([&](int m) { of(warp(), m) = {sums[m][0], sums[m][1]}; });
-        __syncthreads();
+        if (lane_column() == 0) repeat<RowFragments>([&](int m) { of(owner(), m) = {sums[m][0], sums[m][1]}; });
+        exchange.template send<kBytes>(first + owner() * kBytes);
+        sync();
         sums = {};
-        repeat<RowFragments, WarpColumns>([&](int m, int other) {
-          const float2 part = of(warp() / WarpColumns * WarpColumns + other, m);
+        repeat<RowFragments, kOwners>([&](int m, int other) {
+          const float2 part = of(other, m);
           sums[m][0] += part.x;
           sums[m][1] += part.y;
         });
       }
       return sums;
     };
-    const auto own = [](int j) { return warp() % WarpColumns * kShare<Width> + j; };
+    const auto own = [](int j) { return owner() * kShare<Width> + j; };
     const auto fragments = [](const auto& value) { return [&value](int m, int j) { return value.at[m][j]; }; };
     const auto layout = fragment_rows<Width, RowFragments, kShare<Width>>(own, total);
     return make<Width>(layer_norm_pass(layout, eps, fragments(values)...));
@@ -147,6 +165,14 @@ struct Chain {
   __device__ void put(const Matrix& matrix, const Part<T, Width>& x) const {
     repeat<RowFragments, kShare<Width>>([&](int m, int j) {
       if (has_column<Width>(j)) matrix.store(first_fragment(matrix) + row(m), column<Width>(j), x.at[m][j]);
+    });
+  }
+
+  // Gives the rest of the cluster what this warp has put in shared memory.
+  template <int Width, class Slot>
+  __device__ void send(const Slot& slot) const {
+    repeat<RowFragments, kShare<Width>>([&](int m, int j) {
+      if (has_column<Width>(j)) exchange.template send<Slot::kFragmentBytes>(slot.first_byte(row(m), column<Width>(j)));
     });
   }
 
@@ -255,6 +281,24 @@ struct Chain {
   __device__ static int block_warp() { return threadIdx.x / kWarpSize % kWarps; }
   __device__ static int warp() { return block_warp() % kGridWarps; }
   __device__ static int row(int m) { return warp() / WarpColumns * RowFragments + m; }
+  __device__ static int owner() { return Cluster<Blocks>::rank() * WarpColumns + warp() % WarpColumns; }
+
+  // Of this thread block.
+  template <int Width>
+  __device__ static int first_column() {
+    return Cluster<Blocks>::rank() * WarpColumns * kShare<Width>;
+  }
+
+  // Global memory holds all of a weight, and shared memory what was staged.
+  template <int Width, class Weight>
+  __device__ static int first_row(const Weight&) {
+    return 0;
+  }
+
+  template <int Width, class T, int Offset, int Columns, Side Use>
+  __device__ static int first_row(const Shared<T, Offset, Columns, Use>&) {
+    return first_column<Width>();
+  }
 
   // A fragment's index, or the last one's where groups of `Group` fragments reach beyond the width.
   template <int Width, int Group>
@@ -264,12 +308,12 @@ struct Chain {
 
   template <int Width>
   __device__ static bool has_column(int j) {
-    return fragments_in(Width) % WarpColumns == 0 || warp() % WarpColumns * kShare<Width> + j < fragments_in(Width);
+    return fragments_in(Width) % kOwners == 0 || owner() * kShare<Width> + j < fragments_in(Width);
   }
 
   template <int Width>
   __device__ static int column(int j) {
-    return within<Width, WarpColumns>(warp() % WarpColumns * kShare<Width> + j);
+    return within<Width, kOwners>(owner() * kShare<Width> + j);
   }
 
   template <int Width, class F>
@@ -313,7 +357,7 @@ struct Chain {
 
   template <class T, int N>
   __device__ AtHand<T> request(const Tile<T, RowFragments, N>& x, int m, int n) const {
-    static_assert(WarpColumns == 1);
+    static_assert(kOwners == 1);
     return {x.at[m][n % N]};
   }
 };

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from .. import torch_private as private
 from . import sizes
+from .cells import CELLS
 
 _PADDING_MASK = 1  # the type of a mask that is [batch, keys]
 _FEW_TOKENS = 32  # no kernel takes a whole layer with more
@@ -43,10 +44,12 @@ class TokenHistory:
                     int(symbol)  # adds the guard
 
 
-def written_out(target: Any) -> Callable[..., Tensor] | None:
+def written_out(target: Any) -> Callable[..., Any] | None:
     """A function that takes the call's arguments and gives its result, if we have one."""
     if target is F.glu:
         return _glu
+    if cell := next((code for call, code in CELLS.items() if target is call), None):
+        return cell
     autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
     return _encoder_layer if private.is_encoder_fast_path(target) and not autocast else None
 

@@ -1,9 +1,9 @@
 """Decides which matches to keep where they overlap.
 
-One rule holds for all kinds. An outside pattern wins over a built-in one. Then a match that has to be taken whole wins
-over one that can give up a part, unless it is a norm between narrow layers. Then a loop wins, and then the one that
-replaces more calls. A pattern that lost searches again in what is left, and a match that is declined leaves its calls
-to others.
+One rule holds for all kinds. An outside pattern wins over a built-in one, and then a whole loop over its parts. Then a
+match that has to be taken whole wins over one that can give up a part, unless it is a norm between narrow layers. Then
+the one that replaces more calls wins. A pattern that lost searches again in what is left, and a match that is declined
+leaves its calls to others.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -21,11 +21,11 @@ class Finder(NamedTuple):
     find: Callable[[Search], Iterable[Match]]
     built_in: bool
     divisible: bool  # whether a match can do without any of its calls, and be found again with the others
-    rolls: bool = False  # whether it finds whole loops, of which the other divisible ones would take parts
+    rolls: bool = False  # whether it finds whole loops, of which the others would take parts
 
     @property
     def rank(self) -> tuple[bool, bool, bool]:
-        return self.built_in, self.divisible, not self.rolls
+        return self.built_in, not self.rolls, self.divisible
 
 
 def choose(finders: Sequence[Finder], search: Search, cannot_run: Callable[[Match], str]) -> dict[Match, str]:
@@ -34,9 +34,7 @@ def choose(finders: Sequence[Finder], search: Search, cannot_run: Callable[[Matc
     A match that cannot run here keeps its calls, so that the report tells what would happen where it can.
     """
     chooser = _Chooser(search, cannot_run)
-    for (_, divisible, _), equals in groupby(
-        sorted(finders, key=lambda finder: finder.rank), lambda finder: finder.rank
-    ):
+    for (*_, divisible), equals in groupby(sorted(finders, key=lambda finder: finder.rank), lambda finder: finder.rank):
         if divisible:
             chooser.leave_loops_to_inductor()
         chooser.settle(list(equals))

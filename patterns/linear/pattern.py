@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusion_backend.pattern import NetworkPattern, Region
+from fusion_backend.pattern import Gpu, NetworkPattern, Region
+from fusion_backend.rows import scan
 from fusion_backend.rows.derivatives import differentiated
 from fusion_backend.rows.text import recipe
 
@@ -12,6 +13,9 @@ from ..rows import policy
 from ..rows.limits import obstacle
 from ..rows.ops import LINEAR, VAE
 from ..rows.pieces import in_pieces
+from ..rows.scan_limits import scan_obstacle
+from ..rows.scan_ops import LINEAR_SCAN, VAE_SCAN
+from ..rows.scan_pieces import scan_in_pieces
 from ..rows.steps import MAX_WIDTH, lower
 from ..vae.signs import is_vae
 
@@ -20,6 +24,8 @@ _MOST_NETWORKS = 65535  # of a grid's second dim
 
 def check(region: Region) -> str | None:
     """Wide layers are a launch each, and one op holds all their results. Only a sum or a sample makes up for that."""
+    if region.scan:
+        return scan_obstacle(Gpu.for_reports(region.device), region.scan, region.requires_grad)
     if reason := obstacle(region.program):
         return reason
     program, _, parts, _ = in_pieces(region.program)
@@ -37,9 +43,13 @@ def check(region: Region) -> str | None:
 
 
 def rewrite(region: Region, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    if region.scan:
+        loop, run = scan_in_pieces(region.scan), (VAE_SCAN if is_vae(region) else LINEAR_SCAN).run
+        return loop.run(lambda tensors: run(tensors, region.sizes, scan.recipe(loop.scan)), inputs)
     resolved, ops = in_pieces(region.program), VAE if is_vae(region) else LINEAR
-    arguments = region.sizes, recipe(resolved.program), policy.recomputes(resolved.program)
+    # Beside all that a loop saves, computing a few layers again spares too little to pay for a copy of their biases.
+    arguments = region.sizes, recipe(resolved.program), policy.recomputes(resolved.program) and not region.beside_loop
     return resolved.run(lambda tensors: ops.run(tensors, *arguments), inputs)
 
 
-PATTERN = NetworkPattern("linear", check, rewrite, subfamilies={"vae": is_vae}, ensembles=True)
+PATTERN = NetworkPattern("linear", check, rewrite, subfamilies={"vae": is_vae}, ensembles=True, loops=True)

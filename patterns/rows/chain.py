@@ -1,6 +1,6 @@
 """Writes the program of a chain kernel: cuda_kernels/rows/chain.cuh has the calls that it is made of."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,9 +15,11 @@ from .precision import FRAGMENT_BYTES, Precision
 from .slots import BY_COLUMNS, Slots, shared_matrix
 from .source import Source
 from .steps import Factors, RowSum, Step, WeightGrad
+from .turns import Loop, TurnWriter
 from .work import ChainSizes, chain_work
 
 _REGISTER_LIFE = 2  # a value that is read more steps later than this waits in shared memory
+_EXCHANGE_BYTES = 128  # at the start of a cluster's shared memory
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Chain:
     weight_grads: Sequence[tuple[WeightGrad, Tensor]] = ()
     row_sums: Sequence[tuple[RowSum, Tensor]] = ()
     first_row: int = 0  # among those of the whole op
+    loop: Loop | None = None
 
 
 class Partials(NamedTuple):
@@ -51,9 +54,10 @@ class ChainKernel:
 
     def __init__(self, gpu: Gpu, chain: Chain, layout: Layout) -> None:
         self._gpu, self._chain, self._layout, self._source = gpu, chain, layout, Source(chain.typical is not None)
+        self._turns = TurnWriter(chain.loop, self._source) if chain.loop else None
         self._members: list[str] = []
         self._staging: list[str] = []
-        self._body: list[str] = []
+        self._body: list[str] = self._turns.opening(chain.values) if self._turns else []
         self._consuming: list[str] = [] if layout.consumer_warps else self._body
         self._ending: list[str] = []
         self._born = {x: i for i, step in enumerate(chain.steps) for x in step.results}
@@ -68,19 +72,22 @@ class ChainKernel:
         self._grad_registers = 0
         self._blocks, self._typical_blocks = (layout.blocks(gpu, n) for n in (chain.rows, chain.typical or chain.rows))
 
-        self._weights: dict[tuple[int, int, int], str] = {}
+        self._weights: dict[tuple[object, ...], str] = {}
         limit = (gpu.shared_bytes + RESERVED_BYTES) // layout.blocks_per_sm - RESERVED_BYTES
-        self._row_sums_at = self._stage_weights() if layout.resident else 0
+        self._row_sums_at = self._stage_weights()
         row_sums = layout.row_sums_bytes if any(step.row_op for step in chain.steps) else 0
-        self._slots = Slots(range(self._row_sums_at + row_sums, limit), layout, self._write_barrier)
+        repeats = layout.persistent or bool(chain.loop and chain.loop.carries)
+        self._slots = Slots(range(self._row_sums_at + row_sums, limit), layout, self._write_barrier, repeats)
         self._sums = [(grad, list(self._declare_weight_grad(grad, result))) for grad, result in chain.weight_grads]
         for i, step in enumerate(chain.steps):
             self._write_step(i, step)
+        self._body += self._turns.closing() if self._turns else []
         self.fits = self._slots.end <= gpu.shared_bytes and self._grad_registers <= layout.grad_registers
 
     def launch(self) -> Launch:
-        layout = self._layout
-        shape = f"{layout.warp_rows}, {layout.warp_columns}, {layout.row_fragments}, {layout.consumer_warps}"
+        layout, loop = self._layout, self._chain.loop
+        others = layout.consumer_warps + layout.staging_warps
+        shape = f"{layout.warp_rows}, {layout.warp_columns}, {layout.row_fragments}, {others}, {layout.cluster}"
         methods = {
             "stage_weights(const Tensors& t)": self._staging,
             "run(const Tensors& t, const Layout c)": self._body,
@@ -89,12 +96,14 @@ class ChainKernel:
         }
         config = self._source.config(self._chain.rows)
         config.define(Layout=f"Chain<{self._chain.precision.type}, {shape}>", kBlocksPerSm=layout.blocks_per_sm)
+        if layout.cluster > 1:
+            config.macros(CLUSTER=f"__cluster_dims__({layout.cluster}, 1, 1)")
         with config.struct("Program"):
             config.write(*self._members)
             for head, body in methods.items():
                 config.function(f"void {head}", body)
         kernel = config.kernel("rows/chain.cu", "linear_chain")
-        sizes = (self._blocks,), layout.warps * WARP
+        sizes = (self._blocks, loop.parallel_turns) if loop else (self._blocks,), layout.warps * WARP
         return Launch(kernel, *sizes, config.arguments, self._slots.end, self._work(), self._source.checks_index)
 
     def _work(self) -> Work:
@@ -105,7 +114,8 @@ class ChainKernel:
         gradients = sum(fragments_in(self._width(a)) * fragments_in(self._width(b)) for a, b in pairs)
         outside = {x for step in chain.steps for x in step.reads}.difference(self._born)
         moved = (x for x in (*outside, *self._born.keys() & chain.stored) if chain.values[x].dim() == 2)
-        sizes = ChainSizes(depths, weight_bytes, gradients, sum(fragments_in(self._width(x)) for x in moved))
+        turns = chain.loop.serial_turns if chain.loop else 1
+        sizes = ChainSizes(depths, weight_bytes, gradients, sum(fragments_in(self._width(x)) for x in moved), turns)
         return chain_work(self._gpu, chain.precision, self._layout, chain.rows, chain.steps, sizes)
 
     def _write_barrier(self) -> None:
@@ -113,7 +123,7 @@ class ChainKernel:
             self._body.append("meet();")
             self._consuming.append("meet();")
         else:
-            self._body.append("__syncthreads();")
+            self._body.append("c.sync();")
 
     def _width(self, value: int) -> int:
         return self._chain.values[value].shape[1]
@@ -132,12 +142,12 @@ class ChainKernel:
         reads = {(x, 2 * self._due(t) + 1) for t, _ in self._chain.weight_grads for x in t.values}
         for i, step in enumerate(self._chain.steps):
             for x in filter(self._born.__contains__, step.reads):
-                across_warps = self._layout.warp_columns > 1 and any(product.value == x for product in step.products)
-                if (
-                    across_warps
-                    or x in step.column_sources
-                    or i - self._born[x] > (1 if x in self._summed else _REGISTER_LIFE)
-                ):
+                across_warps = self._layout.owners > 1 and any(product.value == x for product in step.products)
+                has_room = (
+                    self._layout.latency_bound and self._layout.row_fragments * self._layout.share(self._width(x)) == 1
+                )
+                is_late = i - self._born[x] > (1 if x in self._summed else _REGISTER_LIFE) and not has_room
+                if across_warps or x in step.column_sources or is_late:
                     reads.add((x, 2 * i))
         return reads
 
@@ -163,16 +173,28 @@ class ChainKernel:
         return CUDA_TYPES[chain.values[value].dtype] if whole else self._factor_type(self._layout.split_values)
 
     def _stage_weights(self) -> int:
-        used, kind = 0, self._factor_type(self._layout.split_weights)
-        for product in (product for step in self._chain.steps for product in step.products):
-            if (key := (product.weight, product.start, product.stop)) not in self._weights:
-                part = self._chain.values[product.weight][:, product.start : product.stop]
+        """Gives the bytes of shared memory that are taken then."""
+        layout, kind = self._layout, self._factor_type(self._layout.split_weights)
+        used = _EXCHANGE_BYTES * (layout.cluster > 1)
+        for product in (product for step in self._chain.steps for product in step.products if layout.resident):
+            key, transposed = self._staged_as(product)
+            if key not in self._weights:
+                part = product._replace(transposed=product.transposed and not transposed).factor(
+                    self._chain.values[product.weight]
+                )
                 rows, columns = part.shape
-                slot = self._weights[key] = shared_matrix(kind, used, columns, left=product.transposed)
+                slot = self._weights[key] = shared_matrix(kind, used, columns, left=transposed)
                 self._staging.append(f"Layout::stage<{rows}, {columns}>({slot}, {self._source.matrix(part)});")
-                used += fragments_in(rows) * fragments_in(columns) * FRAGMENT_BYTES[kind]
-        self._staging.append("__syncthreads();")
+                own = min(fragments_in(rows), layout.warp_columns * layout.share(rows))
+                used += own * fragments_in(columns) * FRAGMENT_BYTES[kind]
+        self._staging += ["Layout::start();"] * (layout.resident or layout.cluster > 1)
         return used
+
+    def _staged_as(self, product: Factors) -> tuple[tuple[object, ...], bool]:
+        """Which copy of the weight it reads, and whether transposed. A cluster has each in parts that suit one way."""
+        if self._layout.cluster > 1:
+            return product[1:], False
+        return (product.weight, product.start, product.stop), product.transposed
 
     def _declare_weight_grad(self, grad: WeightGrad, result: Tensor) -> Iterator[str]:
         """Gives, for each piece of the weight gradient, the start of the call that adds a tile to it."""
@@ -194,10 +216,13 @@ class ChainKernel:
             self._ending.append(f"{name}.store({matrix}, {result.numel()}, {copies});")
             yield f"{name}.add("
 
+    def _matrix(self, value: int, tensor: Tensor, batch: int | None = None) -> str:
+        return self._turns.matrix(value, tensor, batch) if self._turns else self._source.matrix(tensor, batch)
+
     def _global(self, value: int, width: int) -> str:
         tensor = self._chain.values[value].expand(self._chain.rows, width)
-        matrix = self._source.matrix(tensor, batch=0)
-        is_input = value not in self._born and value not in self._prefetched
+        matrix = self._matrix(value, tensor, batch=0)
+        is_input = value not in self._born and value not in self._prefetched and not self._turns
         if self._layout.persistent and is_input and tensor.stride() == (width, 1):
             self._prefetched.add(value)
             self._body.append(f"c.prefetch_next<{width}>({matrix});")
@@ -220,9 +245,10 @@ class ChainKernel:
         value_bytes = 0 if x in self._born else self._chain.values[x].itemsize
         weight = self._chain.values[product.weight]
         if self._layout.resident:
-            factor = self._weights[product.weight, product.start, product.stop] + ".transposed()" * product.transposed
+            key, transposed = self._staged_as(product)
+            factor = self._weights[key] + ".transposed()" * transposed
         else:
-            factor = self._source.matrix(product.factor(weight))
+            factor = self._matrix(product.weight, product.factor(weight))
         ahead = min(fragments_in(depth), self._layout.ahead(step.width, value_bytes, weight.itemsize))
         self._body.append(f"c.multiply_add<{step.width}, {depth}, {ahead}>(y{i}, {value}, {factor});")
 
@@ -243,6 +269,8 @@ class ChainKernel:
         )  # a weight gradient reads its factors transposed
         slot = self._slots.write(x, kind, width, left)
         self._body.append(f"c.put<{width}>({slot}, s{x});")
+        if self._layout.cluster > 1 and any(x in _across_warps(step) for step in self._chain.steps):
+            self._body.append(f"c.send<{width}>({slot});")
         if not self._layout.branchless:
             self._body.append("__syncwarp();")
             if x in self._summed:
@@ -259,16 +287,18 @@ class ChainKernel:
         names = {x: f"v{x}" for x in (*step.row_op_inputs, *step.plain_operands)}
         for x in (x for x in names if x not in self._born):
             if (stream := dict(step.draws).get(x)) is not None:
-                names[x] = f"c.fetch<{width}>({self._source.rng(self._chain.values[x], stream, self._chain.first_row)})"
+                rng = self._source.rng(self._chain.values[x], stream, self._chain.first_row)
+                names[x] = f"c.fetch<{width}>({self._turns.noise(rng) if self._turns else rng})"
+            elif self._turns and (code := self._turns.on_chip(x, width)):
+                names[x] = code
             else:
                 names[x] += f"_{i}"
                 body.append(f"const auto {names[x]} = c.fetch<{width}>({self._global(x, width)});")
 
         if self._pending and step.column_ops:
             self._hand_over()
-        if self._layout.warp_columns > 1:
-            shared = *step.column_sources, *(product.value for product in step.products)
-            self._slots.share([x for x in shared if x in self._born])
+        if self._layout.owners > 1:
+            self._slots.share([x for x in _across_warps(step) if x in self._born])
         body.append(f"auto y{i} = Layout::zero<{width}>();")
         for product in step.products:
             self._write_product(i, step, product)
@@ -291,6 +321,7 @@ class ChainKernel:
             body.append(f"const auto v{x} = c.finish<{CUDA_TYPES[dtype]}, {width}>({result});")
             if x in self._chain.stored:
                 body.append(f"c.put<{width}>({self._global(x, width)}, v{x});")
+            body += self._turns.final(x, width) if self._turns else []
             for row_sum, parts in self._chain.row_sums:
                 if row_sum.value == x:
                     row_sum_parts = self._source.row_sum_parts(parts, row_sum.kept, self._chain.rows, width)
@@ -315,3 +346,14 @@ class ChainKernel:
             for call, right in zip(sums, [[x] for x in grad.right] or [[]], strict=True):
                 self._consuming.append(f"{call}{', '.join(map(self._slots.read, [grad.left, *right]))});")
         self._slots.keep_only(self._read_after(2 * last + 1))
+
+
+def _across_warps(step: Step) -> list[int]:
+    """The values of which a warp reads other warps' columns."""
+    return [*step.column_sources, *(product.value for product in step.products)]
+
+
+def fitting(gpu: Gpu, chain: Chain, layouts: Iterable[Layout]) -> ChainKernel | None:
+    """In the first of the layouts that it has room in."""
+    kernels = (ChainKernel(gpu, chain, each) for each in layouts)
+    return next((kernel for kernel in kernels if kernel.fits), None)

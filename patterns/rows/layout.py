@@ -12,6 +12,9 @@ from .precision import Precision
 from .steps import Step
 
 _WARPS = 8
+SCHEDULERS = 4  # of a multiprocessor
+_LARGEST_CLUSTER = 8
+_UNROLLED = 16  # fragments along a product's sum
 
 # A tile's code is unrolled. Beyond this many instructions, warps wait for them to come from L2.
 CACHED_INSTRUCTIONS = 6000
@@ -37,10 +40,26 @@ class Layout:
     split_weights: bool = True
     split_values: bool = True
     blocks_per_sm: int = 1
+    cluster: int = 1  # the thread blocks that share a tile's columns
+    latency_bound: bool = False  # whether a scheduler has so little to do that a warp's own products have to overlap
+
+    @property
+    def owners(self) -> int:
+        """The warps that share a row's columns."""
+        return self.cluster * self.warp_columns
+
+    @property
+    def staging_warps(self) -> int:
+        """That only help to copy the weights."""
+        return _WARPS - self.warp_columns if self.resident and self.cluster > 1 else 0
+
+    def share(self, width: int) -> int:
+        """The fragments of a row that a warp has."""
+        return ceil_div(fragments_in(width), self.owners)
 
     @property
     def warps(self) -> int:
-        return self.warp_rows * self.warp_columns + self.consumer_warps
+        return self.warp_rows * self.warp_columns + self.consumer_warps + self.staging_warps
 
     @property
     def grad_warps(self) -> int:
@@ -67,18 +86,18 @@ class Layout:
     @property
     def row_sums_bytes(self) -> int:
         """That a norm needs, where warps share rows."""
-        return 2 * 4 * self.tile_rows * self.warp_columns if self.warp_columns > 1 else 0
+        return 2 * 4 * self.tile_rows * self.owners if self.owners > 1 else 0
 
     def blocks(self, gpu: Gpu, rows: int) -> int:
         tiles = ceil_div(rows, self.tile_rows)
-        return min(tiles, gpu.multiprocessors * self.blocks_per_sm) if self.persistent else tiles
+        return min(tiles, gpu.multiprocessors * self.blocks_per_sm) if self.persistent else tiles * self.cluster
 
     def ahead(self, width: int, value_bytes: int, weight_bytes: int) -> int:
         """How many fragments along a product's sum a warp has on their way from memory, given an element's size."""
-        weight_fragments = 0 if self.resident else ceil_div(fragments_in(width), self.warp_columns)
+        weight_fragments = 0 if self.resident else self.share(width)
         registers = 2 * (self.row_fragments * value_bytes + weight_fragments * weight_bytes)
         spare = 32 if self.resident or self.row_fragments > 2 or self.warps > _WARPS else 64  # more would spill
-        return max(1, spare // registers) if registers else 1
+        return max(1, spare // registers) if registers else _UNROLLED if self.latency_bound else 1
 
 
 class Patch(NamedTuple):
@@ -122,7 +141,7 @@ def _instructions(layout: Layout, precision: Precision, step: Step) -> int:
     depth = sum(fragments_in(step.width if x.transposed else x.stop - x.start) for x in step.products)
     fragment: float = depth * precision.product_instructions + len(step.results) * precision.cast_instructions
     fragment += pointwise_instructions(step)
-    return int(layout.row_fragments * ceil_div(fragments_in(step.width), layout.warp_columns) * fragment)
+    return int(layout.row_fragments * layout.share(step.width) * fragment)
 
 
 def tile_instructions(layout: Layout, precision: Precision, steps: Sequence[Step]) -> int:
@@ -168,7 +187,36 @@ def plain_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Ste
         if columns == 1:
             shapes.append((warp_rows, 1, 1, 0))
         yield from _roomy_then_tight(*_resident(precision, steps, shapes))
+    elif (spread := _spread(gpu, rows, steps)[0]).cluster > 1:
+        yield from _roomy_then_tight(spread)
     yield from _roomy_then_tight(*_streamed(gpu, precision, rows, steps))
+
+
+def _spread(gpu: Gpu, rows: int, steps: Sequence[Step]) -> list[Layout]:
+    """Those in which a tile of one fragment has a thread block or a cluster to itself.
+
+    The first has a scheduler for each fragment of the columns, in the fewest thread blocks. A cluster of more than two
+    stays within one of the GPU's processing clusters, which leaves some multiprocessors out.
+    """
+    columns, tiles = fragments_in(max(step.width for step in steps)), fragments_in(rows)
+    spare = max(min(2, gpu.multiprocessors // tiles), gpu.multiprocessors * 7 // 8 // tiles, 1)
+    sizes = range(min(spare, columns, _LARGEST_CLUSTER if gpu.architecture >= 90 else 1), 0, -1)
+    clusters = {ceil_div(columns, size): size for size in sizes}
+    order = sorted(clusters, key=lambda own: (max(own, SCHEDULERS), clusters[own]))
+    return [Layout(1, min(own, _WARPS), 1, cluster=clusters[own], latency_bound=True) for own in order]
+
+
+def looping_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:
+    """For a chain that runs many turns, the fastest first. Even with few rows, it then pays to stage the weights."""
+    if fragments_in(rows) <= gpu.multiprocessors:
+        spread = _spread(gpu, rows, steps)
+        resident = _roomy_then_tight(*(replace(x, resident=True) for x in spread))
+        yield from sorted(resident, key=lambda x: (not x.split_values, not x.split_weights))
+        yield from _roomy_then_tight(spread[0])
+    elif has_few_rows(gpu, rows):
+        columns = min(_WARPS, fragments_in(max(step.width for step in steps)))
+        yield from _roomy_then_tight(Layout(1, columns, 2, resident=True, latency_bound=True))
+    yield from plain_layouts(gpu, precision, rows, steps)
 
 
 def accumulating_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:

@@ -1,16 +1,16 @@
 """Resolves a program's slices and concats, which the kernels lack.
 
 A product reads the pieces of a concat as they are, and a wide map of one becomes a map of each piece. A wide layer
-whose result is cut in two, as for a gate, becomes two layers. All else becomes a `take`.
+whose result is only read in slices, as by gates, becomes a layer for each. All else becomes a `take`.
 """
 
 import functools
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import networkx
 import torch
 from torch import Tensor
 
@@ -22,7 +22,8 @@ from fusion_backend.rows.ops import LAZY
 from ..common.checks import Refusal
 
 MAX_PIECES = 8  # each is padded to whole fragments, so more are better joined first
-_NARROW = 64  # up to this width, a take costs less than joining the gradients of a weight's two halves
+_NARROW = 64  # up to this width, a take costs less than joining the gradients of a weight's parts
+_MOST_GATES = 4
 
 
 class Split(NamedTuple):
@@ -39,17 +40,15 @@ class InPieces(NamedTuple):
     parts: dict[Split, tuple[Value, ...]]
     outputs: tuple[tuple[Value, ...], ...]
 
+    def with_parts(self, given: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
+        tensors = dict(given)
+        for (whole, dim, widths), parts in self.parts.items():
+            tensors.update(zip(parts, given[whole].split_with_sizes(widths, dim - len(whole.shape)), strict=True))
+        return tensors
+
     def run(self, op: Callable[[list[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Does what the original program would, with an op that runs this one."""
-        tensors = dict(zip(self.inputs, inputs, strict=True))
-        for split, parts in self.parts.items():
-            tensors.update(
-                zip(
-                    parts,
-                    tensors[split.whole].split_with_sizes(split.widths, split.dim - len(split.whole.shape)),
-                    strict=True,
-                )
-            )
+        tensors = self.with_parts(dict(zip(self.inputs, inputs, strict=True)))
         tensors.update(zip(self.program.outputs, op([tensors[x] for x in self.program.inputs]), strict=True))
         return [torch.cat([tensors[x] for x in each], -1) if each[1:] else tensors[each[0]] for each in self.outputs]
 
@@ -73,7 +72,7 @@ class _Cutter(Emitter):
         self.parts: dict[Split, tuple[Value, ...]] = {}
         self._pieces: dict[Value, tuple[Value, ...]] = {}
         self._ops: dict[Value, str] = {}
-        self._inputs, self._halved = set(program.inputs), _halved_products(program)
+        self._inputs, self._sliced = set(program.inputs), _sliced_products(program)
         self._taken, self._stored = functools.cache(self._take), functools.cache(self._store)
 
     def add(self, instruction: Instruction) -> Value:
@@ -90,7 +89,7 @@ class _Cutter(Emitter):
             self._pieces[y] = sum(operands, ())
         elif each.op in ("slice", "take"):
             columns = each.get("columns") or range(each.get("start"), each.get("start") + y.width)
-            self._pieces[y] = (self._taken(each.operands[0], tuple(columns)),)
+            self._pieces[y] = self._whole_pieces(each) or (self._taken(each.operands[0], tuple(columns)),)
         elif each.op == "matmul":
             self._multiply(each)
         elif each.op != "map":
@@ -108,6 +107,15 @@ class _Cutter(Emitter):
     def _pieces_of(self, x: Value) -> tuple[Value, ...]:
         return self._pieces.get(x, (x,))
 
+    def _whole_pieces(self, each: Instruction) -> tuple[Value, ...]:
+        """Those that a slice of a wide value is made of, if it cuts none."""
+        pieces, start = self._pieces_of(each.operands[0]), each.get("start")
+        if each.op != "slice" or each.operands[0].width <= WIDEST:
+            return ()
+        spans = zip(pieces, _spans([x.width for x in pieces]), strict=True)
+        inside = tuple(x for x, (first, stop) in spans if start <= first and stop <= start + each.result.width)
+        return inside if sum(x.width for x in inside) == each.result.width else ()
+
     def _whole(self, x: Value) -> Value:
         return self._taken(x, tuple(range(x.width))) if x in self._pieces else x
 
@@ -123,7 +131,9 @@ class _Cutter(Emitter):
                 return piece
             if any(table := [[column - start] if start <= column < stop else [] for column in columns]):
                 if max(piece.width, len(columns)) > WIDEST:
-                    raise Refusal(f"beyond a width of {WIDEST}, only a layer reads a cat, and a slice is half a layer")
+                    raise Refusal(
+                        f"beyond a width of {WIDEST}, only a layer reads a cat, and a layer is sliced all or not at all"
+                    )
                 takes.append(emit_table(self, self._stored(piece), table))
         return functools.reduce(lambda a, b: self.apply("add", [a, b], x.dtype, a.shape), takes)
 
@@ -131,9 +141,9 @@ class _Cutter(Emitter):
         y, (weight, x) = each.result, each.operands
         joins = len(self._pieces_of(x)) > MAX_PIECES and x.width <= WIDEST
         pieces = tuple(map(self._stored, (self._whole(x),) if joins else self._pieces_of(x)))
-        if y in self._halved:
-            weights, shape = self._parts(weight, 0, (y.width // 2,) * 2), (ROWS, y.width // 2)
-            self._pieces[y] = tuple(self.emit("matmul", (w, *pieces), y.dtype, shape) for w in weights)
+        if y in self._sliced:
+            weights = self._parts(weight, 0, self._sliced[y])
+            self._pieces[y] = tuple(self.emit("matmul", (w, *pieces), y.dtype, (ROWS, w.shape[0])) for w in weights)
         else:
             self.add(replace(each, operands=(weight, *pieces)))
 
@@ -141,10 +151,7 @@ class _Cutter(Emitter):
         """Those of the pieces, unless the map is better run on whole values."""
         cuts = (tuple(x.width for x in pieces) for pieces in map(self._pieces_of, each.operands))
         widths = next((x for x in cuts if len(x) > 1), ())
-        follows_halves = any(
-            self._ops.get(self._pieces_of(x)[0]) == "matmul" for x in each.operands if x in self._pieces
-        )
-        return widths if follows_halves or each.result.width > WIDEST else ()
+        return widths if not self._sliced.keys().isdisjoint(each.results) or each.result.width > WIDEST else ()
 
     def _map_each(self, each: Instruction, widths: tuple[int, ...]) -> None:
         operands = [self._columns(x, widths) for x in each.operands]
@@ -169,17 +176,30 @@ def _spans(widths: Sequence[int]) -> list[tuple[int, int]]:
     return list(pairwise(accumulate(widths, initial=0)))
 
 
-def _halved_products(program: RowProgram) -> set[Value]:
-    """Those whose maps read nothing else that is computed, and give a value that is only read in two halves."""
-    definitions, readers = program.definitions(), defaultdict(list)
-    for each in program.instructions:
-        for x in each.operands:
-            readers[x].append(each)
-    found = set()
-    for x in {each.operands[0] for each in program.find("slice")} & definitions.keys():
-        spans = {(each.get("start"), 2 * each.result.width) for each in readers[x]}
-        sources = [definitions[y] for y in definitions[x].operands if y in definitions]
-        is_halved = spans == {(0, x.width), (x.width // 2, x.width)} and x not in program.outputs and x.width > _NARROW
-        if is_halved and definitions[x].results == (x,) and [y.op for y in sources] == ["matmul"]:
-            found.add(sources[0].result)
-    return found
+def _sliced_products(program: RowProgram) -> dict[Value, tuple[int, ...]]:
+    """Products and the maps that follow them, if nothing but slices reads those. Each has the widths of its parts.
+
+    A narrow one has to be cut evenly, and into few parts.
+    """
+    definitions, links = program.definitions(), networkx.Graph()
+    for each in (each for each in program.find("map") if each.result.width > _NARROW):
+        links.add_edges_from((each.result, x) for x in (*each.results, *each.operands) if x in definitions)
+
+    def cuts(group: Set[Value]) -> set[int]:
+        """Where its slices start and end, and those of the wide ones among them. None if an op reads it whole."""
+        readers = [x for x in program.instructions if x.op != "map" and not group.isdisjoint(x.operands)]
+        found: set[int] = set()
+        for each in readers if all(x.op == "slice" for x in readers) else ():
+            y = each.result
+            inner = cuts(networkx.node_connected_component(links, y) if y in links else {y}) if y.width > WIDEST else ()
+            found.update(each.get("start") + column for column in (0, *inner, y.width))
+        return found
+
+    sliced: dict[Value, tuple[int, ...]] = {}
+    for group in networkx.connected_components(links):
+        if {definitions[x].op for x in group} == {"map", "matmul"} and group.isdisjoint(program.outputs):
+            width = next(iter(group)).width
+            widths = tuple(b - a for a, b in pairwise(sorted({0, *cuts(group), width})))
+            if len(widths) > 1 and (width > WIDEST or (len(set(widths)) == 1 and len(widths) <= _MOST_GATES)):
+                sliced |= dict.fromkeys(group, widths)
+    return sliced

@@ -13,7 +13,7 @@ from fusion_backend.rows.ops import broadcast
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in
 from ..common.tensors import scratch
 from . import epilogue, layout
-from .chain import Chain, ChainKernel, Partials
+from .chain import Chain, ChainKernel, Partials, fitting
 from .ensemble import Ensemble
 from .grouped_gemm import GroupedGemm
 from .groups import Group, grouped
@@ -126,23 +126,18 @@ def _chained(gpu: Gpu, body: Body, values: Mapping[int, Tensor], rows: int) -> l
     return [] if len(suited) > 1 and len(grouped(suited, values)) == 1 else suited
 
 
-def _fitting(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainKernel | None:
-    kernels = (ChainKernel(gpu, chain, each) for each in layouts)
-    return next((kernel for kernel in kernels if kernel.fits), None)
-
-
 def _without_tensor_cores(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainKernel | None:
     """Where those are slow, the plain cores win if each weight that a warp reads serves two fragments of rows."""
     if not (gpu.slow_tensor_cores and chain.precision.is_split):
         return None
     suited = (x for x in layouts if x.resident and x.row_fragments > 1)
-    return _fitting(gpu, replace(chain, precision=PLAIN_FLOAT32), suited)
+    return fitting(gpu, replace(chain, precision=PLAIN_FLOAT32), suited)
 
 
 def _summing_on_chip(gpu: Gpu, chain: Chain) -> list[Launch]:
     """Launches in which no gradient of a layer reaches global memory, or none if the weights are too large."""
     layouts = layout.accumulating_layouts(gpu, chain.precision, chain.typical or chain.rows, chain.steps)
-    if kernel := _fitting(gpu, chain, layouts):
+    if kernel := fitting(gpu, chain, layouts):
         return [kernel.launch(), *_adding_up(gpu, chain.precision, kernel.partials)]
     return []
 
@@ -263,7 +258,7 @@ class _Schedule:
     def _chain(self, chain: Chain) -> list[Launch]:
         gpu, rows = self._gpu, self._typical or self._chunk_rows
         layouts = list(layout.plain_layouts(gpu, chain.precision, rows, chain.steps))
-        if kernel := _without_tensor_cores(gpu, chain, layouts) or _fitting(gpu, chain, layouts):
+        if kernel := _without_tensor_cores(gpu, chain, layouts) or fitting(gpu, chain, layouts):
             return [kernel.launch()]
         raise _TooLarge
 

@@ -20,14 +20,15 @@ def shared_matrix(kind: str, offset: int, width: int, left: bool) -> str:
 class Slots:
     """Takes the bytes from the start of `room` on, and goes beyond its end only if it must."""
 
-    def __init__(self, room: range, layout: Layout, write_barrier: Callable[[], None]) -> None:
+    def __init__(self, room: range, layout: Layout, write_barrier: Callable[[], None], repeats: bool) -> None:
+        """With `repeats`, the code runs again for another tile or turn."""
         self.end = room.start
         self._room, self._layout, self._write_barrier = room, layout, write_barrier
         self._live: dict[int, tuple[str, range]] = {}
         # Since the last barrier:
         self._written: set[int] = set()
         self._touched: list[range] = []
-        self._held_another_tile = layout.persistent
+        self._held_another_tile = repeats
 
     def write(self, value: int, kind: str, width: int, left: bool) -> str:
         size = self._layout.tile_rows // FRAGMENT * fragments_in(width) * _BYTES[kind]

@@ -24,8 +24,11 @@ class Source:
         self.arguments.append(value)
         return self._field("i64")
 
-    def matrix(self, tensor: Tensor, batch: int | None = None) -> str:
-        """A `Global`. Its sizes and strides are compiled in, except for those that change with the `batch` axis."""
+    def matrix(self, tensor: Tensor, batch: int | None = None, shift: int = 0) -> str:
+        """A `Global`. Its sizes and strides are compiled in, except for those that change with the `batch` axis.
+
+        It may be shifted by any multiple of `shift` elements.
+        """
         if tensor.dtype == torch.int64:
             self.arguments += [tensor, len(tensor), *tensor.stride()]
             return self._field(f"Integers<{tensor.shape[1]}>")
@@ -36,7 +39,7 @@ class Source:
         steps = [x if batch is None or x in (0, 1, shape[1 - batch]) else "kDynamic" for x in strides]
         pack, axis = 1, int(strides[1] == 1)
         if 1 in strides and not (self._dynamic and axis == batch):
-            multiples = shape[axis], strides[1 - axis], tensor.storage_offset()
+            multiples = shape[axis], strides[1 - axis], tensor.storage_offset(), shift
             pack = next(n for n in (4, 2, 1) if n <= 2 + 2 * axis and all(x % n == 0 for x in multiples))
         self.arguments += [tensor, *shape, *strides]
         return self._field(f"Global<{', '.join(map(str, [CUDA_TYPES[tensor.dtype], *sizes, *steps, pack]))}>")
@@ -56,8 +59,10 @@ class Source:
 
     def column_op(self, op: ColumnOp) -> str:
         self.checks_index |= op.checks_index
-        tables = (self._tables.setdefault(words, f"kTable{len(self._tables)}") for words in op.tables)
-        return f"{op.type}{{{', '.join(tables)}}}"
+        return f"{op.type}{{{', '.join(map(self.table, op.tables))}}}"
+
+    def table(self, words: tuple[int, ...]) -> str:
+        return self._tables.setdefault(words, f"kTable{len(self._tables)}")
 
     def config(self, *first: Argument) -> Config:
         """With all that was collected. The kernel takes the `first` arguments before the struct."""

@@ -8,13 +8,12 @@ from fusion_backend.expression.tracing import lowered
 from fusion_backend.pattern import Expression, Gpu, Work
 
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in
-from .layout import CACHED_INSTRUCTIONS, Layout, pointwise_instructions, tile_instructions
+from .layout import CACHED_INSTRUCTIONS, SCHEDULERS, Layout, pointwise_instructions, tile_instructions
 from .precision import Precision
 from .steps import Step
 from .tiling import Tiling
 from .wide import WideTiling
 
-_SCHEDULERS = 4  # of a multiprocessor
 _BRANCHING = {"tan", "log1p", "div", "sqrt", "pow", "power"}
 _BRANCH = 750.0  # the instructions that one of them is worth, for a fragment
 
@@ -48,6 +47,7 @@ class ChainSizes(NamedTuple):
     weight_bytes: int
     gradients: int  # of the weights
     moved: int  # along a row, between the chip and memory
+    turns: int  # one after another
 
 
 class Block(NamedTuple):
@@ -74,10 +74,16 @@ def chain_work(
 
     streamed = tiles * (_STREAMED_CAST * weights * precision.cast_cycles + _STREAMED_BYTE * its.weight_bytes)
     streamed *= _TRANSPOSED ** any(product.transposed for step in steps for product in step.products)
-    cycles = issued / min(_SCHEDULERS, layout.warps) + ceil_div(tiles, layout.blocks_per_sm) * _STEP * len(steps)
-    cycles += _PARTIAL * its.gradients + (_STAGED * weights if layout.resident else streamed)
+    schedulers = layout.cluster * min(SCHEDULERS, layout.warps - layout.staging_warps)
+    turn = issued / schedulers + ceil_div(tiles, layout.blocks_per_sm) * _STEP * len(steps)
+    reading = (_STAGED * weights if layout.resident else streamed * its.turns) / layout.cluster
+    cycles = turn * its.turns + _PARTIAL * its.gradients + reading
     moving = tile_instructions(layout, precision, [step for step in steps if step.column_ops and not step.products])
-    return work_of(precision, cycles + _FETCHED * moving * (tiles if uncached else 1), pairs)
+    return work_of(
+        precision,
+        cycles + _FETCHED * moving * (tiles * its.turns if uncached else 1),
+        pairs * its.turns / layout.cluster,
+    )
 
 
 def tiled_block(precision: Precision, tiling: Tiling, depth: int, itemsize: int, epilogue: Sequence[Step]) -> Block:

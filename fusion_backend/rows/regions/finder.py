@@ -41,7 +41,7 @@ def layers_of(match: RegionMatch, search: Search) -> list[RegionMatch]:
 class _Finder:
     def __init__(self, pattern: NetworkPattern, search: Search, growth: Growth) -> None:
         self._pattern, self._search, self._growth = pattern, search, growth
-        self._match = functools.cache(lambda builder: RegionMatch(pattern, builder, search.trace))
+        self._match = functools.cache(lambda builder: RegionMatch(pattern, builder, search))
         self._cuts: dict[Term, str] = {}  # why a product was kept out of the region that feeds it
         self._refusal = "", ""  # the family and the reason of the first refusal since the last start
         self._left: set[Term] = set()  # to Inductor, around layers that are better fused alone

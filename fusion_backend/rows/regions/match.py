@@ -8,13 +8,13 @@ from torch import Tensor, fx
 
 from ...expression.noise import noise
 from ...graph import sizes
-from ...graph.trace import Trace
 from ...index import layout
-from ...index.axes import extent
+from ...index.axes import Axis, extent
 from ...index.dropout import Noise, draw_seed
 from ...index.terms import Term
 from ...index.uses import between, outside_use, producers
 from ...match.protocol import Match
+from ...match.search import Search
 from ...match.writer import Writer, Written
 from ..derivatives import differentiable, differentiated
 from ..fuse import fuse_maps
@@ -33,7 +33,7 @@ class RegionMatch(Match):
 
     pattern: NetworkPattern
 
-    def __init__(self, pattern: NetworkPattern, builder: RegionBuilder, trace: Trace) -> None:
+    def __init__(self, pattern: NetworkPattern, builder: RegionBuilder, search: Search) -> None:
         self.pattern, self.node, self.device = pattern, next(iter(builder.members)).node, builder.device
         self.moves_columns, self.is_cut, self.reasons = builder.moves_columns, builder.is_cut, builder.reasons
         self._outputs = {term: builder.members[term] for term in _outputs(builder)}
@@ -45,11 +45,11 @@ class RegionMatch(Match):
         self._inputs = {x: builder.reads[x] for x in program.inputs if x != builder.rng}
         self.noise = [Noise(builder.drawn[x.result], _stream(x.get("stream"))) for x in program.find("rand")]
 
-        has_grad = self.node not in trace.without_grad
+        has_grad = self.node not in search.trace.without_grad
         tracked = {x for x, read in self._inputs.items() if has_grad and read.holder.meta.requires_grad}
         reached = differentiated(program, (x.value for term, x in self._outputs.items() if term.differentiated))
         self.tracked, self._detached = bool(tracked), tracked - reached  # whose gradient is None, and not zeros
-        self.region = self._region(program, builder, tracked & reached)
+        self.region = self._region(program, builder, tracked & reached, search.has_loop)
 
         self.reads = {read.x.term for read in self._inputs.values()}
         self.inner = between(self._outputs, self.reads)
@@ -60,7 +60,7 @@ class RegionMatch(Match):
         self.after, writes = schedule.around(schedule.stretch[self.node], (x.holder for x in self._inputs.values()))
         self.before = [*self.replaced, *writes]
 
-    def _region(self, program: RowProgram, builder: RegionBuilder, tracked: set[Value]) -> Region:
+    def _region(self, program: RowProgram, builder: RegionBuilder, tracked: set[Value], beside_loop: bool) -> Region:
         fused = fuse_maps(program).renumbered()
         new = dict(zip(program.inputs, fused.inputs, strict=True))
         return Region(
@@ -69,6 +69,7 @@ class RegionMatch(Match):
             self.device,
             frozenset(differentiable(fused, map(new.__getitem__, tracked))),
             frozenset(new[x] for x, read in self._inputs.items() if is_normal(read.x.term)),
+            beside_loop=beside_loop,
         )
 
     @functools.cached_property
@@ -85,16 +86,7 @@ class RegionMatch(Match):
 
     @property
     def summary(self) -> str:
-        program, rows = self.region.program, self.region.rows
-        layers, norms, sums = map(program.find, ("matmul", "layer_norm", "sum"))
-        widths = _widths(program) if layers else [str(program.find("map")[0].result.width)]
-        counts = {"layer": len(layers), "norm": len(norms), "sum": len(sums)}
-        parts = " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
-        if len(widths) > _LISTED_WIDTHS:
-            widths[_LISTED_WIDTHS - 3 : -2] = ["…"]
-        ensemble = f", in each of {program.ensemble} networks" * bool(program.ensemble)
-        plural = "" if isinstance(rows, int) and rows == 1 else "s"
-        return f"{parts or 'pointwise code'}, {' → '.join(widths)}, {rows} row{plural}{ensemble}"
+        return summary_of(self.region)
 
     def slower(self) -> str | None:
         return self.pattern.slower(self.region)
@@ -102,7 +94,7 @@ class RegionMatch(Match):
     def rewrite(self, writer: Writer) -> Sequence[Written]:
         def replacement(*tensors: Tensor) -> Sequence[Tensor]:
             given = zip(self._inputs.items(), tensors, strict=True)
-            inputs = [_arranged(y.detach() if x in self._detached else y, x, read) for (x, read), y in given]
+            inputs = [arranged(y.detach() if x in self._detached else y, x, read) for (x, read), y in given]
             return self.pattern.rewrite(self.region, inputs + ([draw_seed(self.device)] if self.noise else []))
 
         lengths = [axis.size for read in self._inputs.values() for axes in read.groups for axis in axes]
@@ -128,6 +120,19 @@ class RegionMatch(Match):
             return [writer.standalone(layout.conform(tensor, holder.meta), result, holder, term.producers)]
 
         writer.replace(node, *writer.splice(finish, [results[place]], node, term.sizes))
+
+
+def summary_of(region: Region) -> str:
+    program, rows = region.program, region.rows
+    layers, norms, sums = map(program.find, ("matmul", "layer_norm", "sum"))
+    widths = _widths(program) if layers else [str(program.find("map")[0].result.width)]
+    counts = {"layer": len(layers), "norm": len(norms), "sum": len(sums)}
+    parts = " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
+    if len(widths) > _LISTED_WIDTHS:
+        widths[_LISTED_WIDTHS - 3 : -2] = ["…"]
+    ensemble = f", in each of {program.ensemble} networks" * bool(program.ensemble)
+    plural = "" if isinstance(rows, int) and rows == 1 else "s"
+    return f"{parts or 'pointwise code'}, {' → '.join(widths)}, {rows} row{plural}{ensemble}"
 
 
 def _widths(program: RowProgram) -> list[str]:
@@ -160,8 +165,11 @@ def _stream(number: int) -> Callable[[Tensor, Sequence[int]], Tensor]:
     return lambda seed, shape: noise(seed, number, *shape)
 
 
-def _arranged(tensor: Tensor, value: Value, read: Read) -> Tensor:
-    size, shape = {axis: axis.size for axes in read.groups for axis in axes}, list(map(extent, read.groups))
+def arranged(tensor: Tensor, value: Value, read: Read) -> Tensor:
+    """The model's tensor as an input of the program. A further first dim stays."""
+    turns = tuple(map(Axis, tensor.shape[: tensor.dim() - len(read.holder.meta.shape)]))
+    groups = [*([turns] if turns else []), *read.groups]
+    size, shape = {axis: axis.size for axes in groups for axis in axes}, list(map(extent, groups))
     tensor = tensor if tensor.dtype == value.dtype else tensor.to(value.dtype)
-    tensor = layout.merge(tensor, layout.labels_of(read.holder, read.x.axes), read.groups, size)
+    tensor = layout.merge(tensor, [*turns, *layout.labels_of(read.holder, read.x.axes)], groups, size)
     return tensor if sizes.all_equal(tensor.shape, shape) else tensor.expand(shape)

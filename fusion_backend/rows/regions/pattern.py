@@ -9,6 +9,7 @@ from torch import Tensor
 from ...graph.sizes import Size
 from ..ir import RowProgram, Value
 from ..ops import OPS
+from ..scan import Scan
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Region:
     device: torch.device
     requires_grad: frozenset[Value]
     normal: frozenset[Value]  # the inputs that the model draws from a standard normal distribution
+    scan: Scan | None = None  # if the region is a loop. The program is then its body.
+    beside_loop: bool = False  # whether a loop of the same graph is fused
 
     @property
     def rows(self) -> Size:
@@ -40,6 +43,7 @@ class NetworkPattern:
 
     A region ends before what would need an op that is not among the `ops`. It belongs to the first of the
     `subfamilies` whose function says so, or else to `family`. With `ensembles`, its program may be an ensemble's.
+    With `loops`, it may have a `scan`, whose inputs and outputs are then those of the rewrite.
     """
 
     family: str
@@ -49,6 +53,7 @@ class NetworkPattern:
     ops: Collection[str] = frozenset(OPS)
     subfamilies: Mapping[str, Callable[[Region], bool]] = field(default_factory=dict, hash=False)
     ensembles: bool = False
+    loops: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.check):

@@ -94,7 +94,7 @@ def _add_slices(builder: RegionBuilder, term: Term) -> None:
     for part in (x for x in base.term.users if x.op == "slice" and x in builder.scope.free):
         axis, start, step, length = part.detail
         if member.columns != (axis,) or step != 1:
-            raise Outside(MIXES_ROWS if axis in member.rows else "of a wide row, a region takes only the two halves")
+            raise Outside(MIXES_ROWS if axis in member.rows else "of a wide row, a region takes only plain slices")
         start, own = max(0, start + value.width) if start < 0 else start, (Axis(length),) * (length != 1)
         piece = builder.emit("slice", [value], value.dtype, matrix(own), start=min(start, value.width))
         builder.admit(Indexed(part, (*base.axes[:axis], *own, *base.axes[axis + 1 :])), piece, rows, own)

@@ -1,0 +1,122 @@
+"""Makes one tensor of what a loop reads in all its turns. Where that is `x[t]`, it is a view of `x`."""
+
+import operator
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from ...expression.functions import all_arguments
+from ...graph import sizes
+from ...graph.trace import aten_name
+from ...match.search import Search
+from .turns import Series
+
+aten = torch.ops.aten
+
+_RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
+_Part = tuple[fx.Node, int, int, int | None]  # the tensor, the dim, the start and the length, as in `Slices`
+
+
+class Slices(NamedTuple):
+    """Parts of a `base` that start at even steps along a dim. Without a `length` they lack that dim."""
+
+    base: fx.Node
+    dim: int
+    starts: range
+    length: int | None
+    views: tuple[Callable[[Tensor], Tensor], ...] = ()  # that each turn then takes of its part
+
+    @property
+    def nodes(self) -> Sequence[fx.Node]:
+        return [self.base]
+
+    @property
+    def descends(self) -> bool:
+        return self.starts.step < 0
+
+    def tensor(self, given: Sequence[Tensor], reverse: bool) -> Tensor:
+        """With the turns along its first dim, and with `reverse` the last one first."""
+        (x,), starts = given, self.starts[:: -1 if self.descends else 1]
+        stop, step = starts[-1] + (self.length or 1), 1 if self.length else starts.step
+        if (starts.start, step) != (0, 1) or not sizes.equal(x.shape[self.dim], stop):
+            x = aten.slice.Tensor(x, self.dim, starts.start, stop, step)
+        if self.length:
+            x = x.unflatten(self.dim, (len(starts), self.length))
+        x = x.movedim(self.dim, 0) if self.dim else x
+        for view in self.views:
+            x = view(x)
+        return x if reverse == self.descends else x.flip(0)
+
+
+class Separate(NamedTuple):
+    """Tensors that have to be copied. If the last of the `turns` has none, it repeats that of the one before."""
+
+    nodes: Sequence[fx.Node]
+    turns: int
+
+    def tensor(self, given: Sequence[Tensor], reverse: bool) -> Tensor:
+        padded = [*given, *[given[-1].detach()] * (self.turns - len(given))]
+        return torch.stack(padded[:: -1 if reverse else 1])
+
+
+def by_turn(search: Search, series: Series, turns: int) -> Slices | Separate:
+    return _slices(search, series, turns) or Separate(series, turns)
+
+
+def _slices(search: Search, series: Series, turns: int) -> Slices | None:
+    parts = [x for node in series if (x := _part(search, node))]
+    if len({tuple(map(sizes.symbolic, search.trace.meta[x].shape)) for x in series}) > 1:
+        return None
+    if (view := _same_view(search, series, parts)) is not None:
+        whole = _slices(search, tuple(x[0] for x in parts) or tuple(x.all_input_nodes[0] for x in series), turns)
+        return whole and whole._replace(views=(*whole.views, view))
+    if len(parts) < len(series):
+        return None
+    (base, dim, first, length), starts = parts[0], [start for _, _, start, _ in parts]
+    meta, value = search.trace.meta[base], search.terms.value(base)
+    steps = {b - a for a, b in pairwise(starts)}
+    same = (x is base or (value and search.terms.value(x) == value) for x, *_ in parts)
+    if not all(same) or {x[1::2] for x in parts} != {(dim, length)} or len(steps) > 1:
+        return None
+    if not (step := steps.pop()) or abs(step) != (length or abs(step)):
+        return None
+    slices = Slices(base, dim, range(first, first + turns * step, step), length)
+    # The last turn may be given a part that the model does not read, unless that would pass a gradient.
+    last = slices.starts[-1]
+    has_more = last >= 0 and sizes.at_most(last + (length or 1), meta.shape[dim]) and not meta.requires_grad
+    return slices if len(series) == turns or has_more else None
+
+
+def _same_view(search: Search, series: Series, parts: Sequence[_Part]) -> Callable[[Tensor], Tensor] | None:
+    """If each turn takes it of a tensor of its own: a function that does so for all."""
+    if all(aten_name(x.target) in _RESHAPES for x in series):
+        metas = {(search.trace.meta[x].dtype, search.trace.meta[x.all_input_nodes[0]].dtype) for x in series}
+        shape = search.trace.meta[series[0]].shape
+        return (lambda x: x.reshape(len(x), *shape)) if len(set(metas.pop())) == 1 and not metas else None
+    if len(parts) < len(series) or len({x[1:] for x in parts}) > 1:
+        return None
+    _, dim, start, length = parts[0]
+    return lambda x: x.narrow(dim + 1, start, length) if length else x.select(dim + 1, start)
+
+
+def _part(search: Search, node: fx.Node) -> _Part | None:
+    is_piece = node.target is operator.getitem
+    call: Any = node.args[0] if is_piece else node
+    names = ("unbind", "chunk", "split", "split_with_sizes") if is_piece else ("select", "slice", "narrow")
+    if aten_name(call.target) not in names:
+        return None
+    meta, (base, *others) = search.trace.meta, all_arguments(call.target, call.args, call.kwargs)
+    dim = others[-1 if is_piece else 0] % len(meta[base].shape)
+    whole, drops = sizes.simplified(meta[base].shape[dim]), len(meta[node].shape) < len(meta[base].shape)
+    length = None if drops else sizes.simplified(meta[node].shape[dim])
+    if is_piece:
+        start = sum(1 if drops else x.shape[dim] for x in meta[call][: node.args[1]])
+    else:
+        start = (others[1] or 0) if call.target is not aten.slice.Tensor or others[3] == 1 else None
+    if isinstance(start, int) and start < 0:
+        start += whole
+    is_static = isinstance(start, int) and start >= 0 and isinstance(length, int | None) and length != 0
+    return (base, dim, start, length) if is_static else None  # type: ignore[return-value]
