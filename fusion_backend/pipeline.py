@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
 from . import registry
@@ -15,6 +14,7 @@ from .finders import AnyPattern
 from .graph.expand import expand
 from .graph.floats import Fixed
 from .graph.naming import describe
+from .graph.spans import Unsearchable
 from .graph.trace import Trace, examples
 from .graph.uncompilable import why_eager
 from .match.checks import recomputed, violations, warn_unfused
@@ -30,7 +30,7 @@ from .match.writer import Rewritten
 from .options import Options
 from .report import Report
 from .selection import select
-from .torch_private import is_tensor_subclass, memory_budget, tree_leaves, uses_forward_ad
+from .torch_private import inside_dual_level, is_tensor_subclass, memory_budget
 
 log = logging.getLogger("fusion_backend")
 
@@ -76,13 +76,8 @@ def _why_untouchable(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
             return f"the graph holds a {type(value).__name__}, and kernels need plain tensors"
     if memory_budget(module.graph) < 1 and any(x.grad_fn for x in example_tensors(module)):
         return "under an activation memory budget, the backward pass may repeat any call, on other values"
-    if uses_forward_ad(module.graph):
+    if inside_dual_level():
         return "the graph runs under forward-mode differentiation, which fused ops do not have"
-    for node in module.graph.find_nodes(op="call_function", target=torch.autograd.grad):
-        if node.kwargs.get("create_graph") or any(node.args[4:5]):
-            return f"{describe(node)} has create_graph set, and fused ops have no second derivative"
-        if any(x.op != "placeholder" for x in tree_leaves(node.args[1:2] or node.kwargs["inputs"])):
-            return f"{describe(node)} asks for the gradient of an inner value, which a fused op may pass by"
     return ""
 
 
@@ -115,14 +110,20 @@ def transform(
     graphs, reporting = int(outer is None), explaining or is_reported(options)
     if reason := _why_untouchable(module, inputs):
         return _not_searched(module, graphs, reason, reporting)
-    trace = expand(module, inputs, outer, fixed)
-    found = select(trace, patterns, options, reporting, build=options.tune or not explaining)
+    for unrolls in (True, False):
+        try:
+            trace = expand(module, inputs, outer, fixed, unrolls)
+        except Unsearchable as error:
+            return _not_searched(module, graphs, str(error), reporting)
+        found = select(trace, patterns, options, reporting, build=options.tune or not explaining)
+        if not _leaves_unrolled_products(found):
+            break
     sealed = options.backward_follows or outer is not None  # a checkpoint's backward pass starts from its inputs again
     found, rewritten = _rewritten(found, sealed) if found.applied else (found, None)
     report = Report(graphs, misses=[miss for _, miss in found.misses])
     reasons: Mapping[fx.Node, str] = {}
     if reporting:
-        parts = unsearched(module.graph)
+        parts = unsearched(module.graph, trace.unflattened)
         reasons = reasons_left(found, parts, registry.patterns(), _ruled_out(patterns, options))
         report.skipped = list(dict.fromkeys(part.sentence for part in parts.values()))
         report.coverage = found.coverage(reasons)
@@ -140,6 +141,15 @@ def transform(
             handed_on = [x.args[1] for x in node.users if not found.trace.checkpoints.keys().isdisjoint(x.users)]
             keep_boundary(inner.findings.trace, inner.rewritten, handed_on)  # type: ignore[arg-type]
     return Outcome(module, module.graph, report, found, rewritten, bodies, reasons)
+
+
+def _leaves_unrolled_products(found: Findings) -> bool:
+    """Whether PyTorch would run a product for each tangent, where the model has one for all."""
+    if not (found.trace.unrolled and found.applied):
+        return False
+    products = (term for term in found.terms.all if term.matrix_product and term.op == "sum" and term.live)
+    owners = found.owners(found.applied)
+    return any(term.node in found.trace.unrolled and term.node not in owners for term in products)
 
 
 def _repeats(inputs: Sequence[Any], earlier: Sequence[Any]) -> bool:

@@ -39,7 +39,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitioner
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException, is_fake, unset_fake_temporarily
-from torch.fx.experimental.proxy_tensor import make_fx, maybe_enable_thunkify
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx, maybe_enable_thunkify
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -86,6 +86,14 @@ NEEDS_VALUES = (DataDependentOutputException, GuardOnDataDependentSymNode)
 _MARK_OUTPUT = (  # by its newer name, or its name in 2.11
     vars(runtime_wrappers).get("mark_dynamo_propagated_dynamic_indices")
     or vars(runtime_wrappers)["maybe_mark_dynamic_helper"]
+)
+# By name, since Dynamo calls the functions in torch._C in 2.11, and wrappers of them in 2.13.
+_ON_DUALS = ("_enter_dual_level", "_exit_dual_level", "_make_dual", "_unpack_dual", "_maybe_load_decompositions")
+_AROUND_TRANSFORMS = (
+    "_saved_tensors_hooks_disable",
+    "_saved_tensors_hooks_enable",
+    "_set_fwd_grad_enabled",
+    "lazy_load_decompositions",
 )
 _TENSOR_HOOKS = operator.attrgetter("_backward_hooks")
 _ACCUMULATION_HOOKS = operator.attrgetter("_post_accumulate_grad_hooks")
@@ -136,7 +144,13 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_functorchs_own(node: fx.Node) -> bool:
     """Whether this is one of the calls that Dynamo writes for a `torch.func` transform itself."""
-    return "._functorch" in (getattr(node.target, "__module__", None) or "")
+    is_dual = getattr(node.target, "__name__", "") in _ON_DUALS
+    return is_dual or "._functorch" in (getattr(node.target, "__module__", None) or "")
+
+
+def sets_up_transform(node: fx.Node) -> bool:
+    """Whether Dynamo writes this call right before a transform starts, or right after it ends."""
+    return node.op == "call_function" and getattr(node.target, "__name__", "") in _AROUND_TRANSFORMS
 
 
 def is_functorchs_gradient(node: fx.Node) -> bool:
@@ -155,6 +169,52 @@ def transforms_entered(node: fx.Node) -> int:
 
 def enters_vmap(node: fx.Node) -> bool:
     return getattr(node.target, "__name__", "") == "_vmap_increment_nesting"
+
+
+def batches(node: fx.Node) -> Any:
+    """The level of the `vmap` that this call hands a tensor to, along the dim that follows that. Or None."""
+    return node.args[2] if getattr(node.target, "__name__", "") == "_add_batch_dim" else None
+
+
+def unbatches(node: fx.Node) -> Any:
+    """The level of the `vmap` that this call takes a tensor from, or None. Its last argument is the new dim."""
+    return node.args[1] if getattr(node.target, "__name__", "") == "_remove_batch_dim" else None
+
+
+def dual_levels_entered(node: fx.Node) -> int:
+    """1 for the call that starts forward-mode differentiation, and -1 for the one that ends it."""
+    name = getattr(node.target, "__name__", "")
+    return (name == "_enter_dual_level") - (name == "_exit_dual_level")
+
+
+def switches_grad_mode(node: fx.Node) -> bool:
+    return node.target is torch._C._set_grad_enabled
+
+
+def switches_autocast(node: fx.Node) -> bool:
+    return node.op == "call_function" and "autocast" in getattr(node.target, "__name__", "")
+
+
+@contextlib.contextmanager
+def leaving_transforms() -> Iterator[None]:
+    """Puts back all that the calls of a transform switch, also if they fail halfway."""
+    functorch: Any = torch._C._functorch
+    autograd: Any = torch._C._autograd
+    depth, may_track = functorch.get_dynamic_layer_stack_depth(), functorch.get_inplace_requires_grad_allowed()
+    allows_hooks, forward_ad = autograd._saved_tensors_hooks_is_enabled(), torch.autograd.forward_ad
+    has_tangents = torch._C._is_fwd_grad_enabled()
+    with torch.set_grad_enabled(torch.is_grad_enabled()), forward_ad._set_fwd_grad_enabled(has_tangents):
+        try:
+            yield
+        except BaseException:
+            while functorch.get_dynamic_layer_stack_depth() > depth:
+                getattr(functorch, f"_{functorch.peek_interpreter_stack().key().name.lower()}_decrement_nesting")()
+            functorch.set_inplace_requires_grad_allowed(may_track)
+            with contextlib.suppress(RuntimeError):  # if none was entered
+                torch._C._exit_dual_level(forward_ad._current_level + 1)
+            if allows_hooks:
+                autograd._saved_tensors_hooks_enable()
+            raise
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -285,10 +345,8 @@ def release_saved_tensors(ctx: Any) -> None:
     ctx.maybe_clear_saved_tensors()
 
 
-def uses_forward_ad(graph: fx.Graph) -> bool:
-    # By name, since Dynamo calls the function in torch._C in 2.11, and a wrapper of it in 2.13.
-    enters = any(getattr(node.target, "__name__", "") == "_enter_dual_level" for node in graph.nodes)
-    return enters or torch.autograd.forward_ad._current_level >= 0
+def inside_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def reads_data_attribute(node: fx.Node) -> bool:
@@ -494,6 +552,11 @@ def trace(
 ) -> fx.Graph:
     """The ATen calls that `function` makes, by default above autograd and autocast. Call it inside `faking`."""
     return make_fx(lambda *values: function(*values), decompositions, pre_dispatch=pre_dispatch)(*arguments).graph
+
+
+def running_trace() -> fx.Graph:
+    """Inside a function that `trace` runs, the calls so far."""
+    return get_proxy_mode().tracer.graph  # type: ignore[union-attr]
 
 
 def lazy_sizes() -> contextlib.AbstractContextManager[None]:

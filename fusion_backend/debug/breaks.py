@@ -27,6 +27,8 @@ _BY_REASON = {
     "Data-dependent branching": (
         "choose with torch.where or torch.cond, or skip a check of values under `if not torch.compiler.is_compiling()`"
     ),
+    "trace_autograd_ops=False": "set torch._dynamo.config.trace_autograd_ops = True, or use torch.func",
+    "requires_grad_()": "call requires_grad_() before the compiled function, or write the derivative with torch.func",
     "logging.Logger": "log outside the model, or under `if not torch.compiler.is_compiling()`",
     "`print`": "print outside the model, or under `if not torch.compiler.is_compiling()`",
     "RNN, GRU, or LSTM": (

@@ -36,7 +36,7 @@ _FILLS = {
 _DECOMPOSED = (
     "elu elu_backward gelu gelu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh "
     "hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward log_sigmoid_backward mish mish_backward "
-    "sigmoid_backward silu silu_backward softplus softplus_backward tanh_backward threshold threshold_backward "
+    "sigmoid_backward silu silu_backward softplus tanh_backward threshold threshold_backward "
     "binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss "
     "huber_loss_backward smooth_l1_loss"
 )
@@ -64,6 +64,11 @@ def _smooth_l1_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int,
     return grad * ((x - target) / beta).clamp(-1.0, 1.0)
 
 
+def _softplus_backward(grad: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
+    """Unlike PyTorch's decomposition, this has no division."""
+    return torch.where(x * beta > threshold, grad, grad * torch.sigmoid(x * beta))
+
+
 def _lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
     return torch.where(weight.abs() < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
 
@@ -85,6 +90,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         aten.nan_to_num.default: _nan_to_num,
         aten.xlogy.Tensor: lambda x, y: torch.where((x == 0) & ~y.isnan(), 0.0, x * y.log()),
         aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
+        aten.softplus_backward.default: _softplus_backward,
         aten.relu.default: lambda x: x.clamp_min(0.0),
     }
 

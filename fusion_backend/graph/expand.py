@@ -1,7 +1,8 @@
 """Copies Dynamo's graph, with each call that PyTorch itself defines expanded into pre-dispatch ATen calls.
 
 Nodes are traced one at a time. Tracing the whole graph again would see through `autograd.Function`,
-drop hooks and flatten autocast; here they stay as Dynamo wrote them.
+drop hooks and flatten autocast; here they stay as Dynamo wrote them. The calls under a `torch.func`
+transform or behind a derivative are traced together, if they hold none of those.
 """
 
 import operator
@@ -15,20 +16,20 @@ from torch import Tensor, fx
 
 from .. import torch_private as private
 from ..expression.functions import FUNCTIONS
-from ..torch_private import OpOverload, OpOverloadPacket, tree_leaves, tree_map, tree_map_only
+from ..torch_private import OpOverload, tree_leaves, tree_map, tree_map_only
 from . import sizes
 from .effects import has_effect
 from .fast_paths import written_out
+from .flatten import Refused, flatten
 from .floats import Fixed, fixed_value
-from .plain_calls import as_factory, as_leaky_relu, is_idle_dropout, is_masked_fill
+from .plain_calls import TORCH_MODULES, as_factory, as_leaky_relu, is_defined_by_torch, is_idle_dropout, is_masked_fill
 from .saving import record_saved
+from .spans import Span, Unsearchable, find_spans
+from .tidy import ORIGIN
 from .trace import TensorMeta, Trace, is_strided, storages_of
 
 aten = torch.ops.aten
 
-_MODULES = {"_operator", "math", "torch", "torch.functional", "torch.nn.functional", *private.BINDING_MODULES}
-_AUTOGRAD_METHODS = {"backward", "detach_", "requires_grad_"}
-_VIEW_ATTRIBUTES = {"T", "mT"}
 _LITERALS = (torch.tensor, torch.as_tensor)
 _RESHAPES_IN_PLACE = ("squeeze_", "unsqueeze_", "t_", "transpose_")
 _PRODUCTS_IN_PLACE = ("addmm_", "addmv_", "addr_", "baddbmm_")
@@ -36,11 +37,16 @@ _INHERITED_META = ("stack_trace", "nn_module_stack", "custom")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def expand(module: fx.GraphModule, inputs: Sequence[Any], outer: Trace | None = None, fixed: Fixed = ()) -> Trace:
-    """`module` is left as it is. If it is a body in an `outer` trace, the inputs are that one's fake values."""
+def expand(
+    module: fx.GraphModule, inputs: Sequence[Any], outer: Trace | None = None, fixed: Fixed = (), unrolls: bool = True
+) -> Trace:
+    """`module` is left as it is. If it is a body in an `outer` trace, the inputs are that one's fake values.
+
+    With `unrolls`, each of a Jacobian's few tangents gets calls of its own. Raises `Unsearchable`.
+    """
     mode = outer.mode if outer else private.fake_mode_like(inputs)
     fakes = [mode.from_tensor(x) if isinstance(x, Tensor) and not outer else x for x in inputs]
-    expander = _Expander(module, Trace(fx.Graph(), mode), fixed)
+    expander = _Expander(module, Trace(fx.Graph(), mode), fixed, unrolls)
     with private.faking(mode):
         expander.run(*fakes)
     given = zip(expander.trace.graph.find_nodes(op="placeholder"), inputs, strict=True)
@@ -50,18 +56,6 @@ def expand(module: fx.GraphModule, inputs: Sequence[Any], outer: Trace | None = 
 
 def inherit_meta(source: fx.Node, node: fx.Node) -> None:
     node.meta.update({key: source.meta[key] for key in _INHERITED_META if key in source.meta})
-
-
-def _defined_by_torch(node: fx.Node) -> bool:
-    if node.op == "call_method":
-        return node.target not in _AUTOGRAD_METHODS
-    if node.op != "call_function":
-        return False
-    if node.target is getattr:
-        return node.args[1] in _VIEW_ATTRIBUTES
-    return (
-        isinstance(node.target, OpOverload | OpOverloadPacket) or getattr(node.target, "__module__", None) in _MODULES
-    )
 
 
 def _literal(node: fx.Node) -> Any:
@@ -110,17 +104,47 @@ def _out_of_place(op: OpOverload) -> OpOverload | None:
 class _Expander(fx.Interpreter):
     """Runs the graph on fake tensors, so that grad mode and autocast are right at every node."""
 
-    def __init__(self, module: fx.GraphModule, trace: Trace, fixed: Fixed) -> None:
+    def __init__(self, module: fx.GraphModule, trace: Trace, fixed: Fixed, unrolls: bool) -> None:
         super().__init__(module, garbage_collect_values=False)
-        self.trace, self._fixed = trace, fixed
+        self.trace, self._fixed, self._unrolls = trace, fixed, unrolls
+        self._spans = {node: span for span in find_spans(module.graph) for node in span.nodes}
         self._copies: dict[fx.Node, Any] = {}  # Dynamo's node -> a new node, a constant, or a tuple of them
         self._values: dict[fx.Node, Any] = {}
         self._overwritten_by: dict[fx.Node, fx.Node] = {}
         self._sizes: dict[Hashable, fx.Node] = {}
         self._traces: dict[Hashable, fx.Graph] = {}
+        self.extra_traceback = False  # which would go into the message of an `Unsearchable`
         self._scalars: dict[fx.Node, Any] = {}  # NumPy's, since the last node that may have changed one
 
     def run_node(self, node: fx.Node) -> Any:
+        if (span := self._spans.get(node)) is None:
+            return self._expand_node(node)
+        if node is span.nodes[-1]:  # by which all of its inputs are declared
+            self._expand_span(span)
+        return self.env.get(node)
+
+    def _expand_span(self, span: Span) -> None:
+        copies = {node: self._copy_of(node) for node in span.inputs}
+        # A tensor that has several names is still one tensor to differentiate by.
+        inputs = list(dict.fromkeys(x for x in tree_leaves(list(copies.values())) if isinstance(x, fx.Node)))
+        try:
+            calls, is_unrolled = flatten(span, copies, {x: self._values[x] for x in inputs}, self._unrolls)
+        except Refused as refusal:
+            if span.differentiates_plain_tensors:
+                raise Unsearchable(f"{span.name} {refusal}") from None
+            self.trace.unflattened |= dict.fromkeys(span.nodes, f"{span.name} {refusal}")
+            for node in span.nodes:
+                self.env[node] = self._expand_node(node)
+            return
+        known = len(self.trace.graph.nodes)
+        self._scalars.clear()
+        for node, copy in zip(span.outputs, self._replay(span.nodes[-1], calls, inputs), strict=True):
+            self.env[node] = self._resolve(node, copy)
+        added = list(self.trace.graph.nodes)[known:]
+        self.trace.spans |= dict.fromkeys(added, span)
+        self.trace.unrolled.update(added if is_unrolled else ())
+
+    def _expand_node(self, node: fx.Node) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._copy_of)
         if node.target is operator.getitem and isinstance(node.args[0], fx.Node) and isinstance(args[0], tuple):
             index: Any = args[1]
@@ -196,7 +220,7 @@ class _Expander(fx.Interpreter):
         example = node.meta.get("example_value")
         results = list(example) if isinstance(example, tuple | list) else [example]
         return (
-            _defined_by_torch(node)
+            is_defined_by_torch(node)
             and not private.makes_symbols(node)
             and node.target != "item"
             and not private.inside_functorch_transform()
@@ -209,7 +233,7 @@ class _Expander(fx.Interpreter):
             return not isinstance(self._values[args[0]], Tensor)
         if private.reads_data_attribute(node) or private.only_logs(node):
             return True
-        return _defined_by_torch(node) and isinstance(node.meta.get("example_value"), (*_SYMBOLS, torch.Size))
+        return is_defined_by_torch(node) and isinstance(node.meta.get("example_value"), (*_SYMBOLS, torch.Size))
 
     def _keep(self, node: fx.Node, pure: bool) -> Any:
         # A new symbol for .item() would be unknown to the real compilation.
@@ -223,7 +247,7 @@ class _Expander(fx.Interpreter):
         self._record(node, copy, value)
         if private.is_checkpoint(node):
             self.trace.checkpoints[copy] = fx.map_arg(copy.args[1:], self._values.__getitem__)
-        if not pure and not _defined_by_torch(node) and private.may_register_hook(node):
+        if not pure and not is_defined_by_torch(node) and private.may_register_hook(node):
             self.trace.hooks.add(copy)
         if pure:
             self.trace.pure.add(copy)
@@ -268,7 +292,10 @@ class _Expander(fx.Interpreter):
 
         for node in calls.nodes:
             if node.op == "call_function":
-                copies[node] = self._call(source, node.target, copied(node.args), copied(node.kwargs))
+                origin = node.meta.get(ORIGIN, source)
+                copies[node] = self._call(origin, node.target, copied(node.args), copied(node.kwargs))
+                if node.target is torch.tensor and len(numbers := tree_leaves(node.args)) == 1:
+                    self.trace.literals[copies[node]] = numbers[0]
         return copied(calls.output_node().args[0])
 
     def _shape(self, tensor: Tensor) -> list[Any] | None:
@@ -312,7 +339,7 @@ class _Expander(fx.Interpreter):
         self._record(source, node, value)
         if saved:
             record_saved(self.trace, node, storages_of(saved))
-        if not isinstance(target, OpOverload) and getattr(target, "__module__", None) in _MODULES:
+        if not isinstance(target, OpOverload) and getattr(target, "__module__", None) in TORCH_MODULES:
             self.trace.pure.add(node)  # getitem, literals, and arithmetic on sizes
         if returns_input:
             self._overwritten_by[args[0]] = node

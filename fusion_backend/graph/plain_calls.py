@@ -6,14 +6,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from .. import torch_private as private
 from ..expression.functions import all_arguments
+from ..torch_private import OpOverload, OpOverloadPacket
 from . import sizes
 from .trace import aten_name
 
 aten = torch.ops.aten
 
+TORCH_MODULES = {"_operator", "math", "torch", "torch.functional", "torch.nn.functional", *private.BINDING_MODULES}
+_AUTOGRAD_METHODS = {"backward", "detach_", "requires_grad_"}
+_VIEW_ATTRIBUTES = {"T", "mT"}
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _FACTORIES = {
     aten.empty_like.default: aten.empty.memory_format,
@@ -21,6 +26,19 @@ _FACTORIES = {
     aten.rand_like.default: aten.rand.default,
     aten.randn_like.default: aten.randn.default,
 }
+
+
+def is_defined_by_torch(node: fx.Node) -> bool:
+    if node.op == "call_method":
+        return node.target not in _AUTOGRAD_METHODS
+    if node.op != "call_function":
+        return False
+    if node.target is getattr:
+        return node.args[1] in _VIEW_ATTRIBUTES
+    return (
+        isinstance(node.target, OpOverload | OpOverloadPacket)
+        or getattr(node.target, "__module__", None) in TORCH_MODULES
+    )
 
 
 def is_idle_dropout(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -43,12 +61,14 @@ def as_leaky_relu(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def as_factory(target: Any, result: Any, kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     """For a call such as `randn_like`: the op that makes the same from a shape alone, and its keywords."""
-    if target not in _FACTORIES or kwargs.get("pin_memory"):
-        return None
-    strides = [math.prod(result.shape[dim + 1 :]) for dim in range(result.dim())]
-    if not sizes.all_equal(result.stride(), strides):
+    if target not in _FACTORIES or kwargs.get("pin_memory") or not has_plain_strides(result):
         return None
     return _FACTORIES[target], {"dtype": result.dtype, "device": result.device}
+
+
+def has_plain_strides(x: Tensor) -> bool:
+    """Whether they are those of a new contiguous tensor. Asking adds no guard."""
+    return sizes.all_equal(x.stride(), [math.prod(x.shape[dim + 1 :]) for dim in range(x.dim())])
 
 
 def is_masked_fill(target: Any, values: Sequence[Any]) -> bool:

@@ -74,6 +74,12 @@ class Trace:
     inference_inputs: set[fx.Node] = field(default_factory=set)
     # Calls that may hook the gradients of their arguments.
     hooks: set[fx.Node] = field(default_factory=set)
+    # The nodes of Dynamo's graph that are in a span which stays as it is, each with the reason.
+    unflattened: dict[fx.Node, str] = field(default_factory=dict)
+    # For each call that a span became, that span.
+    spans: dict[fx.Node, Hashable] = field(default_factory=dict)
+    # The calls of the spans in which a `vmap` over tangents is unrolled.
+    unrolled: set[fx.Node] = field(default_factory=set)
 
     def tensor(self, node: Any) -> TensorMeta | None:
         meta = self.meta.get(node) if isinstance(node, fx.Node) else None

@@ -12,7 +12,7 @@ from ..graph import sizes
 from ..graph.effects import Schedule, has_effect, live_nodes
 from ..graph.trace import TensorMeta, Trace, aten_name
 from ..torch_private import OpOverload, reads_data_attribute
-from . import axis_ops, integers, losses, row_ops  # noqa: F401  (they register their rules)
+from . import axis_ops, gradient_ops, integers, losses, row_ops  # noqa: F401  (they register their rules)
 from .terms import Holder, Indexed, Term, Terms
 from .vocabulary import Call, Value, translate
 

@@ -229,13 +229,28 @@ def _slice(terms: Terms, call: Call) -> Indexed | None:
         return x.indexed.relabelled(kept)
     if not all(isinstance(number, int) for number in (start, step, length)):
         return None
-    term, axes = x.indexed
+    return _sliced(terms, x.indexed, dim, start, step, length).relabelled(kept)
+
+
+def _sliced(terms: Terms, x: Indexed, dim: int, start: int, step: sizes.Size, length: sizes.Size) -> Indexed:
+    term, axes = x
     axis = axes.index(dim)
     remaining = [i for i in range(len(axes)) if i != axis or length != 1]
     shape = [length if i == axis else term.sizes[i] for i in remaining]
     operand = Indexed(term, tuple(range(len(axes))))
     piece = terms.make("slice", [operand], shape, term.dtype, (axis, start, step, length))
-    return Indexed(piece, tuple(kept[axes[i]] for i in remaining))
+    return Indexed(piece, tuple(axes[i] for i in remaining))
+
+
+def diagonal(terms: Terms, x: Value, first: int, second: int) -> Indexed | None:
+    """That of a square. It runs along the last dim, in place of the two."""
+    size, others = sizes.simplified(x.meta.shape[first]), [d for d in range(-x.rank, 0) if d not in (first, second)]
+    is_square = isinstance(size, int) and sizes.equal(size, x.meta.shape[second])
+    if not is_square or not {first, second} <= set(x.indexed.axes):
+        return None
+    outer = [x.meta.shape[dim] for dim in others]
+    moved = x.indexed.relabelled({dim: i - x.rank for i, dim in enumerate([*others, first, second])})
+    return _sliced(terms, reshaped(terms, moved, [*outer, size, size], [*outer, size * size]), -1, 0, size + 1, size)
 
 
 @rule("stack cat concat concatenate hstack vstack row_stack dstack column_stack")
@@ -403,4 +418,7 @@ def _einsum(terms: Terms, call: Call) -> Indexed | None:
         return [*before, *_batch(rank - len(before) - len(after)), *after]
 
     factors = [(x, labels(subscripts, x.rank)) for x, subscripts in zip(operands, inputs.split(","), strict=True)]
+    x, own = factors[0]
+    if x.rank > 1 and own[-1] == own[-2] and (along := diagonal(terms, x, -2, -1)):
+        factors[0] = Value(along, replace(x.meta, shape=x.meta.shape[:-1])), own[:-1]
     return _contract(terms, call, factors, labels(output, call.rank))

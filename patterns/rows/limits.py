@@ -21,7 +21,8 @@ def obstacle(program: RowProgram) -> str | None:
     moving = sum(bool(step.column_ops) and not step.products for step in steps)
     if moving > _MAX_COLUMN_STEPS:
         return f"a chain has at most {_MAX_COLUMN_STEPS} steps that move or reduce values along its rows"
-    if len(steps) - moving > _MAX_STEPS:
+    constants = sum(not (step.reads or step.column_ops) for step in steps)  # such as the pieces of a basis vector
+    if len(steps) - moving - constants > _MAX_STEPS:
         return f"a chain has at most {_MAX_STEPS} layers"
     if sum(len(step.reads) + bool(step.products) for step in steps) > _MAX_READS:
         return f"the layers of a chain read at most {_MAX_READS} values in all"

@@ -11,7 +11,7 @@ import torch
 from agreement import assert_agrees
 from support import DEVICE, compiled
 
-GROUPS = ("rows", "loops")
+GROUPS = ("rows", "loops", "derivatives")
 models = [pytest.param(name, id=f"{group}::{name}") for name, (group, _) in fields.GROUPS.items() if group in GROUPS]
 
 MOST_OTHER_CALLS = 6  # such as the mean and deviation that PPO takes across its rows

@@ -134,11 +134,15 @@ def test_a_near_miss_is_marked_at_its_node(tmp_path):
 
 
 def test_a_graph_that_is_not_searched_is_dumped_with_the_reason(tmp_path):
+    def sine(x):
+        with torch.autocast("cpu", enabled=False):
+            return x.sin()
+
     def second_derivative(x):
-        return torch.func.jvp(torch.sin, (x,), (x,))
+        return torch.func.jvp(sine, (x,), (x,))
 
     explain(second_derivative, torch.ones(2), fusion_options={"dump": tmp_path})
-    assert "forward-mode" in read(graphs_in(tmp_path)[0] / "report.json")["skipped"][0]
+    assert "switches autocast" in read(graphs_in(tmp_path)[0] / "report.json")["skipped"][0]
 
 
 @pytest.mark.parametrize("name", ["<script>", 'a"b', "a'b", "a\\", "é&amp;"])

@@ -35,6 +35,11 @@ def test_an_op_names_what_stopped_the_code_around_it():
     assert found["sin"] == found["cos"] and found["cos"].startswith(f"it follows `sort` at {__file__}:")
 
 
+def sine_without_autocast(x):
+    with torch.autocast("cpu", enabled=False):
+        return x.sin()
+
+
 @pytest.mark.parametrize(
     ("function", "op", "words"),
     [
@@ -48,7 +53,7 @@ def test_an_op_names_what_stopped_the_code_around_it():
             "conv_norm takes it only before",
         ),
         (lambda x: checkpoint(torch.cos, x, use_reentrant=False).sin(), "sin", "outside the checkpoint"),
-        (lambda x: torch.vmap(torch.sin)(x), "sin", "call the layers on the whole batch"),
+        (lambda x: torch.vmap(sine_without_autocast)(x), "sin", "switches autocast"),
         (lambda x: x.sin(), "sin", "no match starts here"),
     ],
 )

@@ -18,19 +18,24 @@ CONSTANTS = {
     "clamp_min": ", 0.5",
     "drop": ", 0.4",
     "elu": ", 0.7, 1.0, 1.0",
+    "elu_backward": ", 0.7, 1.0, 1.0, 0.0",
     "fmod": ", 0.75",
     "hardshrink": ", 0.5",
     "hardtanh": ", -1.0, 1.0",
+    "hardtanh_backward": ", -1.0, 1.0",
     "huber": ", 0.5",
     "leaky_relu": ", 0.1",
+    "leaky_relu_backward": ", 0.1, 0.0",
     "nan_to_num": ", 0.5, 7.0, -7.0",
     "polygamma": ", 1.0",
     "power": ", 4.0",
     "remainder": ", 0.75",
     "smooth_l1": ", 0.5",
     "softplus": ", 2.0, 20.0",
+    "softplus_backward": ", 2.0, 20.0",
     "softshrink": ", 0.5",
     "threshold": ", 0.5, -2.0",
+    "threshold_backward": ", 0.5",
 }
 
 
@@ -61,7 +66,9 @@ def by_autograd(expression, x, y, grad):
     return *torch.autograd.grad(value, (x, y), grad, materialize_grads=True), value.detach()
 
 
-def assert_same(name, got, expected, x):
+def assert_same(name, got, expected, x, y):
+    if name.endswith("_backward"):  # which takes a gradient first
+        name, x = name.removesuffix("_backward"), y
     # At NaN and infinity, PyTorch's own CPU and CUDA kernels for these differ from each other.
     vague = name in ("elu", "gelu", "hardswish", "hardtanh", "log_sigmoid", "softplus") or name.endswith("shrink")
     keep = x.isfinite() if vague else torch.ones_like(x, dtype=torch.bool)
@@ -75,8 +82,8 @@ def assert_same(name, got, expected, x):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_recorded_values_and_derivatives_are_eagers(name):
     expression, (x, y, grad) = calling(name), grid(DEVICE)
-    assert_same(name, lowered(expression)(x, y), expression(x, y), x)
-    assert_same(name, vjp(expression)(x, y, grad), by_autograd(expression, x, y, grad), x)
+    assert_same(name, lowered(expression)(x, y), expression(x, y), x, y)
+    assert_same(name, vjp(expression)(x, y, grad), by_autograd(expression, x, y, grad), x, y)
 
 
 def kernel_for(expressions, folder):
@@ -111,14 +118,14 @@ def test_printed_values_and_derivatives_are_eagers(tmp_path):
     x, y, grad = grid("cuda")
     for name, got in zip(FUNCTIONS, evaluate(x, y, grad)):
         try:
-            assert_same(name, got, by_autograd(calling(name), x, y, grad), x)
+            assert_same(name, got, by_autograd(calling(name), x, y, grad), x, y)
         except AssertionError as error:
             raise AssertionError(name) from error
 
     angles = x * 1.01 ** torch.linspace(900, 8000, len(x), device="cuda")  # of which most take the long reduction
     found = dict(zip(FUNCTIONS, evaluate(angles, y, grad)))
     for name in ("sin", "cos"):
-        assert_same(name, found[name], by_autograd(calling(name), angles, y, grad), angles)
+        assert_same(name, found[name], by_autograd(calling(name), angles, y, grad), angles, y)
 
 
 def test_text_round_trips():

@@ -119,9 +119,14 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_work_under_a_transform_counts_as_left(name):
+def test_work_under_a_transform_that_is_not_searched_counts_as_left(name):
     net, x, (transformed, times) = network(), torch.randn(64, 2), TRANSFORMS[name]
-    plain, coverage = coverage_of(net, x), coverage_of(lambda x: transformed(net, x), x)
+
+    def opaque(x):
+        with torch.autocast("cpu", enabled=False):
+            return net(x)
+
+    plain, coverage = coverage_of(net, x), coverage_of(lambda x: transformed(opaque, x), x)
     assert coverage.fused_traffic == 0 and times <= coverage.traffic / plain.traffic < times + 0.5
     assert coverage.nodes <= plain.nodes + 2
     assert all("not searched" in part.reason and "unknown" not in part.reason for part in coverage.left)

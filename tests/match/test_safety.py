@@ -165,25 +165,27 @@ def test_a_switch_of_grad_mode_between_steps_is_named():
     assert "parts it from the step before it" in second.summary and "parts" not in first.summary
 
 
-def test_forward_mode_differentiation_is_left_alone():
+def test_a_graph_under_forward_mode_differentiation_is_left_alone():
+    model, inputs = planar()
+    with forward_ad.dual_level():
+        assert "forward-mode" in report_on(model, inputs).skipped[0]
+
+
+def test_a_tangent_inside_the_graph_reaches_no_fused_op():
     def run(z, steps):
         with forward_ad.dual_level():
             return forward_ad.unpack_dual(chain(forward_ad.make_dual(z, torch.ones_like(z)), steps)[0]).tangent
 
-    model, inputs = planar(run=run)
-    check_agrees(model, inputs, grad=False)
-    assert "forward-mode" in report_on(model, inputs).skipped[0]
+    check_agrees(*planar(run=run), grad=False)
 
 
 @torch._dynamo.config.patch(trace_autograd_ops=True)
-def test_a_second_derivative_inside_the_graph_is_left_alone():
+def test_a_second_derivative_inside_the_graph_reaches_no_fused_op():
     def run(z, steps):
         z = z * steps[0].w
         return torch.autograd.grad(chain(z, steps)[1].sum(), z, create_graph=True)[0]
 
-    model, inputs = planar(run=run)
-    check_agrees(model, inputs)
-    assert "no second derivative" in report_on(model, inputs).skipped[0]
+    check_agrees(*planar(run=run))
 
 
 class StraightThrough(torch.autograd.Function):
@@ -196,11 +198,16 @@ class StraightThrough(torch.autograd.Function):
         return grad, None, None, None
 
 
+def without_autocast(z, steps):
+    with torch.autocast(z.device.type, enabled=False):
+        return chain(z, steps)
+
+
 @pytest.mark.parametrize(
     ("run", "reason"),
     [
         (lambda z, steps: StraightThrough.apply(z, *steps[0].parameters()), "is a graph of its own"),
-        (lambda z, steps: torch.vmap(lambda rows: chain(rows, steps))(z.view(2, 5, 6)), "torch.func transform"),
+        (lambda z, steps: torch.vmap(lambda rows: without_autocast(rows, steps))(z.view(2, 5, 6)), "switches autocast"),
     ],
     ids=["autograd.Function", "vmap"],
 )

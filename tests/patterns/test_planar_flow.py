@@ -62,4 +62,3 @@ def test_a_derivative_inside_the_graph_passes_through_what_follows(run):
     model, (z,) = planar(run=run)
     model, z = model.to(DEVICE), z.to(DEVICE)
     torch.testing.assert_close(compiled(model)(z), model(z), rtol=1e-4, atol=1e-4)
-    assert "the gradient of an inner value" in report_on(model, (z,)).skipped[0]

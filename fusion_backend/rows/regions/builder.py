@@ -99,6 +99,7 @@ class RegionBuilder(Emitter):
         self.passed: set[Term] = set()  # what it computes or looks through, but cannot give
         self.inlined: dict[Hashable, Value] = {}  # the values of code on its inputs alone
         self.reasons: dict[Term, str] = {}  # why a term that follows a member is none
+        self.seeds: set[Term] = set()  # the products of inputs alone in the spans that it has a layer of
         self.reads: dict[Value, Read] = {}
         self.drawn: dict[Value, View] = {}  # the noise behind each `rand`
         self.rng = self.value(torch.int64, ())
@@ -217,6 +218,13 @@ class RegionBuilder(Emitter):
             self._inputs[key] = self.value(dtype, shape)
             self.reads[self._inputs[key]] = Read(x, tuple(groups), holder)
         return self._inputs[key]
+
+    def multiply(
+        self, x: Value, weight: Indexed, columns: Axes, summed: Axes, dtype: torch.dtype, networks: Axes = ()
+    ) -> Value:
+        """The product in `dtype` of a matrix, whose columns are the `summed` axes, and a weight."""
+        operands = [self.read(weight, [columns, summed], networks=networks), x]
+        return self.emit("matmul", operands, torch.promote_types(dtype, torch.float32), matrix(columns))
 
     def size(self, size: sizes.Size) -> Value | str:
         if isinstance(size := sizes.simplified(size), int):

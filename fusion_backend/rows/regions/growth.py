@@ -25,6 +25,7 @@ from .operands import JOINS, RULES
 from .pattern import NetworkPattern
 from .products import Product, in_memory_order, products, with_axes
 from .queue import Queue
+from .seeds import seeds_by_span
 from .sums import add_sums
 
 # Gives the reason why a region is refused, or None.
@@ -55,6 +56,7 @@ class Growth:
         self._trace, self.free = search.trace, free
         self.products = functools.cache(lambda term: [x for x in products(term) if pattern.ensembles or not x.networks])
         self.ends = Ends(search.terms, self.free, self._is_product)
+        self._seeds = seeds_by_span(search.trace, search.terms, self._is_product)
         self.moves_columns = set(pattern.ops) >= LAZY  # whether the regions that it grows from now on may
         wanted = self.ends.before_samples | self.ends.before_losses
         self._scope = Scope(search.schedule, self.free, wanted, pattern.ops, self._is_product, search.hidden)
@@ -172,7 +174,8 @@ class Growth:
                 except Outside as error:
                     reason = reason or str(error)
                     continue
-                anchors = self._add_following(larger, len(builder.members), limit)
+                seeds = self._note_seeds(larger, len(builder.members))
+                anchors = self._add_following(larger, len(builder.members), limit) + seeds
                 larger.layers += 1
                 if (refusal := check(larger)) is None:
                     return Attempt(larger, anchors, "")
@@ -181,6 +184,19 @@ class Growth:
             if builder.moves_columns and is_refused:
                 break
         return Attempt(None, [], reason, is_refused)
+
+    def _note_seeds(self, builder: RegionBuilder, known: int) -> list[Term]:
+        """The products that the tangents and cotangents of the members after the first `known` may start with."""
+        found = []
+        for member in islice(builder.members, known, None):
+            for term in self._seeds.get(self._trace.spans.get(member.node), ()):
+                rows = (extent(x.rows[len(x.networks) :]) for x in self.products(term)[:1])
+                is_new = term.serial > member.serial and term in self.free and term not in builder.seeds
+                if is_new and any(sizes.equal(n, builder.sizes[0]) for n in rows):
+                    builder.seeds.add(term)
+                    builder.slot.narrow([], [term.node])  # or a map would read it from outside
+                    found.append(term)
+        return found
 
     def _add_following(self, builder: RegionBuilder, known: int, limit: int) -> list[Term]:
         """Adds up to `limit` terms that follow the members after the first `known`. Gives what could start a layer."""

@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ...expression.expression import constant
-from ...expression.functions import FUNCTIONS
+from ...expression.functions import FUNCTIONS, ROUNDINGS
 from ...graph import sizes
 from ...index.axes import Axes, Axis, Index
+from ...index.element import precision_of
 from ...index.integers import function_of
 from ...index.terms import Indexed, Term
 from ...index.view import View
 from ..ir import Value
 from .builder import Outside, RegionBuilder, Row, lengths, matrix, width_of
 from .products import in_memory_order
+from .seeds import constant_factor
 
 JOINS = ("cat", "stack")
 RESHAPES = ("reshape", "broadcast_reshape")
@@ -85,10 +87,38 @@ def columns_of(x: Indexed, rows: Axes) -> Axes:
 
 def compute(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes, depth: int = 0) -> Row:
     """Emits the term itself."""
+    if _is_seed(builder, x.term) and set(rows).isdisjoint(x.axes):
+        return _seed(builder, x, rows)
     if (function := function_of(x.term)) is None:
         return RULES[x.term.op](builder, x, rows, columns)
     operands = [operand(builder, y, rows, columns, depth) for y in x.operands()]
     return Row(builder.apply(function, operands, dtype_of(x.term), matrix(columns)), columns)
+
+
+def _is_seed(builder: RegionBuilder, term: Term) -> bool:
+    """Whether it is the product of a constant vector, which each row then computes."""
+    return constant_factor(term) is not None and not sizes.equal(builder.sizes[0], 1)
+
+
+def _seed(builder: RegionBuilder, x: Indexed, rows: Axes) -> Row:
+    summed = tuple(Axis(sizes.simplified(size)) for size in x.term.summed)
+    (product,), place = x.operands(summed), constant_factor(x.term)
+    vector, weight = product.operands()[:: -1 if place else 1]
+    columns, dtype = columns_of(x, rows), min(x.term.dtype, product.term.dtype, key=lambda dtype: dtype.itemsize)
+    if builder.precision != precision_of(x.term, dtype, builder.device) or builder.ensemble:
+        raise Outside
+    factor = as_matrix(builder, vector, rows, summed)
+    y = builder.multiply(factor, uncast(builder, weight, dtype), columns, summed, dtype)
+    return Row(builder.passing(builder.cast(y, x.term.dtype), [product.term]), columns)
+
+
+def uncast(builder: RegionBuilder, x: Indexed, dtype: torch.dtype | None) -> Indexed:
+    """A product rounds what it multiplies anyway. A cast that another layer might compute is left to that one."""
+    if dtype and x.term.op == ROUNDINGS.get(dtype) and x.term in builder.scope.free:
+        (inner,) = x.operands()
+        if inner.term.op in ("leaf", "slice", *JOINS) and inner.term.holders:
+            return inner
+    return x
 
 
 def admit(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes) -> None:
@@ -189,7 +219,7 @@ def _computed(builder: RegionBuilder, x: Indexed, rows: Axes) -> Row | None:
     with contextlib.suppress(Outside):
         if is_worth_computing(builder, x.term):
             columns = columns_of(x, rows)
-            if set(rows).isdisjoint(x.axes) and not is_table(builder, x):
+            if set(rows).isdisjoint(x.axes) and not (is_table(builder, x) or _is_seed(builder, x.term)):
                 return None
             return _inlined(builder, x, rows, columns)
     return None
@@ -222,7 +252,7 @@ def is_worth_computing(builder: RegionBuilder, term: Term) -> bool:
 
 def is_computable(builder: RegionBuilder, term: Term) -> bool:
     has_rule = bool(function_of(term)) or term.op in RULES
-    return has_rule and term in builder.scope.free and not builder.scope.is_product(term)
+    return has_rule and term in builder.scope.free and (not builder.scope.is_product(term) or _is_seed(builder, term))
 
 
 def origin(builder: RegionBuilder, term: Term) -> str:

@@ -22,6 +22,7 @@ from .operands import (
     operands_of,
     origin,
     pieces_of,
+    uncast,
 )
 from .products import Product, with_axes
 
@@ -39,14 +40,14 @@ def add_product(builder: RegionBuilder, product: Product, in_place: bool) -> Non
         raise Outside("its weights are those of an ensemble, and the layers before it are not")
     passed = list(product.inner)
     x = _factor(builder, product.x, rows, summed, dtype, in_place, passed)
-    weight = builder.read(_uncast(builder, product.weight, dtype), [columns, summed], networks=networks)
+    y = builder.multiply(x, uncast(builder, product.weight, dtype), columns, summed, dtype, networks)
     pieces = frozenset(y for y in builder.behind(x) if y.has_rows and not builder.definition(y))
     # A product of inputs alone joins only if they are those of the first, and if it is an ensemble's like that.
-    is_beside = (builder.takes_any_layer or pieces <= builder.first_factors) and product.networks == networks
+    is_wanted = builder.takes_any_layer or product.output.term in builder.seeds
+    is_beside = (is_wanted or pieces <= builder.first_factors) and product.networks == networks
     is_beside = is_beside and sizes.equal(extent(own), builder.sizes[0])
     if builder.members and builder.reads.keys() >= pieces and not is_beside:
         raise Outside
-    y = builder.emit("matmul", [weight, x], torch.promote_types(dtype, torch.float32), matrix(columns))
     builder.admit(product.output, builder.passing(builder.cast(y, product.output.term.dtype), passed), rows, columns)
     builder.precision, builder.first_factors = precision, builder.first_factors or pieces
 
@@ -156,7 +157,7 @@ def _factor(
     """The term as [rows, width], for a product in `dtype`."""
     if x.term in builder.members:
         return builder.arranged(builder.row(x, rows), columns)
-    whole = _uncast(builder, x, dtype)
+    whole = uncast(builder, x, dtype)
     is_narrow = width_of(columns) <= builder.widest
     if is_narrow and (origin(builder, whole.term) == "members" or is_worth_computing(builder, whole.term)):
         return as_matrix(builder, whole, rows, columns)
@@ -170,15 +171,6 @@ def _factor(
             return builder.emit("concat", pieces, whole.term.dtype, matrix(columns))
     networks, own = builder.apart(rows)
     return builder.read(whole, [own, columns], True, networks)
-
-
-def _uncast(builder: RegionBuilder, x: Indexed, dtype: torch.dtype | None) -> Indexed:
-    """A product rounds what it multiplies anyway. A cast that another layer might compute is left to that one."""
-    if dtype and x.term.op == ROUNDINGS.get(dtype) and x.term in builder.scope.free:
-        (inner,) = x.operands()
-        if inner.term.op in ("leaf", "slice", *JOINS) and inner.term.holders:
-            return inner
-    return x
 
 
 def _parts(x: Indexed) -> list[Indexed]:
