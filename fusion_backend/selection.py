@@ -7,6 +7,7 @@ from dataclasses import replace
 from .cost.autotune import measured_slower
 from .cost.verdict import Judge, Verdict
 from .finders import AnyPattern, finders_of, is_built_in
+from .graph.assignments import free_assignments
 from .graph.functionalise import functionalise
 from .graph.trace import Trace
 from .index import dropout
@@ -32,6 +33,7 @@ def select(trace: Trace, patterns: Sequence[AnyPattern], options: Options, thoro
     redraws = not keeps_eagers_noise(options.inductor)
     if redraws:
         dropout.allow_out_of_place(trace)
+    free_assignments(trace)
     functionalise(trace)
     if redraws:
         dropout.free_draws(trace)

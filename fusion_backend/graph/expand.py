@@ -89,7 +89,7 @@ def _state() -> Hashable:
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *_autocast().items()
 
 
-def _out_of_place(op: OpOverload) -> OpOverload | None:
+def out_of_place(op: OpOverload) -> OpOverload | None:
     """The op that takes the same arguments as an in-place one. Overloads' names do not tell: see `pow_.Scalar`."""
 
     def signature(overload: OpOverload) -> list[tuple[str, str]]:
@@ -170,7 +170,10 @@ class _Expander(fx.Interpreter):
             return self._keep(node, pure=False)
         if any(x.op == "get_attr" or x.target is aten.item.default for x in calls.nodes):
             effects = any(has_effect(x) for x in calls.nodes if x.op == "call_function")
-            return self._keep(node, pure=not effects or (node.target in _LITERALS and not inputs))
+            value = self._keep(node, pure=not effects or (node.target in _LITERALS and not inputs))
+            if node.target is operator.getitem and len(inputs) == 1:  # by a list, which defines no symbol
+                del self._copies[node].meta["example_value"]
+            return value
         return self._resolve(node, self._replay(node, calls, list(inputs)))
 
     def _numpy_scalar(self, node: fx.Node) -> float | None:
@@ -231,7 +234,7 @@ class _Expander(fx.Interpreter):
     def _only_reads(self, node: fx.Node, args: Sequence[Any]) -> bool:
         if node.target is operator.getitem and isinstance(args[0], fx.Node):
             return not isinstance(self._values[args[0]], Tensor)
-        if private.reads_data_attribute(node) or private.only_logs(node):
+        if private.reads_data_attribute(node) or private.only_logs(node) or node.target is torch.broadcast_shapes:
             return True
         return is_defined_by_torch(node) and isinstance(node.meta.get("example_value"), (*_SYMBOLS, torch.Size))
 
@@ -349,7 +352,7 @@ class _Expander(fx.Interpreter):
     def _find_twin(self, node: fx.Node, fake_args: Any, fake_kwargs: Any) -> None:
         op = node.target
         assert isinstance(op, OpOverload)
-        name, twin = op.overloadpacket.__name__, _out_of_place(op)
+        name, twin = op.overloadpacket.__name__, out_of_place(op)
         if twin is None or torch.Tag.nondeterministic_seeded in op.tags:
             return
         if name in _RESHAPES_IN_PLACE or (

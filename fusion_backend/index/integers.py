@@ -38,6 +38,8 @@ def bound(term: Term) -> float:
             return float(term.detail[1])
         case "slice" | "reshape" | "broadcast_reshape":
             return bound(term.operands[0].term)
+        case "stack":
+            return max(bound(x.term) for x in term.operands)
         case "argmax" | "argmin" | "count" | "position":
             size = sizes.simplified(math.prod(term.summed or term.sizes))
             return size if isinstance(size, int) else math.inf
@@ -86,6 +88,8 @@ def _bound_of(function: str, bounds: list[float]) -> float:
         return 1
     if function in _CHOICES or function == "clamp":
         return max(bounds[function == "clamp" :])
+    if function in ("remainder", "fmod") and max(bounds) < EXACT:
+        return bounds[1]
     if function in _ARITHMETIC and (most := _ARITHMETIC[function](bounds)) < EXACT:
         return float(most)
     raise _Inexact

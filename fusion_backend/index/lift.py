@@ -12,7 +12,7 @@ from ..graph import sizes
 from ..graph.effects import Schedule, has_effect, live_nodes
 from ..graph.trace import TensorMeta, Trace, aten_name
 from ..torch_private import OpOverload, reads_data_attribute
-from . import axis_ops, gradient_ops, integers, losses, row_ops  # noqa: F401  (they register their rules)
+from . import axis_ops, composites, gradient_ops, integers, losses, row_ops, scatters  # noqa: F401  (for their rules)
 from .terms import Holder, Indexed, Term, Terms
 from .vocabulary import Call, Value, translate
 
@@ -83,6 +83,10 @@ class _Lifter:
         meta, called, piece = self._trace.tensor(node), node, None
         if meta and node in self._trace.literals:
             return Call(aten.scalar_tensor.default, [self._trace.literals[node], *[None] * 4], meta, None)
+        if node.target is operator.getitem and node in self._trace.pure and _is_known(meta):
+            x = self._trace.tensor(node.args[0])
+            if meta and x and _is_known(x) and (indices := row_ops.listed_index(len(x.shape), node.args[1])):
+                return Call(aten.index.Tensor, [self._read(node.all_input_nodes[0]), indices], meta, None)
         if node.target is operator.getitem and self._is_split(node.all_input_nodes[0]):
             called, piece = node.args  # type: ignore[assignment]
         op = self._trace.twins.get(called, called.target) if self._trusting else called.target

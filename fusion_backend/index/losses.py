@@ -31,6 +31,13 @@ def _element(terms: Terms, call: Call) -> Indexed:
         return apply("mul", apply("exp", target), apply("sub", target, x))
     if call.name == "kl_div":
         return apply("sub", apply("xlogy", target, target), apply("mul", target, x))
+    if call.name == "poisson_nll_loss" and call.get("log_input"):
+        return apply("sub", apply("exp", x), apply("mul", target, x))
+    if call.name == "poisson_nll_loss":
+        return apply("sub", x, apply("mul", target, apply("log", apply("add", x, call.get("eps")))))
+    if call.name == "margin_ranking_loss":
+        lead = apply("mul", apply("neg", call.get("target")), apply("sub", x, call.get("input2")))
+        return apply("clamp_min", apply("add", lead, call.get("margin")), 0)
     if call.name == "huber_loss":
         return apply("huber", x, target, call.get("delta"))
     if call.get("beta"):
@@ -39,12 +46,13 @@ def _element(terms: Terms, call: Call) -> Indexed:
     return apply("mul", error, error) if call.name == "mse_loss" else apply("abs", error)
 
 
+@rule("poisson_nll_loss margin_ranking_loss")
 @rule("mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits")
 def _loss(terms: Terms, call: Call) -> Indexed | None:
     x, target, *weights = call.values()
     shape, dtype, reduction = x.meta.shape, call.result.dtype, call.get("reduction")
     # Autograd refuses weights that need a gradient, and has to go on doing so.
-    if any(each.meta.requires_grad for each in weights):
+    if any(each.meta.requires_grad for each in weights) or call.get("full"):
         return None
     if [*map(sizes.example, shape)] != [*map(sizes.example, target.meta.shape)]:
         return None

@@ -13,7 +13,7 @@ from .integers import integer
 from .terms import Indexed, Terms
 from .vocabulary import Call, Value, apply_function, pointwise, reshaped, rule
 
-_LONGEST_LIST = 256  # of the places in a "take"
+LONGEST_LIST = 256  # of the places in a "take"
 _PICKED = "picked"  # the label of the axis that an index runs along
 
 
@@ -83,7 +83,16 @@ def _group_norm(terms: Terms, call: Call) -> Indexed | None:
 # ---- Places that are known while compiling
 
 
-def _taken(terms: Terms, x: Indexed, dim: int, places: Sequence[int]) -> Indexed:
+def part(terms: Terms, x: Indexed, dim: int, start: int, length: int) -> Indexed:
+    if dim not in x.axes:
+        return x
+    axis, operand = x.axes.index(dim), Indexed(x.term, tuple(range(len(x.axes))))
+    kept = {label: length if label == dim else size for label, size in zip(x.axes, x.term.sizes, strict=True)}
+    kept = {label: size for label, size in kept.items() if label != dim or length > 1}
+    return Indexed(terms.make("slice", [operand], [*kept.values()], x.term.dtype, (axis, start, 1, length)), (*kept,))
+
+
+def taken(terms: Terms, x: Indexed, dim: int, places: Sequence[int]) -> Indexed:
     """A "take" has the detail (axis, places)."""
     if dim not in x.axes or list(places) == list(range(x.term.sizes[x.axes.index(dim)])):
         return x
@@ -106,15 +115,21 @@ def _take(terms: Terms, call: Call) -> Indexed | None:
     y, dims = x.indexed, list(map(x.dim, dims))
     for dim in dims:
         old, new, shift = x.meta.shape[dim], call.result.shape[dim], shifts.get(dim, 0)
-        if (
-            not all(isinstance(n, int) for n in (old, new, shift))
-            or not 0 < new <= _LONGEST_LIST
-            or dims.count(dim) > 1
-        ):
+        if not all(isinstance(n, int) for n in (old, new, shift)) or not 0 < new <= LONGEST_LIST or dims.count(dim) > 1:
             return None
         ways = {"flip": lambda i, n=old: n - 1 - i, "repeat_interleave": lambda i, run=new // old: i // run}
-        y = _taken(terms, y, dim, [ways[call.name](i) if call.name in ways else (i - shift) % old for i in range(new)])
+        y = taken(terms, y, dim, [ways[call.name](i) if call.name in ways else (i - shift) % old for i in range(new)])
     return y
+
+
+def listed_index(rank: int, index: Any) -> list[Any] | None:
+    """The indices for `aten.index`, if a subscript picks from one dim by a list of numbers, as `x[:, [2, 0]]` does."""
+    entries = list(index) if isinstance(index, tuple) else []
+    if not entries or not isinstance(places := entries.pop(), list) or {type(x) for x in places} != {int}:
+        return None
+    if not all(x is Ellipsis or (isinstance(x, slice) and x == slice(None)) for x in entries):
+        return None
+    return [*[None] * (rank - 1 if Ellipsis in entries else len(entries)), list(places)]
 
 
 @rule("pad constant_pad_nd")
@@ -160,10 +175,15 @@ def _index_select(terms: Terms, call: Call) -> Indexed | None:
 
 @rule("index", integers=True)
 def _index(terms: Terms, call: Call) -> Indexed | None:
-    """By one vector, as in `x[:, order]`, or `x[arange(len(x)), label]`. A negative index counts from the end."""
+    """By one vector or list, as in `x[:, order]` or `x[arange(len(x)), label]`. Negative ones count from the end."""
     x, (*earlier, index) = call.arguments
     dim, y = len(earlier) - x.rank, x.indexed
     size, counters = sizes.simplified(x.meta.shape[dim]), [each for each in earlier if each is not None]
+    if isinstance(index, list):
+        if not isinstance(size, int) or len(index) > LONGEST_LIST or not all(-size <= x < size for x in index):
+            return None
+        places = [place % size for place in index]
+        return taken(terms, y, dim, places) if len(places) > 1 else part(terms, y, dim, places[0], 1)
     if not isinstance(size, int) or any(not each or each.rank != 1 for each in (*counters, index)):
         return None
     if index.meta.dtype != torch.int64 or index.meta.device != x.meta.device:
@@ -174,9 +194,12 @@ def _index(terms: Terms, call: Call) -> Indexed | None:
         if not is_counted or not sizes.all_equal(lengths, [x.meta.shape[0]] * 2):
             return None
         y = y.relabelled({other: other for other in y.axes} | {-x.rank: dim, dim: _PICKED})
-    apply, place = functools.partial(integer, terms, torch.int64), index.labelled([dim])
-    place = apply("where", apply("lt", place, 0), apply("add", place, size), place)
-    return picked(terms, y, _PICKED if counters else dim, place)
+    return picked(terms, y, _PICKED if counters else dim, from_start(terms, index.labelled([dim]), size))
+
+
+def from_start(terms: Terms, index: Indexed, size: int) -> Indexed:
+    apply = functools.partial(integer, terms, torch.int64)
+    return apply("where", apply("lt", index, 0), apply("add", index, size), index)
 
 
 @rule("one_hot", floats=False, integers=True)

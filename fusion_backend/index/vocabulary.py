@@ -253,6 +253,7 @@ def diagonal(terms: Terms, x: Value, first: int, second: int) -> Indexed | None:
     return _sliced(terms, reshaped(terms, moved, [*outer, size, size], [*outer, size * size]), -1, 0, size + 1, size)
 
 
+@rule("stack", floats=False, integers=True)
 @rule("stack cat concat concatenate hstack vstack row_stack dstack column_stack")
 def _join(terms: Terms, call: Call) -> Indexed | None:
     """Pieces of one dtype that all have length 1 make a "stack", and others a "cat"."""

@@ -21,6 +21,12 @@ SAME_SHAPE = [
     *("{x}.softmax({d})", "{x}.log_softmax({d})", "{x}.cumsum({d}) / {n}", "{x}.cos().cumprod({d})"),
     *("{x}.flip({d})", "{x}.roll(2, {d})", "F.layer_norm({x}, {x}.shape[-1:], eps=0.1)"),
     *("{x} / (1 + {x}.norm(dim={d}, keepdim=True))", "{x} - {y}.mean({d}, keepdim=True)"),
+    *("(1 + {x}.abs()).lgamma()", "(0.5 + {x}.sigmoid()).digamma()", "torch.atan2({x}, 1 + {y}.abs())"),
+    *("{x}.sigmoid().logit(0.01)", "torch.hypot({x}, 2 + {y}.cos())", "(0.9 * {x}.tanh()).erfinv()"),
+    *("({x}.tanh() - 1.5) % 3", "({x}.tanh() + 4).fmod(2.5)", "{x}.nan_to_num().where({y}.isfinite(), 0.0)"),
+    *("{x} * ({y} > -9).all({d}, keepdim=True)", "assigned({x}, {d}, {y}.sin())"),
+    "{x}.scatter_add({d}, {y}.argmin({d}, keepdim=True), {y}.narrow({d}, 0, 1))",
+    "{x}.scatter({d}, {y}.argmin({d}, keepdim=True), 0.5)",
 ]
 OTHER_SHAPE = [
     *(f"{{x}}.{name}({{d}}, keepdim=True)" for name in ("sum", "mean", "amax", "amin", "logsumexp", "var")),
@@ -28,6 +34,9 @@ OTHER_SHAPE = [
     *("{x}[..., ::2]", "{x}.chunk(2, {d})[1]", "torch.cat([{x}, {y}.sin()], {d})", "torch.stack([{x}, {y}], {d})"),
     *("F.pad({x}, (1, 2), value=0.5)", "{x}.flatten(1)", "{x}.transpose(1, -1)", "{x}.unflatten({d}, (2, -1))"),
     *("{x}.repeat_interleave(2, {d})", "{x}.unsqueeze(-1) * {y}[..., None, :2]"),
+    *("{x}.diff(dim={d})", "{x}[..., [-1, 0, 0]]", "{x}.take_along_dim({y}.argmax({d}, keepdim=True), {d})"),
+    *("F.cosine_similarity({x}, 2 + {y}.cos(), {d}, eps=0.5)", "F.pairwise_distance({x}, 9 + {y}.cos(), keepdim=True)"),
+    "{x}.gather(-1, torch.searchsorted((2 + {y}.cos()).cumsum(-1), 2 + {y}[..., :2].sin()) % {x}.shape[-1])",
     "{x}.gather({d}, {y}.argmin({d}, keepdim=True))",
     "{x}.flatten(1).gather(1, label[:, None].clamp(0, {x}[0].numel() - 1))",
     "torch.cat([{x}.flatten(1), F.one_hot(label, 3).to({x}.dtype), x], 1)",
@@ -41,12 +50,20 @@ ENDS = [
 ]
 
 
+def assigned(x, dim, y):
+    x = x.clone(memory_format=torch.contiguous_format)
+    index = (*[slice(None)] * dim, slice(1, None, 1 + dim % 2))
+    x[index] = y[index]
+    return x
+
+
 class Generated(nn.Module):
     def __init__(self, seed):
         super().__init__()
         rng, self.layers, self.lines = random.Random(seed), nn.ModuleList(), []
         self.rows, self.autocast = rng.choice([1, 19, 19, 300, MANY, MANY]), rng.random() < 0.2
         known = {"self": self, "torch": torch, "F": F, "x": torch.randn(2, 7), "label": torch.ones(2, dtype=torch.long)}
+        known["assigned"] = assigned
         values, numbers = ["x"], itertools.count()
 
         def written(template):

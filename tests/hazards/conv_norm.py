@@ -194,7 +194,7 @@ ENDS = {
     "indices": ends(lambda m, x: F.max_pool2d(m.conv(x), 2, return_indices=True), None, "more than its first result"),
     "one plane": ends(lambda m, x: (m.bn(m.conv(x)) + x[:, :1]).relu(), "batch_norm", "reads a tensor"),
     "transposed": ends(lambda m, x: m.bn(m.conv(x[..., :8]).transpose(1, 2)), None, "comes between"),
-    "unknown function": ends(lambda m, x: m.bn(m.conv(x).abs().add(1).lgamma()), None, "`lgamma`"),
+    "unknown function": ends(lambda m, x: m.bn(m.conv(x).abs().add(1).i0()), None, "`i0`"),
     "detached": ends(lambda m, x: m.bn(m.conv(x).detach()), None, "no gradient"),
     "unbatched": ends(lambda m, x: F.max_pool2d(m.conv(x[0]), 2), None, "only batches of images"),
     "empty": ends(lambda m, x: F.max_pool2d(m.conv(x[:0]), 2), None, "empty"),

@@ -27,6 +27,12 @@ ACROSS_THE_ROWS = {
     "a gather from the first row": lambda h: h.gather(1, h[:1].argmax(1, keepdim=True)) + h,
     "a repeat": lambda h: h.repeat(2, 1),
     "pad": lambda h: F.pad(h, (0, 0, 1, 0)),
+    "diff": lambda h: h.diff(dim=0),
+    "a list": lambda h: h[[3, 1, 2], :] * h[[0]],
+    "take_along_dim": lambda h: h.take_along_dim(h.argmax(0, keepdim=True), 0) + h,
+    "scatter_add": lambda h: h.scatter_add(0, h.argmax(0, keepdim=True), h[:1]),
+    "a search among the rows": lambda h: h * torch.bucketize(h, h[:, 0].exp().cumsum(0)),
+    "cosine_similarity": lambda h: h * F.cosine_similarity(h, h.sin(), 0),
 }
 
 
@@ -49,6 +55,68 @@ INTEGERS = {
 @variants(INTEGERS, runs(LINEAR), one_in=2)
 def integers_that_floats_cannot_compute(function):
     return Between(lambda net, h, x, label: h * function(label)[:, None]), inputs()
+
+
+def _seen_by_a_view(net, h, x, label):
+    y = h * 2
+    first = y[:, :4]
+    y[:, 2:6] = x[:, :4]
+    return first * y[:, 8:]
+
+
+def _read_before_and_after(net, h, x, label):
+    y = h * 2
+    before = y + 1
+    y[:, 2:6] = x[:, :4]
+    return before * y
+
+
+def _through_a_later_view(net, h, x, label):
+    y = h * 2
+    y[:, :6] = x
+    grid(y).mul_(3)
+    return y + 1
+
+
+def _kept_part(net, h, x, label):
+    y = h * 2
+    part = y[:, :6].add_(x)
+    y[:, 3:9] = x
+    return part + y[:, 6:]
+
+
+def _without_gradients(net, h, x, label):
+    y = h * 2
+    with torch.no_grad():
+        y[:, :6] = x
+    return y + 1
+
+
+def _overwritten_whole(net, h, x, label):
+    y = net.vector * h
+    y[:, :6], y[:, 6:] = x, h[:, :6]
+    return y + 1
+
+
+def _broadcast_or_cast(net, h, x, label):
+    y = h * 2
+    y[:, :3], y[:, 3], y[:, 4] = net.vector[:3], label, 0.5
+    return y + 1
+
+
+def _equal_values_twice(net, h, x, label):
+    y = h * 2
+    y[:, net.order.clamp(0, 3)] = h[:, :1]
+    return y + 1
+
+
+ASSIGNMENTS = (_seen_by_a_view, _read_before_and_after, _through_a_later_view, _kept_part, _without_gradients)
+ASSIGNMENTS += (_overwritten_whole, _broadcast_or_cast, _equal_values_twice)
+
+
+@variants({body.__name__[1:]: body for body in ASSIGNMENTS}, runs(LINEAR), one_in=2)
+def assignment(body):
+    return Between(body), inputs()
 
 
 SPECIAL_ROWS = torch.tensor(

@@ -11,6 +11,43 @@ from torch import nn
 WHOLE = [runs("fusion::(linear|vae)_forward", 1), only_views("chunk", "split", "split_with_sizes", "narrow", "flatten")]
 PLAIN = {"validate_args": False}
 
+
+def _assigned(h):
+    y = h.clone()
+    y[:, 3:7] = h[:, :4].exp() + y[:, 3:7]
+    y[:, 0] = h[:, 1].sin()
+    return y
+
+
+def _filled(h):
+    y = torch.empty_like(h)
+    y[:, :5], y[:, 5:] = h[:, 7:].tanh(), h[:, :7]
+    return y
+
+
+def _interleaved(h):
+    y = h.new_zeros(len(h), 3, 8)
+    y[..., ::2], y[..., 1::2] = grid(h).sin(), grid(h).cos()
+    return y
+
+
+def _updated(h):
+    y = h * 2
+    y[..., -1] += 0.5
+    y[:, 2:4] -= h[:, :2].square()
+    return y.tanh()
+
+
+def _ends(x, edges):
+    k = ((x > edges).sum(1, keepdim=True) - 3) % 11
+    return torch.stack([k, k + 1])
+
+
+def _straight_through(h):
+    soft = h.softmax(1)
+    return torch.zeros_like(h).scatter_(1, soft.argmax(1, keepdim=True), 1.0) - soft.detach() + soft
+
+
 REARRANGING = {
     "a slice": lambda h: h[:, 2:9].tanh(),
     "a strided slice": lambda h: h[:, 1::3] * h[:, -4:],
@@ -32,6 +69,16 @@ REARRANGING = {
     "an outer product": lambda h: h[:, :3, None] * h[:, None, 3:],
     "differences": lambda h: h[:, 1:] - h[:, :-1],
     "glu": F.glu,
+    "diff": lambda h: h.diff(dim=1),
+    "a second diff with ends": lambda h: torch.diff(grid(h), 2, 1, grid(h)[:, :1] * 2, torch.ones_like(grid(h))),
+    "a diff of two": lambda h: h.view(-1, 6, 2).diff(),
+    "a list": lambda h: h[:, [7, 0, -1, 0]].exp(),
+    "lists of components": lambda h: grid(h)[..., [3, 1]] * grid(h)[:, [2]][:, :, :2],
+    "a cross product": lambda h: torch.linalg.cross(h[:, :3], h[:, 3:6]),
+    "assignments": _assigned,
+    "an empty tensor that is filled": _filled,
+    "interleaved assignments": _interleaved,
+    "updates of some columns": _updated,
 }
 NAMES = "sum mean prod amax amin logsumexp var std softmax log_softmax cumsum cumprod"
 REDUCING = {
@@ -57,6 +104,18 @@ REDUCING = {
     "a count": lambda h: h * (h > 0).sum(1, keepdim=True),
     "a bin": lambda h: h.gather(1, ((h[:, :1] > h).sum(1, keepdim=True) - 1).clamp(0, 5) + 1),
     "a truncation": lambda h: h.gather(1, (3 * h[:, :4]).long().clamp(0, WIDTH - 1)),
+    "take_along_dim": lambda h: grid(h).take_along_dim(h[:, :4].argmax(1)[:, None, None] - 2, 2),
+    "searchsorted": lambda h: h.gather(1, torch.searchsorted(h[:, :8].exp().cumsum(1), 5 * h[:, 8:])),
+    "searchsorted with ties": lambda h: h[:, :4] * torch.searchsorted(h.relu().cumsum(1), h[:, :4] * 0, right=True),
+    "both ends of a bin": lambda h: h.expand(2, -1, -1).gather(2, _ends(h[:, :1], h)).prod(0),
+    "any and all": lambda h: h * (h > 1).any(1, keepdim=True) + (h > -1).all(1)[:, None],
+    "cosine_similarity": lambda h: F.cosine_similarity(grid(h), grid(h)[:, :1].relu(), 2, eps=0.1),
+    "pairwise_distance": lambda h: F.pairwise_distance(grid(h), grid(h).flip(1) * 2),
+    "a straight-through choice": _straight_through,
+    "scatter_add": lambda h: h.scatter_add(1, (3 * h[:, :5]).long().clamp(0, 3), h[:, 7:].exp()),
+    "scatter": lambda h: grid(h).scatter(1, grid(h).argmin(1, keepdim=True), grid(h)[:, :1].sin()),
+    "special functions": lambda h: torch.atan2(h, h.flip(1)) + h.sigmoid().logit(0.2) + (5 * h) % 1.5,
+    "nan_to_num": lambda h: h * h.detach().log().nan_to_num(2.0) + h.where(h.detach().sqrt().isfinite(), 0.5),
     "small products": lambda h: torch.bmm(grid(h), grid(h).mT),
     "a dueling head": lambda h: h[:, :1] + h[:, 1:] - h[:, 1:].mean(1, keepdim=True),
 }
@@ -87,7 +146,18 @@ def _focal_loss(net, h, x, label):
     return ((1 - torch.exp(-loss)) ** 2 * loss).mean()
 
 
+def _merged(net, h, x, label):
+    y, order = h.new_empty(h.shape), net.order
+    y[..., order[:6]] = x.tanh()
+    y[..., order[6:]] = h[..., order[6:]].exp()
+    return y
+
+
 WITH_MORE = {
+    "assignments by an index": _merged,
+    "bucketize": lambda net, h, x, label: h.gather(1, torch.bucketize(x + h[:, :6], net.edges)),
+    "poisson_nll_loss": lambda net, h, x, label: F.poisson_nll_loss(h[:, :6], x.abs()),
+    "margin_ranking_loss": lambda net, h, x, label: F.margin_ranking_loss(h[:, 0], h[:, 1], x[:, 0].sign(), 0.3),
     "group_norm": lambda net, h, x, label: F.group_norm(h, 3, net.vector, net.weights),
     "a fixed permutation": lambda net, h, x, label: h[:, net.order].tanh(),
     "index_select": lambda net, h, x, label: h.index_select(1, net.order[:5].clamp(0, 8)),
@@ -119,6 +189,27 @@ WITH_MORE = {
 
 @variants(WITH_MORE, WHOLE, one_in=2)
 def with_other_tensors(body):
+    return Between(body), inputs()
+
+
+DISTRIBUTIONS = {
+    "Beta": lambda a, b: D.Beta(a, b, **PLAIN),
+    "Gamma": lambda a, b: D.Gamma(a, b, **PLAIN),
+    "Dirichlet": lambda a, b: D.Dirichlet(a + b, **PLAIN),
+    "StudentT": lambda a, b: D.StudentT(a + 2, a - b, b, **PLAIN),
+    "Poisson": lambda a, b: D.Poisson(a * b, **PLAIN),
+    "NegativeBinomial": lambda a, b: D.NegativeBinomial(a, logits=b, **PLAIN),
+    "Gumbel": lambda a, b: D.Gumbel(a, b, **PLAIN),
+}
+
+
+@variants({name: entry(name) for name in DISTRIBUTIONS}, WHOLE, one_in=2)
+def distribution(name):
+    def body(net, h, x, label):
+        found = DISTRIBUTIONS[name](*(F.softplus(h) + 0.5).chunk(2, 1))
+        loss = -found.log_prob(x.sigmoid()).mean()
+        return loss if name in ("Poisson", "NegativeBinomial") else loss - 0.1 * found.entropy().mean()
+
     return Between(body), inputs()
 
 

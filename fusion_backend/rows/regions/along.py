@@ -186,6 +186,19 @@ def _one_hot(builder: RegionBuilder, y: Indexed, rows: Axes, columns: Axes) -> R
     return Row(builder.emit("scatter", operands, torch.float32, (ROWS, width), **places), (*kept, classes))
 
 
+@rule("scatter")
+def _scatter(builder: RegionBuilder, y: Indexed, rows: Axes, columns: Axes) -> Row:
+    if (places := y.axes[0]) in rows:
+        raise Outside(MIXES_ROWS)
+    (values, index), kept = operands_of(y), tuple(axis for axis in columns if axis is not places)
+    over, size = tuple(axis for axis in index.axes if axis not in y.axes), y.term.detail
+    builder.require_narrow(width := width_of(columns), width_of(kept + over))
+    operands = [builder.cast(as_matrix(builder, x, rows, kept + over), torch.float32) for x in (values, index)]
+    starts = tuple(start for start in range(0, width, size) for _ in range(width_of(over)))
+    sums = builder.emit("scatter", operands, torch.float32, (ROWS, width), starts=starts, step=1, size=size)
+    return Row(builder.cast(sums, y.term.dtype), (*kept, places))
+
+
 # ---- Rearranging
 
 
@@ -234,7 +247,7 @@ def _join(builder: RegionBuilder, y: Indexed, rows: Axes, columns: Axes) -> Row:
     if (joined := y.axes[0]) in rows:
         raise Outside(MIXES_ROWS)
     builder.require_narrow(width_of(columns))
-    if not y.term.dtype.is_floating_point:
+    if y.term.dtype == torch.bool:
         raise Outside("it joins masks")
     at, values, places = columns.index(joined), list[Value](), []
     for piece, own in pieces_of(y):
@@ -242,4 +255,6 @@ def _join(builder: RegionBuilder, y: Indexed, rows: Axes, columns: Axes) -> Row:
         values.append(as_matrix(builder, piece, rows, axes))
         found = start + Row(values[-1], axes).places
         places.append(found if own else numpy.expand_dims(found, at))
-    return Row(builder.emit("concat", values, y.term.dtype, matrix(columns)), columns, numpy.concatenate(places, at))
+    return Row(
+        builder.emit("concat", values, dtype_of(y.term), matrix(columns)), columns, numpy.concatenate(places, at)
+    )

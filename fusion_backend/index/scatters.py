@@ -1,0 +1,97 @@
+"""The vocabulary for assignments to a part of a tensor, once graph/assignments.py has made them functional.
+
+A "scatter" adds values up at the places along its first axis that an index gives. Its detail is that axis's size.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from ..expression.functions import is_number
+from ..graph import sizes
+from .row_ops import LONGEST_LIST, from_start, part, taken
+from .terms import Indexed, Terms
+from .vocabulary import Call, Value, apply_function, rule
+
+
+@rule("slice_scatter select_scatter")
+def _slice_scatter(terms: Terms, call: Call) -> Indexed | None:
+    base, new, dim, *bounds = call.arguments
+    dim, dtype, size = base.dim(dim), call.result.dtype, sizes.simplified(base.meta.shape[dim])
+    if not isinstance(size, int) or not size or not all(isinstance(n, int | None) for n in bounds):
+        return None
+    if not dtype.is_floating_point or new.meta.dtype != dtype:
+        return None
+    if call.name == "select_scatter":
+        places, y = range(size)[bounds[0] :][:1], new.labelled([x for x in range(-base.rank, 0) if x != dim])
+    else:
+        places, y = range(size)[slice(*bounds)], new.indexed
+    if len(places) in (0, size):
+        return None
+    if places.step == 1:
+        before, after = (0, places.start), (places.stop, size - places.stop)
+        ends = [[(part(terms, base.indexed, dim, start, n), n)] if n else [] for start, n in (before, after)]
+        pieces, lengths = zip(*ends[0], (y, len(places)), *ends[1], strict=True)
+        return terms.cat(pieces, dim, lengths, dtype)
+    if size > LONGEST_LIST:
+        return None
+    both = terms.cat([base.indexed, y], dim, [size, len(places)], dtype)
+    return taken(terms, both, dim, [size + places.index(i) if i in places else i for i in range(size)])
+
+
+@rule("scatter scatter_add", floats=False, integers=True)
+def _scatter(terms: Terms, call: Call) -> Indexed | None:
+    base, dim, index, new = call.arguments[:4]
+    if call.get("reduce") or not base.rank or index.rank != base.rank:
+        return None
+    others = [other for other in range(-base.rank, 0) if other != base.dim(dim)]
+    fits = all(sizes.equal(base.meta.shape[other], index.meta.shape[other]) for other in others)
+    if not fits or not (
+        is_number(new) or (isinstance(new, Value) and sizes.all_equal(new.meta.shape, index.meta.shape))
+    ):
+        return None
+    return _written(terms, base, base.dim(dim), index.indexed, index.meta.shape[dim], new, call.name == "scatter_add")
+
+
+@rule("index_put", floats=False, integers=True)
+def _index_put(terms: Terms, call: Call) -> Indexed | None:
+    """By one vector, as in `x[:, places] = y`."""
+    base, (*earlier, index), new, adds = call.arguments
+    if any(earlier) or not index or index.rank != 1 or new.rank > base.rank:
+        return None
+    if index.meta.dtype != torch.int64 or {index.meta.device, new.meta.device} != {base.meta.device}:
+        return None
+    if not isinstance(size := sizes.simplified(base.meta.shape[dim := len(earlier) - base.rank]), int):
+        return None
+    return _written(terms, base, dim, from_start(terms, index.labelled([dim]), size), index.meta.shape[0], new, adds)
+
+
+def _written(
+    terms: Terms, base: Value, dim: int, index: Indexed, length: sizes.Size, new: Any, adds: bool
+) -> Indexed | None:
+    """Where an index is repeated, PyTorch does not say which value is kept. This keeps their mean."""
+    dtype, size = base.meta.dtype, sizes.simplified(base.meta.shape[dim])
+    if not dtype.is_floating_point or not isinstance(size, int) or size < 2:
+        return None
+    if (dim not in index.axes and not sizes.equal(length, 1)) or not (is_number(new) or new.meta.dtype == dtype):
+        return None
+    apply = functools.partial(apply_function, terms, dtype)
+    values = terms.const(new) if is_number(new) else new.indexed
+    if adds:
+        return apply("add", base, _sums(terms, values, index, dim, size, dtype))
+    count = _sums(terms, terms.const(1), index, dim, size, dtype)
+    if values.term.op != "const":
+        total = _sums(terms, values, index, dim, size, dtype)
+        fixed = apply("detach", total)  # each of the values gets the whole gradient, as in eager
+        mean = apply("add", apply("div", fixed, count), apply("sub", total, fixed))
+        values = apply("where", apply("gt", count, 1), mean, total)
+    return apply("where", apply("gt", count, 0), values, base)
+
+
+def _sums(terms: Terms, values: Indexed, index: Indexed, dim: int, size: int, dtype: torch.dtype) -> Indexed:
+    axes = {axis: n for x in (values, index) for axis, n in zip(x.axes, x.term.sizes, strict=True)}
+    summed = [axes.pop(dim)] if dim in axes else []
+    position = {label: i for i, label in enumerate([*axes, dim], 1)}
+    operands = [x.relabelled(position) for x in (values, index)]
+    return Indexed(terms.make("scatter", operands, [size, *axes.values()], dtype, size, summed), (dim, *axes))
