@@ -368,6 +368,15 @@ struct Factors {
       multiply_add<Precision, Short>(sums, [&](int m) { return left[m].get(); }, [&](int n) { return right[n].get(); });
     }
   }
+
+  template <class Precision, int M, int N>
+  __device__ void add_to(SumsApart<Precision> (&sums)[M][N]) const {
+    const auto a = array<M>([&](int m) { return convert<Precision>(left[m].get()); });
+    repeat<N>([&](int n) {
+      const auto b = convert<Precision>(right[n].get());
+      repeat<M>([&](int m) { sums[m][n].add(a[m], b); });
+    });
+  }
 };
 
 template <int M, int N, class A, class B>

@@ -80,15 +80,19 @@ __device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<
   });
 }
 
-// Of each mantissa, only the upper ten bits are sure to count.
-__device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<float>& a, const Fragment<float>& b) {
-  const auto x = [&](int h, int i) { return __float_as_uint(a(h, i)); };
-  const auto y = [&](int h, int i) { return __float_as_uint(b(h, i)); };
-  repeat<2, 2>([&](int half, int j) {
-    const int i = 2 * half;
-    mma<float>(c.at[0][j], c.at[0][j + 2], c.at[1][j], c.at[1][j + 2], {x(0, i), x(1, i), x(0, i + 1), x(1, i + 1)},
-               {y(j, i), y(j, i + 1)});
+// Over one half of the terms. Of each mantissa, only the upper ten bits are sure to count.
+__device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<float>& a, const Fragment<float>& b,
+                                             int half) {
+  const auto x = [&](int h, int i) { return __float_as_uint(a(h, 2 * half + i)); };
+  const auto y = [&](int h, int i) { return __float_as_uint(b(h, 2 * half + i)); };
+  repeat<2>([&](int j) {
+    mma<float>(c.at[0][j], c.at[0][j + 2], c.at[1][j], c.at[1][j + 2], {x(0, 0), x(1, 0), x(0, 1), x(1, 1)},
+               {y(j, 0), y(j, 1)});
   });
+}
+
+__device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<float>& a, const Fragment<float>& b) {
+  repeat<2>([&](int half) { multiply_add(c, a, b, half); });
 }
 
 __device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<Tf32>& a, const Fragment<Tf32>& b) {
@@ -106,6 +110,34 @@ __device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<
 // The tensor cores round their sums toward zero, which adds up. So they sum only a few fragments of Split products.
 template <class Precision, int Fragments>
 constexpr bool kIsShortSum = kSame<Precision, Split<__nv_bfloat16>> && Fragments <= 4;
+
+// A sum of Split products in several parts, so that one instruction seldom waits for another. The small terms have
+// their own, where rounding does not matter. With float for `Low`, the large ones are added outside the tensor cores.
+template <class Precision>
+struct SumsApart {
+  Fragment<float> small, large[2];
+
+  __device__ void add(const Fragment<Precision>& a, const Fragment<Precision>& b) {
+    multiply_add(small, a.low, b.short_high);
+    if constexpr (kSame<Precision, Split<float>>) {
+      Fragment<float> product = {};
+      multiply_add(product, a.high, b.high);
+      multiply_add(large[1], a.short_high, b.low);
+      large[0] += product;
+    } else {
+      repeat<2>([&](int half) { multiply_add(large[half], a.high, b.high, half); });
+      multiply_add(small, a.short_high, b.low);
+    }
+  }
+
+  __device__ Fragment<float> total() const {
+    return Fragment<float>::from([&](int h, int i) { return large[0](h, i) + (large[1](h, i) + small(h, i)); });
+  }
+};
+
+// Each part then rounds no more often than a short sum does.
+template <class Precision, int Fragments>
+constexpr bool kCanSumApart = kIsSplit<Precision> && Fragments <= 16;
 
 // c += a b on the plain cores. `b(n, row, k)` gives a fragment's 2 x 2 elements from that row and column on.
 // A lane has a quarter of the terms of its two rows of a, and fetches the others a quarter at a time.

@@ -16,6 +16,7 @@
 #include "common/memory.cuh"
 #include "common/noise.cuh"
 #include "common/row_sum.cuh"
+#include "rows/weight_stream.cuh"
 
 template <class>
 constexpr bool kIsTile = false;
@@ -86,7 +87,8 @@ struct Chain {
   }
 
   // y += value weight^T, where the value is `Depth` wide. `Ahead` fragments of that are in flight at a time.
-  template <int Width, int Depth, int Ahead, class Value, class Weight>
+  // With `Apart`, no other warp fills the time that this one would wait for its own last product.
+  template <int Width, int Depth, int Ahead, bool Apart = false, class Value, class Weight>
   __device__ void multiply_add(Part<float, Width>& y, const Value& value, const Weight& weight) const {
     if (!has_column<Width>(0)) return;
     const auto factors = [&](int k) {
@@ -95,11 +97,25 @@ struct Chain {
           [&](int j) { return weight.template request<Side::kRight>(column<Width>(j) - first_row<Width>(weight), k); });
     };
     constexpr bool kUnrolled = kIsTile<Value> || fragments_in(Depth) <= 4;
-    constexpr bool kShort = kIsShortSum<Precision, fragments_in(Depth)>;
-    Part<float, Width> product = {};
-    pipeline<Ahead, kUnrolled>(fragments_in(Depth), factors,
-                               [&](int, const auto& x) { x.template add_to<Precision, kShort>(kShort ? product : y); });
-    if (kShort) y += product;
+    const auto each_term = [&](auto add) { pipeline<Ahead, kUnrolled>(fragments_in(Depth), factors, add); };
+    if constexpr (Apart && kCanSumApart<Precision, fragments_in(Depth)> && RowFragments * kShare<Width> <= 2) {
+      __syncwarp();  // or the compiler would keep a value that several layers read in more registers than there are
+      SumsApart<Precision> sums[RowFragments][kShare<Width>] = {};
+      each_term([&](int, const auto& x) { x.add_to(sums); });
+      repeat<RowFragments, kShare<Width>>([&](int m, int j) { y.at[m][j] += sums[m][j].total(); });
+    } else {
+      constexpr bool kShort = kIsShortSum<Precision, fragments_in(Depth)>;
+      Part<float, Width> product = {};
+      each_term([&](int, const auto& x) { x.template add_to<Precision, kShort>(kShort ? product : y); });
+      if (kShort) y += product;
+    }
+  }
+
+  // The warp's weights. Those of each owner of columns begin at that entry of `firsts`, and its ring after the others'.
+  template <class T, int Depth, int Offset>
+  __device__ static WeightStream<T, Depth> stream(const uint4* packed, const int* firsts) {
+    const int first = firsts[owner()], ring = Offset + warp() * Depth * Packed<T>::kSize * sizeof(uint4);
+    return {packed + first * Packed<T>::kSize, firsts[owner() + 1] - first, ring};
   }
 
   // A `layer_norm_pass`. Warps that share rows add up their sums in two buffers in turn, in shared memory from byte

@@ -12,10 +12,11 @@ from ..common.sizes import RESERVED_BYTES, WARP, fragments_in
 from ..common.tensors import scratch
 from .layout import Layout, patch_shape
 from .precision import FRAGMENT_BYTES, Precision
-from .slots import BY_COLUMNS, Slots, shared_matrix
+from .slots import BY_COLUMNS, Slots
 from .source import Source
 from .steps import Factors, RowSum, Step, WeightGrad
 from .turns import Loop, TurnWriter
+from .weights import Given, Resident, Streamed, Weights
 from .work import ChainSizes, chain_work
 
 _REGISTER_LIFE = 2  # a value that is read more steps later than this waits in shared memory
@@ -54,10 +55,9 @@ class ChainKernel:
 
     def __init__(self, gpu: Gpu, chain: Chain, layout: Layout) -> None:
         self._gpu, self._chain, self._layout, self._source = gpu, chain, layout, Source(chain.typical is not None)
-        self._turns = TurnWriter(chain.loop, self._source) if chain.loop else None
+        self._turns = TurnWriter(chain.loop, layout, chain.values, self._source) if chain.loop else None
         self._members: list[str] = []
-        self._staging: list[str] = []
-        self._body: list[str] = self._turns.opening(chain.values) if self._turns else []
+        self._body: list[str] = []
         self._consuming: list[str] = [] if layout.consumer_warps else self._body
         self._ending: list[str] = []
         self._born = {x: i for i, step in enumerate(chain.steps) for x in step.results}
@@ -72,25 +72,26 @@ class ChainKernel:
         self._grad_registers = 0
         self._blocks, self._typical_blocks = (layout.blocks(gpu, n) for n in (chain.rows, chain.typical or chain.rows))
 
-        self._weights: dict[tuple[object, ...], str] = {}
+        self._weights = self._place_weights()
         limit = (gpu.shared_bytes + RESERVED_BYTES) // layout.blocks_per_sm - RESERVED_BYTES
-        self._row_sums_at = self._stage_weights()
+        self._row_sums_at = self._weights.end
         row_sums = layout.row_sums_bytes if any(step.row_op for step in chain.steps) else 0
         repeats = layout.persistent or bool(chain.loop and chain.loop.carries)
         self._slots = Slots(range(self._row_sums_at + row_sums, limit), layout, self._write_barrier, repeats)
         self._sums = [(grad, list(self._declare_weight_grad(grad, result))) for grad, result in chain.weight_grads]
         for i, step in enumerate(chain.steps):
             self._write_step(i, step)
-        self._body += self._turns.closing() if self._turns else []
         self.fits = self._slots.end <= gpu.shared_bytes and self._grad_registers <= layout.grad_registers
 
-    def launch(self) -> Launch:
+    def launches(self) -> list[Launch]:
         layout, loop = self._layout, self._chain.loop
         others = layout.consumer_warps + layout.staging_warps
         shape = f"{layout.warp_rows}, {layout.warp_columns}, {layout.row_fragments}, {others}, {layout.cluster}"
+        barrier = ["Layout::start();"] * (layout.resident or layout.cluster > 1)
+        body = self._turns.around(self._body) if self._turns else self._body
         methods = {
-            "stage_weights(const Tensors& t)": self._staging,
-            "run(const Tensors& t, const Layout c)": self._body,
+            "stage_weights(const Tensors& t)": [*self._weights.staging, *barrier],
+            "run(const Tensors& t, const Layout c)": [*self._weights.opening, *body],
             "run_consumer_warp()": self._consuming if layout.consumer_warps else [],
             "store_weight_grads(const Tensors& t)": self._ending,
         }
@@ -104,7 +105,8 @@ class ChainKernel:
                 config.function(f"void {head}", body)
         kernel = config.kernel("rows/chain.cu", "linear_chain")
         sizes = (self._blocks, loop.parallel_turns) if loop else (self._blocks,), layout.warps * WARP
-        return Launch(kernel, *sizes, config.arguments, self._slots.end, self._work(), self._source.checks_index)
+        own = Launch(kernel, *sizes, config.arguments, self._slots.end, self._work(), self._source.checks_index)
+        return [*self._weights.launches(), own]
 
     def _work(self) -> Work:
         chain = self._chain
@@ -172,29 +174,11 @@ class ChainKernel:
         whole |= any(value in step.row_op_inputs for step in operands)
         return CUDA_TYPES[chain.values[value].dtype] if whole else self._factor_type(self._layout.split_values)
 
-    def _stage_weights(self) -> int:
-        """Gives the bytes of shared memory that are taken then."""
-        layout, kind = self._layout, self._factor_type(self._layout.split_weights)
-        used = _EXCHANGE_BYTES * (layout.cluster > 1)
-        for product in (product for step in self._chain.steps for product in step.products if layout.resident):
-            key, transposed = self._staged_as(product)
-            if key not in self._weights:
-                part = product._replace(transposed=product.transposed and not transposed).factor(
-                    self._chain.values[product.weight]
-                )
-                rows, columns = part.shape
-                slot = self._weights[key] = shared_matrix(kind, used, columns, left=transposed)
-                self._staging.append(f"Layout::stage<{rows}, {columns}>({slot}, {self._source.matrix(part)});")
-                own = min(fragments_in(rows), layout.warp_columns * layout.share(rows))
-                used += own * fragments_in(columns) * FRAGMENT_BYTES[kind]
-        self._staging += ["Layout::start();"] * (layout.resident or layout.cluster > 1)
-        return used
-
-    def _staged_as(self, product: Factors) -> tuple[tuple[object, ...], bool]:
-        """Which copy of the weight it reads, and whether transposed. A cluster has each in parts that suit one way."""
-        if self._layout.cluster > 1:
-            return product[1:], False
-        return (product.weight, product.start, product.stop), product.transposed
+    def _place_weights(self) -> Weights:
+        layout, products = self._layout, [product for step in self._chain.steps for product in step.products]
+        kind, start = self._factor_type(layout.split_weights), _EXCHANGE_BYTES * (layout.cluster > 1)
+        place = Resident if layout.resident else Streamed if layout.packed else Weights
+        return place(Given(layout, products, self._chain.values, kind, self._source, self._matrix, start))
 
     def _declare_weight_grad(self, grad: WeightGrad, result: Tensor) -> Iterator[str]:
         """Gives, for each piece of the weight gradient, the start of the call that adds a tile to it."""
@@ -244,13 +228,10 @@ class ChainKernel:
             value = self._global(x, depth)
         value_bytes = 0 if x in self._born else self._chain.values[x].itemsize
         weight = self._chain.values[product.weight]
-        if self._layout.resident:
-            key, transposed = self._staged_as(product)
-            factor = self._weights[key] + ".transposed()" * transposed
-        else:
-            factor = self._matrix(product.weight, product.factor(weight))
+        factor = self._weights.factor(product)
         ahead = min(fragments_in(depth), self._layout.ahead(step.width, value_bytes, weight.itemsize))
-        self._body.append(f"c.multiply_add<{step.width}, {depth}, {ahead}>(y{i}, {value}, {factor});")
+        apart = ", true" * self._layout.latency_bound
+        self._body.append(f"c.multiply_add<{step.width}, {depth}, {ahead}{apart}>(y{i}, {value}, {factor});")
 
     def _without_tail(self, x: int, value: str) -> str:
         """Rows beyond the last must add nothing to a sum. Branchless code zeros them before the slot, not in it."""
@@ -289,7 +270,9 @@ class ChainKernel:
             if (stream := dict(step.draws).get(x)) is not None:
                 rng = self._source.rng(self._chain.values[x], stream, self._chain.first_row)
                 names[x] = f"c.fetch<{width}>({self._turns.noise(rng) if self._turns else rng})"
-            elif self._turns and (code := self._turns.on_chip(x, width)):
+            elif self._turns and (
+                code := self._turns.at_hand(x, self._chain.values[x].expand(self._chain.rows, width))
+            ):
                 names[x] = code
             else:
                 names[x] += f"_{i}"
@@ -316,6 +299,7 @@ class ChainKernel:
             names[op.result] = f"c.along_rows<{width}>({', '.join([self._source.column_op(op), *matrices])})"
         arguments = [self._source.function(step.expression), f"y{i}", *(names[x] for x in step.operands)]
         body.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
+        body += self._turns.fetches() if self._turns else []
         for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):
             result = self._without_tail(x, f"r{i}[{k}]")
             body.append(f"const auto v{x} = c.finish<{CUDA_TYPES[dtype]}, {width}>({result});")

@@ -15,6 +15,7 @@ _WARPS = 8
 SCHEDULERS = 4  # of a multiprocessor
 _LARGEST_CLUSTER = 8
 _UNROLLED = 16  # fragments along a product's sum
+_RING_BYTES = 64 << 10
 
 # A tile's code is unrolled. Beyond this many instructions, warps wait for them to come from L2.
 CACHED_INSTRUCTIONS = 6000
@@ -40,6 +41,7 @@ class Layout:
     split_weights: bool = True
     split_values: bool = True
     blocks_per_sm: int = 1
+    packed: bool = False  # weights are first copied into the order in which each warp reads them, and then streamed
     cluster: int = 1  # the thread blocks that share a tile's columns
     latency_bound: bool = False  # whether a scheduler has so little to do that a warp's own products have to overlap
 
@@ -52,6 +54,11 @@ class Layout:
     def staging_warps(self) -> int:
         """That only help to copy the weights."""
         return _WARPS - self.warp_columns if self.resident and self.cluster > 1 else 0
+
+    def ring_fragments(self, fragment_bytes: int) -> int:
+        """Of packed weights, that a warp has in shared memory or on their way there."""
+        fitting = _RING_BYTES // (2 if self.tight else 1) // (self.warps * fragment_bytes)
+        return min(_UNROLLED, power_of_two(fitting + 1) // 2)
 
     def share(self, width: int) -> int:
         """The fragments of a row that a warp has."""
@@ -94,7 +101,9 @@ class Layout:
 
     def ahead(self, width: int, value_bytes: int, weight_bytes: int) -> int:
         """How many fragments along a product's sum a warp has on their way from memory, given an element's size."""
-        weight_fragments = 0 if self.resident else self.share(width)
+        if self.packed and not value_bytes:
+            return 2  # more only makes the code longer
+        weight_fragments = 0 if self.resident or self.packed else self.share(width)
         registers = 2 * (self.row_fragments * value_bytes + weight_fragments * weight_bytes)
         spare = 32 if self.resident or self.row_fragments > 2 or self.warps > _WARPS else 64  # more would spill
         return max(1, spare // registers) if registers else _UNROLLED if self.latency_bound else 1
@@ -125,7 +134,7 @@ def patch_shape(layout: Layout, left: int, right: int) -> Patch:
 def _roomy_then_tight(*layouts: Layout) -> Iterator[Layout]:
     splits = (True, True), (True, False), (False, False)
     for layout, (weights, values), tight in product(layouts, splits, (False, True)):
-        yield replace(layout, tight=tight, split_weights=weights, split_values=values)
+        yield replace(layout, tight=tight, split_weights=weights and not layout.packed, split_values=values)
 
 
 def pointwise_instructions(step: Step) -> float:
@@ -212,10 +221,11 @@ def looping_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[S
         spread = _spread(gpu, rows, steps)
         resident = _roomy_then_tight(*(replace(x, resident=True) for x in spread))
         yield from sorted(resident, key=lambda x: (not x.split_values, not x.split_weights))
-        yield from _roomy_then_tight(spread[0])
+        yield from _roomy_then_tight(replace(spread[0], packed=True), spread[0])
     elif has_few_rows(gpu, rows):
         columns = min(_WARPS, fragments_in(max(step.width for step in steps)))
-        yield from _roomy_then_tight(Layout(1, columns, 2, resident=True, latency_bound=True))
+        tall = Layout(1, columns, 2, latency_bound=True)
+        yield from _roomy_then_tight(replace(tall, resident=True), replace(tall, packed=True))
     yield from plain_layouts(gpu, precision, rows, steps)
 
 

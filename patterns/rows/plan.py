@@ -138,7 +138,7 @@ def _summing_on_chip(gpu: Gpu, chain: Chain) -> list[Launch]:
     """Launches in which no gradient of a layer reaches global memory, or none if the weights are too large."""
     layouts = layout.accumulating_layouts(gpu, chain.precision, chain.typical or chain.rows, chain.steps)
     if kernel := fitting(gpu, chain, layouts):
-        return [kernel.launch(), *_adding_up(gpu, chain.precision, kernel.partials)]
+        return [*kernel.launches(), *_adding_up(gpu, chain.precision, kernel.partials)]
     return []
 
 
@@ -259,7 +259,7 @@ class _Schedule:
         gpu, rows = self._gpu, self._typical or self._chunk_rows
         layouts = list(layout.plain_layouts(gpu, chain.precision, rows, chain.steps))
         if kernel := _without_tensor_cores(gpu, chain, layouts) or fitting(gpu, chain, layouts):
-            return [kernel.launch()]
+            return kernel.launches()
         raise _TooLarge
 
     def _add_weight_grad(

@@ -53,7 +53,7 @@ def launches(
     parts = _parts(gpu, scan, typical or rows) if rows else []
     for x in (x for part in parts for x in part.stacks if x not in tensors):
         tensors[x] = scratch(scan.turns, *x.sized(rows), dtype=x.dtype)
-    return [_launch(gpu, part, tensors, finals, rows, typical) for part in parts]
+    return [x for part in parts for x in _launches(gpu, part, tensors, finals, rows, typical)]
 
 
 def _parts(gpu: Gpu, scan: Scan, rows: int) -> list[Scan]:
@@ -71,14 +71,14 @@ def _parts(gpu: Gpu, scan: Scan, rows: int) -> list[Scan]:
     return [x for x in (first, loop, last) if x and x.outputs]
 
 
-def _launch(
+def _launches(
     gpu: Gpu,
     scan: Scan,
     tensors: Mapping[Value, Tensor],
     finals: Mapping[Value, Tensor],
     rows: int,
     typical: int | None,
-) -> Launch:
+) -> list[Launch]:
     body, by_turn = lowered(scan), {x: tensors[x] for x in (*scan.varying, *scan.stacks)}
     seeds = {each.result: tensors[each.operands[0]] for each in scan.body.find("rand")}
     known = {x: tensors[x] for x in scan.inputs} | seeds | {x: tensor[0] for x, tensor in by_turn.items()}
@@ -98,6 +98,6 @@ def _launch(
     layouts = (layout.looping_layouts if scan.carries else layout.plain_layouts)(own, precision, tuned, body.steps)
     is_tied = all(product.weight not in loop.strides for step in body.steps for product in step.products)
     chain = Chain(precision, rows, typical, body.steps, values, {x.number for x in scan.stacks}, loop=loop)
-    if kernel := fitting(own, chain, (x for x in layouts if is_tied or not x.resident)):
-        return kernel.launch()
+    if kernel := fitting(own, chain, (x for x in layouts if is_tied or not (x.resident or x.packed))):
+        return kernel.launches()
     raise Refusal("a turn has more values alive at once than shared memory holds")

@@ -24,6 +24,10 @@ class Source:
         self.arguments.append(value)
         return self._field("i64")
 
+    def pointer(self, tensor: Tensor, kind: str) -> str:
+        self.arguments.append(tensor)
+        return self._field(f"{kind}*")
+
     def matrix(self, tensor: Tensor, batch: int | None = None, shift: int = 0) -> str:
         """A `Global`. Its sizes and strides are compiled in, except for those that change with the `batch` axis.
 
