@@ -113,7 +113,7 @@ class _Again:
             check_histories(sources, nodes)
             given = [None if strides is None else grad for grad, strides in zip(grads, self._graded, strict=True)]
             try:
-                return tuple(Walk(self._calls(), sources, saved).gradients(given, are_needed(nodes)))
+                return tuple(Walk(self._calls(), sources, saved).gradients(given, are_needed(sources, nodes)))
             except NotImplementedError as error:
                 self._refusal = str(error)
         with torch.no_grad():

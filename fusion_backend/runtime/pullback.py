@@ -64,14 +64,20 @@ class _FusedDerivative(torch.autograd.Function):
         if torch.is_grad_enabled():
             check_histories(sources, nodes)
         try:
-            return None, None, None, *pulled(ctx.pullback, known, sources, grads, are_needed(nodes))
+            return None, None, None, *pulled(ctx.pullback, known, sources, grads, are_needed(sources, nodes))
         except NotImplementedError as error:
             raise no_derivative(str(error)) from error
 
 
-def are_needed(nodes: Sequence[Node | None]) -> list[bool]:
-    """`needs_input_grad` does not say what `autograd.grad` was asked for."""
-    return [node is not None and private.will_run(node) for node in nodes]
+def are_needed(sources: Tensors, nodes: Sequence[Node | None]) -> list[bool]:
+    """`needs_input_grad` does not say what `autograd.grad` was asked for.
+
+    Asking about a leaf that it was asked for costs an exception, so one that is no parameter is taken to be needed.
+    """
+    return [
+        node is not None and ((type(x) is Tensor and x.is_leaf) or private.will_run(node))
+        for x, node in zip(sources, nodes, strict=True)
+    ]
 
 
 def check_histories(sources: Tensors, nodes: Sequence[Node | None]) -> None:

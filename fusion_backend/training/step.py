@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.optim import Optimizer
 
 from .. import registry
@@ -20,10 +20,12 @@ from .guarded import GuardedStep
 from .loop import CannotCapture, Loop, detached, loss_in
 from .loss_graph import LossGraph, mark_loss
 from .memory import Memory
+from .tracking import TrackedArguments
 
 MAX_GRAPHS = 8
 
 _MISS = object()
+_TRACKS = "the loss function makes a new tensor that needs a gradient. Make it before the step, and pass it in"
 
 
 def train_step(
@@ -62,12 +64,13 @@ class TrainStep:
         settings = Options.parse(options, registry.families())
         if settings.inductor.get("triton.cudagraphs"):
             raise ValueError("train_step makes its own CUDA graphs; leave the option 'triton.cudagraphs' out")
-        self._function, self._loop, self._closure = loss_function, loop, loop.needs_closure()
+        self._loop, self._closure = loop, loop.needs_closure()
         self._plain = torch.compile(loss_function, backend=backend, options=dict(options or {}))
         self._settings, self._memory = replace(settings, backward_follows=True), Memory()
         self._steps: list[GuardedStep] = []
         self.has_begun = False  # whether a compiled step has been entered since the last miss
         self._refusal = ""  # why no more steps are compiled
+        self._tracked, self._has_learnt = TrackedArguments(loss_function), False
 
         # Dynamo keeps its cache in the code, and its compiled functions in the globals. These go with the step.
         self._code = _traced.__code__.replace()
@@ -75,22 +78,24 @@ class TrainStep:
         self._compile = torch.compile(self._traced, backend=_StepBackend(self), fullgraph=True, dynamic=False)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        results = private.call_without_compiling(self._traced, self._function, args, kwargs)
+        changed = self._tracked.track((args, kwargs))
+        results = private.call_without_compiling(self._traced, self._tracked.function, args, kwargs)
         if results is not _MISS:
             return results
         with private.strict_guards():
-            return self._on_miss(args, kwargs)
+            return self._on_miss(args, kwargs, changed)
 
     def add_step(self, module: fx.GraphModule, inputs: Sequence[Any]) -> GuardedStep:
         """Compiles one of Dynamo's graphs."""
         if not private.compilations(self._code):  # as after `torch.compiler.reset()`
             self._steps.clear()
+        self._tracked.check(module, inputs)
         graph = LossGraph.extracted(module, inputs)
         forward = backend.compile(module, inputs, None, self._settings)
         self._steps.append(GuardedStep(graph, forward, self._loop, self._memory))
         return self._steps[-1]
 
-    def _on_miss(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _on_miss(self, args: Sequence[Any], kwargs: Mapping[str, Any], changed: list[Tensor]) -> Any:
         parameters = self._loop.parameters()
         device = next((x.device for x in parameters if x.device.type != "cpu"), None)
         reason = self._why_plain(device) if device else ""
@@ -98,8 +103,8 @@ class TrainStep:
         if device and not reason:
             self.has_begun = False
             try:
-                with private.tracing_autograd():
-                    results = self._compile(self._function, args, kwargs)
+                with private.tracing_autograd(), self._tracked.compiling((args, kwargs)):
+                    results = self._compile(self._tracked.function, args, kwargs)
                 if results is not _MISS:
                     return results
             except Exception as error:
@@ -107,12 +112,26 @@ class TrainStep:
                     raise
                 failure = _cause(error)
 
+        for x in changed:
+            x.requires_grad_(False)
+        if failure == _TRACKS and not self._has_learnt:  # the call can be traced once it changes nothing
+            with self._tracked.learning((args, kwargs)):
+                results = self._plain_step(args, kwargs)
+            self._has_learnt = True
+            return results
         # An error of the model's own comes again here, and is no reason to give up on later calls.
-        results = self._loop.step(lambda: self._plain(*args, **kwargs), self._closure)
+        results = self._plain_step(args, kwargs)
         self._refusal = self._refusal or failure
         if reason or failure:
             self._loop.warn(reason or failure)
         return results
+
+    def _plain_step(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        def function() -> Any:
+            with private.tracing_autograd():  # or a derivative would end the graph, which then has no second one
+                return self._plain(*args, **kwargs)
+
+        return self._loop.step(function, self._closure)
 
     def _why_plain(self, device: torch.device) -> str:
         name = type(optimizer := self._loop.optimizer).__name__
@@ -151,4 +170,6 @@ def _cause(error: Exception) -> str:
     if isinstance(cause, CannotCapture):
         return str(cause)
     summary = str(cause).strip().partition("\n")[0]
+    if "requires_grad" in summary:
+        return _TRACKS
     return f"Dynamo cannot take the loss function as one graph ({summary}). fusion_backend.explain lists its breaks"

@@ -74,11 +74,11 @@ class RowPullback(NamedTuple):
 
 
 def _added(total: Total, source: Tensor, tensors: dict[Value, Tensor]) -> Tensor:
-    parts = [
-        x if (x := tensors[y]).shape == source.shape else summed_to(total.like, source.shape, y, x) for y in total.parts
-    ]
-    result = functools.reduce(torch.add, parts) if parts else torch.zeros_like(source)
-    return result if result.dtype == source.dtype else result.to(source.dtype)
+    like, parts = total
+    if len(parts) == 1 and (y := tensors[parts[0]]).shape == source.shape and y.dtype == source.dtype:
+        return y  # the usual case, which costs no call
+    terms = [summed_to(like, source.shape, part, tensors[part]) for part in parts]
+    return functools.reduce(torch.add, terms).to(source.dtype) if terms else torch.zeros_like(source)
 
 
 @functools.lru_cache(maxsize=256)
