@@ -44,6 +44,8 @@ def mark_tracked(graph: fx.Graph, inputs: Sequence[bool]) -> None:
     for node in (node for node in graph.nodes if node.op == "call_function"):
         is_draw = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         passes = not is_draw and aten_name(node.target) != "detach"
+        if node.target is operator.getitem and (source := _operands(node)[0]).target is snapshot.forward_op:
+            passes = source.meta[_TRACKED][node.args[1]]
         node.meta[_TRACKED] = [passes and x in tracked for x in _operands(node)]
         tracked.update([node] * any(node.meta[_TRACKED]))
 

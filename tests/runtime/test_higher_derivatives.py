@@ -116,6 +116,7 @@ BODIES = {
     "a squeezed result": lambda m, x, t: TANH(m, x, t).squeeze(1),
     "a sliced result": lambda m, x, t: m.b(hidden(m, x, t))[1:, 2],
     "a detached input": lambda m, x, t: TANH(m, x.detach(), t) * x[:, 1:],
+    "a detached bias": lambda m, x, t: m.c(F.linear(hidden(m, x, t), m.b.weight, m.b.bias.detach()).tanh()),
     "stacked columns": lambda m, x, t: m.c(m.a(torch.stack([x[:, 1], x[:, 0], t[:, 0]], 1)).tanh()),
     "a gate": lambda m, x, t: m.c((h := m.b(hidden(m, x, t))).flip(1) * h.sigmoid()),
     "a largest value": lambda m, x, t: m.b(hidden(m, x, t)).sin().amax(1, keepdim=True),
