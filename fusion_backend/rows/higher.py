@@ -56,6 +56,21 @@ def derivative(program: RowProgram, tracked: Collection[Value], graded: Sequence
     return Derivative(with_residuals(whole), given, {x: Total(x, tuple(some)) for x, some in parts.items()})
 
 
+def inputs_behind(program: RowProgram, values: Collection[Value]) -> set[Value]:
+    """Short of a `detach`. Also those that are only compared, since eager gives zeros for a ReLU's curvature."""
+    found = set(values)
+    for each in reversed(program.instructions):
+        if each.op == "map":
+            code = each.expression
+            reached = {output for output, y in zip(code.outputs, each.results, strict=True) if y in found}
+            for i, (function, operands) in reversed(list(enumerate(code.statements))):
+                reached.update(operands if i in reached and function != "detach" else ())
+            found.update(x for name, x in zip(code.inputs, each.operands, strict=True) if name in reached)
+        elif each.result in found and not each.get("detached"):
+            found.update(each.operands)
+    return found.intersection(program.inputs)
+
+
 class _Again(Pullback):
     def derivative(self, expression: Expression, live: Sequence[bool]) -> Expression:
         return chained_vjp(expression, live)

@@ -6,7 +6,7 @@ A derivative keeps the values that the next one reads, so that no order computes
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fusion_backend.pattern import RowProgram, Value
-from fusion_backend.rows.higher import Total, derivative
+from fusion_backend.rows.higher import Total, derivative, inputs_behind
 from fusion_backend.rows.residuals import with_residuals
 from fusion_backend.rows.text import parse, recipe
 
@@ -102,7 +102,9 @@ def _derived(order: _Order, has_value: _Flags, graded: _Flags, needed: _Flags, t
 
     if tracked is not None:
         sources = (*order.sources, *given)
-        reach = tuple(frozenset(_behind(whole, x.parts) if x and x.parts else {*reached, *new}) for x in gradients)
+        reach = tuple(
+            frozenset(inputs_behind(whole, x.parts) if x and x.parts else {*reached, *new}) for x in gradients
+        )
         following = _Order(whole, sources, tuple(gradients), known, reach)
         following = replace(following, known=(*known, *_worth_keeping(following, tracked)))
         whole = replace(whole, outputs=(*whole.outputs, *following.known[len(known) :]))
@@ -131,11 +133,3 @@ def _reading(program: RowProgram, known: Sequence[Value]) -> RowProgram:
     if not {x for each in rest.instructions for x in each.operands} <= set(rest.values):
         raise NotImplementedError("it needs a value that the forward pass did not keep")
     return rest
-
-
-def _behind(program: RowProgram, values: Collection[Value]) -> set[Value]:
-    """Also what they only compare, since a ReLU's second derivative in eager is zeros, and not None."""
-    found = set(values)
-    for each in reversed(program.instructions):
-        found.update(() if found.isdisjoint(each.results) else each.operands)
-    return found.intersection(program.inputs)
