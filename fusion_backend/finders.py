@@ -13,6 +13,7 @@ from .match.readers.pattern import ReaderPattern
 from .match.sequences.finder import find_sequences
 from .match.sequences.pattern import SequencePattern
 from .rows.loops.finder import find_loops
+from .rows.loops.recurrent import find_recurrent
 from .rows.regions.finder import find_regions
 from .rows.regions.pattern import NetworkPattern
 
@@ -33,7 +34,8 @@ def finders_of(pattern: AnyPattern) -> list[Finder]:
     find, divisible = next(entry for kind, entry in _KINDS.items() if isinstance(pattern, kind))
     found = [Finder(functools.partial(find, pattern), is_built_in(pattern), divisible)]
     if isinstance(pattern, NetworkPattern) and pattern.loops:
-        found.append(Finder(functools.partial(find_loops, pattern), is_built_in(pattern), divisible=False, rolls=True))
+        for find in (find_loops, find_recurrent):
+            found.append(Finder(functools.partial(find, pattern), is_built_in(pattern), divisible=False, rolls=True))
     return found
 
 

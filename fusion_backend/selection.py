@@ -96,7 +96,7 @@ class _Selection:
         tunes = options.tune and isinstance(match, RegionMatch)
         if tunes and (timed := measured_slower(match, self._excerpt(match), options.inductor)) is not None:  # type: ignore[arg-type]
             return timed
-        if (reason := match.slower() or "") or not is_built_in(match.pattern):
+        if (reason := match.slower() or "") or match.always_pays or not is_built_in(match.pattern):
             return reason
         if (verdict := self.verdict(match)) is None:
             return "its cost could not be estimated"
@@ -114,6 +114,8 @@ class _Selection:
             assert isinstance(match, RegionMatch)
             return list(map(self._excerpt, layers_of(match, self._search)))
 
+        if match.always_pays:
+            return None
         is_divisible = isinstance(match, RegionMatch) and match.moves_columns and match.has_layers
         try:
             return self._judge(self._excerpt(match), layers if is_divisible and self._options.fuse == "auto" else None)

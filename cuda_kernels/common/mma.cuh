@@ -135,9 +135,22 @@ struct SumsApart {
   }
 };
 
-// Each part then rounds no more often than a short sum does.
+template <>
+struct SumsApart<Tf32> {
+  Fragment<float> halves[2];
+
+  __device__ void add(const Fragment<Tf32>& a, const Fragment<Tf32>& b) {
+    repeat<2>([&](int half) { multiply_add(halves[half], a.cut(), b.cut(), half); });
+  }
+
+  __device__ Fragment<float> total() const {
+    return Fragment<float>::from([&](int h, int i) { return halves[0](h, i) + halves[1](h, i); });
+  }
+};
+
+// Of a Split, each part then rounds no more often than a short sum does.
 template <class Precision, int Fragments>
-constexpr bool kCanSumApart = kIsSplit<Precision> && Fragments <= 16;
+constexpr bool kCanSumApart = kSame<Precision, Tf32> || (kIsSplit<Precision> && Fragments <= 16);
 
 // c += a b on the plain cores. `b(n, row, k)` gives a fragment's 2 x 2 elements from that row and column on.
 // A lane has a quarter of the terms of its two rows of a, and fetches the others a quarter at a time.

@@ -31,9 +31,7 @@ _BY_REASON = {
     "requires_grad_()": "call requires_grad_() before the compiled function, or write the derivative with torch.func",
     "logging.Logger": "log outside the model, or under `if not torch.compiler.is_compiling()`",
     "`print`": "print outside the model, or under `if not torch.compiler.is_compiling()`",
-    "RNN, GRU, or LSTM": (
-        "set torch._dynamo.config.allow_rnn = True; the layers around it then fuse, and the RNN itself does not"
-    ),
+    "RNN, GRU, or LSTM": "set torch._dynamo.config.allow_rnn = True, and each of its layers becomes one kernel",
 }
 _REST = "the rest of the function runs outside the graph"
 

@@ -18,9 +18,6 @@ from .unsearched import Unsearched
 
 A_VIEW = "it is a view, which costs nothing"
 
-_CELL = "write the cell with linear layers, and those can fuse"
-_CURES = dict.fromkeys(("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"), _CELL)
-
 
 def reasons_left(
     found: Findings, unsearched: Mapping[fx.Node, Unsearched], patterns: Iterable[object], ruled_out: Sequence[str]
@@ -92,7 +89,7 @@ class _Reasons:
         if is_random(node):
             return "it draws PyTorch's random numbers"
         if op is None or not (has_rule(name) or torch.Tag.pointwise in op.tags):
-            return "no family has this op" + (f"; {_CURES[name]}" if name in _CURES else "")
+            return "no family has this op"
         tensors = filter(None, map(trace.tensor, (node, *node.all_input_nodes)))
         if dtype := next((x.dtype for x in tensors if not x.dtype.is_floating_point and x.dtype != torch.bool), None):
             return f"no family has this op with {str(dtype).removeprefix('torch.')} tensors"

@@ -196,7 +196,7 @@ def plain_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Ste
         if columns == 1:
             shapes.append((warp_rows, 1, 1, 0))
         yield from _roomy_then_tight(*_resident(precision, steps, shapes))
-    elif (spread := _spread(gpu, rows, steps)[0]).cluster > 1:
+    elif (spread := _spread(gpu, rows, steps)[0]).cluster > 2:  # two do not make up for their barriers
         yield from _roomy_then_tight(spread)
     yield from _roomy_then_tight(*_streamed(gpu, precision, rows, steps))
 

@@ -194,7 +194,7 @@ def test_an_rnn_is_named_as_the_break_and_its_cure_works(kind, first):
     assert first or (found.source == line_of(run, "rnn(x)") and "outside its graphs is not counted" in str(report))
     with torch._dynamo.config.patch(allow_rnn=True):
         cured = fusion_backend.explain(run, torch.randn(3, 5, 4), fusion_options=ALWAYS)
-    assert not cured.graph_breaks and len(cured.matches) == 2 - first
+    assert not cured.graph_breaks and len(cured.matches) == 3 - first
 
 
 @pytest.mark.parametrize("through_function", [False, True])

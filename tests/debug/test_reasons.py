@@ -78,19 +78,6 @@ def test_a_near_miss_is_the_reason_at_its_op(layer):
     assert "near miss of linear" in reasons(lambda x: layer.double()(x.double()))["linear"]
 
 
-def test_the_cure_for_a_cell_works():
-    cell = nn.GRUCell(4, 4, device=DEVICE)
-
-    def written_out(x):
-        r, z, n = nn.functional.linear(x, cell.weight_ih, cell.bias_ih).chunk(3, -1)
-        hr, hz, hn = nn.functional.linear(x, cell.weight_hh, cell.bias_hh).chunk(3, -1)
-        n = (n + (r + hr).sigmoid() * hn).tanh()
-        return n + (z + hz).sigmoid() * (x - n)
-
-    assert "write the cell with linear layers" in reasons(lambda x: cell(x, x))["gru_cell"]
-    assert report_of(written_out).matches and "linear" not in reasons(written_out)
-
-
 def test_the_text_has_every_op_that_is_left_with_its_reason():
     def many(x):
         x = x.sort().values

@@ -151,7 +151,7 @@ class _Writer:
         return self.input((*self.rng.choice(leading), WIDTH), self.chance(0.6))
 
     def row_blocks(self):
-        blocks = [self.chain, self.residual_norm, self.vae, self.flow, self.along_rows]
+        blocks = [self.chain, self.residual_norm, self.vae, self.flow, self.along_rows, self.loop]
         return blocks if self.bare else [*blocks, self.stateful, self.stateful, self.checkpointed]
 
     def blocks_for(self, x):
@@ -198,6 +198,15 @@ class _Writer:
         self.inputs[label] = f"torch.randint({WIDTH}, {self.shapes[h][:-1]}).flatten()"
         self.buffers.append(weight.removeprefix("self."))
         self.let(f"F.cross_entropy({h}.flatten(0, -2), {label}, {weight}, ignore_index=3)", h, (), "loss")
+        return h
+
+    def loop(self, x):
+        first, second, turns = self.linear(WIDTH, HIDDEN), self.linear(HIDDEN, WIDTH), self.rng.choice([5, 6])
+        shift = self.rng.choice(["0.1 * t", "0.1 * t", self.like(x), f"{self.buffer('state', [turns, WIDTH])}[t]"])
+        turn = f"lambda h, t: h + {second}({self.activation}({first}(h + {shift}))) / (t + 2)"
+        found, h = self.name("states"), self.name("h")
+        self.lines.append(Line(f"{found}, {h} = looped({turn}, {x}, {turns})", x))
+        self.shapes |= {found: (turns, *self.shapes[x]), h: self.shapes[x]}
         return h
 
     def checkpointed(self, x):

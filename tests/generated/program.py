@@ -43,6 +43,11 @@ def planar(z, w, u, b):
         log_det = log_det + torch.log(torch.abs(1 + (1 - h**2) * (w[i] @ u[i])))
     return z, log_det
 """,
+    " looped(": """
+
+def looped(turn, h, turns):
+    return torch.stack([h := turn(h, t) for t in range(turns)]), h
+""",
     "fused_step(": """
 
 def fused_step(parameter):

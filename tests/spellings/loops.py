@@ -211,3 +211,16 @@ def looked_up_in_each_turn():
         return (net.hidden(h) + net.table((x[:, 0] > 0).long() + t)).tanh()
 
     return looping(last(turn), table=nn.Embedding(TURNS + 1, WIDTH))
+
+
+WIDE_TURN = {
+    "a layer norm": lambda net, h, x: F.layer_norm(net.wide(h), h.shape[1:]).tanh(),
+    "a softmax": lambda net, h, x: 20 * net.wide(h).softmax(1),
+    "a cat": lambda net, h, x: torch.cat([x, net.wide(h)[:, 5:].sin()], 1),
+}
+
+
+@variants(WIDE_TURN, runs(SCAN, 1), one_in=3)
+def in_a_cluster(code):
+    model = Looping(last(lambda net, h, x, t: code(net, h, x)), wide=nn.Linear(200, 200))
+    return model, (torch.randn(ROWS, 200), torch.randn(TURNS, ROWS, 5))
