@@ -9,6 +9,7 @@ from .cost.verdict import Judge, Verdict
 from .finders import AnyPattern, finders_of, is_built_in
 from .graph.assignments import free_assignments
 from .graph.functionalise import functionalise
+from .graph.hoist import hoist_blocks
 from .graph.trace import Trace
 from .index import dropout
 from .match.checks import warn_unfused
@@ -37,6 +38,7 @@ def select(trace: Trace, patterns: Sequence[AnyPattern], options: Options, thoro
     functionalise(trace)
     if redraws:
         dropout.free_draws(trace)
+    hoist_blocks(trace)
 
     judge = Judge(may_time=build, sealed=options.backward_follows)
     selection = _Selection(trace, options, judge, thorough, build)

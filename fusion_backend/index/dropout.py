@@ -28,6 +28,7 @@ class Noise(NamedTuple):
 
     view: View
     draw: Callable[[Tensor, Sequence[int]], Tensor]
+    seeds: tuple[int, ...] = ()  # the shape of the seed. An ensemble has one for each network.
 
 
 def probability(node: fx.Node) -> float | None:
@@ -68,5 +69,5 @@ def _dropout(terms: Terms, call: Call) -> Indexed | None:
     return dropped(terms, x.indexed, shape, p, call.result.dtype) if isinstance(p, float) and 0 < p < 1 else None
 
 
-def draw_seed(device: torch.device) -> Tensor:
-    return torch.randint(1 << 62, (), device=device)
+def draw_seed(device: torch.device, shape: tuple[int, ...] = ()) -> Tensor:
+    return torch.randint(1 << 62, shape, device=device)

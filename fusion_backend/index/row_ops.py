@@ -11,7 +11,7 @@ from ..graph import sizes
 from .axis_ops import real_among, reduced
 from .integers import integer
 from .terms import Indexed, Terms
-from .vocabulary import Call, Value, apply_function, pointwise, reshaped, rule
+from .vocabulary import Call, Value, apply_function, pointwise, reshaped, rule, sliced
 
 LONGEST_LIST = 256  # of the places in a "take"
 _PICKED = "picked"  # the label of the axis that an index runs along
@@ -84,12 +84,7 @@ def _group_norm(terms: Terms, call: Call) -> Indexed | None:
 
 
 def part(terms: Terms, x: Indexed, dim: int, start: int, length: int) -> Indexed:
-    if dim not in x.axes:
-        return x
-    axis, operand = x.axes.index(dim), Indexed(x.term, tuple(range(len(x.axes))))
-    kept = {label: length if label == dim else size for label, size in zip(x.axes, x.term.sizes, strict=True)}
-    kept = {label: size for label, size in kept.items() if label != dim or length > 1}
-    return Indexed(terms.make("slice", [operand], [*kept.values()], x.term.dtype, (axis, start, 1, length)), (*kept,))
+    return sliced(terms, x, dim, start, 1, length) if dim in x.axes else x
 
 
 def taken(terms: Terms, x: Indexed, dim: int, places: Sequence[int]) -> Indexed:

@@ -229,10 +229,10 @@ def _slice(terms: Terms, call: Call) -> Indexed | None:
         return x.indexed.relabelled(kept)
     if not all(isinstance(number, int) for number in (start, step, length)):
         return None
-    return _sliced(terms, x.indexed, dim, start, step, length).relabelled(kept)
+    return sliced(terms, x.indexed, dim, start, step, length).relabelled(kept)
 
 
-def _sliced(terms: Terms, x: Indexed, dim: int, start: int, step: sizes.Size, length: sizes.Size) -> Indexed:
+def sliced(terms: Terms, x: Indexed, dim: int, start: int, step: sizes.Size, length: sizes.Size) -> Indexed:
     term, axes = x
     axis = axes.index(dim)
     remaining = [i for i in range(len(axes)) if i != axis or length != 1]
@@ -250,7 +250,7 @@ def diagonal(terms: Terms, x: Value, first: int, second: int) -> Indexed | None:
         return None
     outer = [x.meta.shape[dim] for dim in others]
     moved = x.indexed.relabelled({dim: i - x.rank for i, dim in enumerate([*others, first, second])})
-    return _sliced(terms, reshaped(terms, moved, [*outer, size, size], [*outer, size * size]), -1, 0, size + 1, size)
+    return sliced(terms, reshaped(terms, moved, [*outer, size, size], [*outer, size * size]), -1, 0, size + 1, size)
 
 
 @rule("stack", floats=False, integers=True)

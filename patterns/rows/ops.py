@@ -71,11 +71,13 @@ def empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dyn
     lower(tied.apart(program).program)
     _require(len(inputs) == len(program.inputs), f"expected {len(program.inputs)} tensors, not {len(inputs)}")
     _require(all(x.get("index") < len(sizes) for x in program.find("size")) and bool(sizes), "a size is missing")
+    seeds = {x.operands[0] for x in program.find("rand") if program.ensemble}
     for x, tensor in zip(program.inputs, inputs, strict=True):
         # The kernels read any of their floats, and under autocast a call may give another than its trace did.
         has_dtype = tensor.dtype == x.dtype or {tensor.dtype, x.dtype} <= CUDA_TYPES.keys()
         networks = (program.ensemble,) if program.ensemble and tensor.dim() > len(x.shape) else ()
         _require(not networks or is_aligned(x, tensor), f"the networks' parts of {x.name} are not aligned alike")
+        _require(bool(networks) or x not in seeds, "each network of an ensemble needs a seed of its own")
         if not has_dtype or tuple(tensor.shape) != networks + x.sized(sizes[0]):
             _require(False, f"{x.name} must be {x.dtype} {x.sized(sizes[0])}, and is {tensor.dtype} {tensor.shape}")
     by_columns = {x.result for x in program.find("outer_sum") if x.get("column_major")}

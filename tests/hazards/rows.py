@@ -119,6 +119,35 @@ def assignment(body):
     return Between(body), inputs()
 
 
+def _writes_what_a_layer_has_read(net, h, x, label):
+    y = net.first(x + net.weights[:6])
+    with torch.no_grad():
+        net.weights.mul_(0.5)
+    return y * h + net.weights
+
+
+def _reads_what_was_written(net, h, x, label):
+    net.weights.add_(h.detach().mean(0))
+    with torch.no_grad():
+        scale = net.weights.sqrt().nan_to_num()
+    return h * scale
+
+
+def _reads_a_layer(net, h, x, label):
+    y = h.tanh()
+    with torch.no_grad():
+        target = h.exp()
+    return y * target
+
+
+BLOCKS = (_writes_what_a_layer_has_read, _reads_what_was_written, _reads_a_layer)
+
+
+@variants({body.__name__[1:]: body for body in BLOCKS}, runs(LINEAR), one_in=1)
+def a_block_without_gradients(body):
+    return Between(body), inputs()
+
+
 SPECIAL_ROWS = torch.tensor(
     [[-inf, 0, 0, 0], [-inf] * 4, [inf, 0, 0, 0], [0, nan, 0, nan], [inf, -inf, 0, 0], [1e30, -1e30, 0, 0], [0] * 4]
 )

@@ -38,6 +38,11 @@ def layers(count=2, **options):
     return nn.Sequential(*(nn.TransformerEncoderLayer(32, 4, 48, 0.2, **options) for _ in range(count)))
 
 
+def ensemble(self, x):
+    h = F.dropout((x @ self.weights[0]).tanh(), 0.3)
+    return F.dropout(h @ self.weights[1], 0.3)
+
+
 def attending(function, *shapes):
     return Model(lambda _, *qkv: function(*qkv)), shapes or [(3, 2, 5, 8)] * 3, CORE
 
@@ -46,6 +51,7 @@ FORMS = {
     "mlp": (mlp(), [(4, 5, 6)], LINEAR),
     "in place": (nn.Sequential(nn.Linear(6, 9), nn.Dropout(0.3, True), nn.Linear(9, 2)), [(7, 6)], LINEAR),
     "transposed": (Model(lambda self, x: F.dropout(self.layer(x).mT), layer=nn.Linear(6, 9)), [(2, 7, 6)], LINEAR),
+    "ensemble": (Model(ensemble, weights=nn.ParameterList([*torch.randn(2, 3, 6, 6)])), [(7, 6)], LINEAR),
     "sdpa": attending(lambda *qkv: sdpa(*qkv, dropout_p=0.4, is_causal=True)),
     "shared keys": attending(
         lambda *qkv: sdpa(*qkv, dropout_p=0.4, enable_gqa=True), (3, 4, 2, 8), (3, 2, 20, 8), (3, 2, 20, 8)

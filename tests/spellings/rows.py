@@ -3,10 +3,11 @@
 import torch
 import torch.nn.functional as F
 from along_rows import WIDTH, Between, grid, inputs
-from casebook import entry, variants
-from expectations import only_views, runs
+from casebook import entry, variant, variants
+from expectations import LINEAR, never, only_views, runs
 from torch import distributions as D
 from torch import nn
+from torch.nn.utils import parametrizations
 
 WHOLE = [runs("fusion::(linear|vae)_forward", 1), only_views("chunk", "split", "split_with_sizes", "narrow", "flatten")]
 PLAIN = {"validate_args": False}
@@ -155,6 +156,10 @@ def _merged(net, h, x, label):
 
 WITH_MORE = {
     "assignments by an index": _merged,
+    "an expectation for each component": lambda net, h, x, label: (grid(h).softmax(2) * net.weights[:4]).sum(2),
+    "a layer on each component": lambda net, h, x, label: (
+        (grid(h).tanh() @ net.vector[:8].view(4, 2)).exp() + h[:, :1, None]
+    ),
     "bucketize": lambda net, h, x, label: h.gather(1, torch.bucketize(x + h[:, :6], net.edges)),
     "poisson_nll_loss": lambda net, h, x, label: F.poisson_nll_loss(h[:, :6], x.abs()),
     "margin_ranking_loss": lambda net, h, x, label: F.margin_ranking_loss(h[:, 0], h[:, 1], x[:, 0].sign(), 0.3),
@@ -268,6 +273,55 @@ ENCODINGS = {
 @variants(ENCODINGS, WHOLE, one_in=2)
 def encoding(encode):
     return Encoded(encode), (torch.randn(21, 3),)
+
+
+class Masked(nn.Linear):
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.mask = nn.Buffer(torch.ones(outputs, inputs).tril())
+
+    def forward(self, x):
+        return F.linear(x, self.mask * self.weight, self.bias)
+
+
+class Factored(nn.Linear):
+    """As in LoRA, and in Glow's invertible layers."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.down, self.up = nn.Parameter(torch.randn(2, inputs) / 3), nn.Parameter(torch.randn(outputs, 2) / 3)
+
+    def forward(self, x):
+        return x @ (self.weight + self.up @ self.down).T + self.bias
+
+
+COMPUTED_WEIGHTS = {
+    "a mask": Masked,
+    "a product": Factored,
+    "weight_norm": lambda *widths: parametrizations.weight_norm(nn.Linear(*widths)),
+    "spectral_norm": lambda *widths: parametrizations.spectral_norm(nn.Linear(*widths)),
+}
+
+
+def _has_one_network(outcome):
+    assert [x.summary for x in outcome.report.matches if "21 rows" in x.summary] == ["3 layers, 6 → 9 → 9 → 4, 21 rows"]
+
+
+@variants(COMPUTED_WEIGHTS, _has_one_network)
+def computed_weights(layer):
+    return nn.Sequential(layer(6, 9), nn.Tanh(), layer(9, 9), nn.Tanh(), layer(9, 4)), (torch.randn(21, 6),)
+
+
+def _with_a_target(net, h, x, label):
+    value = h.tanh().sum(1)
+    with torch.no_grad():
+        target = x.sort().values[:, 0]
+    return F.mse_loss(value, target)
+
+
+@variant(runs(LINEAR, 1), never("aten::mse_loss"))
+def a_target_without_gradients_before_the_loss():
+    return Between(_with_a_target), inputs()
 
 
 class Ensemble(nn.Module):

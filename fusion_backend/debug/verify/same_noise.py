@@ -19,7 +19,7 @@ def with_noise(original: fx.GraphModule, noises: Sequence[Noise], device: torch.
     graph = original.graph
     by_origin = {node.meta.get("origin"): node for node in graph.nodes}
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        seed = graph.call_function(draw_seed, (device,))
+        seed = graph.call_function(draw_seed, (device, *(noise.seeds for noise in noises[:1])))
     for noise in noises:
         _give(by_origin[noise.view.term.node], noise, seed)
     return fx.GraphModule({}, graph)
@@ -34,7 +34,7 @@ def with_fused_noise(outcome: Outcome) -> fx.Graph:
     taken = {x.view.term.node: (x, match.device) for match in outcome.findings.applied for x in match.noise}
     for node, (noise, device) in taken.items():
         with graph.inserting_before(copies[node]):
-            _give(copies[node], noise, graph.call_function(draw_seed, (device,)))
+            _give(copies[node], noise, graph.call_function(draw_seed, (device, noise.seeds)))
     return graph
 
 

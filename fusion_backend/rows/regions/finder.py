@@ -54,7 +54,8 @@ class _Finder:
                 self._refusal = "", ""
                 if growth.products(term):
                     tried.add(term)
-                    yield from self._from_product(term)
+                    if not all(map(growth.weights.is_statistic, growth.products(term))):
+                        yield from self._from_product(term)
                 elif term in starts and (match := self._from_pointwise(term)):
                     tried |= match.claims
                     yield match

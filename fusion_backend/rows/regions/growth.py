@@ -27,6 +27,7 @@ from .products import Product, in_memory_order, products, with_axes
 from .queue import Queue
 from .seeds import seeds_by_span
 from .sums import add_sums
+from .weights import Weights
 
 # Gives the reason why a region is refused, or None.
 Check = Callable[[RegionBuilder], str | None]
@@ -54,7 +55,10 @@ class Growth:
 
     def __init__(self, pattern: NetworkPattern, search: Search, free: set[Term]) -> None:
         self._trace, self.free = search.trace, free
-        self.products = functools.cache(lambda term: [x for x in products(term) if pattern.ensembles or not x.networks])
+        self.weights = Weights(search.trace)
+        self.products = functools.cache(
+            lambda term: self.weights.likely([x for x in products(term) if pattern.ensembles or not x.networks])
+        )
         self.ends = Ends(search.terms, self.free, self._is_product)
         self._seeds = seeds_by_span(search.trace, search.terms, self._is_product)
         self.moves_columns = set(pattern.ops) >= LAZY  # whether the regions that it grows from now on may
@@ -86,6 +90,7 @@ class Growth:
         for term in queue:
             if term not in builder.members and builder.layers < layers:
                 ways = self._with_products([x for x in self.products(term) if x.has_static_widths])
+                ways += [functools.partial(rules.add_inner_product, product=x) for x in self.products(term)]
                 if not self.products(term):
                     ways = [functools.partial(rules.add_anchor, term=term)]
                 if (attempt := self._extended(builder, ways, check)).builder:

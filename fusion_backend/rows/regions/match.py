@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor, fx
 
 from ...expression.noise import noise
@@ -43,7 +44,8 @@ class RegionMatch(Match):
             builder.precision or "float32", inputs, tuple(builder.instructions), values, builder.ensemble
         ).pruned()
         self._inputs = {x: builder.reads[x] for x in program.inputs if x != builder.rng}
-        self.noise = [Noise(builder.drawn[x.result], _stream(x.get("stream"))) for x in program.find("rand")]
+        seeds = (builder.ensemble,) if builder.ensemble else ()
+        self.noise = [Noise(builder.drawn[x.result], _stream(x.get("stream")), seeds) for x in program.find("rand")]
 
         has_grad = self.node not in search.trace.without_grad
         tracked = {x for x, read in self._inputs.items() if has_grad and read.holder.meta.requires_grad}
@@ -95,7 +97,7 @@ class RegionMatch(Match):
         def replacement(*tensors: Tensor) -> Sequence[Tensor]:
             given = zip(self._inputs.items(), tensors, strict=True)
             inputs = [arranged(y.detach() if x in self._detached else y, x, read) for (x, read), y in given]
-            return self.pattern.rewrite(self.region, inputs + ([draw_seed(self.device)] if self.noise else []))
+            return self.pattern.rewrite(self.region, inputs + [draw_seed(self.device, x.seeds) for x in self.noise[:1]])
 
         lengths = [axis.size for read in self._inputs.values() for axes in read.groups for axis in axes]
         return writer.splice(
@@ -162,7 +164,10 @@ def _outputs(builder: RegionBuilder) -> list[Term]:
 
 
 def _stream(number: int) -> Callable[[Tensor, Sequence[int]], Tensor]:
-    return lambda seed, shape: noise(seed, number, *shape)
+    def draw(seeds: Tensor, shape: Sequence[int]) -> Tensor:
+        return torch.cat([noise(seed, number, shape[0] // seeds.numel(), shape[1]) for seed in seeds.view(-1)])
+
+    return draw
 
 
 def arranged(tensor: Tensor, value: Value, read: Read) -> Tensor:

@@ -142,8 +142,6 @@ def operand(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes, depth
         view = View.of(term, [Index.over([axis]) for axis in x.axes], [rows, columns])
         if depth or view is None or len(x.axes) < len(rows + columns):
             raise Outside("its noise would be drawn twice")
-        if builder.ensemble:
-            raise Outside("an ensemble's region takes no dropout")
         noise = builder.emit("rand", [builder.rng], torch.float32, matrix(columns), stream=len(builder.drawn))
         builder.drawn[noise] = view
         return noise

@@ -52,6 +52,17 @@ def add_product(builder: RegionBuilder, product: Product, in_place: bool) -> Non
     builder.precision, builder.first_factors = precision, builder.first_factors or pieces
 
 
+def add_inner_product(builder: RegionBuilder, product: Product) -> None:
+    """One for each of a row's components, such as an expectation for each action, is a map and a reduction."""
+    member, term = builder.members.get(product.x.term), product.output.term
+    if not (member and set(member.axes(product.x.axes)[0]) < set(product.rows)):
+        raise Outside
+    if term.matrix_product and product.dtype != torch.float32:  # whose terms the map would round
+        raise Outside
+    add_term(builder, term)
+    builder.layers -= 1  # it is none, and must not speak for this choice of the rows
+
+
 def add_root(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes) -> None:
     """Adds pointwise code that follows no other member."""
     position = builder.scope.schedule.position
