@@ -78,7 +78,9 @@ class ChainKernel:
         row_sums = layout.row_sums_bytes if any(step.row_op for step in chain.steps) else 0
         repeats = layout.persistent or bool(chain.loop and chain.loop.carries)
         self._slots = Slots(range(self._row_sums_at + row_sums, limit), layout, self._write_barrier, repeats)
-        self._sums = [(grad, list(self._declare_weight_grad(grad, result))) for grad, result in chain.weight_grads]
+        results = {result: grad for grad, result in chain.weight_grads}  # the uses of a weight share an accumulator
+        sums = {result: list(self._declare_weight_grad(grad, result)) for result, grad in results.items()}
+        self._sums = [(grad, sums[result]) for grad, result in chain.weight_grads]
         for i, step in enumerate(chain.steps):
             self._write_step(i, step)
         self.fits = self._slots.end <= gpu.shared_bytes and self._grad_registers <= layout.grad_registers

@@ -22,7 +22,7 @@ from fusion_backend.rows.text import parse, recipe
 from ..common.checks import Refusal
 from .gradients import summed_to
 from .stages import in_stages
-from .steps import lower
+from .steps import lower, widths
 from .tied import apart
 
 _Tensors = Sequence[Any]  # with None for some
@@ -111,7 +111,7 @@ def _derived(order: _Order, has_value: _Flags, graded: _Flags, needed: _Flags, t
     stages = in_stages(_reading(whole, known))
     try:
         for stage in stages:
-            lower(apart(stage).program)
+            lower(apart(stage, widths).program)
     except Refusal as refusal:
         raise NotImplementedError(str(refusal)) from refusal
     return _Pass([(stage, recipe(stage)) for stage in stages], given, gradients, following)

@@ -20,7 +20,7 @@ from .gradients import by_columns, summed_to
 from .higher import RowPullback
 from .saving import prepared
 from .segments import run_in_segments
-from .steps import MAX_WIDTH, lower
+from .steps import MAX_WIDTH, lower, widths
 
 ARGUMENTS = "Tensor[] inputs, SymInt[] sizes, str program"
 
@@ -68,7 +68,7 @@ def call(op: Any, inputs: Sequence[Tensor], sizes: Sequence[int], text: str) -> 
 def empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dynamic: bool = False) -> list[Tensor]:
     """Raises unless the kernels could index the tensors safely."""
     program = parse(text)
-    lower(tied.apart(program).program)
+    lower(tied.apart(program, widths).program)
     _require(len(inputs) == len(program.inputs), f"expected {len(program.inputs)} tensors, not {len(inputs)}")
     _require(all(x.get("index") < len(sizes) for x in program.find("size")) and bool(sizes), "a size is missing")
     seeds = {x.operands[0] for x in program.find("rand") if program.ensemble}
@@ -145,8 +145,8 @@ class _Differentiated(torch.autograd.Function):
             def run(inputs: Sequence[Tensor], part: RowProgram) -> Sequence[Tensor]:
                 return call(ctx.ops.backward, inputs, ctx.sizes, recipe(part))
 
-            widths = [x.result.width for x in program.find("map") if x.result.is_matrix]
-            if len(program.find("matmul")) > 1 and max(widths) > MAX_WIDTH:
+            layers = (x.result for x in program.find("map") if x.result.is_matrix)
+            if len(program.find("matmul")) > 1 and max(widths(list(layers))) > MAX_WIDTH:
                 results: Sequence[Tensor] = run_in_segments(backward.program, tensors, ctx.sizes[0], run)
             else:
                 results = run(tensors, backward.program)

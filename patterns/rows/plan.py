@@ -27,7 +27,7 @@ _MAX_CHUNKS = 8
 _ROWS_PER_SUM = 1024  # that one thread block adds up for a bias
 
 _RowSums = Sequence[tuple[RowSum, Tensor]]
-_WeightGrads = Sequence[tuple[WeightGrad, Tensor]]
+_WeightGrads = Sequence[tuple[WeightGrad, Tensor]]  # the uses of a weight have the same result
 
 
 class _TooLarge(Exception):
@@ -74,7 +74,7 @@ def launches(
         elif each.op in ("rand", "size"):
             known[y] = operands[0] if operands else sizes[each.get("index")]
     values = {x.number: tensor for x, tensor in known.items() if isinstance(tensor, Tensor)}
-    weight_grads = [(each, known[x]) for x, each in body.weight_grads.items()]
+    weight_grads = [(each, known[x]) for x, uses in body.weight_grads.items() for each in uses]
     row_sums = [(each, own[x]) for x, each in body.row_sums.items()]
     found = _body(ensemble.share_of(gpu), body, rows, typical, values, weight_grads, row_sums)
     return [*first, *ensemble.launches(gpu, found), *last]
@@ -150,7 +150,8 @@ def _adding_up(gpu: Gpu, precision: Precision, partials: Iterable[Partials]) -> 
 
 
 def _zeroing(gpu: Gpu, precision: Precision, weight_grads: _WeightGrads) -> list[Launch]:
-    return _adding_up(gpu, precision, (Partials(_flat(result)[:0], 0, result) for _, result in weight_grads))
+    results = dict.fromkeys(result for _, result in weight_grads)
+    return _adding_up(gpu, precision, (Partials(_flat(result)[:0], 0, result) for result in results))
 
 
 def _flat(result: Tensor) -> Tensor:
@@ -207,7 +208,7 @@ class _Schedule:
             chunks = 1
         self._chunk_rows = min(self._rows, FRAGMENT * fragments_in(ceil_div(self._rows, chunks)))
         self._buffers = {x: scratch(self._chunk_rows, values[x].shape[1], dtype=values[x].dtype) for x in handed_on}
-        self._partials: dict[int, Partials] = {}  # of the weight gradients that have any
+        self._partials: dict[Tensor, Partials] = {}  # of the weight gradients that have any
 
     def _delay_light_steps(self) -> None:
         """If the first stage's chain has no product, its steps join later ones where they can, to spare a launch."""
@@ -266,21 +267,23 @@ class _Schedule:
         self, gemm: GroupedGemm, index: int, chunk: int, values: Mapping[int, Tensor], multiprocessors: int
     ) -> None:
         grad, result = self._weight_grads[index]
+        uses = {i: use for i, (use, its) in enumerate(self._weight_grads) if its is result}
         left, pieces = values[grad.left], [values[x] for x in grad.right]
         rows, chunks = self._typical or self._chunk_rows, ceil_div(self._rows, self._chunk_rows)
         splits, typical_splits = ceil_div(self._chunk_rows, _ROWS_PER_SUM), ceil_div(rows, _ROWS_PER_SUM)
         tilings = []
         if pieces:
-            itemsize = max(x.itemsize for x in (left, *pieces))
+            itemsize = max(values[x].itemsize for use in uses.values() for x in use.values)
             sizes = len(result), tuple(x.shape[1] for x in pieces), rows, itemsize
             tilings = gemm.weight_grad_tilings(*sizes, multiprocessors, grad.most_splits or multiprocessors)
             splits = typical_splits = tilings[0].splits
         # The kernels for the most rows serve calls with several chunks too.
         typical_chunks = chunks if self._typical is None else 1 + (self._typical >= _CHUNK_ROWS)
         target = _flat(result)
-        if (copies := typical_splits * typical_chunks) > 1 or splits * chunks > 1:
-            partials = Partials(scratch(splits * chunks, result.numel()), copies, result)
-            target = self._partials.setdefault(index, partials).stack[chunk * splits : (chunk + 1) * splits]
+        if (copies := typical_splits * typical_chunks * len(uses)) > 1 or splits * chunks > 1:
+            partials = Partials(scratch(splits * chunks * len(uses), result.numel()), copies, result)
+            first = (list(uses).index(index) * chunks + chunk) * splits
+            target = self._partials.setdefault(result, partials).stack[first : first + splits]
         if not pieces:
             return gemm.sum_rows(left, target, ceil_div(self._typical or len(left), typical_splits))
         parts = target.as_strided(result.shape, result.stride()).split([x.shape[1] for x in pieces], 1)

@@ -58,7 +58,7 @@ def choose_precision(body: Body, values: Mapping[int, Tensor], rows: int, few_ro
     widths = {x: tensor.shape[-1] for x, tensor in values.items() if tensor.dim()}
     weights = max(
         sum(step.width * widths[product.value] for step in body.steps for product in step.products),
-        sum(widths[grad.left] * widths[x] for grad in body.weight_grads.values() for x in grad.right),
+        sum(widths[grad.left] * widths[x] for uses in body.weight_grads.values() for grad in uses for x in grad.right),
     )
     is_free = few_rows and rows * weights <= _LATENCY_BOUND_PRODUCTS
     functions = {function for step in body.steps for function, _ in step.expression.statements}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -134,7 +135,7 @@ class Body(NamedTuple):
     precision: str
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]  # among the results of the steps
-    weight_grads: dict[Value, WeightGrad]
+    weight_grads: dict[Value, tuple[WeightGrad, ...]]  # one for each use
     row_sums: dict[Value, RowSum]
 
 
@@ -147,15 +148,20 @@ def lower(program: RowProgram) -> Body:
     born = {x: i for i, step in enumerate(steps) for x in step.results}
     # As their factors become known, and a weight's gradient before its bias's.
     outer_sums = sorted(
-        program.find("outer_sum"), key=lambda x: (born.get(x.operands[0].number, -1), not x.operands[1:])
+        program.find("outer_sum"), key=lambda x: (born.get(x.operands[0].number, -1), not x.result.is_matrix)
     )
     weight_grads = {
-        x.result: WeightGrad(x.operands[0].number, _numbers(x.operands[1:]), x.get("most_splits")) for x in outer_sums
+        x.result: tuple(WeightGrad(use[0].number, _numbers(use[1:]), x.get("most_splits")) for use in uses(x))
+        for x in outer_sums
     }
     row_sums = {x.result: RowSum(x.operands[0].number, _kept(x.result)) for x in program.find("sum")}
     return Body(
         program.precision, steps, tuple(x for x in _numbers(program.outputs) if x in born), weight_grads, row_sums
     )
+
+
+def widths(values: Sequence[Value]) -> tuple[int, ...]:
+    return tuple(x.width for x in values)
 
 
 def _numbers(values: tuple[Value, ...]) -> tuple[int, ...]:
@@ -217,7 +223,8 @@ def _check(program: RowProgram) -> None:
         _require(each.op in _OTHER_OPS or each.op in ROW_OPS, f"the kernels have no {each.op}")
         is_narrow = each.op not in LAZY or all(x.width <= WIDEST for x in (each.result, *each.operands))
         _require(is_narrow, f"the kernels move values along rows of at most {WIDEST}")
-        _require(each.op != "outer_sum" or len(uses(each)) == 1, "an outer sum has one use")
+        is_uniform = each.op != "outer_sum" or len(set(map(widths, uses(each)))) == 1
+        _require(is_uniform, "the uses in an outer sum must have their pieces alike")
         fits = all(is_readable(x, place, each) for place, x in enumerate(each.operands))
         _require(fits, f"the kernels cannot bring its operands to the {each.op} that gives {each.result.name}")
     is_for_one = any(x.result.shape for x in program.find("sum"))

@@ -16,6 +16,7 @@ from ..common.tensors import scratch
 from .ensemble import Ensemble
 from .grouped_gemm import GroupedGemm
 from .precision import PRECISIONS
+from .steps import widths
 
 
 class Apart(NamedTuple):
@@ -51,7 +52,7 @@ def launches(
     plan: Callable[[RowProgram, Sequence[Tensor]], list[Launch]],
 ) -> list[Launch]:
     """Those that `plan` lists for a program and its outputs, and one that adds up the parts in order."""
-    split, parts = apart(program)
+    split, parts = apart(program, widths)
     tensors = dict(zip(program.outputs, outputs, strict=True))
     ensemble = Ensemble(program.ensemble)
     gemm = GroupedGemm(ensemble.share_of(gpu), PRECISIONS[program.precision], None)

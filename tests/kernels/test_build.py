@@ -106,6 +106,11 @@ def test_linear_kernels_compile_and_fit_the_device(gpu, network):
         check_compiles(gpu, launch)
 
 
+def test_the_uses_of_a_weight_share_an_accumulator():
+    _, backward, _ = planned_launches(GPUS[1], *NETWORKS["tied"])
+    assert backward.kernel.config.count("Layout::WeightGrad<") == 2 and backward.kernel.config.count(".add(") == 6
+
+
 def totals_launch(parts):
     sums, weight = torch.empty(7, parts, device="meta"), torch.empty((), dtype=torch.float16, device="meta")
     expression = Expression.parse("(n, s, a) t0 = mul(s, a); t1 = div(t0, n); return t1, s")
