@@ -20,6 +20,9 @@ from .functions import FUNCTIONS, ROUNDINGS, all_arguments, spell
 aten = torch.ops.aten
 
 _LEAST_DIVISOR = 1e-30  # whose reciprocal is an ordinary float32
+_LARGEST_EXPONENT = 88.0  # whose power of e is a float32
+# A minimax fit of log1p(z) / z on [0, 1], from the highest power down. In float32, it gives log1p within 2.2 ulp.
+_LOG1P = 0.0053648166, -0.030065764, 0.07920449, -0.13753799, 0.19153653, -0.24857163, 0.33321324, -0.49999648, 1.0
 _COPIES = {"alias", "clone", "detach", "expand", "lift_fresh", "sum", "view"}  # on scalars
 _FILLS = {
     "empty_like",
@@ -36,7 +39,7 @@ _FILLS = {
 _DECOMPOSED = (
     "elu elu_backward gelu gelu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh "
     "hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward log_sigmoid_backward mish mish_backward "
-    "sigmoid_backward silu silu_backward softplus tanh_backward threshold threshold_backward "
+    "sigmoid_backward silu silu_backward tanh_backward threshold threshold_backward "
     "binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss "
     "huber_loss_backward smooth_l1_loss"
 )
@@ -62,6 +65,16 @@ def _shrink_backward(grad: Tensor, x: Tensor, limit: float) -> Tensor:
 def _smooth_l1_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
     """Unlike PyTorch's decomposition, and like its kernels, this keeps NaN."""
     return grad * ((x - target) / beta).clamp(-1.0, 1.0)
+
+
+def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """CUDA's `log1p` has a branch for each element, and the compiler overlaps nothing across those."""
+    scaled = x * beta
+    if threshold > _LARGEST_EXPONENT:  # below which eager overflows
+        return torch.where(scaled > threshold, x, scaled.exp().log1p() / beta)
+    small = (-scaled.abs()).exp()
+    quotient = functools.reduce(lambda total, c: total * small + c, _LOG1P[2:], small * _LOG1P[0] + _LOG1P[1])
+    return torch.where(scaled > threshold, x, (small * quotient + scaled.clamp_min(0.0)) / beta)
 
 
 def _softplus_backward(grad: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
@@ -90,6 +103,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         aten.nan_to_num.default: _nan_to_num,
         aten.xlogy.Tensor: lambda x, y: torch.where((x == 0) & ~y.isnan(), 0.0, x * y.log()),
         aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
+        aten.softplus.default: _softplus,
         aten.softplus_backward.default: _softplus_backward,
         aten.relu.default: lambda x: x.clamp_min(0.0),
     }
