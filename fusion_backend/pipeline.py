@@ -34,6 +34,8 @@ from .torch_private import inside_dual_level, is_tensor_subclass, memory_budget
 
 log = logging.getLogger("fusion_backend")
 
+_PRODUCTS_PER_MATCH = 4  # on average, for which it pays to give each tangent products of its own
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -116,7 +118,7 @@ def transform(
         except Unsearchable as error:
             return _not_searched(module, graphs, str(error), reporting)
         found = select(trace, patterns, options, reporting, build=options.tune or not explaining)
-        if not _leaves_unrolled_products(found):
+        if not _unrolls_in_vain(found):
             break
     sealed = options.backward_follows or outer is not None  # a checkpoint's backward pass starts from its inputs again
     found, rewritten = _rewritten(found, sealed) if found.applied else (found, None)
@@ -143,13 +145,14 @@ def transform(
     return Outcome(module, module.graph, report, found, rewritten, bodies, reasons)
 
 
-def _leaves_unrolled_products(found: Findings) -> bool:
-    """Whether PyTorch would run a product for each tangent, where the model has one for all."""
-    if not (found.trace.unrolled and found.applied):
+def _unrolls_in_vain(found: Findings) -> bool:
+    """Whether tangents would have launches of their own, where the model has one product for all of them."""
+    if not found.trace.unrolled:
         return False
-    products = (term for term in found.terms.all if term.matrix_product and term.op == "sum" and term.live)
+    products = (x for x in found.terms.all if x.matrix_product and x.op == "sum" and x.live)
     owners = found.owners(found.applied)
-    return any(term.node in found.trace.unrolled and term.node not in owners for term in products)
+    matches = [owners.get(term.node) for term in products if term.node in found.trace.unrolled]
+    return None in matches or len(matches) < _PRODUCTS_PER_MATCH * len(set(matches))
 
 
 def _repeats(inputs: Sequence[Any], earlier: Sequence[Any]) -> bool:

@@ -26,7 +26,7 @@ from .plain_calls import TORCH_MODULES, as_factory, as_leaky_relu, is_defined_by
 from .saving import record_saved
 from .spans import Span, Unsearchable, find_spans
 from .tidy import ORIGIN
-from .trace import TensorMeta, Trace, is_strided, storages_of
+from .trace import STACKED_WEIGHT, TensorMeta, Trace, is_strided, storages_of
 
 aten = torch.ops.aten
 
@@ -136,6 +136,8 @@ class _Expander(fx.Interpreter):
             for node in span.nodes:
                 self.env[node] = self._expand_node(node)
             return
+        for node in span.stacked_weights:
+            copies[node].meta[STACKED_WEIGHT] = True
         known = len(self.trace.graph.nodes)
         self._scalars.clear()
         for node, copy in zip(span.outputs, self._replay(span.nodes[-1], calls, inputs), strict=True):

@@ -166,7 +166,8 @@ class _Runner:
     def _unroll(self, body: Sequence[fx.Node], level: int, count: int) -> None:
         known = [private.unwrapped(x) for x in tree_leaves(list(self.values.values())) if isinstance(x, Tensor)]
         earlier, written, copies = dict(self.values), self.mode.written, self._copies
-        self.mode.written, self._copies, self.has_unrolled = set(), copies // count, True
+        self.mode.written, self._copies = set(), copies // count
+        self.has_unrolled |= count > 1
         pieces = defaultdict(list)
         for self._turns[level] in range(count):
             self.values = dict(earlier)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
 from .. import torch_private as private
@@ -37,6 +38,12 @@ class Span:
     def outputs(self) -> list[fx.Node]:
         inside = set(self.nodes)
         return [node for node in self.nodes if not inside.issuperset(node.users)]
+
+    @property
+    def stacked_weights(self) -> list[fx.Node]:
+        """The inputs from which a `vmap` gives each network of an ensemble the weight of a layer."""
+        weights = (x for node in self.nodes if node.target is F.linear for x in node.all_input_nodes[1:2])
+        return [x for weight in weights if private.batches(weight) for x in weight.all_input_nodes if x in self.inputs]
 
     @property
     def differentiates_plain_tensors(self) -> bool:

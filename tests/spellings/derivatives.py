@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from casebook import entry, variants
+from casebook import entry, variant, variants
 from derivative_models import ROWS, WIDTH, Around, gradient, points, scalar
 from expectations import only_views, runs
 from torch import nn
@@ -163,3 +163,22 @@ class Ensemble(nn.Module):
 @variants({"on one input": entry(None, (ROWS, 3)), "each on its own": entry(0, (4, ROWS, 3))}, WHOLE, one_in=1)
 def an_ensemble(in_dim, shape):
     return Ensemble(in_dim), (torch.randn(shape),)
+
+
+class StackedAnew(nn.ModuleList):
+    def forward(self, x):
+        stacks = {name: torch.stack([each.get_parameter(name) for each in self]) for name, _ in self[0].named_parameters()}
+        return vmap(lambda parameters: functional_call(self[0], parameters, (x,)))(stacks)
+
+
+@variant(runs(FORWARD, 1), only_views("stack", "cat", "narrow"))
+def an_ensemble_that_is_stacked_in_each_call():
+    return StackedAnew(Around(None).net for _ in range(4)), points()
+
+
+@variant(WHOLE)
+def an_ensemble_of_arguments():
+    def members(net, x, *stacks):
+        return vmap(lambda a, b, c: F.linear(F.linear(x, a, b).relu(), c))(*stacks)
+
+    return Around(members), (*points(), torch.randn(4, WIDTH, 3), torch.randn(4, WIDTH), torch.randn(4, 2, WIDTH))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ...graph import sizes
+from ...graph.trace import STACKED_WEIGHT
 from ...index.axes import Axes, Axis
 from ...index.terms import Indexed, Term
 from ...torch_private import is_state
@@ -67,7 +68,8 @@ def products(term: Term) -> list[Product]:
 def _networks(weight: Indexed, summed: Axes) -> Axes:
     """The first axis of a parameter that is a stack of matrices."""
     node = weight.term.node
-    if weight.term.op != "leaf" or not is_state(node) or len((holder := weight.term.holders[0]).meta.shape) != 3:
+    is_parameter = (weight.term.op == "leaf" and is_state(node)) or STACKED_WEIGHT in node.meta
+    if not is_parameter or len((holder := weight.term.holders[0]).meta.shape) != 3:
         return ()
     return tuple(axis for axis, dim in zip(weight.axes, holder.dims, strict=True) if dim == -3 and axis not in summed)
 
