@@ -16,7 +16,7 @@ from .graph.fast_paths import TokenHistory
 from .graph.floats import FloatHistory
 from .graph.partition import SafePartition
 from .graph.trace import examples
-from .graph.uncompilable import why_eager
+from .graph.uncompilable import why_eager, why_not_captured
 from .match.checks import warn_unfused
 from .options import Options
 from .pipeline import example_tensors, is_reported, log, transform
@@ -57,6 +57,9 @@ class _Backend:
         self, module: fx.GraphModule, inputs: Sequence[Any], mode: str | None, settings: Options
     ) -> Callable[..., Any]:
         remainder = self._remainder(mode, settings)
+        if reason := why_not_captured(module.graph):
+            log.info("graph %s: %s", torch_private.compile_id(), reason)
+            raise torch_private.SkipFrame(reason)
         if why_eager(module.graph):
             return module.forward
         patterns = [x for x in registry.patterns() if not all(map(settings.excludes, families_of(x)))]

@@ -16,7 +16,7 @@ from .graph.floats import Fixed
 from .graph.naming import describe
 from .graph.spans import Unsearchable
 from .graph.trace import Trace, examples
-from .graph.uncompilable import why_eager
+from .graph.uncompilable import why_eager, why_not_captured
 from .match.checks import recomputed, violations, warn_unfused
 from .match.coverage import count
 from .match.findings import Findings
@@ -71,7 +71,7 @@ def example_tensors(module: fx.GraphModule) -> list[Tensor]:
 
 
 def _why_untouchable(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
-    if reason := why_eager(module.graph):
+    if reason := why_not_captured(module.graph) or why_eager(module.graph):
         return reason
     for value in (*inputs, *example_tensors(module)):
         if is_tensor_subclass(value):

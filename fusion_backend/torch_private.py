@@ -19,7 +19,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
-from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._dynamo.utils import (
     _disable_saved_tensors_hooks_during_tracing,
@@ -51,6 +51,7 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "RestartAnalysis",
+    "SkipFrame",
     "TorchDispatchMode",
     "core_aten_decompositions",
     "decomposition_table",
@@ -140,6 +141,12 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     while is_functorch_wrapper(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def needs_any_gradient(tensor: torch.Tensor) -> bool:
+    """That of autograd, or of a `torch.func` transform."""
+    is_wrapper = is_functorch_wrapper(tensor)
+    return tensor.requires_grad or (is_wrapper and needs_any_gradient(torch._C._functorch.get_unwrapped(tensor)))
 
 
 def is_functorchs_own(node: fx.Node) -> bool:

@@ -71,8 +71,8 @@ class Span:
                 return f"has {describe(node)}, which depends on data"
             if node.target == "requires_grad_" and node.args[0] not in self.nodes:
                 return f"calls {describe(node)} on a tensor from outside"
-        if any(private.is_functorch_wrapper(x) for node in (*self.inputs, *self.outputs) for x in examples(node)):
-            return "shares a wrapped tensor with the code around it"
+        if any(private.is_functorch_wrapper(x) for node in self.outputs for x in examples(node)):
+            return "leaves a wrapped tensor to the code after it"
         return ""
 
     @property
@@ -128,12 +128,17 @@ def _setting_up(nodes: Sequence[fx.Node]) -> int:
     return next((i for i, node in enumerate(nodes) if not private.sets_up_transform(node)), len(nodes))
 
 
+def has_own_derivative(node: fx.Node) -> bool:
+    """Whether it takes a gradient that can be differentiated again."""
+    is_gradient = node.target is torch.autograd.grad or private.is_functorchs_gradient(node)
+    return is_gradient and bool(node.kwargs.get("create_graph") or any(node.args[4:5]))
+
+
 def _is_inner_derivative(node: fx.Node) -> bool:
     """Whether it is an `autograd.grad` that the backward pass of a fused op cannot serve."""
     if node.target is not torch.autograd.grad:
         return False
-    has_graph = node.kwargs.get("create_graph") or any(node.args[4:5])
-    return bool(has_graph) or any(x.op != "placeholder" for x in _differentiated_by(node))
+    return has_own_derivative(node) or any(x.op != "placeholder" for x in _differentiated_by(node))
 
 
 def _differentiated_by(derivative: fx.Node) -> list[fx.Node]:

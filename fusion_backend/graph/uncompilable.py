@@ -1,12 +1,15 @@
 """The graphs that PyTorch's compilers get wrong, and that therefore run as they were captured."""
 
+import inspect
 from collections import Counter
 
+import torch
 from torch import fx
 
 from .. import torch_private as private
 from . import sizes
-from .naming import op_name, source_of
+from .naming import frames_of, op_name, source_of
+from .spans import find_spans, has_own_derivative
 from .trace import examples, storages_of
 
 
@@ -17,6 +20,43 @@ def why_eager(graph: fx.Graph) -> str:
     if node := _bypassed_function(graph):
         return f"compiling would lose the backward pass or the hook at {source_of(node)}, so the graph runs eagerly"
     return ""
+
+
+def why_not_captured(graph: fx.Graph) -> str:
+    """The reason why even the captured graph is wrong, so that Python has to run the frame. Or ""."""
+    if node := _inlined_function(graph):
+        return f"Dynamo drops the derivative of the autograd.Function at {source_of(node)}, so the code runs eagerly"
+    if node := _function_differentiated_twice(graph):
+        return f"Dynamo has no second derivative of the function or hook at {source_of(node)}, so the code runs eagerly"
+    return ""
+
+
+def _inlined_function(graph: fx.Graph) -> fx.Node | None:
+    """Under `torch.func`, Dynamo may miss that a tensor needs a gradient, and write only a function's forward pass."""
+    wrapped = [node for node in graph.nodes if any(map(private.is_functorch_wrapper, examples(node)))]
+    has_tangents = any(map(private.dual_levels_entered, graph.nodes))
+    lines = _lines_of(torch.autograd.Function) if wrapped else set()
+    for node in wrapped:
+        is_inside = any((file, int(line)) in lines for file, line, _ in frames_of(node))
+        if is_inside and (has_tangents or any(map(private.needs_any_gradient, examples(node)))):
+            return node
+    return None
+
+
+def _function_differentiated_twice(graph: fx.Graph) -> fx.Node | None:
+    """Dynamo runs the backward pass of an `autograd.Function`, and in 2.11 a hook, with grad mode off."""
+    for span in find_spans(graph) if any(map(private.applies_function, graph.nodes)) else ():
+        order = sum(map(has_own_derivative, span.nodes)) + torch.is_grad_enabled()
+        if order > 1 and (function := next(filter(private.applies_function, span.nodes), None)):
+            return function
+    return None
+
+
+def _lines_of(function: type[torch.autograd.Function]) -> set[tuple[str, int | None]]:
+    """Those of the forward passes of all its subclasses."""
+    code = getattr(inspect.unwrap(function.forward), "__code__", None)
+    own = {(code.co_filename, line) for *_, line in code.co_lines()} if code else set()
+    return own.union(*map(_lines_of, function.__subclasses__()))
 
 
 def _attends_to_nothing(graph: fx.Graph) -> bool:

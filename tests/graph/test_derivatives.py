@@ -1,5 +1,6 @@
 """`torch.autograd.grad` inside the compiled function, and what becomes of a span that cannot be traced."""
 
+import fields
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from support import DEVICE, compiled, report_on
 from torch import nn
 from torch.func import jacfwd, vmap
 
+from fusion_backend.cost.cards import CARDS
 from fusion_backend.graph import flatten
 
 FORWARD = "fusion::linear_forward"
@@ -56,6 +58,7 @@ def without_a_graph(net, x, v):
     return torch.autograd.grad(net(mixed).sum(), mixed)[0] * x
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.usefixtures("tracing_autograd")
 @pytest.mark.parametrize("function", [burgers, penalty, by_a_hidden_layer, to_the_third_order])
 def test_a_derivative_by_autograd_is_one_op(function):
@@ -86,17 +89,28 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
-def hooked(x):
-    (y := x * 2).register_hook(lambda grad: -grad)
-    return y
+def through_a_function(net, x):
+    return net[2:](Reversed.apply(net[:2](x)))
 
 
 @pytest.mark.usefixtures("tracing_autograd")
-@pytest.mark.parametrize(("step", "reason"), [(Reversed.apply, "autograd.Function"), (hooked, "")])
-def test_a_derivative_through_code_of_its_own_keeps_the_graph_from_being_searched(step, reason):
-    model = Around(lambda net, x: by_autograd(net[2:](step(net[:2](x))), x))
-    report = report_on(model, tracked())
-    assert not report.matches and reason in report.skipped[0] and "derivative_models.py" in report.skipped[0]
+def test_a_function_s_second_derivative_is_not_dropped_in_silence():
+    """Dynamo's graph lacks it. The parts that are compiled in its place have only a first derivative."""
+    model = Around(lambda net, x: by_autograd(through_a_function(net, x), x) * net(x)).to(DEVICE)
+    with pytest.raises(RuntimeError, match="no second"):
+        compiled(model)(*tracked()).sum().backward()
+
+
+@pytest.mark.usefixtures("tracing_autograd")
+def test_a_derivative_that_cannot_be_traced_keeps_the_graph_from_being_searched():
+    def slope(net, x):
+        hidden = net[:2](x)
+        with torch.autocast(x.device.type, enabled=False):
+            y = net[2:](hidden)
+        return by_autograd(y, x)
+
+    report = report_on(Around(lambda net, x: slope(net, x) + net(x.cos())), tracked())
+    assert not report.matches and "switches autocast" in report.skipped[0], report
 
 
 def test_the_cure_for_the_graph_break_names_the_switch():
@@ -127,3 +141,13 @@ def test_tangents_that_no_region_takes_keep_their_one_product():
         assert outcome.ops.count("aten::mm") <= 3, outcome.ops
 
     check(Model(layers), points(), runs(FORWARD), products, agrees=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("grad", [False, True], ids=["infer", "train"])
+@pytest.mark.parametrize("name", ["sdf_eikonal", "pinn_burgers"])
+def test_a_field_model_is_fused_at_its_full_size(name, grad):
+    with CARDS["h100"].gpu.assumed(), torch.set_grad_enabled(grad):
+        report = report_on(*fields.WORKLOADS[name](), options={})
+    assert 1 <= sum(match.applied for match in report.matches) <= 3, report
+    assert report.coverage.fused_traffic > 0.95 * report.coverage.traffic, report

@@ -206,3 +206,25 @@ def layers_beside_a_span_that_stays():
 @variant()
 def a_function_with_its_own_derivative():
     return Around(lambda net, x: Steeper.apply(gradient(net, Steeper.apply(x)))), (torch.randn(ROWS, 3),)
+
+
+INSIDE = {
+    "grad": of(lambda net, x: net(Steeper.apply(x))),
+    "grad of a layer": of(lambda net, x: Steeper.apply(net(x))),
+    "vmap": lambda net, x: vmap(lambda row: net(Steeper.apply(row)))(x),
+}
+
+
+@variants(INSIDE, one_in=1)
+def a_function_under_a_transform(function):
+    return Around(function), points()
+
+
+def hooked(x):
+    (y := 2 * x).register_hook(lambda grad: -grad)
+    return y
+
+
+@variant()
+def a_hook_under_a_transform():
+    return Around(of(lambda net, x: net(hooked(x)))), points()

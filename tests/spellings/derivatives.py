@@ -1,10 +1,11 @@
 """Derivatives that a model takes of its own layers, and layers under `vmap`. Each is one fused op."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from casebook import entry, variant, variants
 from derivative_models import ROWS, WIDTH, Around, gradient, points, scalar
-from expectations import only_views, runs
+from expectations import never, only_views, runs
 from torch import nn
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, grad_and_value, hessian, jacfwd, jacrev, jvp, vjp, vmap
@@ -101,6 +102,19 @@ def of_two_inputs(function, width):
     return Around(function, width), points(2)
 
 
+ENCODINGS = {
+    "cat": lambda x: torch.cat([x, x.sin(), (x / np.sqrt(2)).cos()], 1),
+    "broadcast": lambda x: (
+        (x[..., None] * torch.tensor([1.0, 2.0, 4.0], device=x.device, dtype=x.dtype)).flatten(1).sin()
+    ),
+}
+
+
+@variants(ENCODINGS, runs(FORWARD, 1), never("aten::(mm|sum|sin|cos|mean)"))
+def an_eikonal_loss_through(encoding):
+    return Around(lambda net, x: eikonal(gradient(lambda x: net(encoding(x)), x)), 9), points()
+
+
 class Sine(nn.Module):
     def forward(self, x):
         return torch.sin(3 * x)
@@ -167,7 +181,9 @@ def an_ensemble(in_dim, shape):
 
 class StackedAnew(nn.ModuleList):
     def forward(self, x):
-        stacks = {name: torch.stack([each.get_parameter(name) for each in self]) for name, _ in self[0].named_parameters()}
+        stacks = {
+            name: torch.stack([each.get_parameter(name) for each in self]) for name, _ in self[0].named_parameters()
+        }
         return vmap(lambda parameters: functional_call(self[0], parameters, (x,)))(stacks)
 
 

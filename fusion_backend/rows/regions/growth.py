@@ -93,6 +93,8 @@ class Growth:
                 ways += [functools.partial(rules.add_inner_product, product=x) for x in self.products(term)]
                 if not self.products(term):
                     ways = [functools.partial(rules.add_anchor, term=term)]
+                elif term.node in self._trace.spans and not term.matrix_product:  # as the derivative of a broadcast
+                    ways.append(functools.partial(rules.add_term, term=term))
                 if (attempt := self._extended(builder, ways, check)).builder:
                     builder = attempt.builder
                     queue.extend(attempt.anchors)
