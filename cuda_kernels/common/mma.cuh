@@ -111,27 +111,27 @@ __device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<
 template <class Precision, int Fragments>
 constexpr bool kIsShortSum = kSame<Precision, Split<__nv_bfloat16>> && Fragments <= 4;
 
-// A sum of Split products in several parts, so that one instruction seldom waits for another. The small terms have
-// their own, where rounding does not matter. With float for `Low`, the large ones are added outside the tensor cores.
+// A sum of products in several parts, so that one instruction seldom waits for another.
 template <class Precision>
-struct SumsApart {
-  Fragment<float> small, large[2];
+struct SumsApart;
 
-  __device__ void add(const Fragment<Precision>& a, const Fragment<Precision>& b) {
-    multiply_add(small, a.low, b.short_high);
-    if constexpr (kSame<Precision, Split<float>>) {
-      Fragment<float> product = {};
-      multiply_add(product, a.high, b.high);
-      multiply_add(large[1], a.short_high, b.low);
-      large[0] += product;
-    } else {
-      repeat<2>([&](int half) { multiply_add(large[half], a.high, b.high, half); });
-      multiply_add(small, a.short_high, b.low);
-    }
+// How the small terms are rounded does not matter. The large ones are added outside the tensor cores.
+template <>
+struct SumsApart<Split<float>> {
+  Fragment<float> small[2], large;
+
+  __device__ void add(const Fragment<Split<float>>& a, const Fragment<Split<float>>& b) {
+    Fragment<float> product = {};
+    repeat<2>([&](int half) {
+      multiply_add(product, a.high, b.high, half);
+      multiply_add(small[0], a.low, b.high, half);
+      multiply_add(small[1], a.high, b.low, half);
+    });
+    large += product;
   }
 
   __device__ Fragment<float> total() const {
-    return Fragment<float>::from([&](int h, int i) { return large[0](h, i) + (large[1](h, i) + small(h, i)); });
+    return Fragment<float>::from([&](int h, int i) { return large(h, i) + (small[0](h, i) + small[1](h, i)); });
   }
 };
 
@@ -148,9 +148,8 @@ struct SumsApart<Tf32> {
   }
 };
 
-// Of a Split, each part then rounds no more often than a short sum does.
-template <class Precision, int Fragments>
-constexpr bool kCanSumApart = kSame<Precision, Tf32> || (kIsSplit<Precision> && Fragments <= 16);
+template <class Precision>
+constexpr bool kCanSumApart = kSame<Precision, Tf32> || kSame<Precision, Split<float>>;
 
 // c += a b on the plain cores. `b(n, row, k)` gives a fragment's 2 x 2 elements from that row and column on.
 // A lane has a quarter of the terms of its two rows of a, and fetches the others a quarter at a time.

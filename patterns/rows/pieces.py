@@ -54,9 +54,12 @@ class InPieces(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def in_pieces(program: RowProgram) -> InPieces:
-    """Raises a `Refusal` if the kernels would need a wide value whole that is in pieces, or the reverse."""
-    cutter = _Cutter(program)
+def in_pieces(program: RowProgram, cuts_inputs: bool = False) -> InPieces:
+    """Raises a `Refusal` if the kernels would need a wide value whole that is in pieces, or the reverse.
+
+    With `cuts_inputs`, a layer reads a wide input in parts, so that a chain can compute their gradients.
+    """
+    cutter = _Cutter(program, cuts_inputs)
     for each in program.instructions:
         cutter.visit(each)
     outputs = tuple(map(cutter.output, program.outputs))
@@ -67,8 +70,9 @@ def in_pieces(program: RowProgram) -> InPieces:
 
 
 class _Cutter(Emitter):
-    def __init__(self, program: RowProgram) -> None:
+    def __init__(self, program: RowProgram, cuts_inputs: bool) -> None:
         super().__init__(program.values)
+        self._cuts_inputs = cuts_inputs
         self.parts: dict[Split, tuple[Value, ...]] = {}
         self._pieces: dict[Value, tuple[Value, ...]] = {}
         self._ops: dict[Value, str] = {}
@@ -141,11 +145,17 @@ class _Cutter(Emitter):
         y, (weight, x) = each.result, each.operands
         joins = len(self._pieces_of(x)) > MAX_PIECES and x.width <= WIDEST
         pieces = tuple(map(self._stored, (self._whole(x),) if joins else self._pieces_of(x)))
+        pieces = tuple(part for piece in pieces for part in self._narrowed(piece))
         if y in self._sliced:
             weights = self._parts(weight, 0, self._sliced[y])
             self._pieces[y] = tuple(self.emit("matmul", (w, *pieces), y.dtype, (ROWS, w.shape[0])) for w in weights)
         else:
             self.add(replace(each, operands=(weight, *pieces)))
+
+    def _narrowed(self, x: Value) -> tuple[Value, ...]:
+        if not (self._cuts_inputs and x in self._inputs and WIDEST < x.width <= MAX_PIECES * WIDEST):
+            return (x,)
+        return self._parts(x, 1, tuple(min(WIDEST, x.width - start) for start in range(0, x.width, WIDEST)))
 
     def _widths_to_map(self, each: Instruction) -> tuple[int, ...]:
         """Those of the pieces, unless the map is better run on whole values."""

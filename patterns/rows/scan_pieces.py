@@ -28,7 +28,7 @@ class ScanInPieces(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def scan_in_pieces(scan: Scan) -> ScanInPieces:
     """Raises a `Refusal` as `in_pieces` does."""
-    body = in_pieces(scan.body)
+    body = in_pieces(scan.body, cuts_inputs=True)
     if len(body.program.outputs) != len(body.outputs) or any(split.whole in scan.on_chip for split in body.parts):
         raise Refusal("a value that it carries or gives would be needed in pieces")
     varying = (x for split, parts in body.parts.items() if split.whole in scan.varying for x in parts)

@@ -14,7 +14,7 @@ from ..common.sizes import fragments_in
 from ..common.tensors import scratch
 from . import layout
 from .chain import Chain, fitting
-from .precision import choose_precision
+from .precision import FINE_FLOAT32, PRECISIONS
 from .steps import MAX_WIDTH, Body, lower
 from .turns import Loop
 
@@ -94,7 +94,8 @@ def _launches(
     )
 
     own, tuned = replace(gpu, multiprocessors=max(1, gpu.multiprocessors // loop.parallel_turns)), typical or rows
-    precision = choose_precision(body, values, tuned, few_rows=False)  # here the time goes to the products
+    # The coarser float32 rounds toward zero, which adds up over the turns to seven times eager's error.
+    precision = FINE_FLOAT32 if body.precision == "float32" else PRECISIONS[body.precision]
     layouts = (layout.looping_layouts if scan.carries else layout.plain_layouts)(own, precision, tuned, body.steps)
     is_tied = all(product.weight not in loop.strides for step in body.steps for product in step.products)
     chain = Chain(precision, rows, typical, body.steps, values, {x.number for x in scan.stacks}, loop=loop)

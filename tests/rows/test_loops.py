@@ -12,8 +12,10 @@ from fusion_backend.rows.regions import finder
 
 
 @pytest.fixture
-def whole_rnns(eagers_noise_and_precision):
-    with torch._dynamo.config.patch(allow_rnn=True), torch.backends.mkldnn.flags(enabled=False):
+def whole_rnns():
+    """cuDNN's call counts as a random one, so the comparison would make it in float32 where it wants float64."""
+    libraries = torch.backends
+    with torch._dynamo.config.patch(allow_rnn=True), libraries.cudnn.flags(False), libraries.mkldnn.flags(False):
         yield
 
 

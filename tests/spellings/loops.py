@@ -163,6 +163,12 @@ def rows(shape):
     return model, (torch.randn(*shape, WIDTH), torch.randn(TURNS, *shape, 5))
 
 
+@variant(runs(SCAN, 1))
+def wide_input_with_a_gradient():
+    model = Looping(lambda net, h, x: torch.stack(states(net, h, x * net.rates[0])), entry=nn.Linear(600, WIDTH))
+    return model, (torch.randn(ROWS, WIDTH), torch.randn(TURNS, ROWS, 600))
+
+
 @variant(runs(SCAN, 1), dynamic=True, batches=(19, 7, 30))
 def dynamic_rows():
     return Recurrent(nn.GRUCell, 7, 20), (torch.randn(30, 6, 7),)
