@@ -370,11 +370,11 @@ struct Factors {
   }
 
   template <class Precision, int M, int N>
-  __device__ void add_to(SumsApart<Precision> (&sums)[M][N]) const {
+  __device__ void add_to(SumsApart<Precision> (&sums)[M][N], int k) const {
     const auto a = array<M>([&](int m) { return convert<Precision>(left[m].get()); });
     repeat<N>([&](int n) {
       const auto b = convert<Precision>(right[n].get());
-      repeat<M>([&](int m) { sums[m][n].add(a[m], b); });
+      repeat<M>([&](int m) { sums[m][n].add(k, a[m], b); });
     });
   }
 };

@@ -115,23 +115,25 @@ constexpr bool kIsShortSum = kSame<Precision, Split<__nv_bfloat16>> && Fragments
 template <class Precision>
 struct SumsApart;
 
-// How the small terms are rounded does not matter. The large ones are added outside the tensor cores.
+// How the small terms are rounded does not matter. The tensor cores sum the large ones of only two fragments.
 template <>
 struct SumsApart<Split<float>> {
-  Fragment<float> small[2], large;
+  Fragment<float> small[2], large, latest;
 
-  __device__ void add(const Fragment<Split<float>>& a, const Fragment<Split<float>>& b) {
-    Fragment<float> product = {};
+  __device__ void add(int k, const Fragment<Split<float>>& a, const Fragment<Split<float>>& b) {
     repeat<2>([&](int half) {
-      multiply_add(product, a.high, b.high, half);
+      multiply_add(latest, a.high, b.high, half);
       multiply_add(small[0], a.low, b.high, half);
       multiply_add(small[1], a.high, b.low, half);
     });
-    large += product;
+    if (k % 2 == 0) return;
+    large += latest;
+    latest = {};
   }
 
   __device__ Fragment<float> total() const {
-    return Fragment<float>::from([&](int h, int i) { return large(h, i) + (small[0](h, i) + small[1](h, i)); });
+    return Fragment<float>::from(
+        [&](int h, int i) { return large(h, i) + (latest(h, i) + (small[0](h, i) + small[1](h, i))); });
   }
 };
 
@@ -139,7 +141,7 @@ template <>
 struct SumsApart<Tf32> {
   Fragment<float> halves[2];
 
-  __device__ void add(const Fragment<Tf32>& a, const Fragment<Tf32>& b) {
+  __device__ void add(int, const Fragment<Tf32>& a, const Fragment<Tf32>& b) {
     repeat<2>([&](int half) { multiply_add(halves[half], a.cut(), b.cut(), half); });
   }
 

@@ -15,6 +15,12 @@ __device__ __forceinline__ void prefetch(const void* address) {
 // Like __syncthreads, but warps that run different code may meet at it.
 __device__ __forceinline__ void meet() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
+// A barrier for some of the warps. `number` is from 1 to 15.
+template <int Warps>
+__device__ __forceinline__ void meet(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(Warps * kWarpSize) : "memory");
+}
+
 // The nearest number with ten bits of mantissa. PTX does not say what the tensor cores do with the others.
 __device__ __forceinline__ float round_to_tf32(float x) {
   unsigned bits;

@@ -8,6 +8,7 @@
 //
 // With few rows, the columns of warps go on through a cluster of `Blocks`, which then has one tile. Each thread block
 // reads only its own part of the weights, and sends its results to the others. Any further warps only stage weights.
+// Where that leaves schedulers idle, each warp has `Twins` that do the same, but for their shares of a product's terms.
 #pragma once
 
 #include "common/cluster.cuh"
@@ -23,9 +24,9 @@ constexpr bool kIsTile = false;
 template <class T, int M, int N>
 constexpr bool kIsTile<Tile<T, M, N>> = true;
 
-template <class Precision, int WarpRows, int WarpColumns, int RowFragments, int ConsumerWarps, int Blocks>
+template <class Precision, int WarpRows, int WarpColumns, int RowFragments, int ConsumerWarps, int Blocks, int Twins>
 struct Chain {
-  static constexpr int kGridWarps = WarpRows * WarpColumns, kWarps = kGridWarps + ConsumerWarps;
+  static constexpr int kGridWarps = WarpRows * WarpColumns * Twins, kWarps = kGridWarps + ConsumerWarps;
   static constexpr int kGradWarps = ConsumerWarps ? ConsumerWarps : kWarps;
   static constexpr int kTileFragments = WarpRows * RowFragments;
   static constexpr int kTileRows = kTileFragments * kFragment;
@@ -87,21 +88,26 @@ struct Chain {
   }
 
   // y += value weight^T, where the value is `Depth` wide. `Ahead` fragments of that are in flight at a time.
-  // With `Apart`, no other warp fills the time that this one would wait for its own last product.
-  template <int Width, int Depth, int Ahead, bool Apart = false, class Value, class Weight>
+  // With `Apart`, no other warp fills the time that this one would wait for its own last product. With `Shares`,
+  // each twin adds only its own terms, and `add_twins` has to follow.
+  template <int Width, int Depth, int Ahead, bool Apart = false, int Shares = 1, class Value, class Weight>
   __device__ void multiply_add(Part<float, Width>& y, const Value& value, const Weight& weight) const {
     if (!has_column<Width>(0)) return;
-    const auto factors = [&](int k) {
+    constexpr int kTerms = ceil_div(fragments_in(Depth), Shares);
+    const int first = Shares > 1 ? twin() * kTerms : 0;
+    const int terms = fragments_in(Depth) % Shares ? min(kTerms, fragments_in(Depth) - first) : kTerms;
+    const auto factors = [&](int term) {
+      const int k = first + term;
       return request_factors<RowFragments, kShare<Width>>(
           [&](int m) { return request(value, m, k); },
           [&](int j) { return weight.template request<Side::kRight>(column<Width>(j) - first_row<Width>(weight), k); });
     };
     constexpr bool kUnrolled = kIsTile<Value> || fragments_in(Depth) <= 4;
-    const auto each_term = [&](auto add) { pipeline<Ahead, kUnrolled>(fragments_in(Depth), factors, add); };
+    const auto each_term = [&](auto add) { pipeline<Ahead, kUnrolled>(terms, factors, add); };
     if constexpr (Apart && kCanSumApart<Precision> && RowFragments * kShare<Width> <= 2) {
       __syncwarp();  // or the compiler would keep a value that several layers read in more registers than there are
       SumsApart<Precision> sums[RowFragments][kShare<Width>] = {};
-      each_term([&](int, const auto& x) { x.add_to(sums); });
+      each_term([&](int k, const auto& x) { x.add_to(sums, k); });
       repeat<RowFragments, kShare<Width>>([&](int m, int j) { y.at[m][j] += sums[m][j].total(); });
     } else {
       constexpr bool kShort = kIsShortSum<Precision, fragments_in(Depth)>;
@@ -109,6 +115,17 @@ struct Chain {
       each_term([&](int, const auto& x) { x.template add_to<Precision, kShort>(kShort ? product : y); });
       if (kShort) y += product;
     }
+  }
+
+  // Gives each twin the sum of all their `y`. Two calls in a row need different buffers, here from byte `Offset` on.
+  template <int Width, int Offset>
+  __device__ static void add_twins(Part<float, Width>& y) {
+    static_assert(RowFragments * kShare<Width> == 1);
+    const Shared<float, Offset, Twins> parts;
+    parts.store(warp(), twin(), y.at[0][0]);
+    meet<Twins>(1 + warp());
+    y.at[0][0] = parts.load(warp(), 0);
+    repeat<Twins - 1>([&](int other) { y.at[0][0] += parts.load(warp(), 1 + other); });
   }
 
   // The warp's weights. Those of each owner of columns begin at that entry of `firsts`, and its ring after the others'.
@@ -131,8 +148,10 @@ struct Chain {
         const auto of = [&](int other, int m) -> float2& {
           return reinterpret_cast<float2*>(shared_memory() + first + other * kBytes)[m * 8 + lane() / 4];
         };
-        if (lane_column() == 0) repeat<RowFragments>([&](int m) { of(owner(), m) = {sums[m][0], sums[m][1]}; });
-        exchange.template send<kBytes>(first + owner() * kBytes);
+        if (twin() == 0) {
+          if (lane_column() == 0) repeat<RowFragments>([&](int m) { of(owner(), m) = {sums[m][0], sums[m][1]}; });
+          exchange.template send<kBytes>(first + owner() * kBytes);
+        }
         sync();
         sums = {};
         repeat<RowFragments, kOwners>([&](int m, int other) {
@@ -180,7 +199,7 @@ struct Chain {
   template <int Width, class Matrix, class T>
   __device__ void put(const Matrix& matrix, const Part<T, Width>& x) const {
     repeat<RowFragments, kShare<Width>>([&](int m, int j) {
-      if (has_column<Width>(j)) matrix.store(first_fragment(matrix) + row(m), column<Width>(j), x.at[m][j]);
+      if (gives<Width>(j)) matrix.store(first_fragment(matrix) + row(m), column<Width>(j), x.at[m][j]);
     });
   }
 
@@ -188,7 +207,7 @@ struct Chain {
   template <int Width, class Slot>
   __device__ void send(const Slot& slot) const {
     repeat<RowFragments, kShare<Width>>([&](int m, int j) {
-      if (has_column<Width>(j)) exchange.template send<Slot::kFragmentBytes>(slot.first_byte(row(m), column<Width>(j)));
+      if (gives<Width>(j)) exchange.template send<Slot::kFragmentBytes>(slot.first_byte(row(m), column<Width>(j)));
     });
   }
 
@@ -295,7 +314,8 @@ struct Chain {
  private:
   __device__ int rows_in_tile() const { return min(rows - i64(tile) * kTileRows, i64(kTileRows)); }
   __device__ static int block_warp() { return threadIdx.x / kWarpSize % kWarps; }
-  __device__ static int warp() { return block_warp() % kGridWarps; }
+  __device__ static int warp() { return block_warp() % (WarpRows * WarpColumns); }
+  __device__ static int twin() { return block_warp() / (WarpRows * WarpColumns) % Twins; }
   __device__ static int row(int m) { return warp() / WarpColumns * RowFragments + m; }
   __device__ static int owner() { return Cluster<Blocks>::rank() * WarpColumns + warp() % WarpColumns; }
 
@@ -325,6 +345,11 @@ struct Chain {
   template <int Width>
   __device__ static bool has_column(int j) {
     return fragments_in(Width) % kOwners == 0 || owner() * kShare<Width> + j < fragments_in(Width);
+  }
+
+  template <int Width>
+  __device__ static bool gives(int j) {
+    return has_column<Width>(j) && twin() == 0;
   }
 
   template <int Width>

@@ -9,10 +9,15 @@
 // A fragment as it lies in a stream, where the lanes' pieces take turns.
 template <class T>
 union Packed {
-  static constexpr int kPieces = sizeof(Fragment<T>) / sizeof(uint4), kSize = kPieces * kWarpSize;
+  static constexpr int kSize = kFragment * kFragment * sizeof(T) / sizeof(uint4), kPieces = kSize / kWarpSize;
 
   Fragment<T> fragment;
   uint4 pieces[kPieces];
+
+  __device__ Fragment<T> get() const {
+    if constexpr (kIsSplit<T>) return Fragment<T>::of(fragment.high, fragment.low);
+    return fragment;
+  }
 };
 
 // Gives `count` fragments over and over, through a ring of `Depth` in shared memory.
@@ -34,7 +39,7 @@ class WeightStream {
     WeightStream* stream;
 
     __device__ Fragment<T> get() const {
-      const Fragment<T> fragment = stream->next_.fragment;
+      const Fragment<T> fragment = stream->next_.get();
       stream->advance();
       return fragment;
     }

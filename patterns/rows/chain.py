@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import NamedTuple
 
 from torch import Tensor
 
 from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, Work
 
-from ..common.sizes import RESERVED_BYTES, WARP, fragments_in
+from ..common.sizes import RESERVED_BYTES, WARP, ceil_div, fragments_in
 from ..common.tensors import scratch
 from .layout import Layout, patch_shape
 from .precision import FRAGMENT_BYTES, Precision
@@ -17,7 +18,7 @@ from .source import Source
 from .steps import Factors, RowSum, Step, WeightGrad
 from .turns import Loop, TurnWriter
 from .weights import Given, Resident, Streamed, Weights
-from .work import ChainSizes, chain_work
+from .work import ChainSizes, chain_work, loop_work
 
 _REGISTER_LIFE = 2  # a value that is read more steps later than this waits in shared memory
 _EXCHANGE_BYTES = 128  # at the start of a cluster's shared memory
@@ -74,7 +75,8 @@ class ChainKernel:
 
         self._weights = self._place_weights()
         limit = (gpu.shared_bytes + RESERVED_BYTES) // layout.blocks_per_sm - RESERVED_BYTES
-        self._row_sums_at = self._weights.end
+        self._twins_at = cycle([self._weights.end, self._weights.end + layout.twins_bytes])
+        self._row_sums_at = self._weights.end + 2 * layout.twins_bytes
         row_sums = layout.row_sums_bytes if any(step.row_op for step in chain.steps) else 0
         repeats = layout.persistent or bool(chain.loop and chain.loop.carries)
         self._slots = Slots(range(self._row_sums_at + row_sums, limit), layout, self._write_barrier, repeats)
@@ -88,7 +90,7 @@ class ChainKernel:
     def launches(self) -> list[Launch]:
         layout, loop = self._layout, self._chain.loop
         others = layout.consumer_warps + layout.staging_warps
-        shape = f"{layout.warp_rows}, {layout.warp_columns}, {layout.row_fragments}, {others}, {layout.cluster}"
+        shape = layout.warp_rows, layout.warp_columns, layout.row_fragments, others, layout.cluster, layout.twins
         barrier = ["Layout::start();"] * (layout.resident or layout.cluster > 1)
         body = self._turns.around(self._body) if self._turns else self._body
         methods = {
@@ -98,7 +100,10 @@ class ChainKernel:
             "store_weight_grads(const Tensors& t)": self._ending,
         }
         config = self._source.config(self._chain.rows)
-        config.define(Layout=f"Chain<{self._chain.precision.type}, {shape}>", kBlocksPerSm=layout.blocks_per_sm)
+        config.define(
+            Layout=f"Chain<{self._chain.precision.type}, {', '.join(map(str, shape))}>",
+            kBlocksPerSm=layout.blocks_per_sm,
+        )
         if layout.cluster > 1:
             config.macros(CLUSTER=f"__cluster_dims__({layout.cluster}, 1, 1)")
         with config.struct("Program"):
@@ -107,20 +112,23 @@ class ChainKernel:
                 config.function(f"void {head}", body)
         kernel = config.kernel("rows/chain.cu", "linear_chain")
         sizes = (self._blocks, loop.parallel_turns) if loop else (self._blocks,), layout.warps * WARP
-        own = Launch(kernel, *sizes, config.arguments, self._slots.end, self._work(), self._source.checks_index)
+        own = Launch(kernel, *sizes, config.arguments, self._slots.end, self.work(), self._source.checks_index)
         return [*self._weights.launches(), own]
 
-    def _work(self) -> Work:
+    def work(self) -> Work:
         chain = self._chain
-        depths = [sum(fragments_in(self._width(x.value)) for x in step.products) for step in chain.steps]
+        depths = list(map(self._depth, chain.steps))
         weight_bytes = sum(x.factor(chain.values[x.weight]).nbytes for step in chain.steps for x in step.products)
         pairs = ((grad.left, x) for grad, _ in chain.weight_grads for x in grad.right)
         gradients = sum(fragments_in(self._width(a)) * fragments_in(self._width(b)) for a, b in pairs)
         outside = {x for step in chain.steps for x in step.reads}.difference(self._born)
         moved = (x for x in (*outside, *self._born.keys() & chain.stored) if chain.values[x].dim() == 2)
-        turns = chain.loop.serial_turns if chain.loop else 1
-        sizes = ChainSizes(depths, weight_bytes, gradients, sum(fragments_in(self._width(x)) for x in moved), turns)
-        return chain_work(self._gpu, chain.precision, self._layout, chain.rows, chain.steps, sizes)
+        sizes = ChainSizes(depths, weight_bytes, gradients, sum(fragments_in(self._width(x)) for x in moved))
+        once = chain_work(self._gpu, chain.precision, self._layout, chain.rows, chain.steps, sizes)
+        if not (chain.loop and chain.loop.carries):
+            return once
+        barriers = self._body.count("c.sync();")
+        return loop_work(once, chain.precision, self._layout, chain.steps, depths, chain.loop.turns, barriers)
 
     def _write_barrier(self) -> None:
         if self._layout.consumer_warps:
@@ -131,6 +139,9 @@ class ChainKernel:
 
     def _width(self, value: int) -> int:
         return self._chain.values[value].shape[1]
+
+    def _depth(self, step: Step) -> int:
+        return sum(fragments_in(self._width(x.value)) for x in step.products)
 
     def _due(self, grad: WeightGrad) -> int:
         """The step after which the weight gradient is summed."""
@@ -216,6 +227,8 @@ class ChainKernel:
 
     def _read_slot(self, value: int) -> str:
         """For a warp of the grid. Its lanes wait for one another after the writing, or in branchless code only here."""
+        if self._layout.twins > 1:  # only the first has written it
+            self._slots.share([value])
         if self._layout.branchless and not self._slots.is_shared(value):
             self._body.append("__syncwarp();")
         return self._slots.read(value)
@@ -231,8 +244,10 @@ class ChainKernel:
         value_bytes = 0 if x in self._born else self._chain.values[x].itemsize
         weight = self._chain.values[product.weight]
         factor = self._weights.factor(product)
-        ahead = min(fragments_in(depth), self._layout.ahead(step.width, value_bytes, weight.itemsize))
-        apart = ", true" * self._layout.latency_bound
+        ahead = self._layout.ahead(step.width, value_bytes, weight.itemsize)
+        shares = self._layout.twins if self._layout.shares_terms(self._depth(step)) else 1
+        ahead = min(ahead, ceil_div(fragments_in(depth), shares))
+        apart = f", true, {shares}" * self._layout.latency_bound
         self._body.append(f"c.multiply_add<{step.width}, {depth}, {ahead}{apart}>(y{i}, {value}, {factor});")
 
     def _without_tail(self, x: int, value: str) -> str:
@@ -287,6 +302,8 @@ class ChainKernel:
         body.append(f"auto y{i} = Layout::zero<{width}>();")
         for product in step.products:
             self._write_product(i, step, product)
+        if self._layout.shares_terms(self._depth(step)):
+            body.append(f"c.add_twins<{width}, {next(self._twins_at)}>(y{i});")
         # Values that go on in registers are handed over one product late. The consumer warps then lag by as much, and
         # finish a tile while the others start on the next.
         lags, is_last = self._layout.consumer_warps and self._layout.warp_columns == 1, i + 1 == len(self._chain.steps)

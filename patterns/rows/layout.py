@@ -8,13 +8,14 @@ from typing import NamedTuple
 from fusion_backend.pattern import Gpu
 
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in, power_of_two
-from .precision import Precision
+from .precision import FRAGMENT_BYTES, Precision
 from .steps import Step
 
 _WARPS = 8
 SCHEDULERS = 4  # of a multiprocessor
 _LARGEST_CLUSTER = 8
 _UNROLLED = 16  # fragments along a product's sum
+_FEWEST_SHARED_TERMS = 4  # such fragments, that twins divide
 _RING_BYTES = 64 << 10
 
 # A tile's code is unrolled. Beyond this many instructions, warps wait for them to come from L2.
@@ -43,6 +44,7 @@ class Layout:
     blocks_per_sm: int = 1
     packed: bool = False  # weights are first copied into the order in which each warp reads them, and then streamed
     cluster: int = 1  # the thread blocks that share a tile's columns
+    twins: int = 1  # the warps that share the terms of a product, and all hold its result
     latency_bound: bool = False  # whether a scheduler has so little to do that a warp's own products have to overlap
 
     @property
@@ -53,12 +55,21 @@ class Layout:
     @property
     def staging_warps(self) -> int:
         """That only help to copy the weights."""
-        return _WARPS - self.warp_columns if self.resident and self.cluster > 1 else 0
+        return _WARPS - self.warp_columns * self.twins if self.resident and self.cluster > 1 else 0
 
     def ring_fragments(self, fragment_bytes: int) -> int:
         """Of packed weights, that a warp has in shared memory or on their way there."""
         fitting = _RING_BYTES // (2 if self.tight else 1) // (self.warps * fragment_bytes)
-        return min(_UNROLLED, power_of_two(fitting + 1) // 2)
+        return min(_UNROLLED, max(2, power_of_two(fitting + 1) // 2))
+
+    def shares_terms(self, depth: int) -> bool:
+        """Whether twins gain by that, in a step with so many fragments of terms."""
+        return self.twins > 1 and depth >= _FEWEST_SHARED_TERMS
+
+    @property
+    def twins_bytes(self) -> int:
+        """Of one buffer for their sums."""
+        return self.warp_columns * self.twins * FRAGMENT_BYTES["float"] * (self.twins > 1)
 
     def share(self, width: int) -> int:
         """The fragments of a row that a warp has."""
@@ -66,7 +77,7 @@ class Layout:
 
     @property
     def warps(self) -> int:
-        return self.warp_rows * self.warp_columns + self.consumer_warps + self.staging_warps
+        return self.warp_rows * self.warp_columns * self.twins + self.consumer_warps + self.staging_warps
 
     @property
     def grad_warps(self) -> int:
@@ -134,7 +145,7 @@ def patch_shape(layout: Layout, left: int, right: int) -> Patch:
 def _roomy_then_tight(*layouts: Layout) -> Iterator[Layout]:
     splits = (True, True), (True, False), (False, False)
     for layout, (weights, values), tight in product(layouts, splits, (False, True)):
-        yield replace(layout, tight=tight, split_weights=weights and not layout.packed, split_values=values)
+        yield replace(layout, tight=tight, split_weights=weights, split_values=values)
 
 
 def pointwise_instructions(step: Step) -> float:
@@ -196,37 +207,36 @@ def plain_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Ste
         if columns == 1:
             shapes.append((warp_rows, 1, 1, 0))
         yield from _roomy_then_tight(*_resident(precision, steps, shapes))
-    elif (spread := _spread(gpu, rows, steps)[0]).cluster > 2:  # two do not make up for their barriers
-        yield from _roomy_then_tight(spread)
+    else:  # with a scheduler for each fragment of the columns. Two thread blocks do not make up for their barriers.
+        spread = next((x for x in _spread(gpu, rows, steps) if x.warp_columns <= SCHEDULERS), None)
+        yield from _roomy_then_tight(spread) if spread and spread.cluster > 2 else ()
     yield from _roomy_then_tight(*_streamed(gpu, precision, rows, steps))
 
 
 def _spread(gpu: Gpu, rows: int, steps: Sequence[Step]) -> list[Layout]:
-    """Those in which a tile of one fragment has a thread block or a cluster to itself.
+    """Those in which a tile of one fragment has a thread block or a cluster to itself, the smallest first.
 
-    The first has a scheduler for each fragment of the columns, in the fewest thread blocks. A cluster of more than two
-    stays within one of the GPU's processing clusters, which leaves some multiprocessors out.
+    A cluster of more than two stays within one of the GPU's processing clusters, which leaves some multiprocessors out.
     """
     columns, tiles = fragments_in(max(step.width for step in steps)), fragments_in(rows)
     spare = max(min(2, gpu.multiprocessors // tiles), gpu.multiprocessors * 7 // 8 // tiles, 1)
     sizes = range(min(spare, columns, _LARGEST_CLUSTER if gpu.architecture >= 90 else 1), 0, -1)
     clusters = {ceil_div(columns, size): size for size in sizes}
-    order = sorted(clusters, key=lambda own: (max(own, SCHEDULERS), clusters[own]))
-    return [Layout(1, min(own, _WARPS), 1, cluster=clusters[own], latency_bound=True) for own in order]
+    return [Layout(1, min(own, _WARPS), 1, cluster=n, latency_bound=True) for own, n in reversed(clusters.items())]
 
 
-def looping_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:
-    """For a chain that runs many turns, the fastest first. Even with few rows, it then pays to stage the weights."""
-    if fragments_in(rows) <= gpu.multiprocessors:
-        spread = _spread(gpu, rows, steps)
-        resident = _roomy_then_tight(*(replace(x, resident=True) for x in spread))
-        yield from sorted(resident, key=lambda x: (not x.split_values, not x.split_weights))
-        yield from _roomy_then_tight(replace(spread[0], packed=True), spread[0])
-    elif has_few_rows(gpu, rows):
-        columns = min(_WARPS, fragments_in(max(step.width for step in steps)))
-        tall = Layout(1, columns, 2, latency_bound=True)
-        yield from _roomy_then_tight(replace(tall, resident=True), replace(tall, packed=True))
-    yield from plain_layouts(gpu, precision, rows, steps)
+def looping_layouts(gpu: Gpu, rows: int, steps: Sequence[Step]) -> Iterator[Iterator[Layout]]:
+    """For a chain that runs many turns on few rows, which pays for copying its weights.
+
+    An estimate has to choose among these kinds. Of each, the fastest comes first.
+    """
+    tall = Layout(1, min(_WARPS, fragments_in(max(step.width for step in steps))), 2, latency_bound=True)
+    for each in _spread(gpu, rows, steps) if fragments_in(rows) <= gpu.multiprocessors else [tall]:
+        has_twins = each.row_fragments == 1 and each.owners > 1 and each.warp_columns < SCHEDULERS
+        twins = {1, SCHEDULERS // each.warp_columns if has_twins else 1}
+        yield from (_roomy_then_tight(replace(each, resident=True, twins=n)) for n in twins)
+        yield _roomy_then_tight(replace(each, packed=True))
+        yield _roomy_then_tight(each)
 
 
 def accumulating_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:

@@ -1,6 +1,6 @@
 """Lists the launches of a scan: a chain kernel with a loop around its steps, and others for what can leave the loop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from ..common.checks import Refusal
 from ..common.sizes import fragments_in
 from ..common.tensors import scratch
 from . import layout
-from .chain import Chain, fitting
+from .chain import Chain, ChainKernel, fitting
 from .precision import FINE_FLOAT32, PRECISIONS
 from .steps import MAX_WIDTH, Body, lower
 from .turns import Loop
@@ -94,11 +94,16 @@ def _launches(
     )
 
     own, tuned = replace(gpu, multiprocessors=max(1, gpu.multiprocessors // loop.parallel_turns)), typical or rows
-    # The coarser float32 rounds toward zero, which adds up over the turns to seven times eager's error.
+    # The coarser float32 has seven times eager's error in a recurrent cell.
     precision = FINE_FLOAT32 if body.precision == "float32" else PRECISIONS[body.precision]
-    layouts = (layout.looping_layouts if scan.carries else layout.plain_layouts)(own, precision, tuned, body.steps)
-    is_tied = all(product.weight not in loop.strides for step in body.steps for product in step.products)
     chain = Chain(precision, rows, typical, body.steps, values, {x.number for x in scan.stacks}, loop=loop)
-    if kernel := fitting(own, chain, (x for x in layouts if is_tied or not (x.resident or x.packed))):
+    is_tied = all(product.weight not in loop.strides for step in body.steps for product in step.products)
+
+    def first(layouts: Iterable[layout.Layout]) -> ChainKernel | None:
+        return fitting(own, chain, (x for x in layouts if is_tied or not (x.resident or x.packed)))
+
+    kinds = layout.looping_layouts(own, tuned, body.steps) if scan.carries and layout.has_few_rows(own, tuned) else ()
+    fastest = min(filter(None, map(first, kinds)), key=lambda kernel: kernel.work().cycles, default=None)
+    if kernel := fastest or first(layout.plain_layouts(own, precision, tuned, body.steps)):
         return kernel.launches()
     raise Refusal("a turn has more values alive at once than shared memory holds")

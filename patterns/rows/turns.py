@@ -12,7 +12,7 @@ from fusion_backend.rows.scan import STREAMS, Carry
 from .layout import Layout
 from .source import Source
 
-_AHEAD_REGISTERS = 96
+_AHEAD_REGISTERS = 64
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,6 @@ class Loop:
     zeroed: Collection[int]
     constants: Mapping[int, Sequence[float]]
     finals: Mapping[int, Tensor]
-
-    @property
-    def serial_turns(self) -> int:
-        return self.turns if self.carries else 1
 
     @property
     def parallel_turns(self) -> int:

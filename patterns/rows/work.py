@@ -29,6 +29,14 @@ _STREAMED_CAST, _STREAMED_BYTE = 0.28, 0.009  # of other weights, for each tile.
 _TRANSPOSED = 1.3  # how much longer those take in a backward pass
 _PARTIAL = 71.0  # for a fragment of a weight's gradient
 
+# The cycles of a warp in a loop over few rows.
+_ALONE = 2.1  # for each instruction, and for each of a precision's cycles
+_CROWDED = 1.45  # how much longer all takes beside a second warp on its scheduler
+_PACKED, _UNPACKED = 40.0, 350.0  # for a fragment of weights from L2
+_LOOP_STEP = 120.0
+_BARRIER = 120.0, 520.0  # in a thread block, and in a cluster
+_TWINS_TERMS = 1.2  # the fragments of terms that take as long as adding up the twins' sums
+
 # The cycles of a thread block in a grouped GEMM.
 _TILED = 1.5  # for each cycle of the model that ranks tilings
 _TILED_POINTWISE = 1.5
@@ -47,7 +55,6 @@ class ChainSizes(NamedTuple):
     weight_bytes: int
     gradients: int  # of the weights
     moved: int  # along a row, between the chip and memory
-    turns: int  # one after another
 
 
 class Block(NamedTuple):
@@ -75,15 +82,37 @@ def chain_work(
     streamed = tiles * (_STREAMED_CAST * weights * precision.cast_cycles + _STREAMED_BYTE * its.weight_bytes)
     streamed *= _TRANSPOSED ** any(product.transposed for step in steps for product in step.products)
     schedulers = layout.cluster * min(SCHEDULERS, layout.warps - layout.staging_warps)
-    turn = issued / schedulers + ceil_div(tiles, layout.blocks_per_sm) * _STEP * len(steps)
-    reading = (_STAGED * weights if layout.resident else streamed * its.turns) / layout.cluster
-    cycles = turn * its.turns + _PARTIAL * its.gradients + reading
+    cycles = issued / schedulers + ceil_div(tiles, layout.blocks_per_sm) * _STEP * len(steps)
+    cycles += _PARTIAL * its.gradients + (_STAGED * weights if layout.resident else streamed) / layout.cluster
     moving = tile_instructions(layout, precision, [step for step in steps if step.column_ops and not step.products])
-    return work_of(
-        precision,
-        cycles + _FETCHED * moving * (tiles * its.turns if uncached else 1),
-        pairs * its.turns / layout.cluster,
-    )
+    return work_of(precision, cycles + _FETCHED * moving * (tiles if uncached else 1), pairs / layout.cluster)
+
+
+def loop_work(
+    once: Work,
+    precision: Precision,
+    layout: Layout,
+    steps: Sequence[Step],
+    depths: Sequence[int],
+    turns: int,
+    barriers: int,
+) -> Work:
+    """For a chain whose steps take that work `once`, with so many barriers. With few rows, its busiest warp counts."""
+    weights = sum(fragments_in(step.width) * depth for step, depth in zip(steps, depths, strict=True))
+    staging = _STAGED * weights / layout.cluster * layout.resident
+    turn = once.cycles - staging
+    if layout.latency_bound:
+        is_cast = (layout.resident or layout.packed) and (layout.split_weights or not precision.is_split)
+        casts = (not is_cast) + (precision.is_split and not layout.split_values) * layout.row_fragments
+        term = _ALONE * (layout.row_fragments * precision.product_cycles + casts * precision.cast_cycles)
+        term += 0 if layout.resident else _PACKED if layout.packed else _UNPACKED
+        turn = (barriers + 2 * sum(len(step.row_op_inputs) for step in steps)) * _BARRIER[layout.cluster > 1]
+        for step, depth in zip(steps, depths, strict=True):
+            terms = depth / layout.twins + _TWINS_TERMS if layout.shares_terms(depth) else depth
+            own = terms * term + layout.row_fragments * _ALONE * pointwise_instructions(step) + _LOOP_STEP
+            warps = min(layout.warp_columns, fragments_in(step.width)) * layout.twins
+            turn += own * layout.share(step.width) * (_CROWDED if warps > SCHEDULERS else 1)
+    return Work(staging + turns * turn, turns * once.tf32_products, turns * once.half_products)
 
 
 def tiled_block(precision: Precision, tiling: Tiling, depth: int, itemsize: int, epilogue: Sequence[Step]) -> Block:
