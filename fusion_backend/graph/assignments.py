@@ -98,6 +98,8 @@ def _can_give_values(trace: Trace, write: fx.Node) -> bool:
         return False
     if write.target is aten.copy_.default:
         return not write.users and len(given) == 2 and sizes.all_equal(given[-1].shape, part.shape)
+    if write.target is aten.fill_.Scalar:
+        return not write.users
     twin = out_of_place(write.target)  # type: ignore[arg-type]
     is_plain = twin is not None and torch.Tag.pointwise in twin.tags and not is_random(write)
     return is_plain and all(_assigns_back(trace, write, user) for user in write.users)
@@ -134,9 +136,10 @@ def _rewrite(trace: Trace, write: fx.Node, base: fx.Node) -> None:
         trace.graph.erase_node(copy)
     trace.twins.pop(write, None)
     if not is_copy:
-        write.target = out_of_place(write.target)  # type: ignore[arg-type, assignment]
+        is_fill = write.target is aten.fill_.Scalar
+        write.target = aten.full_like.default if is_fill else out_of_place(write.target)  # type: ignore[arg-type, assignment]
         with private.faking(trace.mode):
             given = fx.map_arg((write.args, write.kwargs), trace.meta.__getitem__)
             args, kwargs = private.tree_map_only(TensorMeta, TensorMeta.fake, given)
             result = TensorMeta.of(write.target(*args, **kwargs))  # type: ignore[operator]
-        trace.meta[write] = replace(result, requires_grad=trace.meta[write].requires_grad)
+        trace.meta[write] = replace(result, requires_grad=trace.meta[write].requires_grad and not is_fill)

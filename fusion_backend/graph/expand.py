@@ -22,7 +22,16 @@ from .effects import has_effect
 from .fast_paths import written_out
 from .flatten import Refused, flatten
 from .floats import Fixed, fixed_value
-from .plain_calls import TORCH_MODULES, as_factory, as_leaky_relu, is_defined_by_torch, is_idle_dropout, is_masked_fill
+from .plain_calls import (
+    TORCH_MODULES,
+    as_factory,
+    as_leaky_relu,
+    is_defined_by_torch,
+    is_idle_dropout,
+    is_masked_fill,
+    is_slice_fill,
+    with_ranges_as_tensors,
+)
 from .saving import record_saved
 from .spans import Span, Unsearchable, find_spans
 from .tidy import ORIGIN
@@ -273,6 +282,10 @@ class _Expander(fx.Interpreter):
             if is_masked_fill(node.target, positional):
                 positional[0].masked_fill_(*positional[1:])
                 return None
+            if is_slice_fill(node.target, positional):
+                positional[0][positional[1]].fill_(positional[2])
+                return None
+            positional = with_ranges_as_tensors(node.target, positional)
             result = getattr(self, node.op)(written_out(node.target) or node.target, positional, keywords)
             return tuple(result) if isinstance(result, tuple | list) else result
 

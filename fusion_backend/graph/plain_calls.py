@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ aten = torch.ops.aten
 
 TORCH_MODULES = {"_operator", "math", "torch", "torch.functional", "torch.nn.functional", *private.BINDING_MODULES}
 _AUTOGRAD_METHODS = {"backward", "detach_", "requires_grad_"}
-_VIEW_ATTRIBUTES = {"T", "mT"}
+_VIEW_ATTRIBUTES = {"T", "mT", "H", "mH"}
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _FACTORIES = {
     aten.empty_like.default: aten.empty.memory_format,
@@ -84,6 +85,26 @@ def is_masked_fill(target: Any, values: Sequence[Any]) -> bool:
         and (mask.dtype, mask.device) == (torch.bool, x.device)
         and sizes.all_equal(mask.shape, x.shape)
     )
+
+
+def is_slice_fill(target: Any, values: Sequence[Any]) -> bool:
+    """Whether the call is such as `x[..., 0] = number`, whose trace would hold a tensor of that number."""
+    if target is not operator.setitem:
+        return False
+    x, index, number = values
+    entries = index if isinstance(index, tuple) else (index,)
+    is_view = all(type(entry) in (int, slice, EllipsisType) for entry in entries)
+    return is_view and isinstance(x, Tensor) and x.is_floating_point() and isinstance(number, int | float)
+
+
+def with_ranges_as_tensors(target: Any, values: Sequence[Any]) -> Sequence[Any]:
+    """The arguments for `x[arange(n), label]`, if the call is `x[range(n), label]`."""
+    if target not in (operator.getitem, operator.setitem) or not isinstance(values[0], Tensor):
+        return values
+    x, index, *others = values
+    if not (isinstance(index, tuple) and index and isinstance(rows := index[0], range)):
+        return values
+    return (x, (torch.arange(len(rows), device=x.device), *index[1:]), *others) if rows == range(len(rows)) else values
 
 
 def _name(target: Any) -> str:

@@ -4,6 +4,7 @@ A "scatter" adds values up at the places along its first axis that an index give
 """
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,14 +57,22 @@ def _scatter(terms: Terms, call: Call) -> Indexed | None:
 
 @rule("index_put", floats=False, integers=True)
 def _index_put(terms: Terms, call: Call) -> Indexed | None:
-    """By one vector, as in `x[:, places] = y`."""
+    """By one vector, as in `x[:, places] = y`, or in a matrix `x[arange(len(x)), label] = y`."""
     base, (*earlier, index), new, adds = call.arguments
-    if any(earlier) or not index or index.rank != 1 or new.rank > base.rank:
+    if not index or index.rank != 1 or new.rank > base.rank:
         return None
     if index.meta.dtype != torch.int64 or {index.meta.device, new.meta.device} != {base.meta.device}:
         return None
     if not isinstance(size := sizes.simplified(base.meta.shape[dim := len(earlier) - base.rank]), int):
         return None
+    if any(earlier):
+        rows, lengths = earlier[0], [base.meta.shape[0]] * 2
+        if base.rank != 2 or new.rank > 1 or rows.rank != 1 or rows.indexed.term.op != "position":
+            return None
+        if not sizes.all_equal([rows.meta.shape[0], index.meta.shape[0]], lengths):
+            return None
+        new = replace(new, indexed=new.labelled([-2]))
+        return _written(terms, base, dim, from_start(terms, index.labelled([-2]), size), 1, new, adds)
     return _written(terms, base, dim, from_start(terms, index.labelled([dim]), size), index.meta.shape[0], new, adds)
 
 

@@ -1,5 +1,6 @@
 """Questions about a set of terms: what lies in it, which nodes compute it, and what needs it."""
 
+import math
 from collections.abc import Callable, Iterable, Set
 
 from torch import fx
@@ -43,6 +44,22 @@ def is_between_layers(inside: Set[Term]) -> bool:
         return False
 
     return reaches_layer(lambda term: (x.term for x in term.operands)) and reaches_layer(lambda term: term.users)
+
+
+def mixes_layers(terms: Set[Term]) -> bool:
+    """Whether one product weighs the stacked results of narrow layers, as in a mixture of experts."""
+
+    def is_result(term: Term) -> bool:
+        while term.pointwise and not term.matrix_product:
+            term = term.operands[0].term
+        return term.matrix_product and is_narrow_layer(term)
+
+    def is_narrow_stack(term: Term) -> bool:
+        first = term.operands[0].term
+        width = sizes.simplified(len(term.operands) * math.prod(first.sizes[1:]))
+        return isinstance(width, int) and width <= _NARROW and all(is_result(x.term) for x in term.operands)
+
+    return any(term.op == "stack" and len(term.users) == 1 and is_narrow_stack(term) for term in terms)
 
 
 def is_narrow_layer(product: Term) -> bool:

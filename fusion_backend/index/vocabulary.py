@@ -173,7 +173,7 @@ def _same(terms: Terms, call: Call) -> Indexed | None:
     return call.arguments[0].indexed
 
 
-@rule("permute numpy_T t mT transpose swapaxes swapdims movedim moveaxis", integers=True)
+@rule("permute numpy_T t mT matrix_H mH adjoint transpose swapaxes swapdims movedim moveaxis", integers=True)
 def _permute(terms: Terms, call: Call) -> Indexed | None:
     x, *arguments = call.arguments
     order = list(range(-x.rank, 0))

@@ -1,7 +1,7 @@
 """Decides which matches to keep where they overlap.
 
 One rule holds for all kinds. An outside pattern wins over a built-in one, and then a whole loop over its parts. Then a
-match that has to be taken whole wins over one that can give up a part, unless it is a norm between narrow layers. Then
+match that has to be taken whole wins over one that can give up a part, unless it norms or mixes narrow layers. Then
 the one that replaces more calls wins. A pattern that lost searches again in what is left, and a match that is declined
 leaves its calls to others.
 """

@@ -54,6 +54,8 @@ def assigned(x, dim, y):
     x = x.clone(memory_format=torch.contiguous_format)
     index = (*[slice(None)] * dim, slice(1, None, 1 + dim % 2))
     x[index] = y[index]
+    x[..., 0] = 0.25
+    x[..., -1] += y[..., 0]
     return x
 
 

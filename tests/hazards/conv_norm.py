@@ -183,7 +183,7 @@ def bias_written_later(m, x):
 
 ENDS = {
     "shared convolution": ends(shared_convolution, None, "is also needed by the graph's output"),
-    "written in between": ends(written_in_between, "batch_norm", "may change tensors"),
+    "written in between": ends(written_in_between, "batch_norm", "it needs `fill_`"),
     "grad mode": ends(grad_mode_in_between, None, "may change tensors or modes"),
     "statistics read": ends(statistics_read_in_between, "batch_norm", "cannot run until"),
     "written later": ends(bias_written_later, None, "that the backward pass would need"),

@@ -35,6 +35,7 @@ def _interleaved(h):
 def _updated(h):
     y = h * 2
     y[..., -1] += 0.5
+    y[:, 5] = -3.0
     y[:, 2:4] -= h[:, :2].square()
     return y.tanh()
 
@@ -147,6 +148,12 @@ def _focal_loss(net, h, x, label):
     return ((1 - torch.exp(-loss)) ** 2 * loss).mean()
 
 
+def _target_for_one_action(net, h, x, label):
+    target = h.detach().clone()
+    target[range(len(h)), label] = x[:, 0]
+    return F.mse_loss(h, target)
+
+
 def _merged(net, h, x, label):
     y, order = h.new_empty(h.shape), net.order
     y[..., order[:6]] = x.tanh()
@@ -175,6 +182,8 @@ WITH_MORE = {
     "a Q value by index": lambda net, h, x, label: F.huber_loss(
         h[torch.arange(len(h), device=h.device), label], x[:, 0]
     ),
+    "a Q value by range": lambda net, h, x, label: F.mse_loss(h[range(len(h)), label], x[:, 0]),
+    "a target for one action": _target_for_one_action,
     "a Q distribution": lambda net, h, x, label: h.view(-1, 4, 3)[torch.arange(len(h), device=h.device), label].exp(),
     "a permutation of components": lambda net, h, x, label: grid(h)[..., net.order[:3].clamp(-4, 3)],
     "a value for each row": lambda net, h, x, label: (h.square().sum(1) + x[:, 0]).log1p().abs().sum(0, keepdim=True),
@@ -273,6 +282,21 @@ ENCODINGS = {
 @variants(ENCODINGS, WHOLE, one_in=2)
 def encoding(encode):
     return Encoded(encode), (torch.randn(21, 3),)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(6, 3)
+        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(6, 9), nn.ReLU(), nn.Linear(9, 4)) for _ in range(3))
+
+    def forward(self, x):
+        return torch.einsum("be,bed->bd", self.gate(x).softmax(-1), torch.stack([f(x) for f in self.experts], 1))
+
+
+@variant(*WHOLE, never("fusion::attention_forward"))
+def a_mixture_of_experts():
+    return Experts(), (torch.randn(21, 6),)
 
 
 class Masked(nn.Linear):
