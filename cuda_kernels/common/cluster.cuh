@@ -30,8 +30,8 @@ struct Cluster {
 // Keeps parts of shared memory equal in the thread blocks of a cluster, each of which has `Warps` that take part.
 //
 // The cluster's own barrier waits for a thread's stores to global memory, and empties the L1 cache. This one counts
-// warps and bytes in an mbarrier. There are two, in the first 16 bytes of shared memory, which take turns: a fast warp
-// may already send for the next round while a slow thread block still waits for this one.
+// the others' warps and bytes in an mbarrier. There are two, in the first 16 bytes of shared memory, which take turns:
+// a fast warp may already send for the next round while a slow thread block still waits for this one.
 template <int Blocks, int Warps>
 class Exchange {
  public:
@@ -39,7 +39,7 @@ class Exchange {
   __device__ static void start() {
     if constexpr (Blocks > 1) {
       if (threadIdx.x < 2) {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier(threadIdx.x)), "r"(Blocks * Warps));
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier(threadIdx.x)), "r"((Blocks - 1) * Warps));
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
       }
       __syncwarp();
@@ -78,12 +78,14 @@ class Exchange {
       __syncthreads();
     } else {
       __syncwarp();
-      if (lane() < Blocks) {
+      if (lane() < Blocks && lane() != Cluster<Blocks>::rank()) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;"
                      :
-                     : "r"(in(lane(), barrier(round_))), "r"(lane() == Cluster<Blocks>::rank() ? 0 : sent_)
+                     : "r"(in(lane(), barrier(round_))), "r"(sent_)
                      : "memory");
       }
+      __syncwarp();
+      meet<Warps>(kLastBarrier);
       while (!has_ended(round_)) {
       }
       __syncwarp();
@@ -93,6 +95,8 @@ class Exchange {
   }
 
  private:
+  static constexpr int kLastBarrier = 15;
+
   unsigned round_ = 0, sent_ = 0;
 
   __device__ static unsigned address(int byte) { return __cvta_generic_to_shared(shared_memory()) + byte; }

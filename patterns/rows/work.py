@@ -32,7 +32,7 @@ _PARTIAL = 71.0  # for a fragment of a weight's gradient
 # The cycles of a warp in a loop over few rows.
 _ALONE = 2.1  # for each instruction, and for each of a precision's cycles
 _CROWDED = 1.45  # how much longer all takes beside a second warp on its scheduler
-_PACKED, _UNPACKED = 40.0, 350.0  # for a fragment of weights from L2
+_PACKED, _UNPACKED = 130.0, 400.0  # for a fragment of weights from L2
 _LOOP_STEP = 120.0
 _BARRIER = 120.0, 520.0  # in a thread block, and in a cluster
 _TWINS_TERMS = 1.2  # the fragments of terms that take as long as adding up the twins' sums
@@ -109,7 +109,8 @@ def loop_work(
         turn = (barriers + 2 * sum(len(step.row_op_inputs) for step in steps)) * _BARRIER[layout.cluster > 1]
         for step, depth in zip(steps, depths, strict=True):
             terms = depth / layout.twins + _TWINS_TERMS if layout.shares_terms(depth) else depth
-            own = terms * term + layout.row_fragments * _ALONE * pointwise_instructions(step) + _LOOP_STEP
+            pointwise = _ALONE * pointwise_instructions(step) + _BRANCH * _branches(step.expression)
+            own = terms * term + layout.row_fragments * pointwise + _LOOP_STEP
             warps = min(layout.warp_columns, fragments_in(step.width)) * layout.twins
             turn += own * layout.share(step.width) * (_CROWDED if warps > SCHEDULERS else 1)
     return Work(staging + turns * turn, turns * once.tf32_products, turns * once.half_products)

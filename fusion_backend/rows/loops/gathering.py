@@ -49,10 +49,8 @@ class Gathering(NamedTuple):
         if self.is_total:
             terms = (y.sum(0) if isinstance(x, Run) else y for x, y in zip(self.parts, tensors, strict=True))
             return functools.reduce(operator.add, (x for x in terms if isinstance(x, Tensor) or x != 0))  # type: ignore[no-any-return]
-        stacks, dim = (
-            aten_name(self.node.target) == "stack",
-            all_arguments(self.node.target, self.node.args, self.node.kwargs)[1],
-        )  # type: ignore[arg-type]
+        target: Any = self.node.target
+        stacks, dim = aten_name(target) == "stack", all_arguments(target, self.node.args, self.node.kwargs)[1]
 
         def piece(part: Any, x: Tensor) -> Tensor:
             if not isinstance(part, Run):
