@@ -46,9 +46,8 @@ def flatten(span: Span, inputs: Mapping[fx.Node, Any], values: Mapping[fx.Node, 
     if reason := span.obstacle:
         raise Refused(reason)
     given = list(values.values())
-    if not all(
-        is_strided(x) and None not in map(sizes.example, x.shape) for x in tree_leaves(given) if isinstance(x, Tensor)
-    ):
+    tensors = (x for x in tree_leaves(given) if isinstance(x, Tensor))
+    if not all(is_strided(x) and None not in map(sizes.example, x.shape) for x in tensors):
         raise Refused("reads a tensor that is not strided, or whose sizes depend on data")
     runner, has_grad = _Runner(_MOST_COPIES if unrolls else 0), torch.is_grad_enabled()
 
@@ -60,6 +59,9 @@ def flatten(span: Span, inputs: Mapping[fx.Node, Any], values: Mapping[fx.Node, 
             if torch.is_grad_enabled() != has_grad:
                 raise Refused("ends in another grad mode than it starts in")
         results = [_as_tuples(runner.values[node]) for node in span.outputs]
+        if runner.has_unrolled:
+            results = list(map(_ordered_like, results, (node.meta.get("example_value") for node in span.outputs)))
+            note_origin(private.running_trace(), span.nodes[-1])
         if not has_grad and any(isinstance(x, Tensor) and x.grad_fn for x in tree_leaves(results)):
             raise Refused("switches grad mode on for its results")
         return results
@@ -71,6 +73,8 @@ def flatten(span: Span, inputs: Mapping[fx.Node, Any], values: Mapping[fx.Node, 
     except (Refused, private.RestartAnalysis):
         raise
     except Exception as error:
+        if runner.has_unrolled:  # a view may rely on the layout that `vmap` gives
+            return flatten(span, inputs, values, unrolls=False)
         headline = str(error).partition("\n")[0]
         raise Refused(f"cannot be traced by itself ({type(error).__name__}: {headline})") from error
     for node in graph.nodes:
@@ -87,6 +91,20 @@ def _fake_like(x: Tensor) -> Tensor:
 
 def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, tuple | list) else value
+
+
+def _ordered_like(value: Any, example: Any) -> Any:
+    """With its dims in the order in which Dynamo saw them lie in memory, which later views rely on."""
+    if isinstance(value, tuple):
+        return tuple(map(_ordered_like, value, example))
+    if not isinstance(value, Tensor) or _memory_order(value) == (order := _memory_order(example)):
+        return value
+    dims = [*(dim for dim in range(-value.dim(), 0) if dim not in order), *order]
+    return value.permute(dims).contiguous().permute([dims.index(dim) for dim in sorted(dims)])
+
+
+def _memory_order(x: Tensor) -> list[int]:
+    return sorted(sizes.real_dims(x.shape), key=lambda dim: -sizes.size_hint(x.stride()[dim]))
 
 
 def _check_casts(graph: fx.Graph, given: Sequence[Any]) -> None:
@@ -155,13 +173,11 @@ class _Runner:
             if i < done:
                 continue
             self._run_node(node)
-            body = _body(nodes[i:]) if private.enters_vmap(node) else []
-            if (
-                body
-                and 0 < (count := tangent_count(body, self.values[node], self._arguments(node)[0][0])) <= self._copies
-            ):
-                self._unroll(body, self.values[node], count)
-                done = i + 1 + len(body)
+            if private.enters_vmap(node):
+                body, level, (size, randomness) = _body(nodes[i:]), self.values[node], self._arguments(node)[0]
+                if randomness == "error" and 0 < (count := tangent_count(body, level, size)) <= self._copies:
+                    self._unroll(body, level, count)
+                    done = i + 1 + len(body)
 
     def _unroll(self, body: Sequence[fx.Node], level: int, count: int) -> None:
         known = [private.unwrapped(x) for x in tree_leaves(list(self.values.values())) if isinstance(x, Tensor)]

@@ -83,8 +83,13 @@ class Span:
 
 def find_spans(graph: fx.Graph) -> list[Span]:
     """Those that overlap are one."""
-    nodes, merged = _movable_nodes_aside(graph), list[range]()
-    for found in sorted(_ranges(nodes), key=lambda x: x.start):
+    nodes = [node for node in graph.nodes if node.op.startswith("call") and not private.only_logs(node)]
+    ranges = [*_ranges(nodes), *(_behind(nodes, i) for i, node in enumerate(nodes) if _is_inner_derivative(node))]
+    for i, node in reversed(list(enumerate(nodes))):
+        if node.target is torch.autograd.grad and any(i in x for x in ranges):  # any other needs all its paths too
+            ranges.append(_behind(nodes, i))
+    merged = list[range]()
+    for found in sorted(ranges, key=lambda x: x.start):
         if merged and found.start < merged[-1].stop:
             merged[-1] = range(merged[-1].start, max(merged[-1].stop, found.stop))
         else:
@@ -92,11 +97,8 @@ def find_spans(graph: fx.Graph) -> list[Span]:
     return [Span(_without_outer_numbers(nodes[x.start : x.stop])) for x in merged]
 
 
-def _movable_nodes_aside(graph: fx.Graph) -> list[fx.Node]:
-    return [node for node in graph.nodes if node.op.startswith("call") and not private.only_logs(node)]
-
-
 def _ranges(nodes: Sequence[fx.Node]) -> Iterator[range]:
+    """Those of the transforms."""
     position, depth, start = {node: i for i, node in enumerate(nodes)}, 0, 0
     for i, node in enumerate(nodes):
         change = private.transforms_entered(node) + private.dual_levels_entered(node)
@@ -107,10 +109,13 @@ def _ranges(nodes: Sequence[fx.Node]) -> Iterator[range]:
         for source in node.all_input_nodes if not depth else ():  # as when `vjp` pulls back afterwards
             if any(map(private.is_functorch_wrapper, examples(source))):
                 yield range(position.get(source, i), i + 1)
-        if _is_inner_derivative(node):
-            memory = storages_of(list(map(examples, _differentiated_by(node))))
-            readers = (j for j, x in enumerate(nodes) if memory & storages_of(list(map(examples, x.all_input_nodes))))
-            yield _in_one_grad_mode(nodes, range(next(readers, i), i + 1))
+
+
+def _behind(nodes: Sequence[fx.Node], last: int) -> range:
+    """For a call of `autograd.grad`. It starts with the first reader of what that differentiates by, or of a view."""
+    memory = storages_of(list(map(examples, _differentiated_by(nodes[last]))))
+    readers = (i for i, x in enumerate(nodes) if memory & storages_of(list(map(examples, x.all_input_nodes))))
+    return _in_one_grad_mode(nodes, range(next(readers, last), last + 1))
 
 
 def _in_one_grad_mode(nodes: Sequence[fx.Node], found: range) -> range:

@@ -58,6 +58,13 @@ def without_a_graph(net, x, v):
     return torch.autograd.grad(net(mixed).sum(), mixed)[0] * x
 
 
+def between_the_calls_of_another(net, x, v):
+    earlier = x.sin()
+    y = net(earlier * v + x)
+    (first,) = torch.autograd.grad(y.sum(), x, retain_graph=True)
+    return first * by_autograd(y, v)
+
+
 @pytest.mark.sampled(2)
 @pytest.mark.usefixtures("tracing_autograd")
 @pytest.mark.parametrize("function", [burgers, penalty, by_a_hidden_layer, to_the_third_order])
@@ -68,7 +75,7 @@ def test_a_derivative_by_autograd_is_one_op(function):
 
 
 @pytest.mark.usefixtures("tracing_autograd")
-@pytest.mark.parametrize("function", [with_stops, without_a_graph])
+@pytest.mark.parametrize("function", [with_stops, without_a_graph, between_the_calls_of_another])
 def test_gradients_stop_where_they_do_in_eager(function):
     check(Around(function), tracked(2), finds("linear"))
 

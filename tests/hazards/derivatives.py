@@ -101,7 +101,7 @@ ACROSS = {
 }
 
 
-@variants(ACROSS, one_in=3)
+@variants(ACROSS)
 def rows_that_meet(function):
     return Around(function), points()
 
@@ -130,17 +130,17 @@ DERIVATIVES = {
 SPECIAL = {f"{name} through {x.__name__}": entry(f, x) for name, f in DERIVATIVES.items() for x in (nn.ReLU, nn.Tanh)}
 
 
-@variants(SPECIAL, runs(FORWARD), grad=False, one_in=2)
+@variants(SPECIAL, runs(FORWARD), grad=False)
 def nan_and_infinity(function, activation):
     return Around(function, activation=activation), with_special_values()
 
 
-@variants(DERIVATIVES, one_in=3)
+@variants(DERIVATIVES)
 def no_rows(function):
     return Around(function), (torch.randn(0, 3),)
 
 
-@variants(DERIVATIVES, runs(FORWARD), one_in=3)
+@variants(DERIVATIVES, runs(FORWARD))
 def as_many_rows_as_columns(function):
     return Around(function), (torch.randn(12, 3),)
 
@@ -160,6 +160,23 @@ def a_norm_of_zero():
 @variant(runs(FORWARD), exact=True)
 def dropout_has_one_mask_for_value_and_derivative():
     return Around(of(lambda net, x: net[2:](F.dropout(net[:2](x), 0.4)))), points()
+
+
+@variant(exact=True)
+def one_dropout_for_all_tangents():
+    return Around(
+        lambda net, x: jacfwd(lambda row: net[2:](F.dropout(net[:2](row), 0.4)), randomness="same")(x[0])
+    ), points()
+
+
+def viewed_in_eagers_order(net, x):
+    jacobian = vmap(lambda e: jvp(net, (x,), (e.expand_as(x),))[1], 0, 1)(torch.eye(3).to(x))
+    return jacobian.transpose(0, 1).view(-1).sin()
+
+
+@variant(runs(FORWARD))
+def a_view_that_needs_the_layout_of_vmap():
+    return Around(viewed_in_eagers_order, outputs=2), points()
 
 
 def under_autocast(net, x):

@@ -61,19 +61,20 @@ def by_parameters(net, x):
 
 OF_A_SCALAR = {
     "vmap": lambda net, x: vmap(net)(x),
-    "vmap along columns": lambda net, x: vmap(net, 1, 1)(x.T),
+    "vmap along columns": lambda net, x: vmap(net, 1, 1)(x.t()),
     "grad": gradient,
     "an eikonal loss": lambda net, x: eikonal(gradient(net, x)),
     "vmap of grad": lambda net, x: vmap(grad_and_value(lambda row: net(row)[0]))(x),
     "functional_call": by_parameters,
     "a Laplacian by hessian": lambda net, x: vmap(hessian(scalar(net)))(x).diagonal(dim1=1, dim2=2).sum(1),
+    "a Laplacian by jacrev": lambda net, x: vmap(jacrev(grad(scalar(net))))(x).diagonal(dim1=1, dim2=2).sum(1),
     "a Laplacian by grad": laplacian_by_grad,
     "jvp of jvp": second_along,
     "a Hessian's product": lambda net, x: jvp(lambda x: gradient(net, x), (x,), (x.cos(),)),
 }
 
 
-@variants(OF_A_SCALAR, WHOLE, one_in=2)
+@variants(OF_A_SCALAR, WHOLE)
 def of_a_scalar(function):
     return Around(function), points()
 
@@ -92,7 +93,7 @@ OF_A_FIELD = {
 }
 
 
-@variants(OF_A_FIELD, WHOLE, one_in=2)
+@variants(OF_A_FIELD, WHOLE)
 def of_a_field(function):
     return Around(function, outputs=3), points(2)
 
@@ -142,19 +143,19 @@ def a_gradient_in_inference_through(activation):
     return Around(gradient, activation=activation), points()
 
 
-@variants(["ReLU", "GELU", "GELU with tanh", "Sigmoid", "a steep softplus"], WHOLE, one_in=6)
+@variants(["ReLU", "GELU", "GELU with tanh", "Sigmoid", "a steep softplus"], WHOLE, one_in=8)
 def a_hessian_through(name):
     return Around(lambda net, x: vmap(hessian(scalar(net)))(x), 2, activation=ACTIVATIONS[name]), points(width=2)
 
 
-@variants(["ELU", "GELU", "SiLU", "Mish", "Sine", "a steep softplus"], WHOLE, one_in=6)
+@variants(["ELU", "GELU", "SiLU", "Mish", "Sine", "a steep softplus"], WHOLE, one_in=8)
 def a_second_gradient_through(name):
     return Around(
         lambda net, x: grad(lambda x: gradient(net, x)[:, 0].sum())(x), activation=ACTIVATIONS[name]
     ), points()
 
 
-@variants(["a Laplacian by hessian", "an eikonal loss", "jvp of jvp"], WHOLE, dynamic=True, batches=(ROWS, 7))
+@variants(["a Laplacian by jacrev", "an eikonal loss", "jvp of jvp"], WHOLE, dynamic=True, batches=(ROWS, 7), one_in=8)
 def with_dynamic_rows(name):
     return Around(OF_A_SCALAR[name], activation=ACTIVATIONS["a steep softplus"]), points()
 
@@ -174,7 +175,7 @@ class Ensemble(nn.Module):
         return vmap(member, (0, self.in_dim))(dict(zip(self.names, self.stacks)), x)
 
 
-@variants({"on one input": entry(None, (ROWS, 3)), "each on its own": entry(0, (4, ROWS, 3))}, WHOLE, one_in=1)
+@variants({"on one input": entry(None, (ROWS, 3)), "each on its own": entry(0, (4, ROWS, 3))}, WHOLE)
 def an_ensemble(in_dim, shape):
     return Ensemble(in_dim), (torch.randn(shape),)
 
@@ -187,7 +188,7 @@ class StackedAnew(nn.ModuleList):
         return vmap(lambda parameters: functional_call(self[0], parameters, (x,)))(stacks)
 
 
-@variant(runs(FORWARD, 1), only_views("stack", "cat", "narrow"))
+@variant(runs(FORWARD, 1), only_views("stack", "cat", "narrow"), slow=True)
 def an_ensemble_that_is_stacked_in_each_call():
     return StackedAnew(Around(None).net for _ in range(4)), points()
 
