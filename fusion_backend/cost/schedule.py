@@ -16,6 +16,7 @@ from .passes import Joint, bytes_of, tensors_of
 _REDUCTIONS = ("sum", "mean", "var", "var_mean", "amax", "amin", "max", "min", "prod", "_softmax", "_log_softmax")
 _SCANS = ("cumsum", "cumprod")
 _SCATTERS = ("scatter", "scatter_add", "index_put")  # each a kernel that writes to a copy of its first argument
+_LOOKUPS = ("embedding", "index", "index_select")  # which read no more of their first argument than they give
 _MOST_CALLS, _MOST_READS = 30, 8  # behind a value that Inductor computes again for each of its users
 _LONG_ROW, _LONG_COLUMN, _FEW_SUMS = 1 << 13, 256, 1 << 13  # from which on it splits a sum among thread blocks
 
@@ -67,7 +68,8 @@ class _Scheduler:
         reads, computes = dict[fx.Node, int](), {node}
         for x in node.all_input_nodes:
             inlined = self._inlined.get(owner(x))
-            reads |= inlined[0] if inlined else {owner(x): sum(map(bytes_of, tensors_of(x)))}
+            ends = (x, node) if aten_name(node.target) in _LOOKUPS and x is node.args[0] else (x,)
+            reads |= inlined[0] if inlined else {owner(x): min(sum(map(bytes_of, tensors_of(y))) for y in ends)}
             computes |= inlined[1] if inlined else set()
         items = [x for x in node.users if x.target is operator.getitem]
         step = Step(node if _is_opaque(node) else None, node in self._joint.backward, reads, items or [node])

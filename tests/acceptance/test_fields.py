@@ -12,7 +12,12 @@ from agreement import assert_agrees
 from support import DEVICE, compiled
 
 GROUPS = ("rows", "loops", "derivatives")
-models = [pytest.param(name, id=f"{group}::{name}") for name, (group, _) in fields.GROUPS.items() if group in GROUPS]
+OTHERS = ("gnn_layer",)  # of the models in other groups
+models = [
+    pytest.param(name, id=f"{group}::{name}")
+    for name, (group, _) in fields.GROUPS.items()
+    if group in GROUPS or name in OTHERS
+]
 
 MOST_OTHER_CALLS = 6  # such as the mean and deviation that PPO takes across its rows
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "linear", "matmul", "convolution", "gru_cell", "lstm_cell"}
