@@ -4,7 +4,7 @@ import torch
 from support import DEVICE, launches_on
 
 from fusion_backend.pattern import ROWS, Expression, RowProgram, interpret
-from fusion_backend.rows.ir import FACTOR_DTYPES, Emitter, MapBuilder
+from fusion_backend.rows.ir import ANY, FACTOR_DTYPES, Emitter, MapBuilder
 from fusion_backend.rows.text import recipe
 
 MULTIPROCESSORS = torch.cuda.get_device_properties(0).multi_processor_count if DEVICE == "cuda" else 2
@@ -50,6 +50,13 @@ class Net(Emitter):
         seed = self.value(torch.int64, ())
         self.tensors[seed] = torch.randint(1 << 62, (), device=self.device)
         return self.emit("rand", [seed], torch.float32, (ROWS, width), stream=len(self.tensors))
+
+    def lookup(self, width, count=1, layout=lambda x: x, height=50, **attributes):
+        table, index = self.value(self.dtype, (ANY, width)), self.value(torch.int64, (ROWS, count))
+        self.tensors[table] = layout(torch.randn(height, width, device=self.device).to(self.dtype)).requires_grad_()
+        least = -height if attributes.get("wraps") else 0
+        self.tensors[index] = torch.randint(least, height, (count, self.rows), device=self.device).T
+        return self.emit("lookup", [table, index], self.dtype, (ROWS, count * width), **attributes)
 
     def size(self, size):
         self.sizes.append(size)
@@ -110,6 +117,12 @@ class Net(Emitter):
         for _ in range(turns):
             y = self.emit("matmul", [w, *pieces], torch.float32, (ROWS, width))
             pieces = [self.map(TANH, [y, b], y.shape, [FACTOR_DTYPES[self.precision]])]
+        return self
+
+    def edges(self, width, hidden):
+        """An MLP on the two ends of each edge, and on the edge's own values."""
+        pieces = [self.lookup(width, wraps=True), self.lookup(width, padding=3), self.input(ROWS, width)]
+        self.layer([self.layer(pieces, hidden)], width, GATED, [self.input(width), pieces[0]])
         return self
 
     def nerf(self):

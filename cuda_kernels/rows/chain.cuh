@@ -14,6 +14,7 @@
 #include "common/cluster.cuh"
 #include "common/columns.cuh"
 #include "common/layer_norm.cuh"
+#include "common/lookup.cuh"
 #include "common/memory.cuh"
 #include "common/noise.cuh"
 #include "common/row_sum.cuh"

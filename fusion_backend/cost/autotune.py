@@ -28,9 +28,8 @@ def measured_slower(match: RegionMatch, excerpt: Excerpt, options: Mapping[str, 
 
     They are kept on disk.
     """
-    if any(
-        map(match.region.program.find, ("gather", "scatter"))
-    ):  # whose index could be out of range on made-up values
+    # Their index could be out of range on made-up values.
+    if any(map(match.region.program.find, ("gather", "scatter", "lookup"))):
         return None
     candidates = [excerpt.rewritten(fixed=True), excerpt.original(fixed=True)]
     inputs = [x for x in excerpt.examples({}) if isinstance(x, TensorMeta)]

@@ -297,7 +297,7 @@ def _detaching(expression: Expression, live: Sequence[bool]) -> Expression:
     return replace(expression, statements=expression.statements + copies, outputs=tuple(outputs))
 
 
-# No gradient passes through `rand` and `size`. Slices and concats are resolved before, and higher.py has the rest.
+# No gradient passes through `rand` and `size`. Slices, concats and lookups are resolved before. higher.py has the rest.
 RULES: dict[str, Rule] = {
     "map": _map,
     "matmul": _matmul,

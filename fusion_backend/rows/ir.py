@@ -12,6 +12,7 @@ import torch
 from ..expression.expression import Builder, Expression, Operand
 
 ROWS = "rows"  # the one dim that is known only at run time
+ANY = "any"  # the height of a table, which each call may choose
 
 Shape = tuple[int | str, ...]
 

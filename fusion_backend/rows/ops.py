@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..expression.noise import noise
-from . import columns
+from . import columns, lookups
 from .ir import ROWS, Instruction, RowProgram, Value
 
 
@@ -161,6 +161,7 @@ OPS = {
         lambda call, each, x, index: columns.scatter(each, x.to(call.working_dtype), index),
         is_lazy=True,
     ),
+    "lookup": Op(lookups.fits, lambda call, each, table, index: lookups.look_up(each, table, index)),
     "sum": Op(lambda each, y, x: _is_sum_of(y, x), _sum, is_transient=True),
     "broadcast": Op(
         lambda each, y, x: _is_sum_of(x, y) and x.dtype == y.dtype,

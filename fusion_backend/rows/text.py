@@ -11,7 +11,7 @@ import torch
 
 from ..expression.expression import Expression
 from .columns import progressions
-from .ir import FACTOR_DTYPES, ROWS, Instruction, RowProgram, Value
+from .ir import ANY, FACTOR_DTYPES, ROWS, Instruction, RowProgram, Value
 from .ops import OPS
 
 _DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -96,8 +96,8 @@ def parse(text: str) -> RowProgram:
 def _declare(text: str, known: dict[str, Value]) -> tuple[Value, ...]:
     values = []
     for number, dtype, dims in _DECLARATION.findall(text):
-        x = Value(int(number), _DTYPES[dtype], tuple(d if d == ROWS else int(d) for d in dims.split(", ") if d))
-        if x.name in known or len(x.shape) > 2 or ROWS in x.shape[1:]:
+        x = Value(int(number), _DTYPES[dtype], tuple(d if d in (ROWS, ANY) else int(d) for d in dims.split(", ") if d))
+        if x.name in known or len(x.shape) > 2 or {ROWS, ANY}.intersection(x.shape[1:]):
             raise ValueError(f"{x.name} is defined twice, or has a shape that no value may have")
         values.append(known.setdefault(x.name, x))
     return tuple(values)

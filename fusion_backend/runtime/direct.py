@@ -124,7 +124,8 @@ def _is_final(graph: fx.Graph, lenient: bool = False) -> bool:
     """
     generated: set[fx.Node] = set()  # with the views of their results
     for node in (node for node in graph.nodes if node.op not in ("placeholder", "output")):
-        if not can_execute(node):
+        # PyTorch sorts to sum by index, which takes much longer than Inductor's atomics.
+        if not can_execute(node) or aten_name(node.target) == "index_put":
             return False
         follows = not lenient and not generated.isdisjoint(node.all_input_nodes)
         if _needs_no_code(node):

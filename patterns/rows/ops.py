@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fusion_backend.pattern import CUDA_TYPES, RowProgram, Value, composite_op, interpret, is_dynamic, kernel_op
 from fusion_backend.rows.derivatives import differentiable, vjp
+from fusion_backend.rows.ir import ANY
+from fusion_backend.rows.lookups import as_inputs, table_gradient
 from fusion_backend.rows.text import parse, recipe
 
 from ..common.checks import requirement
@@ -78,7 +80,8 @@ def empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dyn
         networks = (program.ensemble,) if program.ensemble and tensor.dim() > len(x.shape) else ()
         _require(not networks or is_aligned(x, tensor), f"the networks' parts of {x.name} are not aligned alike")
         _require(bool(networks) or x not in seeds, "each network of an ensemble needs a seed of its own")
-        if not has_dtype or tuple(tensor.shape) != networks + x.sized(sizes[0]):
+        shape = (*tensor.shape[:1], *x.shape[1:]) if ANY in x.shape else networks + x.sized(sizes[0])
+        if not has_dtype or tuple(tensor.shape) != shape:
             _require(False, f"{x.name} must be {x.dtype} {x.sized(sizes[0])}, and is {tensor.dtype} {tensor.shape}")
     by_columns = {x.result for x in program.find("outer_sum") if x.get("column_major")}
 
@@ -114,17 +117,20 @@ class _Differentiated(torch.autograd.Function):
         program, available = prepared(program, sizes[0], recompute)
         tensors = dict(zip(program.inputs, inputs, strict=True))
         tracked = [x for x, needed in zip(program.inputs, ctx.needs_input_grad[4:], strict=True) if needed]
-        saved = vjp(program, tracked, range(len(program.outputs)), available).saved
+        lookups = [each for each in program.find("lookup") if each.operands[0] in tracked]
+        looked_up = [each.result for each in lookups]
+        saved = vjp(as_inputs(program), tracked + looked_up, range(len(program.outputs)), available).saved
+        saved += dict.fromkeys(each.operands[1] for each in lookups if each.operands[1] not in saved)
 
         kept = (x for x in saved if x not in tensors and x not in program.outputs)
         keeping = replace(program, outputs=(*program.outputs, *kept)).pruned()
         results = call(ops.forward, [tensors[x] for x in keeping.inputs], sizes, recipe(keeping))
         tensors.update(zip(keeping.outputs, results, strict=True))
 
-        ctx.ops, ctx.program, ctx.sizes = ops, program, sizes
-        ctx.tracked, ctx.values = tracked, saved
+        ctx.ops, ctx.program, ctx.sizes = ops, as_inputs(program), sizes
+        ctx.tracked, ctx.values, ctx.inputs, ctx.lookups = tracked + looked_up, saved, program.inputs, lookups
         ctx.by_columns = by_columns(program, {x: tensors[x] for x in tracked})
-        ctx.shapes = {x: tensors[x].shape for x in tracked}
+        ctx.shapes = {x: tensors[x].shape for x in tracked} | {x: x.sized(sizes[0]) for x in looked_up}
         ctx.save_for_backward(*(tensors[x] for x in saved))
         varying = differentiable(program, tracked)
         ctx.mark_non_differentiable(*(tensors[x] for x in program.outputs if x not in varying))
@@ -153,7 +159,11 @@ class _Differentiated(torch.autograd.Function):
             for x, y, result in zip(backward.targets, backward.program.outputs, results, strict=True):
                 grad = summed_to(x, ctx.shapes[x], y, result)
                 found[x] = found[x] + grad if x in found else grad
-        return None, None, None, None, *map(found.get, program.inputs)
+        for table in dict.fromkeys(each.operands[0] for each in ctx.lookups if each.result in found):
+            own = (each for each in ctx.lookups if each.operands[0] == table and each.result in found)
+            uses = [(each, saved[each.operands[1]], found[each.result]) for each in own]
+            found[table] = table_gradient(ctx.shapes[table], uses)
+        return None, None, None, None, *map(found.get, ctx.inputs)
 
 
 def aligned(program: RowProgram, tensors: Sequence[Tensor]) -> list[Tensor]:

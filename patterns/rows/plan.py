@@ -54,7 +54,7 @@ def launches(
     own: dict[Value, Tensor] = {}  # one network's parts of each sum
     for each in program.instructions:
         y, operands = each.result, [known.get(x) for x in each.operands]
-        if each.op == "map":
+        if each.op in ("map", "lookup"):
             results = [known.setdefault(x, scratch(*x.sized(rows), dtype=x.dtype)) for x in each.results]
             if not y.is_matrix:
                 results = [ensemble.first(x, x.dim()) for x in results]
@@ -112,7 +112,8 @@ def _chained(gpu: Gpu, body: Body, values: Mapping[int, Tensor], rows: int) -> l
     weights = {product.weight for step in body.steps for product in step.products}
     # In a chain, warps that split the columns each read all of the first layer's input.
     splits_columns = not body.weight_grads and all(step.width > 4 * FRAGMENT for step in body.steps)
-    if len(weights) <= 1 and (few_rows or splits_columns) and not any(step.mixes_columns for step in body.steps):
+    is_plain = not any(step.mixes_columns or step.lookup for step in body.steps)
+    if len(weights) <= 1 and (few_rows or splits_columns) and is_plain:
         return []
 
     sizes = [step.width * sum(values[product.value].shape[1] for product in step.products) for step in body.steps]

@@ -1,5 +1,7 @@
 """What the two kernels' config.h have in common: the `Tensors` argument, and the printed expressions."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -47,6 +49,16 @@ class Source:
             pack = next(n for n in (4, 2, 1) if n <= 2 + 2 * axis and all(x % n == 0 for x in multiples))
         self.arguments += [tensor, *shape, *strides]
         return self._field(f"Global<{', '.join(map(str, [CUDA_TYPES[tensor.dtype], *sizes, *steps, pack]))}>")
+
+    def lookup(self, table: Tensor, index: Tensor, wraps: bool) -> str:
+        """What reads the fragments of a `Lookup`, within one statement."""
+        (height, width), (row_stride, column_stride) = table.shape, table.stride()
+        pack = math.gcd(4, width, row_stride, int(table.storage_offset())) if column_stride == 1 else 1
+        # The kernel gets only the address. Estimates count these rows as read.
+        self.arguments += [table[: index.numel()], height, *table.stride(), index, len(index), *index.stride()]
+        self.checks_index = True
+        field = self._field(f"Lookup<{CUDA_TYPES[table.dtype]}, {width}, {index.shape[1]}, {pack}, {int(wraps)}>")
+        return f"{field}.reader()"
 
     def rng(self, seed: Tensor, stream: int, first_row: int) -> str:
         self.arguments += [seed, stream, first_row]

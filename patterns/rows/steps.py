@@ -24,7 +24,9 @@ MAX_WIDTH = 256  # of the layers of a chain; a single layer may have any
 # The ops that need a whole row. Each has a device function `f` in cuda_kernels/rows/chain.cuh, and `f_fragment` in
 # cuda_kernels/gemm/grouped.cuh. Those take the op's attributes as floats, and then its operands.
 ROW_OPS = {"layer_norm": "normed", "layer_norm_grad": "normed"}
-_OTHER_OPS = ("map", "matmul", "matmul_grad", "outer_sum", "sum", "broadcast", "rand", "size", *LAZY)
+_OTHER_OPS = ("map", "matmul", "matmul_grad", "outer_sum", "sum", "broadcast", "rand", "size", "lookup", *LAZY)
+
+_IDENTITY = Expression.parse("(y) return y")
 
 
 class Factors(NamedTuple):
@@ -51,9 +53,15 @@ class RowOp(NamedTuple):
         return ", ".join([*(f"float({x!r})" for x in self.constants), *others])
 
 
+class Lookup(NamedTuple):
+    table: int
+    places: int
+    wraps: bool
+
+
 @dataclass(frozen=True)
 class Step:
-    """`results = expression(row_op or sum(products), *operands)`. Results are [rows, width], and operands broadcast."""
+    """`results = expression(row_op or lookup or sum(products), *operands)`, as [rows, width]. Operands broadcast."""
 
     width: int
     products: tuple[Factors, ...]
@@ -64,6 +72,7 @@ class Step:
     row_op: RowOp | None = None
     draws: tuple[tuple[int, int], ...] = ()  # the operands that are random numbers, each with its stream
     column_ops: tuple[ColumnOp, ...] = ()  # the operands that the step computes itself
+    lookup: Lookup | None = None
 
     @property
     def row_op_inputs(self) -> tuple[int, ...]:
@@ -89,7 +98,7 @@ class Step:
 
     @property
     def reads(self) -> tuple[int, ...]:
-        return *self.whole_rows, *self.plain_operands
+        return *self.whole_rows, *self.plain_operands, *([self.lookup.places] if self.lookup else [])
 
     def needs_magnitude(self, value: int) -> bool:
         """Whether the expression does more with the value than compare it with zero, as ReLU's derivative does."""
@@ -144,7 +153,8 @@ def lower(program: RowProgram) -> Body:
     """All but the maps of scalars and vectors, which run before and after. Raises a `Refusal` if need be."""
     _check(program)
     definitions = program.definitions()
-    steps = tuple(_step(each, definitions) for each in program.find("map") if each.result.is_matrix)
+    stored = (each for each in program.instructions if each.op in ("map", "lookup") and each.result.is_matrix)
+    steps = tuple(_step(each, definitions) if each.op == "map" else _lookup(each) for each in stored)
     born = {x: i for i, step in enumerate(steps) for x in step.results}
     # As their factors become known, and a weight's gradient before its bias's.
     outer_sums = sorted(
@@ -170,6 +180,12 @@ def _numbers(values: tuple[Value, ...]) -> tuple[int, ...]:
 
 def _kept(total: Value) -> str:
     return "rows" if total.has_rows else "columns" if total.shape else ""
+
+
+def _lookup(each: Instruction) -> Step:
+    y, (table, index) = each.result, _numbers(each.operands)
+    lookup = Lookup(table, index, bool(each.get("wraps")))
+    return Step(y.width, (), (), _IDENTITY, (y.number,), (y.dtype,), lookup=lookup)
 
 
 def _step(each: Instruction, definitions: dict[Value, Instruction]) -> Step:
@@ -201,13 +217,15 @@ def _require(condition: bool, problem: str) -> None:
 
 
 def _check(program: RowProgram) -> None:
-    ops = {x: each.op for x, each in program.definitions().items()}
+    # The result of a lookup is at hand like that of a map.
+    ops = {x: "map" if each.op == "lookup" else each.op for x, each in program.definitions().items()}
     ended = {y for each in program.find("map") for y in each.results if any(ops.get(x) == "sum" for x in each.operands)}
 
     def is_readable(x: Value, place: int, reader: Instruction) -> bool:
         op, y = ops.get(x, "input"), reader.result
         if op == "input" or x in ended:
-            return op == "input" and reader.op != "sum" and (x.dtype != torch.int64 or reader.op in ("map", "rand"))
+            takes_integers = reader.op in ("map", "rand", "lookup")
+            return op == "input" and reader.op != "sum" and (x.dtype != torch.int64 or takes_integers)
         if reader.op == "map" and not y.is_matrix:
             return op in ("sum", "size")
         if reader.op == "map":
@@ -227,6 +245,9 @@ def _check(program: RowProgram) -> None:
         _require(is_uniform, "the uses in an outer sum must have their pieces alike")
         fits = all(is_readable(x, place, each) for place, x in enumerate(each.operands))
         _require(fits, f"the kernels cannot bring its operands to the {each.op} that gives {each.result.name}")
+    tables = [each.operands for each in program.find("lookup")]
+    _require(all(x not in ops for pair in tables for x in pair), "a lookup reads only inputs")
+    _require(not (program.ensemble and tables), "an ensemble has no lookups")
     is_for_one = any(x.result.shape for x in program.find("sum"))
     _require(not (program.ensemble and is_for_one), "an ensemble's sums are scalars")
     are_new = all(ops.get(x) in ("map", "outer_sum") for x in program.outputs)

@@ -41,6 +41,12 @@ OTHER_SHAPE = [
     "{x}.flatten(1).gather(1, label[:, None].clamp(0, {x}[0].numel() - 1))",
     "torch.cat([{x}.flatten(1), F.one_hot(label, 3).to({x}.dtype), x], 1)",
 ]
+# `{i}` is an index for each row, which may be negative, and `self.table` is as wide as `x`.
+LOOKUPS = [
+    *("self.table[{i}]", "x + F.embedding({i}.abs(), self.table, padding_idx=1)"),
+    *("torch.cat([x, self.table.index_select(0, {i}.abs())], 1)", "self.table[{i}] * self.table[1 - {i}]"),
+    "F.embedding(torch.stack([{i}.abs(), label], 1), self.table)",
+]
 ENDS = [
     "{x}",
     "{x}, {y}",
@@ -84,6 +90,9 @@ class Generated(nn.Module):
                 self.lines.append(f"{values[-1]} = {code}")
             return fits
 
+        if seed % 3 == 2:
+            self.table = nn.Parameter(torch.randn(60, 7))
+            add(LOOKUPS[seed // 3 % len(LOOKUPS)].format(i="(20 * label - 20)"))
         for layer in range(rng.choice([1, 2, 2, 3])):
             for _ in range(rng.choice([0, 0, 2]) if layer == 0 else 0):
                 add(written(rng.choice(SAME_SHAPE))[0])

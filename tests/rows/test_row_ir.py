@@ -55,7 +55,7 @@ def backward_of(net, recompute):
 
 
 def test_both_forms_of_the_text_give_the_program_back_for_every_op():
-    programs = [parse(GATE), parse(ALONG), replace(parse(GATE), ensemble=3)]
+    programs = [parse(GATE), parse(ALONG), replace(parse(GATE), ensemble=3), Net(5).edges(3, 4).program]
     for make in NETS.values():
         programs += [(net := make()).program, backward_of(net, True)[1].program]
     assert show(programs[0]) == GATE and {x.op for each in programs for x in each.instructions} == OPS.keys()

@@ -20,11 +20,13 @@ from ...match.writer import Writer, Written
 from ..derivatives import differentiable, differentiated
 from ..fuse import fuse_maps
 from ..ir import RowProgram, Value
+from ..lookups import delayed
 from ..text import show
 from .builder import Read, RegionBuilder
 from .ends import is_normal
 from .pattern import NetworkPattern, Region
 from .products import with_axes
+from .tables import Tables, with_tables
 
 _LISTED_WIDTHS = 6
 
@@ -52,6 +54,7 @@ class RegionMatch(Match):
         reached = differentiated(program, (x.value for term, x in self._outputs.items() if term.differentiated))
         self.tracked, self._detached = bool(tracked), tracked - reached  # whose gradient is None, and not zeros
         self.region = self._region(program, builder, tracked & reached, search.has_loop)
+        self._tables = Tables(program, {}, {})
 
         self.reads = {read.x.term for read in self._inputs.values()}
         self.inner = between(self._outputs, self.reads)
@@ -61,9 +64,25 @@ class RegionMatch(Match):
         self.replaced, schedule = list(self._holders), builder.scope.schedule
         self.after, writes = schedule.around(schedule.stretch[self.node], (x.holder for x in self._inputs.values()))
         self.before = [*self.replaced, *writes]
+        if "lookup" in pattern.ops and not builder.ensemble:
+            self._take_lookups(builder, tracked & reached, search)
+
+    def _take_lookups(self, builder: RegionBuilder, tracked: set[Value], search: Search) -> None:
+        """Unless the pattern would then refuse the region."""
+        if not (tables := with_tables(self._tables.program, self._inputs, self.inner, set(self.replaced), search)):
+            return
+        tracked = {each.operands[0] for each in tables.program.find("lookup") if each.result in tracked} | tracked
+        region = self._region(tables.program, builder, tracked - tables.lookups.keys(), search.has_loop)
+        if self.pattern.check(region) is None:
+            self.region, self._tables = region, tables
+            self._detached |= {x for x in tables.given if x.dtype.is_floating_point} - tracked
+            self._inputs = {x: read for x, read in self._inputs.items() if x not in tables.lookups}
+            self.given = [*tables.given.values(), *(read.holder.node for read in self._inputs.values())]
+            self.reads |= {x.term for x in map(search.terms.value, tables.given.values()) if x}
+            self.nodes |= {each.node for each in tables.lookups.values()}
 
     def _region(self, program: RowProgram, builder: RegionBuilder, tracked: set[Value], beside_loop: bool) -> Region:
-        fused = fuse_maps(program).renumbered()
+        fused = delayed(fuse_maps(program)).renumbered()
         new = dict(zip(program.inputs, fused.inputs, strict=True))
         return Region(
             fused,
@@ -95,14 +114,19 @@ class RegionMatch(Match):
 
     def rewrite(self, writer: Writer) -> Sequence[Written]:
         def replacement(*tensors: Tensor) -> Sequence[Tensor]:
-            given = zip(self._inputs.items(), tensors, strict=True)
-            inputs = [arranged(y.detach() if x in self._detached else y, x, read) for (x, read), y in given]
+            given = zip((*self._tables.given, *self._inputs), tensors, strict=True)
+            inputs = [self._arranged(x, y.detach() if x in self._detached else y) for x, y in given]
             return self.pattern.rewrite(self.region, inputs + [draw_seed(self.device, x.seeds) for x in self.noise[:1]])
 
         lengths = [axis.size for read in self._inputs.values() for axes in read.groups for axis in axes]
         return writer.splice(
             replacement, list(map(writer.source, self.given)), self.node, [*lengths, *self.region.sizes]
         )
+
+    def _arranged(self, x: Value, tensor: Tensor) -> Tensor:
+        if x in self._inputs:
+            return arranged(tensor, x, self._inputs[x])
+        return tensor.reshape(-1, x.width) if x.has_rows else tensor  # an index, or a table
 
     def deliver(self, writer: Writer, node: fx.Node, results: Sequence[Written]) -> None:
         place, term, holder = self._holders[node]
@@ -128,7 +152,7 @@ def summary_of(region: Region) -> str:
     program, rows = region.program, region.rows
     layers, norms, sums = map(program.find, ("matmul", "layer_norm", "sum"))
     widths = _widths(program) if layers else [str(program.find("map")[0].result.width)]
-    counts = {"layer": len(layers), "norm": len(norms), "sum": len(sums)}
+    counts = {"layer": len(layers), "norm": len(norms), "lookup": len(program.find("lookup")), "sum": len(sums)}
     parts = " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
     if len(widths) > _LISTED_WIDTHS:
         widths[_LISTED_WIDTHS - 3 : -2] = ["…"]

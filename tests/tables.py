@@ -1,0 +1,24 @@
+"""A model with tables, for the cases in spellings/ and hazards/."""
+
+import torch
+from torch import nn
+
+ROWS, HEIGHT, WIDTH = 37, 50, 12
+LOOKUPS = "aten::(embedding|index|index_select)"
+
+
+class LookingUp(nn.Module):
+    def __init__(self, code):
+        super().__init__()
+        self.code = code
+        self.table, self.other = (nn.Parameter(torch.randn(HEIGHT, WIDTH)) for _ in range(2))
+        self.register_buffer("memory", torch.randn(HEIGHT, WIDTH))
+        self.first, self.pair, self.head = nn.Linear(WIDTH, WIDTH), nn.Linear(2 * WIDTH, WIDTH), nn.Linear(WIDTH, 3)
+
+    def forward(self, x, i, j):
+        return self.head(self.code(self, x, i, j).tanh())
+
+
+def looking_up(code):
+    """`code(net, x, i, j)` gets a matrix, and two indices for each of its rows."""
+    return LookingUp(code), (torch.randn(ROWS, WIDTH), *(torch.randint(HEIGHT, (ROWS,)) for _ in range(2)))
