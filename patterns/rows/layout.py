@@ -17,6 +17,7 @@ _LARGEST_CLUSTER = 8
 _UNROLLED = 16  # fragments along a product's sum
 _FEWEST_SHARED_TERMS = 4  # such fragments, that twins divide
 _RING_BYTES = 64 << 10
+_LONG_WAIT = 3  # steps
 
 # A tile's code is unrolled. Beyond this many instructions, warps wait for them to come from L2.
 CACHED_INSTRUCTIONS = 6000
@@ -196,10 +197,27 @@ def _streamed(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) 
     return [Layout(1, columns, row_fragments, blocks_per_sm=_WARPS // columns) for row_fragments in heights]
 
 
+def _waiting_values(steps: Sequence[Step]) -> int:
+    """How many wide values are read long after their step, as a derivative reads its layers'."""
+    born = {x: i for i, step in enumerate(steps) if step.width > FRAGMENT for x in step.results}
+    return len({x for i, step in enumerate(steps) for x in step.reads if i - born.get(x, i) > _LONG_WAIT})
+
+
+def _shallow(gpu: Gpu, rows: int, steps: Sequence[Step]) -> list[Layout]:
+    """Values that wait fill shared memory with few rows. So a warp takes one fragment, and a share of the columns.
+
+    If one tile for each multiprocessor covers all rows, that comes first.
+    """
+    columns = min(SCHEDULERS, fragments_in(max(step.width for step in steps)))
+    tall = ceil_div(fragments_in(rows), gpu.multiprocessors)
+    return [*([Layout(tall, 2, 1)] if tall <= 5 else []), Layout(_WARPS // columns, columns, 1)]
+
+
 def plain_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:
     """For a chain without weight gradients, the fastest first."""
     width = max(step.width for step in steps)
     if not has_few_rows(gpu, rows):
+        yield from _roomy_then_tight(*_shallow(gpu, rows, steps)) if _waiting_values(steps) > 1 else ()
         columns = power_of_two(ceil_div(fragments_in(width), 4))
         most = 8 if precision.is_split else 12 if precision.type == "Tf32" else 16
         warp_rows = max(1, min(most // columns, ceil_div(fragments_in(rows), 2 * gpu.multiprocessors)))
