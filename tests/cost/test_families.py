@@ -137,3 +137,14 @@ def test_chains_after_a_convolution(names, options, expected):
 
     given = verdict(**options)
     assert expected in given and bool(expected) == bool(given)
+
+
+def test_layers_that_only_pay_if_they_read_a_cat_whole_are_fused():
+    trunk, rest = layers(63, *[128] * 5), layers(191, 128, 128, 128)
+
+    def forward(x):
+        x = torch.cat([x, *(f(2.0**i * x) for i in range(10) for f in (torch.sin, torch.cos))], 1)
+        return rest(torch.cat([x, trunk(x)], 1)).square().mean()
+
+    applied = [x.summary for x in matches(forward, (65536, 3), training=False) if x.applied]
+    assert len(applied) == 1 and applied[0].startswith("8 layers")

@@ -82,7 +82,8 @@ class _Finder:
             growth.moves_columns = False
             is_slower = not self._search.excludes(whole.family)
             match = self._layer_by_layer(product, self._while_faster() if is_slower else self._check)
-            if match and whole.claims != match.claims:
+            # One with the same terms may still be faster, as when it reads a `cat` whole.
+            if match and not (whole.claims == match.claims and self._search.declines(match)):
                 yield match
         growth.moves_columns = may_move
         if match and not (whole and self._search.declines(match)):  # or a later layer may start a smaller one
