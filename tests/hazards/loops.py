@@ -108,7 +108,46 @@ def _first_state_throughout(net, h, x):
     return states(net, h, x, lambda y, each: net.step(y, each) + h)[-1]
 
 
+def _from_two_tensors(copy):
+    """The later turns read a copy, which has the same values when it is made."""
+
+    def code(net, h, x):
+        other = copy(x)
+        return states(net, h, [(x if t < 3 else other)[t] for t in range(TURNS)])[-1]
+
+    return code
+
+
+def _without_grad(function):
+    def call(x):
+        with torch.no_grad():
+            return function(x)
+
+    return call
+
+
+def _written_copy(net, h, x):
+    other = x.clone()
+    inputs = [(x if t < 3 else other)[t] for t in range(TURNS)]
+    other.mul_(2)
+    return states(net, h, inputs)[-1]
+
+
+def _hooked_input(net, h, x):
+    inputs = x.unbind()
+    if x.requires_grad:
+        inputs[2].register_hook(lambda grad: 3 * grad)
+    return states(net, h, inputs)[-1]
+
+
 LOOPS = {
+    "slices of a written copy": _written_copy,
+    "slices of a copy without grad": _from_two_tensors(_without_grad(torch.clone)),
+    "slices of a view without grad": _from_two_tensors(_without_grad(lambda x: x.view_as(x))),
+    "slices of a detached tensor": _from_two_tensors(torch.detach),
+    "slices without grad": lambda net, h, x: states(net, h, _without_grad(list)(x))[-1],
+    "pieces without grad": lambda net, h, x: states(net, h, _without_grad(torch.unbind)(x))[-1],
+    "a hooked input": _hooked_input,
     "written to a tensor": entry(_written_to_a_tensor, expects=runs(SCAN, 1)),
     "read from what it writes": _read_from_what_it_writes,
     "written before the stack": _written_before_the_stack,

@@ -203,6 +203,30 @@ def encoder_and_decoder():
     return looping(code, decoder=nn.Linear(WIDTH, WIDTH))
 
 
+@variant(runs(SCAN, 2))
+def truncated_with_one_loss():
+    def code(net, h, x):
+        loss = 0
+        for part in (x, x[:6].flip(2)):
+            h = h.detach()
+            for each in part:
+                loss = loss + net.head(h := net.step(h, each)).square().mean()
+        return loss
+
+    return looping(code)
+
+
+@variant(summaries(f"a loop of {TURNS} turns.*"))
+def cell_without_a_first_state():
+    def code(net, h, x):
+        state = None
+        for t in range(TURNS):
+            state = net.cell(x[t], state)
+        return state
+
+    return looping(code, cell=nn.LSTMCell(5, 8))
+
+
 @variant(runs(SCAN, 1), families("vae"), exact=True)
 def sampled_in_each_turn():
     def turn(net, h, x, t):

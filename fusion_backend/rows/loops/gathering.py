@@ -97,12 +97,15 @@ def _join(node: fx.Node, turns: Turns, firsts: dict[fx.Node, int]) -> Gathering:
 
 
 def _total(total: RunningTotal, turns: Turns, firsts: dict[fx.Node, int]) -> Gathering | None:
-    """As far as the last term from the loop."""
+    """The additions from the loop's first term to its last."""
     nodes = [x for x in total.terms if isinstance(x, fx.Node)]
     calls = [firsts[x] for x in nodes if x in firsts and set(turns.calls[firsts[x]]) <= set(nodes)]
     own = {x for call in calls for x in turns.calls[call]}
     places = [i for i, x in enumerate(total.terms) if x in own]
     if not places or len(places) != len(own):
         return None
-    others = [x for x in total.terms[: places[-1]] if x not in own]
-    return Gathering(total.additions[places[-1] - 1], [*others, *map(Run, calls)], total.additions[: places[-1]])
+    first, last = places[0], places[-1]
+    earlier = [total.additions[first - 2]] if first > 1 else total.terms[:first]
+    others = [x for x in total.terms[first:last] if x not in own]
+    parts = [*earlier, *others, *map(Run, calls)]
+    return Gathering(total.additions[last - 1], parts, total.additions[max(first - 1, 0) : last])

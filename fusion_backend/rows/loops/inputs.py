@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from ...expression.functions import all_arguments
 from ...graph import sizes
+from ...graph.effects import has_effect
 from ...graph.trace import aten_name
 from ...match.search import Search
 from .turns import Series
@@ -62,24 +63,29 @@ class Separate(NamedTuple):
         return torch.stack(padded[:: -1 if reverse else 1])
 
 
-def by_turn(search: Search, series: Series, turns: int) -> Slices | Separate:
-    return _slices(search, series, turns) or Separate(series, turns)
+def by_turn(search: Search, series: Series, turns: int, has_grad: bool) -> Slices | Separate:
+    """`has_grad` says whether the loop runs in grad mode."""
+    return _slices(search, series, turns, has_grad) or Separate(series, turns)
 
 
-def _slices(search: Search, series: Series, turns: int) -> Slices | None:
-    parts = [x for node in series if (x := _part(search, node))]
-    if len({tuple(map(sizes.symbolic, search.trace.meta[x].shape)) for x in series}) > 1:
+def _slices(search: Search, series: Series, turns: int, has_grad: bool) -> Slices | None:
+    trace, parts = search.trace, [x for node in series if (x := _part(search, node))]
+    view, is_sliced = _same_view(search, series, parts), len(parts) == len(series)
+    if not (view or is_sliced) or len({tuple(map(sizes.symbolic, trace.meta[x].shape)) for x in series}) > 1:
         return None
-    if (view := _same_view(search, series, parts)) is not None:
-        whole = _slices(search, tuple(x[0] for x in parts) or tuple(x.all_input_nodes[0] for x in series), turns)
+    bases = tuple(x[0] for x in parts) if is_sliced else tuple(x.all_input_nodes[0] for x in series)
+    # Other views are to stand for these. So none may be cut off by `no_grad`, or be given to a hook or the like.
+    barriers, pairs = set(search.schedule.barriers[:-1]), zip(series, bases, strict=True)
+    is_cut_off = has_grad and any(x in trace.without_grad and trace.meta[base].requires_grad for x, base in pairs)
+    if is_cut_off or not all(barriers.isdisjoint(x.users) for x in {*series, *bases}):
+        return None
+    if view:
+        whole = _slices(search, bases, turns, has_grad)
         return whole and whole._replace(views=(*whole.views, view))
-    if len(parts) < len(series):
-        return None
-    (base, dim, first, length), starts = parts[0], [start for _, _, start, _ in parts]
-    meta, value = search.trace.meta[base], search.terms.value(base)
-    steps = {b - a for a, b in pairwise(starts)}
-    same = (x is base or (value and search.terms.value(x) == value) for x, *_ in parts)
-    if not all(same) or {x[1::2] for x in parts} != {(dim, length)} or len(steps) > 1:
+
+    (base, dim, first, length), meta = parts[0], trace.meta[parts[0][0]]
+    steps = {b[2] - a[2] for a, b in pairwise(parts)}
+    if any(x[1::2] != (dim, length) or not _is_same_tensor(search, x[0], base) for x in parts) or len(steps) > 1:
         return None
     if not (step := steps.pop()) or abs(step) != (length or abs(step)):
         return None
@@ -90,12 +96,22 @@ def _slices(search: Search, series: Series, turns: int) -> Slices | None:
     return slices if len(series) == turns or has_more else None
 
 
+def _is_same_tensor(search: Search, a: fx.Node, b: fx.Node) -> bool:
+    """Each turn may take the same view again, such as a transpose. A copy will not do, since it may be written."""
+    trace, stretch = search.trace, search.schedule.stretch
+    if a is b or a.op != "call_function" or has_effect(a) or trace.storages(a) != trace.storages(b):
+        return a is b
+    is_same_call = (a.target, a.args[1:], a.kwargs, stretch[a]) == (b.target, b.args[1:], b.kwargs, stretch[b])
+    return is_same_call and _is_same_tensor(search, a.all_input_nodes[0], b.all_input_nodes[0])
+
+
 def _same_view(search: Search, series: Series, parts: Sequence[_Part]) -> Callable[[Tensor], Tensor] | None:
     """If each turn takes it of a tensor of its own: a function that does so for all."""
+    meta = search.trace.meta
     if all(aten_name(x.target) in _RESHAPES for x in series):
-        metas = {(search.trace.meta[x].dtype, search.trace.meta[x.all_input_nodes[0]].dtype) for x in series}
-        shape = search.trace.meta[series[0]].shape
-        return (lambda x: x.reshape(len(x), *shape)) if len(set(metas.pop())) == 1 and not metas else None
+        pairs = ((meta[x], meta[x.all_input_nodes[0]]) for x in series)
+        are_views = all((a.dtype, a.storage) == (b.dtype, b.storage) for a, b in pairs)
+        return (lambda x: x.reshape(len(x), *meta[series[0]].shape)) if are_views else None
     if len(parts) < len(series) or len({x[1:] for x in parts}) > 1:
         return None
     _, dim, start, length = parts[0]

@@ -42,7 +42,8 @@ class Rolled:
 
         read = {*scan.inputs, *(self._sums.inputs if self._sums.outputs else ())}.difference(numbers, zeroed)
         self._series = {x: body.series[node] for x, node in nodes.items() if x in read}
-        self._by_turn = {x: by_turn(search, self._series[x], turns) for x in varying if x in read}
+        self._has_grad = self._start not in search.trace.without_grad
+        self._by_turn = {x: by_turn(search, self._series[x], turns, self._has_grad) for x in varying if x in read}
         sources = (self._by_turn[x].nodes if x in self._by_turn else each[:1] for x, each in self._series.items())
         self.given = [node for each in sources for node in each]
 
@@ -58,7 +59,7 @@ class Rolled:
         new = dict(zip(self.scan.body.inputs, scan.body.inputs, strict=True))
         series = {x: each if x in self._by_turn else each[:1] for x, each in self._series.items() if x in new}
         tracked = [x for x, each in series.items() if any(trace.meta[node].requires_grad for node in each)]
-        tracked *= self._start not in trace.without_grad
+        tracked *= self._has_grad
         # The calls that the last turn lacks would add zeros times anything to such a gradient.
         if any(len(self._series[x]) < scan.turns and x not in self._by_turn for x in tracked):
             raise NoLoop("its last turn differs")
