@@ -56,6 +56,8 @@ def _needed(trace: Trace, stretch: Sequence[fx.Node], block: Sequence[fx.Node]) 
     read, written, has_sequenced = set[object](), set[object](), False
     for node in reversed([*stretch, *block]):
         reads, writes = trace.storages(node.all_input_nodes), trace.storages(written_arguments(node))
+        if node in inside and trace.autocast[node]:  # whose cache could hand a weight's cast on without its gradient
+            writes |= trace.storages([x for x in node.all_input_nodes if (y := trace.tensor(x)) and y.requires_grad])
         is_call = node.op not in ("placeholder", "get_attr")
         conflicts = reads & written or writes & read or (has_sequenced and is_sequenced(node))
         if node in inside or not is_call or conflicts or not held.isdisjoint(node.users):

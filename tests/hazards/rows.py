@@ -148,6 +148,18 @@ def a_block_without_gradients(body):
     return Between(body), inputs()
 
 
+@variant(runs(LINEAR), precision=torch.bfloat16)
+def a_block_without_gradients_shares_a_cast_weight():
+    def body(net, x):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=x.dtype == torch.float32):
+            y = F.conv1d(net.first(x)[:, None], net.w)
+            with torch.no_grad():
+                target = F.conv1d(x[:, None], net.w)
+            return y[..., :4] * target
+
+    return Net(body, w=(2, 1, 3)), (torch.randn(7, 6),)
+
+
 SPECIAL_ROWS = torch.tensor(
     [[-inf, 0, 0, 0], [-inf] * 4, [inf, 0, 0, 0], [0, nan, 0, nan], [inf, -inf, 0, 0], [1e30, -1e30, 0, 0], [0] * 4]
 )
