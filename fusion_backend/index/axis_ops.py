@@ -15,7 +15,7 @@ import torch
 from ..expression.functions import ROUNDINGS
 from ..graph import sizes
 from .dropout import dropped
-from .terms import Indexed, Terms
+from .terms import Indexed, Term, Terms
 from .vocabulary import Call, Value, apply_function, averaged, reshaped, rule
 
 
@@ -57,13 +57,18 @@ def _layer_norm(terms: Terms, call: Call) -> Indexed | None:
 
 @rule("batch_norm")
 def _batch_norm(terms: Terms, call: Call) -> Indexed | None:
-    """Of a matrix, with running statistics. Images are left to sequences, which take the call whole."""
+    """Of a matrix, or of points after a layer, with running statistics. Images are left to sequences."""
     x, gain, shift, mean, variance, training, _, eps = call.arguments[:8]
-    if training or x.rank != 2 or not (mean and variance):
+    if training or not (x.rank == 2 or (x.rank == 3 and _is_layer(x.indexed.term))) or not (mean and variance):
         return None
+    gain, shift, mean, variance = (y and y.labelled([1 - x.rank]) for y in (gain, shift, mean, variance))
     apply = functools.partial(apply_function, terms, call.result.dtype)
     scale = apply("mul", apply("rsqrt", apply("add", variance, eps)), gain or 1)
     return apply("add", apply("mul", apply("sub", x, mean), scale), shift or 0)
+
+
+def _is_layer(term: Term) -> bool:
+    return term.matrix_product or (term.op == "add" and term.operands[0].term.matrix_product)
 
 
 @rule("rms_norm")
@@ -148,6 +153,20 @@ def _attention(terms: Terms, call: Call) -> Indexed | None:
         weights = dropped(terms, weights, shape, p, dtype)
     mixed = _matrix_product(terms, weights, labelled(v, "j", "e"), "j", keys, dtype)
     return mixed and mixed.relabelled({axis: {"i": -2, "e": -1}.get(axis, axis) for axis in mixed.axes})
+
+
+@rule("conv1d")
+def _pointwise_convolution(terms: Terms, call: Call) -> Indexed | None:
+    """With a window of 1, it is a layer on each point."""
+    x, weight, bias, stride, padding, _, groups = call.arguments
+    is_padded = not isinstance(padding, str) and any(padding)
+    if groups != 1 or is_padded or set(stride) != {1} or not sizes.equal(weight.meta.shape[2], 1):
+        return None
+    if any(real_among(each, range(-each.rank, 0)) is None for each in (x, weight)):
+        return None
+    points, dtype = x.labelled([-3, "c", -1][-x.rank :]), call.result.dtype
+    y = _matrix_product(terms, points, weight.labelled([-2, "c", "window"]), "c", weight.meta.shape[1], dtype)
+    return y and (apply_function(terms, dtype, "add", y, bias.labelled([-2])) if bias else y)
 
 
 @rule("conv2d")

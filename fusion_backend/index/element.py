@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -261,10 +261,16 @@ class Element:
         return over if same else ()
 
 
+def is_convolution(product: Term) -> bool:
+    return product.matrix_product and aten_name(product.node.target) == "conv1d"
+
+
 def precision_of(product: Term, dtype: torch.dtype, device: torch.device) -> str:
     """How the model multiplies, if it does so in `dtype`."""
     matmul = product.matrix_product and dtype == torch.float32 and (device.type == "cuda" or Gpu.is_assumed())
-    if matmul and Gpu.allows_tf32(torch.backends.cuda.matmul.fp32_precision):
+    cudnn: Any = torch.backends.cudnn
+    library = cudnn.conv if is_convolution(product) and cudnn.enabled else torch.backends.cuda.matmul
+    if matmul and Gpu.allows_tf32(library.fp32_precision):
         return "tf32"
     return str(dtype).removeprefix("torch.")
 

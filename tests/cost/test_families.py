@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from fusion_patterns.linear import pattern as linear
 from torch import nn
 from verdicts import AS_FAST, layers, matches, reason
 
@@ -148,3 +149,12 @@ def test_layers_that_only_pay_if_they_read_a_cat_whole_are_fused():
 
     applied = [x.summary for x in matches(forward, (65536, 3), training=False) if x.applied]
     assert len(applied) == 1 and applied[0].startswith("8 layers")
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_layers_on_points_multiply_as_cudnn_would(tf32, monkeypatch):
+    found, check = set(), linear.obstacle
+    monkeypatch.setattr(linear, "obstacle", lambda program: found.add(program.precision) or check(program))
+    with torch.backends.cudnn.flags(True, allow_tf32=tf32):
+        matches(nn.Sequential(nn.Conv1d(3, 64, 1), nn.ReLU(), nn.Conv1d(64, 64, 1)), (8, 3, 512))
+    assert found == {"tf32" if tf32 else "float32"}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ...expression.expression import MAX_EXPRESSION
 from ...graph import sizes
+from ...index.element import is_convolution
 from ...index.terms import Term
 from ...index.uses import outside_use
 from ...match.search import Search
@@ -24,9 +25,15 @@ _LONG_SIDE = 64  # of the rows or the columns, beyond which a kernel gains nothi
 
 
 def find_regions(pattern: NetworkPattern, search: Search) -> list[RegionMatch]:
-    matches = list(_Finder(pattern, search, Growth(pattern, search, search.free_terms())).matches())
+    found = _Finder(pattern, search, Growth(pattern, search, search.free_terms())).matches()
+    matches = [match for match in found if not _is_lone_convolution(match)]
     explain_ends(pattern, search, matches)
     return matches
+
+
+def _is_lone_convolution(match: RegionMatch) -> bool:
+    """A region would change the layout of its input and of its result, and spare nothing in between."""
+    return len(match.region.program.find("matmul")) == 1 and any(map(is_convolution, match.inner))
 
 
 def layers_of(match: RegionMatch, search: Search) -> list[RegionMatch]:
