@@ -11,6 +11,7 @@ from fusion_backend.rows.scan import Scan
 
 from ..common.checks import Refusal
 from .pieces import InPieces, in_pieces
+from .steps import MAX_WIDTH
 
 
 class ScanInPieces(NamedTuple):
@@ -28,6 +29,8 @@ class ScanInPieces(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def scan_in_pieces(scan: Scan) -> ScanInPieces:
     """Raises a `Refusal` as `in_pieces` does."""
+    if (width := max((x.width for x in scan.body.outputs), default=0)) > MAX_WIDTH:
+        raise Refusal(f"width {width} is above the limit of {MAX_WIDTH} for a loop")
     body = in_pieces(scan.body, cuts_inputs=True)
     if len(body.program.outputs) != len(body.outputs) or any(split.whole in scan.on_chip for split in body.parts):
         raise Refusal("a value that it carries or gives would be needed in pieces")

@@ -185,7 +185,7 @@ def test_a_slower_network_is_a_match_that_is_not_applied(install, monkeypatch):
 
 
 def edited(hidden):
-    hidden[:, :2].mul_(2)
+    hidden[:2].mul_(2)
     return hidden
 
 
