@@ -24,7 +24,6 @@ from .steps import MAX_WIDTH, Body, RowSum, Step, WeightGrad, lower
 WEIGHTS_PER_LAUNCH = 24_000  # that one multiprocessor reads in the time that a small launch takes
 _CHUNK_ROWS = 1 << 15
 _MAX_CHUNKS = 8
-_LONG_SUM, _SMALL_SHARE, _WAVES = 8192, 24, 4  # in rows, and in multiprocessors
 _ROWS_PER_SUM = 1024  # that one thread block adds up for a bias
 
 _RowSums = Sequence[tuple[RowSum, Tensor]]
@@ -252,11 +251,8 @@ class _Schedule:
         def share(part: int) -> int:
             return max(1, gpu.multiprocessors * part // work) if part else gpu.multiprocessors
 
-        # Where all shares are small, whole tiles and splits leave much of each unused. Several waves even that out.
-        works = [_work(grad, values) for _, (grad, _) in weight_grads]
-        is_crowded = (self._typical or rows) >= _LONG_SUM and 0 < share(max(works, default=0)) < _SMALL_SHARE
-        for (i, _), part in zip(weight_grads, works, strict=True):
-            self._add_weight_grad(gemm, i, chunk, values, share(part * (_WAVES if is_crowded else 1)))
+        for i, (grad, _) in weight_grads:
+            self._add_weight_grad(gemm, i, chunk, values, share(_work(grad, values)))
         for group, part in groups.items():
             gemm.steps(group, share(part))
         return found + gemm.launches()
