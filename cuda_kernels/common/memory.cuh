@@ -236,6 +236,18 @@ struct Shared {
     }
   }
 
+  // One element of floats or 16-bit values. These indices count elements.
+  __device__ static T& at(unsigned row, unsigned column) {
+    static_assert(!Transposed && (kSame<T, float> || sizeof(T) == 2));
+    T* const first = reinterpret_cast<T*>(start(row / kFragment, column / kFragment));
+    const int r = row % kFragment, c = column % kFragment;
+    if constexpr (kSame<T, float>) {
+      return first[4 * square(r / 2, c / 2) + corner(r % 2, c % 2)];
+    } else {
+      return first[2 * ((r % 2 * 2 + c % 2) * kWarpSize + r / 2 * 4 + c / 4) + c % 4 / 2];
+    }
+  }
+
  private:
   __device__ static unsigned* start(int m, int n) {
     return reinterpret_cast<unsigned*>(shared_memory() + first_byte(m, n));
