@@ -201,6 +201,38 @@ class Element:
             ],
         )
 
+    def sliced(self, axes: Sequence[Axis], start: int, step: int, new: Sequence[Axis]) -> Element | None:
+        """The element with new axes in the place of these. They count through every `step`-th place from `start` on."""
+        old = atoms(axes)
+        found = unreshaped([Index.over(new).scaled(step, start)], [extent(old)], [axis.size for axis in old])
+        if found is None:
+            return None
+        places, index = dict(zip(old, found, strict=True)), []
+        for x in self._index:
+            parts = [places.get(axis, Index.over([axis])).scaled(stride) for axis, stride in x.strides.items()]
+            index.append(Index(x.offset + sum(y.offset for y in parts), tuple(z for y in parts for z in y.steps)))
+        return Element(self.term, index)
+
+    def source(self) -> Element | None:
+        """The same values, if they all come from one piece of a `cat` or a `stack`, or at fixed steps from a repeat."""
+        term, index = self.term, list(self._index)
+        if term.op == "take":
+            axis, places = term.detail
+            found = _behind_take(index[axis], places)
+            return found and Element(term.operands[0].term, [*index[:axis], found, *index[axis + 1 :]])
+        if term.op not in ("cat", "stack"):
+            return None
+        first, start = sizes.simplified(index[0].offset), 0
+        span = sum((axis.size - 1) * stride for axis, stride in index[0].strides.items())
+        for piece, length in zip(term.operands, term.detail or [1] * len(term.operands), strict=True):
+            if not (isinstance(first, int) and (isinstance(length, int) or length.is_number)):
+                break
+            if start <= first and sizes.at_most(first + span + 1, start + int(length)):
+                index[0] = index[0].scaled(1, -start)
+                return Element(piece.term, [index[i] for i in piece.axes])
+            start += int(length)
+        return None
+
     def enclosing(self, axes: Sequence[Axis]) -> tuple[Element, Axis, int, Mapping[Axis, sizes.Size]] | None:
         """If these axes pick from one dim: an element of all that dim, its axis, and their offset and strides in it."""
         for i, x in enumerate(self._index):
@@ -225,6 +257,8 @@ class Element:
                     written[x] = builder.call(x.function, *map(write, x.operands))
                 elif (number := x.number()) is not None:
                     written[x] = constant(number)
+                elif source := x.source():
+                    written[x] = write(source)
                 else:
                     raise ValueError(f"{x} is neither pointwise nor one of the inputs")
             return written[x]
@@ -281,6 +315,22 @@ def memory_order(term: Term) -> list[int]:
         return list(range(len(term.sizes)))
     holder = term.holders[0]
     return sorted(range(len(term.sizes)), key=lambda i: -sizes.size_hint(holder.meta.strides[holder.dims[i]]))
+
+
+def _behind_take(index: Index, places: Sequence[int]) -> Index | None:
+    """Where those of the places that the index picks lie, if that is at fixed strides."""
+    distinct = len(set(places))
+    if distinct < len(places) and len(places) % distinct == 0:  # this cuts off the axis that only repeats
+        repeats = len(places) // distinct
+        unreshaped([index], [len(places)], (distinct, repeats) if places[0] == places[1] else (repeats, distinct))
+    first = int(index.offset)
+    pairs, steps = [(first, places[first])], []
+    for axis, stride in index.strides.items():
+        step = places[first + int(stride)] - places[first]
+        pairs = [(at + i * int(stride), place + i * step) for at, place in pairs for i in range(int(axis.size))]
+        steps += [(axis, step)] * bool(step)
+    is_regular = all(step > 0 for _, step in steps) and all(places[at] == place for at, place in pairs)
+    return Index(places[first], tuple(steps)) if is_regular else None
 
 
 def _behind_view(term: Term, index: Sequence[Index]) -> list[Index] | None:
