@@ -5,8 +5,10 @@ import math
 import torch
 import torch.nn.functional as F
 from fusion_patterns.attention import patch_kernels, stack_reference
+from fusion_patterns.attention.heads import Heads, Place
+from fusion_patterns.attention.rotation import Rotation
 from fusion_patterns.attention.scores import Scores
-from fusion_patterns.attention.stack import Heads, Place, Stack, Sublayer, Tensors
+from fusion_patterns.attention.stack import Stack, Sublayer, Tensors
 from support import launches_on
 
 from fusion_backend.pattern import Expression
@@ -17,6 +19,12 @@ SCORES = {
     "masked": "(product, query, key, a0) t0 = mul(product, 0.3); t1 = where(a0, t0, -inf); return t1",
     "biased": "(product, query, key, a0, a1) t0 = tanh(product); t1 = mul(t0, a0); t2 = add(t1, a1); return t2",
 }
+# It treats q and k differently, so that a mix-up shows.
+ROTATION = Expression.parse(
+    "(q0, q1, k0, k1, a0, a1) t0 = mul(q0, a0); t1 = mul(q1, a1); t2 = sub(t0, t1); t3 = mul(q1, a0); "
+    "t4 = mul(q0, a1); t5 = add(t3, t4); t6 = mul(k0, a1); t7 = add(t6, k1); t8 = mul(k1, a0); t9 = sub(t8, k0); "
+    "return t2, t5, t7, t9"
+)
 
 
 def name_of(dtype):
@@ -41,7 +49,10 @@ def exact_attention(scores, q, k, v, operands, noise=None):
 
 
 class Encoder:
-    """`packing` says how q, k and v share weights: "packed", "interleaved" or "separate". So does `gate`."""
+    """`packing` says how q, k and v share weights: "packed", "interleaved" or "separate". So does `gate`.
+
+    `shared` heads have one k and v. `rotation` has a `Rotation`'s pairs and layout.
+    """
 
     def __init__(
         self,
@@ -62,6 +73,10 @@ class Encoder:
         biased=True,
         gate=None,
         dropout=0.0,
+        centres=True,
+        gain_offset=0.0,
+        shared=1,
+        rotation=None,
         layout=lambda x: x,
         device="cpu",
     ):
@@ -82,26 +97,33 @@ class Encoder:
                 operands,
             )
 
+        own, keys = shared * size, mixed // shared  # the rows of q in a group, and those of k in all
         places, expanded = {
-            "packed": ([Place(0, i * mixed, size) for i in range(3)], [3 * mixed]),
-            "interleaved": ([Place(0, i * size, 3 * size) for i in range(3)], [3 * mixed]),
-            "separate": ([Place(i, 0, size) for i in range(3)], [mixed] * 3),
+            "packed": ([(0, 0, own), (0, mixed, size), (0, mixed + keys, size)], [mixed + 2 * keys]),
+            "interleaved": ([(0, start, own + 2 * size) for start in (0, own, own + size)], [mixed + 2 * keys]),
+            "separate": ([(0, 0, own), (1, 0, size), (2, 0, size)], [mixed, keys, keys]),
         }[packing]
-        middles = [Heads(heads, size, make_scores(scores)._replace(precision=half, dropout=dropout), tuple(places))]
+        places = Place(*places[0], size * (shared > 1)), *(Place(*x) for x in places[1:])
+        function = make_scores(scores)._replace(precision=half, dropout=dropout)
+        middles = [Heads(heads, size, function, places, shared, rotation and Rotation(*rotation, ROTATION))]
+        shapes = [(1, 1, tokens, rotation[0]), (batch, heads, tokens, rotation[0])] if rotation else []
+        tables = [random(*shape, scale=0.7).detach() for shape in shapes]
         text = "(x, g) t0 = {}(g); t1 = mul(x, t0); return t1" if gate else "(x) t0 = {}(x); return t0"
         middles += [Expression.parse(text.format(activation))] * bool(hidden)
         inner = {None: [hidden], "packed": [2 * hidden], "separate": [hidden] * 2}[gate]
         self.seed = torch.randint(1 << 62, (), device=device) if dropout else None
         self.pieces = [random(1 if i == 0 and pieces else batch, n, width) for i, n in enumerate(pieces or [tokens])]
         lengths = tuple((x.shape[1], name_of(dtype)) for x in self.pieces)
-        sublayers = tuple(Sublayer(norm, 1e-3, middle, dropout / 2, dropout / 3) for middle in middles)
+        sublayers = tuple(
+            Sublayer(norm, 1e-3, middle, dropout / 2, dropout / 3, centres, gain_offset) for middle in middles
+        )
         self.stack = Stack(precision, sublayers, layers, lengths, name_of(dtype), picked)
         self.tensors = []
         for _ in range(layers):
             mask = (torch.rand(batch, heads, 1, tokens, device=device) < 0.7) | (
                 torch.arange(tokens, device=device) < 1
             )
-            self.tensors += [tensors(expanded, mixed, [mask] * (scores == "masked"))]
+            self.tensors += [tensors(expanded, mixed, [mask] * (scores == "masked") + tables)]
             self.tensors += [tensors(inner, hidden)] if hidden else []
 
     @property
@@ -124,17 +146,34 @@ class Encoder:
         return [x if self.stack.picked is None else x[:, self.stack.picked, None]]
 
 
+def _exact_rotation(rotation, q, k, tables):
+    """It gives the columns in another order, which the scores do not notice."""
+    width = 2 * rotation.pairs
+    pairs = [x[..., :width].unflatten(-1, (-1, 2) if rotation.interleaved else (2, -1)) for x in (q, k)]
+    results = rotation.function(
+        *(x for each in pairs for x in each.unbind(-1 if rotation.interleaved else -2)), *tables
+    )
+    return torch.cat([*results[:2], q[..., width:]], -1), torch.cat([*results[2:], k[..., width:]], -1)
+
+
 def _exact_sublayer(kind, tensors, x, in_middle=None, at_output=None):
     def normed(x, where):
-        weight, bias = tensors.norm_weight, tensors.norm_bias
-        return F.layer_norm(x, x.shape[-1:], weight, bias, kind.eps) if kind.norm == where else x
+        if kind.norm != where:
+            return x
+        y = (F.layer_norm if kind.centres else F.rms_norm)(x, x.shape[-1:], eps=kind.eps)
+        return y if tensors.norm_weight is None else y * (tensors.norm_weight + kind.gain_offset) + tensors.norm_bias
 
     expanded = [F.linear(normed(x, "before"), *pair) for pair in zip(tensors.inner, tensors.inner_biases)]
     if heads := kind.heads:
-        rows = torch.arange(heads.number, device=x.device)[:, None], torch.arange(heads.size, device=x.device)
-        parts = [expanded[i][..., start + rows[0] * stride + rows[1]] for i, start, stride in heads.places]
-        mixed = exact_attention(heads.scores, *(part.transpose(1, 2) for part in parts), tensors.operands, in_middle)[0]
-        mixed = mixed.transpose(1, 2).flatten(2)
+        head, column = torch.arange(heads.number, device=x.device)[:, None], torch.arange(heads.size, device=x.device)
+        q, k, v = (
+            expanded[i][..., start + head // heads.group * stride + head % heads.group * step + column].transpose(1, 2)
+            for i, start, stride, step in heads.places
+        )
+        operands, tables = heads.split(tensors.operands)
+        if heads.rotation:
+            q, k = _exact_rotation(heads.rotation, q, k, tables)
+        mixed = exact_attention(heads.scores, q, k, v, operands, in_middle)[0].transpose(1, 2).flatten(2)
     else:
         mixed = dropped(kind.middle(*torch.cat(expanded, 2).chunk(kind.parts, 2))[0], in_middle, kind.hidden_dropout)
     return normed(

@@ -47,19 +47,27 @@ __device__ __forceinline__ auto lane_rows(T* first, i64 step, int rows, i64 colu
   return Rows{first - lane_row() * step, {rows}, {}, {step}, {column_stride}};
 }
 
-// The tensors that a score's function reads, such as masks. With none, there is still room for one.
+// The tensors that a printed function reads, such as a score's masks. With none, there is still room for one.
 template <int Dims, class... T>
 struct Operands {
   static constexpr int kCount = sizeof...(T), kFirst = 3;
 
   Batched<void*, Dims> tensors[kCount + !kCount];  // their types are T
 
-  // The function's arguments.
-  __device__ Floats<kFirst + kCount> inputs(const Place<Dims>& place, int query, int key, float product) const {
-    Floats<kFirst + kCount> x = {{product, float(query), float(key)}};
+  // The function's arguments: the `first` ones, and then an element of each tensor.
+  template <class... First>
+  __device__ auto arguments(const Place<Dims>& place, int row, int column, First... first) const {
+    Floats<sizeof...(First) + kCount> x = {{float(first)...}};
     [[maybe_unused]] int i = 0;
-    ((x[kFirst + i] = float(reinterpret_cast<const T*>(tensors[i].data)[tensors[i].offset(place, query, key)]), ++i),
+    ((x[sizeof...(First) + i] =
+          float(reinterpret_cast<const T*>(tensors[i].data)[tensors[i].offset(place, row, column)]),
+      ++i),
      ...);
     return x;
+  }
+
+  // Those of a score's function.
+  __device__ Floats<kFirst + kCount> inputs(const Place<Dims>& place, int query, int key, float product) const {
+    return arguments(place, query, key, product, query, key);
   }
 };

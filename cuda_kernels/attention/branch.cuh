@@ -75,11 +75,13 @@ struct Branch {
   // Whether the middle needs columns from several warps.
   static constexpr bool kGathers = S::kAttends || (S::kParts > 1 && !Backward);
 
-  // A chunk of what the second product reads, and of what a middle that gathers reads before that.
+  // A chunk of what the second product reads, and of what a middle that gathers reads before that. The gradients
+  // of q and k pass through `Plain` too, if they are to be rotated back.
+  static constexpr int kPlainParts = S::kRotates ? S::kParts : Expand::Slot::kParts;
   static constexpr int kPlainAt =
       kMiddleAt + kRowFragments * Contract::kDepth * kFragment * kFragment * sizeof(Precision);
   using Factors = Shared<Precision, kMiddleAt, Contract::kDepth>;
-  using Plain = Shared<typename S::CoreInput, kPlainAt, S::kChunk * Expand::Slot::kPerUnit>;
+  using Plain = Shared<typename S::CoreInput, kPlainAt, S::kChunk * kPlainParts * S::kFragments>;
 
   Expand expand;
 
@@ -132,6 +134,27 @@ struct Branch {
       const Place<2> place = {{unsigned(min(sequence, rows.batch - 1)), unsigned(chunk * S::kChunk + unit)}};
       return layer.operands.inputs(place, query, key, product);
     };
+  }
+
+  // Replaces each pair of a head's q and k in `Plain` with `function` of the four, and of the tables.
+  // All lanes of the warp that has this head and group make the call together.
+  template <class F>
+  __device__ void rotate(const Rows& rows, int chunk, int unit, int group, F function) const {
+    const unsigned count = rows.sequences(group) * kTokens * S::kPairs;
+    __syncwarp();
+#pragma unroll 4
+    for (unsigned i = lane(); i < count; i += kWarpSize) {
+      const unsigned row = i / S::kPairs, pair = i % S::kPairs;
+      const auto x = array<4>([&](int j) {
+        const int first = (unit * S::kParts + j / 2) * S::kFragments * kFragment;
+        return &Plain::at(group * kGroupFragments * kFragment + row, first + pair * S::kPairStep + j % 2 * S::kPairGap);
+      });
+      const Place<2> place = {
+          {unsigned(rows.first_sequence(group) + row / kTokens), unsigned(chunk * S::kChunk + unit)}};
+      const auto y = function(expand.layer.tables.arguments(place, row % kTokens, pair, *x[0], *x[1], *x[2], *x[3]));
+      repeat<4>([&](int j) { *x[j] = typename S::CoreInput(y[j]); });
+    }
+    __syncwarp();
   }
 };
 

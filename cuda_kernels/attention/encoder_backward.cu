@@ -8,14 +8,14 @@ struct Norm {
   Row::Part weight;
   Rows::Parts x;
 
-  __device__ Norm(const Rows& rows, const S& layer, NormAt at) : weight(Row::parameter(layer.norm_weight, 1.0f)) {
+  __device__ Norm(const Rows& rows, const S& layer, NormAt at) : weight(norm_gain(layer)) {
     if (S::kNorm == at) x = rows.load(layer.norm_input);
   }
 
   __device__ Rows::Parts operator()(const Rows& rows, const S& layer, const Rows::Parts& grad) const {
     Rows::Parts terms, result;
     Rows::each([&](int i) {
-      const auto norm = layer_norm(Row(), S::kEps, x[i]);
+      const auto norm = layer_norm<S::kCentres>(Row(), S::kEps, x[i]);
       terms[i] = norm.grad_weight(grad[i]);
       result[i] = norm.grad_input(grad[i], weight);
     });
@@ -54,10 +54,12 @@ __device__ __forceinline__ void begin(const Rows& rows, const S& layer, Rows::Pa
     typename Own::Factors().store(m, n, slot.cropped(y));
     rows.fragment<S>(layer.grad_expanded, m, slot).store(0, 0, y);
   };
+  // The gradient of a head's output lies in `Plain` as its last part.
+  const auto in_plain = [](int n) { return n + (n / S::kFragments + 1) * (Own::kPlainParts - 1) * S::kFragments; };
   const auto open = [&](int chunk, int n) {
     const typename S::template Slot<false> slot(chunk, n);
     if constexpr (S::kAttends) {
-      return [=](int m, const Fragment<float>& y) { typename Own::Plain().store(m, n, slot.cropped(y)); };
+      return [=](int m, const Fragment<float>& y) { typename Own::Plain().store(m, in_plain(n), slot.cropped(y)); };
     } else {
       const auto saved = array<kRowFragments * S::kParts>([&](int i) {
         return rows.fragment<S>(layer.expanded, i / S::kParts, Slot(chunk, n * S::kParts + i % S::kParts))
@@ -86,13 +88,27 @@ __device__ __forceinline__ void begin(const Rows& rows, const S& layer, Rows::Pa
       };
     };
     const auto sink = [&](int p) {
-      return [&, p](int m, int d, const Fragment<float>& y) { pass_on(chunk, top + m, first(p) + d, y); };
+      return [&, p](int m, int d, const Fragment<float>& y) {
+        if (S::kRotates && p < 2) {
+          typename Own::Plain().store(top + m, first(p) + d, y);
+        } else {
+          pass_on(chunk, top + m, first(p) + d, y);
+        }
+      };
     };
-    const auto grad_mixed = [&](int m, int d) { return typename Own::Plain().load(top + m, unit * S::kFragments + d); };
+    const auto grad_mixed = [&](int m, int d) {
+      return typename Own::Plain().load(top + m, in_plain(unit * S::kFragments + d));
+    };
     if constexpr (S::kAttends) {
       branch.core(rows, chunk, unit, group)
           .backward(part(0), part(1), part(2), grad_mixed, {}, S::function(), S::derivative(),
                     branch.inputs(rows, chunk, unit, group), [](auto...) {}, sink(0), sink(1), sink(2));
+    }
+    if constexpr (S::kRotates) {
+      branch.rotate(rows, chunk, unit, group, S::rotation_back());
+      repeat<kGroupFragments, 2 * S::kFragments>([&](int m, int d) {
+        pass_on(chunk, top + m, first(0) + d, convert<float>(typename Own::Plain().load(top + m, first(0) + d)));
+      });
     }
   });
 }

@@ -5,13 +5,12 @@ template <class S>
 struct Norm {
   Row::Part weight, bias;
 
-  __device__ Norm(const S& layer)
-      : weight(Row::parameter(layer.norm_weight, 1.0f)), bias(Row::parameter(layer.norm_bias, 0.0f)) {}
+  __device__ Norm(const S& layer) : weight(norm_gain(layer)), bias(Row::parameter(layer.norm_bias, 0.0f)) {}
 
   __device__ Rows::Parts operator()(const Rows& rows, const S& layer, const Rows::Parts& x) const {
     if constexpr (kSaves) rows.store(layer.norm_input, x);
     Rows::Parts y;
-    Rows::each([&](int i) { y[i] = layer_norm(Row(), S::kEps, x[i]).affine(weight, bias); });
+    Rows::each([&](int i) { y[i] = layer_norm<S::kCentres>(Row(), S::kEps, x[i]).affine(weight, bias); });
     return y;
   }
 };
@@ -52,7 +51,7 @@ __device__ __forceinline__ void begin(const Rows& rows, const S& layer, Rows::Pa
         fragment_at<0, 1, S::kBiasPack, false, true>(biases + slot.row, kFragment, biases ? slot.size : 0);
     return [&, slot, chunk, n, request = bias.request(0, 0)](int m, Fragment<float> y) {
       y += convert<float>(request.get());
-      if constexpr (kSaves) rows.fragment<S>(layer.expanded, m, slot).store(0, 0, y);
+      if constexpr (kSaves && !S::kRotates) rows.fragment<S>(layer.expanded, m, slot).store(0, 0, y);
       if constexpr (Own::kGathers) {
         typename Own::Plain().store(m, n, slot.cropped(y));
       } else {
@@ -66,6 +65,16 @@ __device__ __forceinline__ void begin(const Rows& rows, const S& layer, Rows::Pa
         return typename Own::Plain().load(group * kGroupFragments + m, (unit * S::kParts + p) * S::kFragments + d);
       };
     };
+    if constexpr (S::kRotates) {
+      using Slot = typename S::template Slot<true>;
+      branch.rotate(rows, chunk, unit, group, S::rotation());
+      if constexpr (kSaves) {  // q and k as the scores read them
+        repeat<kGroupFragments, Slot::kPerUnit>([&](int i, int j) {
+          const int m = group * kGroupFragments + i, n = unit * Slot::kPerUnit + j;
+          rows.fragment<S>(layer.expanded, m, Slot(chunk, n)).store(0, 0, typename Own::Plain().load(m, n));
+        });
+      }
+    }
     if constexpr (S::kAttends) {
       const auto sink = [&](int m, int d, const Fragment<float>& y) {
         const typename S::template Slot<false> slot(chunk, unit * S::kFragments + d);

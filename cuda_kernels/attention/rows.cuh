@@ -27,6 +27,13 @@ using Input = Shared<Precision, kInputAt, kWidthFragments>;
 
 __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize % kWarps; }
 
+// What a sublayer's norm multiplies with.
+template <class S>
+__device__ __forceinline__ Row::Part norm_gain(const S& layer) {
+  const Row::Part weight = Row::parameter(layer.norm_weight, 1.0f);
+  return S::kGainOffset == 0.0f ? weight : Row::map([](float x) { return x + S::kGainOffset; }, weight);
+}
+
 struct Rows {
   static constexpr int kPerBlock = kRowFragments * kFragment / kCluster, kPerWarp = ceil_div(kPerBlock, kWarps);
   using Parts = Array<Row::Part, kPerWarp>;

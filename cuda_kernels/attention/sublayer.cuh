@@ -2,7 +2,8 @@
 //
 // The middle is attention or an activation. Its columns form units that it takes one at a time: the heads, or else
 // fragments of 16. For each unit, the inner layer gives one part, two for a gated activation, or the three parts q, k
-// and v. Each part is padded to whole fragments, which are called slots.
+// and v. Each part is padded to whole fragments, which are called slots. Where heads share the weights of a part, each
+// of them computes it, and has columns of its own in what is saved.
 //
 // Dropout may act on attention's weights or the activation's result, and on the branch's.
 #pragma once
@@ -70,9 +71,21 @@ struct Pieces {
 template <class Last>
 struct Pieces<Last> : Last {};
 
+// The columns of a head's q and k that are mixed before the scores: pair p has p * `Step`, and the one `Gap` further on.
+template <int Pairs, int Step, int Gap, class Tables>
+struct Rotated {
+  static constexpr int kPairs = Pairs, kPairStep = Step, kPairGap = Gap;
+
+  Tables tables;  // each [sequence, head, token, pair]
+};
+
+struct Unrotated {
+  static constexpr int kPairs = 0;
+};
+
 // `Shape` is the sublayer's part of config.h. All that is saved, or left for the sums over the rows, is contiguous.
 template <class Shape>
-struct Sublayer : Shape {
+struct Sublayer : Shape, Shape::Rotation {
   using Factor = typename Shape::Factor;
 
   typename Shape::Inner inner[Shape::kParts];
@@ -91,7 +104,7 @@ struct Sublayer : Shape {
 
   static constexpr int kFragments = fragments_in(Shape::kSize);  // of one part of one unit
   static constexpr int kChunks = ceil_div(Shape::kUnits, Shape::kChunk);
-  static constexpr bool kAttends = Shape::kParts == 3;
+  static constexpr bool kAttends = Shape::kParts == 3, kRotates = Shape::Rotation::kPairs > 0;
   static constexpr bool kRagged = Shape::kSize % kFragment != 0 || Shape::kMixed % Shape::kSize != 0;
 
   __device__ static int units(int chunk) {
@@ -110,6 +123,9 @@ struct Sublayer : Shape {
       const int unit = chunk * Shape::kChunk + index / kPerUnit, within = index % kFragments * kFragment;
       row = unit * (Expanded ? Shape::unit_stride(part) : Shape::kSize) + within;
       column = row + (Expanded ? Shape::first_column(part) : 0);
+      if constexpr (Expanded && Shape::kShares) {
+        row = unit / Shape::kGroup * Shape::group_stride(part) + unit % Shape::kGroup * Shape::head_step(part) + within;
+      }
       size = min(Shape::kSize, Shape::kMixed - unit * Shape::kSize) - within;
     }
 

@@ -1,4 +1,5 @@
-// y = (x - mean(x)) / sqrt(variance(x) + eps) along each row, and its derivative.
+// y = (x - mean(x)) / sqrt(variance(x) + eps) along each row, and its derivative. Unless it `Centres`, the mean is
+// taken to be zero, which makes it an RMS norm.
 //
 // The formulas are written once, for rows in any layout. A layout has values, and statistics with a number for each
 // row. Its `map(f, ...)` is the value whose elements are f of those of some values and statistics, and
@@ -9,7 +10,7 @@
 #include "common/fragment.cuh"
 #include "common/row.cuh"
 
-template <class Layout, class Value, class Statistic>
+template <bool Centres, class Layout, class Value, class Statistic>
 struct LayerNorm {
   Layout rows;
   Value y;
@@ -23,7 +24,7 @@ struct LayerNorm {
   // From the gradient of y.
   template <class Grad>
   __device__ auto grad_input(const Grad& grad) const {
-    const Statistic centre = rows.mean(grad), along = rows.mean_product(grad, y);
+    const Statistic centre = Centres ? rows.mean(grad) : Statistic{}, along = rows.mean_product(grad, y);
     const auto element = [](float grad, float centre, float along, float y, float scale) {
       return (grad - centre - along * y) * scale;
     };
@@ -43,13 +44,14 @@ struct LayerNorm {
 };
 
 // The variance is summed around the mean, so a large mean costs no digits.
-template <class Layout, class X>
+template <bool Centres = true, class Layout, class X>
 __device__ __forceinline__ auto layer_norm(const Layout& rows, float eps, const X& x) {
-  const auto centred = rows.map([](float x, float mean) { return x - mean; }, x, rows.mean(x));
+  using Statistic = decltype(rows.mean(x));
+  const auto centred = rows.map([](float x, float mean) { return x - mean; }, x, Centres ? rows.mean(x) : Statistic{});
   const auto variance = rows.mean_product(centred, centred);
   auto scale = rows.map_rows([=](float variance) { return rsqrtf(variance + eps); }, variance);
   auto y = rows.map([](float x, float scale) { return x * scale; }, centred, scale);
-  return LayerNorm<Layout, decltype(y), decltype(scale)>{rows, y, scale};
+  return LayerNorm<Centres, Layout, decltype(y), Statistic>{rows, y, scale};
 }
 
 // For generated code, in which either pass is a step: y, or given its gradient that of x.

@@ -12,6 +12,8 @@ from .source import MAX_PLACES
 
 Axes = Sequence[Axis]
 
+CASTS = ("round_to_half", "round_to_bfloat16")
+
 
 class Affine(NamedTuple):
     """A linear layer: the sum of `x * weight` over `summed`, plus the bias."""

@@ -11,11 +11,10 @@ from fusion_backend.pattern import Element, Expression, Noise, Reading, Root, at
 from ..common.checks import Refusal
 from ..common.tensors import dtype_name
 from .core import attention, draw
-from .parts import Axes, check_count, check_dtypes, either_way, given, noise_view, same, within, without
+from .parts import CASTS, Axes, check_count, check_dtypes, either_way, given, noise_view, same, within, without
 from .scores import FIXED_INPUTS, MAX_OPERANDS, MAX_SIZE, MAX_TOKENS, Scores
 
 _MAX_STEPS = 64  # of the score's expression
-_CASTS = ("round_to_half", "round_to_bfloat16")
 _UNREADABLE = "its scores are made in a way for which there is no CUDA code"
 
 
@@ -43,7 +42,7 @@ def read_core(y: Element, device: torch.device) -> Core | None:
         whole = dropout.x if (dropout := weights.dropout()) else weights
         if not dropout and weights.call == "dropout" and weights.follows("softmax"):
             raise Refusal(f"{weights} has to draw eager's numbers")
-        if dropout and whole.function in _CASTS and dtype_name(whole.dtype) == product.precision:
+        if dropout and whole.function in CASTS and dtype_name(whole.dtype) == product.precision:
             (whole,) = whole.operands
         if any(x.softmax() and same(x.axes, whole.axes) and within(product.summed, x.axes) for x in whole.operands):
             raise Refusal(f"{whole} changes the weights between the softmax and the product")

@@ -8,7 +8,7 @@ import torch
 from fusion_backend.pattern import Element, View, atoms, extent
 
 from ..common.checks import Refusal
-from .packing import alike, attention_parts, hidden_parts
+from .packing import alike, attention_parts, hidden_parts, projection
 from .parts import (
     Affine,
     Axes,
@@ -24,6 +24,8 @@ from .parts import (
     without,
 )
 from .read_core import read_core
+from .read_rotation import read_rotation
+from .read_row_norm import RowNorm, row_norm
 from .stack import MAX_HIDDEN, MAX_WIDTH, Sublayer, Tensors
 
 _MAX_STEPS = 64  # of an activation
@@ -68,7 +70,7 @@ class _Residual(NamedTuple):
 
     x: Element
     outer: Affine
-    norm: Any
+    norm: RowNorm | None
     dropout: Any
 
     @property
@@ -111,7 +113,7 @@ def _layer(y: Element, read: Sequence[_Read], start: Stream, end: Stream, picked
 
 
 def _residuals(y: Element, device: torch.device) -> Iterator[_Residual]:
-    norm = y.layer_norm()
+    norm = row_norm(y)
     for x, branch in either_way(norm.x if norm else y, "add"):
         dropout = branch.dropout()
         sums = [(x, affines(dropout.x if dropout else branch, device), dropout)]
@@ -126,7 +128,7 @@ def _normed(
     residual: _Residual, inner: Affine, rows: Sequence[Axes], middle: Any
 ) -> tuple[Sublayer, View | None, View | None] | None:
     """The sublayer and its norm's parameters, if `inner` reads the residual or a norm of it."""
-    stream, before = residual.x.view(*rows, residual.outer.columns), inner.x.layer_norm()
+    stream, before = residual.x.view(*rows, residual.outer.columns), row_norm(inner.x)
     if stream is None:
         return None
     if stream == inner.x.view(*rows, inner.summed):
@@ -145,7 +147,8 @@ def _normed(
         return kind, None, None
     if not (is_readable(norm.gain, width) and is_readable(norm.shift, width)):
         return None
-    return kind._replace(norm=where, eps=norm.eps), view_of(norm.gain, width), view_of(norm.shift, width)
+    kind = kind._replace(norm=where, eps=norm.eps, centres=norm.centres, gain_offset=norm.gain_offset)
+    return kind, view_of(norm.gain, width), view_of(norm.shift, width)
 
 
 def _outer(outer: Affine, inputs: Axes) -> tuple[View | None, View | None]:
@@ -187,17 +190,15 @@ def _attention(
         return None
     if core is None or not within(core.values, outer.summed):
         return None
-    heads = without(outer.summed, core.values)
+    heads, batch = without(outer.summed, core.values), without(axes, core.queries, outer.columns)
     sizes = core.size, core.size, core.values
-    projections = [
-        next((each for each in affines(x, device) if same(each.columns, [*heads, *size])), None)
-        for x, size in zip(core[:3], sizes, strict=True)
-    ]
-    q, k, v = projections
-    if q is None or k is None or v is None:
+    found = [projection(x, heads, size, device) for x, size in zip(core[:3], sizes, strict=True)]
+    if rotated := found[2] and not any(found[:2]) and read_rotation(core, batch, heads, device):
+        found[:2] = rotated.q, rotated.k
+    if len(projections := list(filter(None, found))) < len(found):
         return None
 
-    batch = without(axes, core.queries, outer.columns)
+    q, k, v = (x.layer for x in projections)
     keys, asked = k.x.view(batch, core.keys, k.summed), q.x.view(batch, core.queries, q.summed)
     if keys is None or keys != v.x.view(batch, core.keys, v.summed):
         return None
@@ -208,15 +209,17 @@ def _attention(
     if keys != asked and picked is None:
         return None
 
-    packing = attention_parts([q, k, v], heads, sizes, core)
-    normed = packing and _normed(residual, q, [batch, core.queries], packing[0])
+    packing = attention_parts(projections, heads, sizes, core)
+    middle = packing and packing[0]._replace(rotation=rotated.rotation if rotated else None)
+    normed = packing and _normed(residual, q, [batch, core.queries], middle)
     operands = [x.view(batch, heads, core.queries, core.keys) for x in core.operands]
     if not (packing and normed and all(operands) and core.scores.function.differentiates("product")):
         return None
     if any(x.requires_grad for x in given(operands)):
         raise Refusal("the layer is fused in parts, since its scores read a tensor that needs a gradient")
+    operands += rotated.tables if rotated else ()
     tensors = Tensors(*packing[1:], *_outer(outer, [*heads, *core.values]), *normed[1:], operands)
-    before = k.x.layer_norm() if normed[0].norm == "before" else None
+    before = row_norm(k.x) if normed[0].norm == "before" else None
     start = Stream(before.x if before else k.x, batch, core.keys, k.summed)
     noise = _Noise(core.noise, heads, core.keys) if core.noise else None
     read = _Read(normed[0], tensors, {each.precision for each in (q, k, v, outer)}, [noise, residual.noise])

@@ -10,7 +10,7 @@ from fusion_backend.pattern import Gpu, Noise, Reading, Root, View, atoms, exten
 
 from ..common.checks import Refusal
 from ..common.tensors import dtype_name
-from .parts import check_count, check_dtypes, given, in_places, within
+from .parts import check_count, check_dtypes, given, within
 from .read_layer import Layer, Stream, read_layer
 from .stack import MAX_LAYERS, MAX_PIECES, Stack
 from .stack_layout import choose_layout
@@ -73,13 +73,16 @@ def _reading(root: Root, layers: Sequence[Layer], pieces: Sequence[View]) -> Rea
     drawn = enumerate(x for layer in layers for x in layer.noise)
     noise = [Noise(view, partial(_draw, stack, *divmod(i, 2))) for i, view in drawn if view]
 
+    distinct = list(dict.fromkeys(given(views)))  # layers share their masks and tables
+
     def rewrite(*tensors: Tensor) -> list[Tensor]:
-        flat = in_places(views, tensors[len(pieces) :])
+        taken = dict(zip(distinct, tensors[len(pieces) :], strict=False))
+        flat = [view and taken[view] for view in views]
         return [encoder(tensors[: len(pieces)], flat, str(stack), tensors[-1] if noise else None)]
 
     count = f"{len(layers)} layer{'s' * (len(layers) > 1)}"
     summary = f"{count} of width {columns}, {extent(batch)} x {stack.tokens} tokens"
-    return Reading(summary, [*pieces, *given(views)], [batch, tokens, width], rewrite, noise=noise)
+    return Reading(summary, [*pieces, *distinct], [batch, tokens, width], rewrite, noise=noise)
 
 
 def _draw(stack: Stack, sublayer: int, which: int, seed: Tensor, shape: Sequence[int]) -> Tensor:

@@ -18,34 +18,15 @@ from fusion_backend.pattern import CUDA_TYPES, Expression
 from fusion_backend.rows.ir import FACTOR_DTYPES
 
 from .dropout import check_seed
-from .scores import MAX_SIZE, MAX_TOKENS, Scores
+from .heads import PARTS, Heads
+from .rotation import MAX_TABLES, MEMBERS
+from .scores import MAX_SIZE, MAX_TOKENS
 from .source import require
 
 MAX_WIDTH = 256
 MAX_HIDDEN = 1024
 MAX_LAYERS = 32
 MAX_PIECES = 8
-PARTS = 3  # q, k and v
-
-
-class Place(NamedTuple):
-    """Where q, k or v comes from: in this inner weight, head h has the rows from `start + h * stride` on."""
-
-    weight: int
-    start: int
-    stride: int
-
-
-class Heads(NamedTuple):
-    number: int
-    size: int
-    scores: Scores
-    places: tuple[Place, ...]
-
-    def part(self, x: Tensor, place: Place, dim: int) -> Tensor:
-        """A view with [heads, size] in the place of `dim`, which has the rows of that inner weight."""
-        span = x.narrow(dim, place.start, (self.number - 1) * place.stride + self.size)
-        return span.unfold(dim, self.size, place.stride).movedim(-1, dim + 1)
 
 
 class Sublayer(NamedTuple):
@@ -54,6 +35,8 @@ class Sublayer(NamedTuple):
     middle: Heads | Expression  # an activation's inputs are the parts of the inner layer's output
     hidden_dropout: float = 0.0  # after an activation
     output_dropout: float = 0.0
+    centres: bool = True  # or else the norm is an RMS norm
+    gain_offset: float = 0.0  # which is added to the norm's weight
 
     @property
     def dropouts(self) -> tuple[float, float]:
@@ -70,7 +53,7 @@ class Sublayer(NamedTuple):
 
     @property
     def tensors(self) -> int:
-        return 2 * PARTS + 4 + (len(self.heads.scores.operands) if self.heads else 0)
+        return 2 * PARTS + 4 + (self.heads.operands if self.heads else 0)
 
 
 class Tensors(NamedTuple):
@@ -82,7 +65,7 @@ class Tensors(NamedTuple):
     outer_bias: Any
     norm_weight: Any
     norm_bias: Any
-    operands: Sequence[Any] = ()  # of the scores, each [batch, heads, queries, keys]
+    operands: Sequence[Any] = ()  # of the scores, each [batch, heads, queries, keys], and then any rotation's tables
 
     @staticmethod
     def of(flat: Sequence[Any]) -> Tensors:
@@ -103,7 +86,7 @@ class Saved(NamedTuple):
     """What a sublayer's forward pass leaves for the backward pass. Each has a row for each token."""
 
     input: Any
-    expanded: Any
+    expanded: Any  # after any rotation
     norm_input: Any  # only with a norm
     mixed: Any  # only for attention
 
@@ -131,19 +114,14 @@ class Stack(NamedTuple):
     skipped: int = 0  # layers before it that have the same seed
 
     def __str__(self) -> str:
-        def plain(middle: Heads | Expression) -> Any:
-            return (*middle[:2], str(middle.scores), middle.places) if isinstance(middle, Heads) else str(middle)
-
-        kinds = [x._replace(middle=plain(x.middle)) for x in self.sublayers]
+        kinds = [(*x[:2], x.heads.as_json() if x.heads else str(x.middle), *x[3:]) for x in self.sublayers]
         return json.dumps([self.precision, kinds, *self[2:]])
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def parse(text: str) -> Stack:
         def middle(x: Any) -> Heads | Expression:
-            if isinstance(x, str):
-                return Expression.parse(x)
-            return Heads(x[0], x[1], Scores.parse(x[2]), tuple(Place(*place) for place in x[3]))
+            return Expression.parse(x) if isinstance(x, str) else Heads.from_json(x)
 
         precision, sublayers, layers, pieces, *rest = json.loads(text)
         kinds = tuple(Sublayer(norm, eps, middle(x), *more) for norm, eps, x, *more in sublayers)
@@ -219,18 +197,11 @@ def _check_shapes(kind: Sublayer, x: Tensors, width: int, rows: tuple[int, int])
         fits = kind.parts <= 2 and x.expanded in ([mixed] * kind.parts, [mixed * kind.parts])
         return require(fits and mixed > 0, "a feed-forward block's weights do not fit")
     require(heads.number * heads.size == mixed and 0 < heads.size <= MAX_SIZE, "the heads do not fit")
-    require(covers(heads, x.expanded), "q, k and v must use each row of their weights once")
-    whole = rows[0], heads.number, rows[1], rows[1]
-    broadcast = all(each.dim() == 4 and torch.broadcast_shapes(each.shape, whole) == whole for each in x.operands)
-    require(broadcast, "an operand does not broadcast")
-
-
-def covers(heads: Heads, sizes: Sequence[int]) -> bool:
-    """Whether q, k and v use each row of inner weights of these sizes once."""
-    used = [
-        (place.weight, place.start + head * place.stride + i)
-        for place in heads.places
-        for head in range(heads.number)
-        for i in range(heads.size)
-    ]
-    return len(heads.places) == PARTS and sorted(used) == [(j, i) for j, size in enumerate(sizes) for i in range(size)]
+    require(heads.covers(x.expanded), "q, k and v must use each row of their weights once")
+    if turn := heads.rotation:
+        fits = 0 < 2 * turn.pairs <= heads.size and len(turn.function.outputs) == len(MEMBERS)
+        require(fits and len(turn.tables) <= MAX_TABLES and turn.is_linear, "the rotation does not fit")
+    for operands, columns in zip(heads.split(x.operands), (rows[1], turn.pairs if turn else 0), strict=True):
+        whole = rows[0], heads.number, rows[1], columns
+        broadcast = all(each.dim() == 4 and torch.broadcast_shapes(each.shape, whole) == whole for each in operands)
+        require(broadcast, "an operand does not broadcast")

@@ -7,7 +7,8 @@ from fusion_backend.pattern import Gpu
 
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in
 from ..rows.precision import FINE_FLOAT32, FRAGMENT_BYTES, PRECISIONS, Precision
-from .stack import PARTS, Stack, Sublayer
+from .heads import PARTS
+from .stack import Stack, Sublayer
 
 WARPS = 8
 _MAX_CLUSTER = 8
@@ -46,7 +47,7 @@ def _unit_bytes(kind: Sublayer, precision: Precision, backward: bool) -> int:
     if kind.heads is None:
         return precision.fragment_bytes + (kind.parts * FRAGMENT_BYTES["float"] if kind.parts > 1 else 0)
     plain = FRAGMENT_BYTES["float"] // (1 if kind.heads.scores.precision == "float32" else 2)
-    expanding, contracting = (1, PARTS) if backward else (PARTS, 1)
+    expanding, contracting = (PARTS if kind.heads.rotation else 1, PARTS) if backward else (PARTS, 1)
     return fragments_in(kind.heads.size) * (expanding * plain + contracting * precision.fragment_bytes)
 
 

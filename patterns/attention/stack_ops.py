@@ -12,8 +12,9 @@ from fusion_backend.pattern import Gpu, Launch, composite_op, is_dynamic, kernel
 from ..common.tensors import DTYPES, needs_grad
 from ..rows import calls
 from . import stack_plan, stack_reference
+from .heads import PARTS
 from .source import require
-from .stack import PARTS, Factors, Saved, Stack, Tensors
+from .stack import Factors, Saved, Stack, Sublayer, Tensors
 
 _FEW_ROWS = 1024  # up to which one launch takes the gradient through all layers, and holds all their factors
 
@@ -45,7 +46,7 @@ def _empty_saved(stack: Stack, batch: int, tensors: Sequence[Tensors]) -> list[S
             return tensors[0].outer.new_empty(batch * stack.tokens, columns, dtype=dtype)
 
         norm_input = None if kind.norm == "nowhere" else rows(width, DTYPES[stack.dtype])
-        found.append(Saved(rows(width), rows(sum(each.expanded)), norm_input, rows(mixed) if kind.heads else None))
+        found.append(Saved(rows(width), rows(kind.parts * mixed), norm_input, rows(mixed) if kind.heads else None))
     return found
 
 
@@ -159,10 +160,13 @@ backward_op = kernel_op(
 )
 
 
-def _sums(tensors: Tensors, saved: Saved, factors: Factors) -> list[calls.Sum | None]:
+def _sums(kind: Sublayer, tensors: Tensors, saved: Saved, factors: Factors) -> list[calls.Sum | None]:
     """How to find the gradient of each of a sublayer's tensors."""
-    whole = factors.grad_expanded
-    grads = whole.split(tensors.expanded, 1) if len(tensors.inner) > 1 else [whole]
+    whole, count = factors.grad_expanded, len(tensors.inner)
+    if kind.heads and kind.heads.shares:
+        grads = [kind.heads.summed(whole, i) for i in range(count)]
+    else:
+        grads = whole.split(tensors.expanded, 1) if count > 1 else [whole]
     return Tensors(
         [calls.Sum(weight, grad, saved.input) for weight, grad in zip(tensors.inner, grads, strict=True)],
         [calls.Sum(bias, grad) for bias, grad in zip(tensors.inner_biases, grads, strict=True)],
@@ -204,7 +208,7 @@ class _Encoder(torch.autograd.Function):
             inputs = flat[start * size : stop * size], saved[start * per_layer : stop * per_layer]
             results = backward_op(pieces[0], *inputs, str(part), seed, is_dynamic(grad.shape[0]))
             pieces, factors = results[: len(part.pieces)], part.factors(results[len(part.pieces) :])
-            each = zip(part.tensors(inputs[0]), part.saved(inputs[1]), factors, strict=True)
+            each = zip(part.all_sublayers, part.tensors(inputs[0]), part.saved(inputs[1]), factors, strict=True)
             sums = dict(enumerate((x for sublayer in each for x in _sums(*sublayer)), start * size))
             for first in range(start * size, stop * size, size):  # a launch for each layer, so that one kernel serves
                 wanted = {i: x for i in range(first, first + size) if needed[i] and (x := sums[i])}
@@ -236,7 +240,7 @@ def _encoder(pieces: Sequence[Tensor], flat: _Flat, text: str, seed: Tensor | No
     return forward_op(pieces, flat, text, seed, False, is_dynamic(_batch(pieces)))[0]
 
 
-# The scores' operands get no gradient.
+# The scores' operands and the rotation's tables get no gradient.
 encoder = composite_op(
     "attention_encoder(Tensor[] pieces, Tensor?[] tensors, str stack, Tensor? seed=None) -> Tensor", _encoder
 )

@@ -11,8 +11,9 @@ from fusion_backend.pattern import Argument, Gpu, Launch, vjp
 
 from ..common.sizes import FRAGMENT, WARP, ceil_div, typical_rows
 from ..common.tensors import DTYPES, dtype_of
+from .heads import Heads, Place
 from .source import MAX_PLACES, Source, pack_of, require
-from .stack import Factors, Heads, Place, Saved, Stack, Sublayer, Tensors
+from .stack import Factors, Saved, Stack, Sublayer, Tensors
 from .stack_layout import WARPS, choose_layout, tiles, units
 from .work import encoder_work
 
@@ -54,7 +55,7 @@ def launch(
             source.strided(x, 3)
             source.add(start, x.shape[1])
 
-    names, operands = ("Attention", "FeedForward"), [""] * count
+    names, operands = ("Attention", "FeedForward"), [dict[str, str]()] * count
     for layer in range(stack.layers):
         for j in (0, count - 1):
             i = layer * count + j
@@ -64,7 +65,7 @@ def launch(
     for j, kind in enumerate(stack.sublayers):
         with source.struct(names[j]):
             _define_shape(source, stack, kind, tensors[j::count], layout.chunks[j])
-            source.define(ScoreOperands=operands[j])
+            source.define(**operands[j])
     if count == 1:
         source.define(FeedForward=names[0])
     blocks = tiles(stack, batch, layout.row_fragments) * layout.cluster
@@ -82,18 +83,22 @@ def _places(kind: Sublayer, tensors: Tensors) -> Sequence[Place]:
 
 def _add_sublayer(
     source: Source, kind: Sublayer, tensors: Tensors, rngs: Sequence[Argument], saved: Saved, factors: Factors
-) -> str:
-    """Gives the type of its operands."""
+) -> dict[str, str]:
+    """Gives the types of its operands and its rotation."""
+    operands, tables = kind.heads.split(tensors.operands) if kind.heads else ((), ())
+    types = {"Rotation": "Unrotated"}
+    if turn := kind.heads and kind.heads.rotation:
+        types["Rotation"] = f"Rotated<{turn.pairs}, {turn.step}, {turn.gap}, {source.operands(tables, 2)}>"
     for matrices in (tensors.inner, tensors.inner_biases):
         for place in _places(kind, tensors):
             source.add(None if (x := matrices[place.weight]) is None else x[place.start :])
     source.add(*tensors[2:6])
-    operands = source.operands(tensors.operands, 2)
+    types["ScoreOperands"] = source.operands(operands, 2)
     source.add(*rngs)
     source.add(
         saved.norm_input, saved.input, saved.expanded, saved.mixed if kind.heads else factors.mixed, *factors[:4]
     )
-    return operands
+    return types
 
 
 def _weight_type(weights: Sequence[Tensor], unit_pack: int) -> str:
@@ -111,7 +116,7 @@ def _define_by_part(source: Source, name: str, values: Sequence[int]) -> None:
 
 def _define_shape(source: Source, stack: Stack, kind: Sublayer, layers: Sequence[Tensors], chunk: int) -> None:
     """The members of a sublayer's struct in config.h."""
-    first, mixed = layers[0], layers[0].outer.shape[1]
+    first, mixed, heads = layers[0], layers[0].outer.shape[1], kind.heads
     (count, size), places, starts = units(kind, mixed), _places(kind, first), [0, *accumulate(first.expanded)]
     pack = math.gcd(4, mixed, size, *starts, *(n for place in places for n in place[1:]))
     biases = [x for each in layers for x in each.inner_biases if x is not None]
@@ -130,19 +135,29 @@ def _define_shape(source: Source, stack: Stack, kind: Sublayer, layers: Sequence
         CorePrecision=scores.factors.type if scores else "Precision",
         kSoftmax=scores.softmax_constant if scores else "Softmax::kPlain",
         kNorm=f"NormAt::k{kind.norm.title()}",
+        kCentres=kind.centres,
         kEps=float(kind.eps),
+        kGainOffset=float(kind.gain_offset),
         kMiddleDropout=float(kind.dropouts[0]),
         kOutputDropout=float(kind.dropouts[1]),
         kParts=len(places),
         kUnits=count,
+        kShares=bool(heads and heads.shares),
         kSize=size,
         kChunk=chunk,
-        kExpanded=starts[-1],
+        kExpanded=len(places) * mixed,
         kMixed=mixed,
         kSlotPack=pack,
         kBiasPack=math.gcd(pack, *(x.storage_offset() for x in biases)),
         function=function,
         derivative=vjp(function),
     )
-    _define_by_part(source, "unit_stride", [place.stride for place in places])
-    _define_by_part(source, "first_column", [starts[place.weight] + place.start for place in places])
+    columns = heads.columns(first.expanded) if heads else [(i * mixed, FRAGMENT) for i in range(kind.parts)]
+    _define_by_part(source, "unit_stride", [stride for _, stride in columns])
+    _define_by_part(source, "first_column", [start for start, _ in columns])
+    if heads and heads.shares:
+        source.define(kGroup=heads.group)
+        _define_by_part(source, "group_stride", [place.stride for place in places])
+        _define_by_part(source, "head_step", [place.step for place in places])
+    if heads and heads.rotation:
+        source.define(rotation=heads.rotation.function, rotation_back=heads.rotation.back.function)

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 from fusion_backend.pattern import Gpu, Work
 
-from ..common.sizes import ceil_div, fragments_in
+from ..common.sizes import FRAGMENT, WARP, ceil_div, fragments_in
 from ..rows.precision import Precision
 from ..rows.work import work_of
 from .stack import Stack
-from .stack_layout import Layout
+from .stack_layout import WARPS, Layout
 
 # An encoder's cycles, for each of a precision's `product_instructions` or `cast_instructions`.
 _PRODUCT, _STREAMED = 2.0, 0.31
 _SUBLAYER, _SUBLAYER_ROWS = 3600.0, 310.0  # for each, and for each fragment of a tile in each
 _BACKWARD = 1.8
+_ROTATION = 300.0  # for each pair that a lane takes. It is set by hand, as half of a wait for L2.
 
 # Of a warp that takes its factors from global memory, for each of a precision's `product_cycles`.
 _WARP_PAIR, _WARP_START = 6.4, 3100.0
@@ -31,6 +32,11 @@ def encoder_work(
         _PRODUCT * layout.row_fragments * precision.product_instructions + _STREAMED * precision.cast_instructions
     )
     rest = len(stack.sublayers) * (_SUBLAYER + _SUBLAYER_ROWS * layout.row_fragments * fragments_in(width))
+    if (heads := stack.sublayers[0].heads) and heads.rotation:
+        group_fragments = fragments_in(stack.tokens)
+        tasks = ceil_div(layout.chunks[0] * layout.row_fragments // group_fragments, WARPS)
+        rounds = tasks * ceil_div(heads.number, layout.chunks[0] * layout.cluster)
+        rest += _ROTATION * rounds * ceil_div(group_fragments * FRAGMENT * heads.rotation.pairs, WARP)
     layers = ceil_div(blocks, gpu.multiprocessors) * stack.layers
     return work_of(precision, layers * (products + rest) * _BACKWARD**backward, layers * weights * layout.row_fragments)
 

@@ -198,9 +198,36 @@ def test_encoders(name):
     check_encoder(ENCODERS[name][0], **ENCODERS[name][1])
 
 
+LLAMA = {"norm": "before", "centres": False, "packing": "separate", "gate": "separate"}
+DECODERS = {
+    "RMS norm": ((7, 3, 30), {"heads": 3, "centres": False, "gain_offset": 1.0, "layers": 1}),
+    "halves": (
+        (MANY // 3 + 2, 16, 64),
+        {**LLAMA, "hidden": 192, "rotation": (8, False), "biased": False, "scores": "causal"},
+    ),
+    "some pairs at odd sizes": ((7, 3, 30), {"heads": 2, "rotation": (5, True), "scores": "masked", "dropout": 0.3}),
+    "halves across fragments": ((3, 19, 40), {"heads": 2, "size": 44, "rotation": (21, False), "picked": 18}),
+    "pairs in float16": ((MANY + 2, 5, 48), {"heads": 2, "rotation": (12, True), "precision": "float16"}),
+    "shared keys": ((MANY + 2, 5, 36), {"heads": 6, "shared": 3, "layers": 1}),
+    "keys within their groups": ((5, 9, 32), {"heads": 4, "size": 7, "shared": 2, "packing": "interleaved"}),
+    "one key for all heads": ((9, 1, 32), {"shared": 4, "packing": "separate", "rotation": (1, False)}),
+    "all in bfloat16": (
+        (MANY // 8 + 2, 32, 128),
+        {**LLAMA, "heads": 8, "shared": 2, "rotation": (8, False), "precision": "bfloat16", "dtype": torch.bfloat16},
+    ),
+    "heads in chunks": ((MANY // 8 + 2, 17, 64), {"heads": 6, "size": 64, "shared": 2, "rotation": (32, False)}),
+}
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_decoders(name):
+    check_encoder(DECODERS[name][0], **DECODERS[name][1])
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_encoder_reads_strided_tensors(layout):
-    check_encoder((5, 4, 32), 2, 32, 1, layout=LAYOUTS[layout], grad_layout=LAYOUTS[layout])
+@pytest.mark.parametrize("options", [{}, {"shared": 2, "rotation": (8, False)}], ids=["encoder", "decoder"])
+def test_encoder_reads_strided_tensors(layout, options):
+    check_encoder((5, 4, 32), 2, 32, 1, layout=LAYOUTS[layout], grad_layout=LAYOUTS[layout], **options)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -223,6 +250,20 @@ def test_nan_stays_in_its_own_sequence_of_an_encoder():
     (y,) = encoder.fused()
     (grad,) = torch.autograd.grad(y, encoder.pieces[1], torch.ones_like(y))
     assert [x.isnan().any(2).flatten().nonzero().tolist() for x in (y, grad)] == [[[3]]] * 2
+
+
+def test_nan_in_a_table_stays_in_its_own_sequence():
+    encoder = Encoder((10, 3, 32), 2, rotation=(8, False), device=DEVICE)
+    encoder.tensors[0].operands[1][3, 1, 2, 5] = math.nan
+    (y,) = encoder.fused()
+    (grad,) = torch.autograd.grad(y, encoder.pieces[0], torch.ones_like(y))
+    assert [x.isnan().flatten(1).any(1).nonzero().tolist() for x in (y, grad)] == [[[3]]] * 2
+
+
+def test_a_decoder_takes_an_empty_batch():
+    encoder = Encoder((0, 3, 32), shared=2, rotation=(4, True), centres=False, device=DEVICE)
+    (y,) = encoder.fused()
+    assert y.shape == (0, 3, 32) and not any(x.any() for x in torch.autograd.grad(y.sum(), encoder.leaves))
 
 
 @pytest.mark.gpu
@@ -276,3 +317,20 @@ def test_tensors_that_do_not_fit_the_stack_are_refused():
     flat = [x if x is None or x.shape != (32, 48) else x[:, :40] for x in encoder.flat]
     with pytest.raises((ValueError, RuntimeError), match="weights do not fit"):
         fusion.attention_encoder(encoder.pieces, flat, str(encoder.stack))
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (lambda x: x._replace(rotation=x.rotation._replace(pairs=5)), "rotation does not fit"),
+        (lambda x: x._replace(rotation=x.rotation._replace(pairs=2)), "broadcast"),
+        (lambda x: x._replace(group=1), "each row of their weights"),
+        (lambda x: x._replace(places=(*x.places[:2], x.places[2]._replace(step=8))), "each row of their weights"),
+    ],
+)
+def test_heads_that_would_leave_their_tensors_are_refused(change, problem):
+    encoder = Encoder((2, 2, 32), hidden=0, shared=2, rotation=(4, False), device=DEVICE)
+    (kind,) = encoder.stack.sublayers
+    encoder.stack = encoder.stack._replace(sublayers=(kind._replace(middle=change(kind.middle)),))
+    with pytest.raises((ValueError, RuntimeError), match=problem):
+        encoder.fused()

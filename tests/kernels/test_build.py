@@ -62,6 +62,7 @@ def attention_calls():
         "norm": lambda: fusion.attention_norm(x, x, x[0, 0, 0], None, 0.1, "float32"),
         "encoder": encoders.Encoder((10, 3, 30), 3, 50, precision="bfloat16", device="meta").fused,
         "gated encoder": encoders.Encoder((999, 19, 32), 2, 50, gate="packed", dropout=0.1, device="meta").fused,
+        "decoder": encoders.Encoder((999, 5, 32), shared=2, rotation=(3, False), centres=False, device="meta").fused,
         "patches": encoders.Patches((99, 3, 8, 8), 4, 64, 24, True, device="meta").fused,
     }
 
