@@ -58,6 +58,24 @@ class Net(Emitter):
         self.tensors[index] = torch.randint(least, height, (count, self.rows), device=self.device).T
         return self.emit("lookup", [table, index], self.dtype, (ROWS, count * width), **attributes)
 
+    def repeat(self, width, times, period=None):
+        table = self.value(self.dtype, (ANY, width))
+        self.tensors[table] = torch.randn(period or self.rows // times, width, device=self.device).to(self.dtype)
+        return self.emit("repeat", [table], self.dtype, (ROWS, width), times=times, period=period)
+
+    def by_index(self, x, kind="sum", height=30, wraps=None):
+        """The last row of the table gets nothing."""
+        index = self.value(torch.int64, (ROWS, 1))
+        self.tensors[index] = torch.randint(height - 1, (self.rows, 1), device=self.device) - height * bool(wraps)
+        self.sizes.append(height)
+        how = {"kind": kind, "height": len(self.sizes), "empty": None if kind == "sum" else "0.5", "wraps": wraps}
+        self.outputs = (self.emit("index_reduce", [x, index], torch.float32, (ANY, x.width), **how),)
+        return self
+
+    def by_group(self, x, size, kind="sum"):
+        self.outputs = (self.emit("group_reduce", [x], x.dtype, (ANY, x.width), kind=kind, size=size),)
+        return self
+
     def size(self, size):
         self.sizes.append(size)
         return self.emit("size", [], torch.float32, (), index=len(self.sizes))
@@ -124,6 +142,16 @@ class Net(Emitter):
         pieces = [self.lookup(width, wraps=True), self.lookup(width, padding=3), self.input(ROWS, width)]
         self.layer([self.layer(pieces, hidden)], width, GATED, [self.input(width), pieces[0]])
         return self
+
+    def messages(self, width, hidden, kind="sum"):
+        """Likewise, and its results go to the nodes."""
+        pieces = [self.lookup(width, atomic=True), self.input(ROWS, width)]
+        return self.by_index(self.layer([self.layer(pieces, hidden)], width), kind)
+
+    def sets(self, width, size, kind="sum"):
+        """An MLP on the members of each set, which share a vector, and a pool."""
+        x = self.layer([self.input(ROWS, 3)], width, GATED, [self.input(width), self.repeat(width, size)])
+        return self.by_group(self.layer([x], width), size, kind)
 
     def nerf(self):
         x = position = self.input(ROWS, 63, grad=False)

@@ -5,6 +5,7 @@ from torch import nn
 
 ROWS, HEIGHT, WIDTH = 37, 50, 12
 LOOKUPS = "aten::(embedding|index|index_select)"
+SCATTERS = "aten::(index_add|index_put|index_reduce|scatter_add|scatter_reduce)_?"
 
 
 class LookingUp(nn.Module):
@@ -22,3 +23,16 @@ class LookingUp(nn.Module):
 def looking_up(code):
     """`code(net, x, i, j)` gets a matrix, and two indices for each of its rows."""
     return LookingUp(code), (torch.randn(ROWS, WIDTH), *(torch.randint(HEIGHT, (ROWS,)) for _ in range(2)))
+
+
+def scattering(code):
+    """`code(rows, j)` gets a layer's results, and an index for each."""
+    return looking_up(lambda net, x, i, j: code(net.first(x).tanh(), j))
+
+
+def zeros(like):
+    return like.new_zeros(HEIGHT, WIDTH)
+
+
+def spread(index, like):
+    return index.view(-1, 1).expand_as(like)

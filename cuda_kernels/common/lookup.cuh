@@ -1,16 +1,72 @@
-// A matrix whose rows are looked up in a table: row r is table[index[r, 0]], table[index[r, 1]], ... side by side.
+// A matrix whose rows are looked up in a table: row r is table[place(r, 0)], table[place(r, 1)], ... side by side.
 #pragma once
 
 #include "common/columns.cuh"
 
-// A kernel argument. The table is `Width` wide, and the index `Count`. With `Wraps`, a negative index counts from the
-// end. `Pack` neighbours move together, as in a `Global`. Outside the matrix, loads give zeros.
-template <class T, int Width, int Count, int Pack, bool Wraps>
+// Places that a tensor lists, `Count` for each row. With `Wraps`, a negative one counts from the end.
+template <int Count, bool Wraps>
+struct Listed {
+  static constexpr int kCount = Count;
+  static constexpr bool kMayFail = true;
+
+  const i64* index;
+  i64 rows, row_stride, column_stride;
+
+  __device__ i64 operator()(i64 row, int field, i64 height) const {
+    const i64 place = row < rows ? __ldg(index + row * row_stride + field * column_stride) : 0;
+    return Wraps && place < 0 ? place + height : place;
+  }
+};
+
+// Each place in turn for `Times` rows. With a `Period`, they start again after that many.
+template <int Times, int Period>
+struct Counted {
+  static constexpr int kCount = 1;
+  static constexpr bool kMayFail = false;
+
+  i64 first_row, rows;
+
+  __device__ i64 operator()(i64 row, int, i64) const {
+    const auto place = static_cast<unsigned long long>(first_row + row) / Times;
+    if constexpr (Period > 0) return place % Period;
+    return place;
+  }
+};
+
+// Goes through the packets of a fragment whose rows are in a table, which is `Width` wide.
+//
+// A place that is out of range is not followed, and fails the launch as in PyTorch's kernels. That happens only once
+// the walk is over, since a branch after each fragment would keep the next one's loads from starting.
+template <int Width, int Pack, class Places>
+struct TableWalk {
+  const Places& places;
+  i64 height;
+  mutable bool failed = false;
+
+  __device__ ~TableWalk() {
+    if (failed) fail_on_index();
+  }
+
+  // Calls f(h, p, inside, place, column) for packet p of the lane's row h.
+  template <class F>
+  __device__ void each_packet(int m, int n, F f) const {
+    repeat<2, 4 / Pack>([&](int h, int p) {
+      const i64 row = i64(m) * kFragment + lane_row() + h;
+      const int column = n * kFragment + lane_column() + p * Pack;
+      const i64 place = places(row, min(column / Width, Places::kCount - 1), height);
+      const bool is_row = row < places.rows, is_valid = !Places::kMayFail || (place >= 0 && place < height);
+      failed |= is_row && !is_valid;
+      f(h, p, is_row && is_valid && column < Width * Places::kCount, place, column % Width);
+    });
+  }
+};
+
+// A kernel argument. `Pack` neighbours move together, as in a `Global`. Outside the matrix, loads give zeros.
+template <class T, int Width, int Pack, class Places>
 struct Lookup {
   const T* table;
   i64 height, row_stride, column_stride;
-  const i64* index;
-  i64 rows, index_row_stride, index_column_stride;
+  Places places;
 
   struct Request {
     Packet<T, Pack> packets[2][4 / Pack];
@@ -20,33 +76,19 @@ struct Lookup {
     }
   };
 
-  // An index that is out of range is not followed, and fails the launch as in PyTorch's kernels. That happens only once
-  // the reader is done, since a branch after each fragment would keep the next one's loads from starting.
   struct Reader {
     const Lookup& from;
-    mutable bool failed = false;
-
-    __device__ ~Reader() {
-      if (failed) fail_on_index();
-    }
+    TableWalk<Width, Pack, Places> walk;
 
     __device__ Request request(int m, int n) const {
       Request x;
-      repeat<2, 4 / Pack>([&](int h, int p) {
-        const i64 row = i64(m) * kFragment + lane_row() + h;
-        const int column = n * kFragment + lane_column() + p * Pack, field = min(column / Width, Count - 1);
-        const bool is_row = row < from.rows;
-        i64 place = is_row ? from.index[row * from.index_row_stride + field * from.index_column_stride] : 0;
-        if (Wraps && place < 0) place += from.height;
-        const bool is_valid = place >= 0 && place < from.height;
-        failed |= is_row && !is_valid;
-        const T* const first = from.table + place * from.row_stride + column % Width * (Pack > 1 ? 1 : from.column_stride);
-        const bool inside = is_row && is_valid && column < Width * Count;
+      walk.each_packet(m, n, [&](int h, int p, bool inside, i64 place, int column) {
+        const T* const first = from.table + place * from.row_stride + column * (Pack > 1 ? 1 : from.column_stride);
         x.packets[h][p] = inside ? *reinterpret_cast<const Packet<T, Pack>*>(first) : Packet<T, Pack>{};
       });
       return x;
     }
   };
 
-  __device__ Reader reader() const { return {*this}; }
+  __device__ Reader reader() const { return {*this, {places, height}}; }
 };

@@ -35,7 +35,7 @@ struct RowSum {
     } else {
       const auto pairs = array<4>([&](int i) { return x(0, i) + x(1, i); });
       const float sum = group_sum<kWarpSize>((pairs[0] + pairs[1]) + (pairs[2] + pairs[3]));
-      constexpr int kPlaces = Columns > kFragment ? 1 : 2;  // `RowSum.shape` in patterns/rows/steps.py says why
+      constexpr int kPlaces = Columns > kFragment ? 1 : 2;  // `RowSum.shape` in patterns/rows/sinks.py says why
       if (lane() < kPlaces) parts[(i64(m) * fragments_in(Columns) + n) * kPlaces + lane()] = lane() ? 0.0f : sum;
     }
   }

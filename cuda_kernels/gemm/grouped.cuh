@@ -3,9 +3,9 @@
 
 #include "common/columns.cuh"
 #include "common/layer_norm.cuh"
-#include "common/lookup.cuh"
 #include "common/noise.cuh"
 #include "common/reduce.cuh"
+#include "common/row_reduce.cuh"
 #include "common/row_sum.cuh"
 #include "gemm/staging.cuh"
 

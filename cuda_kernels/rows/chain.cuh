@@ -14,9 +14,9 @@
 #include "common/cluster.cuh"
 #include "common/columns.cuh"
 #include "common/layer_norm.cuh"
-#include "common/lookup.cuh"
 #include "common/memory.cuh"
 #include "common/noise.cuh"
+#include "common/row_reduce.cuh"
 #include "common/row_sum.cuh"
 #include "rows/weight_stream.cuh"
 

@@ -29,7 +29,7 @@ def measured_slower(match: RegionMatch, excerpt: Excerpt, options: Mapping[str, 
     They are kept on disk.
     """
     # Their index could be out of range on made-up values.
-    if any(map(match.region.program.find, ("gather", "scatter", "lookup"))):
+    if any(map(match.region.program.find, ("gather", "scatter", "lookup", "index_reduce"))):
         return None
     candidates = [excerpt.rewritten(fixed=True), excerpt.original(fixed=True)]
     inputs = [x for x in excerpt.examples({}) if isinstance(x, TensorMeta)]

@@ -15,7 +15,8 @@ from .passes import Joint, bytes_of, tensors_of
 
 _REDUCTIONS = ("sum", "mean", "var", "var_mean", "amax", "amin", "max", "min", "prod", "_softmax", "_log_softmax")
 _SCANS = ("cumsum", "cumprod")
-_SCATTERS = ("scatter", "scatter_add", "index_put")  # each a kernel that writes to a copy of its first argument
+# Each is a kernel that writes to a copy of its first argument.
+_SCATTERS = ("scatter", "scatter_add", "scatter_reduce", "index_put", "index_reduce")
 _LOOKUPS = ("embedding", "index", "index_select")  # which read no more of their first argument than they give
 _MOST_CALLS, _MOST_READS = 30, 8  # behind a value that Inductor computes again for each of its users
 _LONG_ROW, _LONG_COLUMN, _FEW_SUMS = 1 << 13, 256, 1 << 13  # from which on it splits a sum among thread blocks

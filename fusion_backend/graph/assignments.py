@@ -25,10 +25,13 @@ aten = torch.ops.aten
 _WIDEST = 256  # of the rows that a region can rearrange
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 _TWINS = {
+    aten.index_add_.default: aten.index_add.default,
+    aten.index_reduce_.default: aten.index_reduce.default,
     aten.index_put_.default: aten.index_put.default,
     aten.scatter_.src: aten.scatter.src,
     aten.scatter_.value: aten.scatter.value,
     aten.scatter_add_.default: aten.scatter_add.default,
+    aten.scatter_reduce_.two: aten.scatter_reduce.two,
 }
 
 

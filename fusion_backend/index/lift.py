@@ -129,7 +129,9 @@ class _Lifter:
         # The users of a hooked tensor read it as a new leaf, so that no match has it as an inner value.
         self._values[node] = "never" if value.term.op != "leaf" and self._is_hooked(node) else self._time(meta), value
         if value.term.op != "const":
-            computes = value.term not in given and meta.storage not in self._trace.storages(node.all_input_nodes)
+            is_piece = node.target is operator.getitem and self._is_split(node.all_input_nodes[0])
+            read = (node.all_input_nodes[0] if is_piece else node).all_input_nodes
+            computes = value.term not in given and meta.storage not in self._trace.storages(read)
             exact = len(value.axes) == len(sizes.real_dims(meta.shape))
             (value.term.holders if exact else value.term.repeaters).append(
                 Holder(node, meta, value.axes, self._version(meta), computes)

@@ -1,11 +1,13 @@
 """The vocabulary for assignments to a part of a tensor, once graph/assignments.py has made them functional.
 
 A "scatter" adds values up at the places along its first axis that an index gives. Its detail is that axis's size.
+An "index_reduce" does the like with whole rows, by one vector of places, and its detail is a `ByIndex`.
 """
 
 import functools
+from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +15,16 @@ from ..expression.functions import is_number
 from ..graph import sizes
 from .row_ops import LONGEST_LIST, from_start, part, taken
 from .terms import Indexed, Terms
-from .vocabulary import Call, Value, apply_function, rule
+from .vocabulary import Call, Value, apply_function, as_number, rule
+
+_KINDS = {"sum": "sum", "amax": "max", "amin": "min"}
+
+
+class ByIndex(NamedTuple):
+    kind: str
+    empty: str | None  # the extreme of no rows
+    wraps: bool | None  # whether a negative place counts from the end
+    height: Hashable
 
 
 @rule("slice_scatter select_scatter")
@@ -46,6 +57,8 @@ def _scatter(terms: Terms, call: Call) -> Indexed | None:
     base, dim, index, new = call.arguments[:4]
     if call.get("reduce") or not base.rank or index.rank != base.rank:
         return None
+    if call.name == "scatter_add" and (rows := _reduced_rows(terms, call)):
+        return rows
     others = [other for other in range(-base.rank, 0) if other != base.dim(dim)]
     fits = all(sizes.equal(base.meta.shape[other], index.meta.shape[other]) for other in others)
     if not fits or not (
@@ -63,6 +76,8 @@ def _index_put(terms: Terms, call: Call) -> Indexed | None:
         return None
     if index.meta.dtype != torch.int64 or {index.meta.device, new.meta.device} != {base.meta.device}:
         return None
+    if adds and not earlier and (rows := _by_index(terms, base, 0, index.labelled([-base.rank]), new, wraps=True)):
+        return rows
     if not isinstance(size := sizes.simplified(base.meta.shape[dim := len(earlier) - base.rank]), int):
         return None
     if any(earlier):
@@ -74,6 +89,55 @@ def _index_put(terms: Terms, call: Call) -> Indexed | None:
         new = replace(new, indexed=new.labelled([-2]))
         return _written(terms, base, dim, from_start(terms, index.labelled([-2]), size), 1, new, adds)
     return _written(terms, base, dim, from_start(terms, index.labelled([dim]), size), index.meta.shape[0], new, adds)
+
+
+@rule("index_add index_reduce scatter_reduce", floats=False, integers=True)
+def _reduced_rows(terms: Terms, call: Call) -> Indexed | None:
+    (base, dim, index, new), kind = call.arguments[:4], _KINDS.get(call.get("reduce", "sum"))
+    if not kind or not base.rank or call.get("alpha", 1) != 1:
+        return None
+    if call.name.startswith("scatter") and not sizes.all_equal(index.meta.shape, new.meta.shape):
+        return None
+    places = index.indexed if call.name.startswith("scatter") else index.labelled([base.dim(dim)])
+    return _by_index(terms, base, dim, places, new, kind, call.get("include_self", True))
+
+
+def _by_index(
+    terms: Terms,
+    base: Value,
+    dim: int,
+    index: Indexed,
+    new: Value,
+    kind: str = "sum",
+    includes_base: bool = True,
+    wraps: bool | None = None,
+) -> Indexed | None:
+    """The base has to be filled with one number, and for a sum with zero."""
+    dim, dtype, filling = base.dim(dim), base.meta.dtype, as_number(base)
+    if (
+        not is_number(filling)
+        or (kind == "sum" and filling)
+        or base.meta.requires_grad
+        or (dim == -1 and base.rank > 1)
+    ):
+        return None
+    if not dtype.is_floating_point or (new.meta.dtype, new.rank, index.axes) != (dtype, base.rank, (dim,)):
+        return None
+    others = [x for x in sizes.real_dims(base.meta.shape) if x != dim]
+    (length,), height, widths = index.term.sizes, base.meta.shape[dim], [base.meta.shape[x] for x in others]
+    if set(new.indexed.axes) != {dim, *others} or dim not in sizes.real_dims(base.meta.shape):
+        return None
+    if not sizes.all_equal([new.meta.shape[x] for x in (dim, *others)], [length, *widths]):
+        return None
+    values, empty = new.indexed, None if kind == "sum" else repr(filling)
+    if empty and includes_base:
+        values = apply_function(terms, dtype, f"{kind}imum", values, filling)
+    position, detail = (
+        {x: i for i, x in enumerate([*others, dim], 1)},
+        ByIndex(kind, empty, wraps, sizes.symbolic(height)),
+    )
+    operands = [x.relabelled(position) for x in (values, index)]
+    return Indexed(terms.make("index_reduce", operands, [height, *widths], dtype, detail, [length]), (dim, *others))
 
 
 def _written(

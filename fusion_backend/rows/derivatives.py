@@ -12,9 +12,10 @@ import torch
 
 from ..expression.expression import Expression, Operand
 from ..expression.tracing import vjp as expression_vjp
+from .across import scattered
 from .columns import Runs, Table, emit_table, transposed
 from .ir import Emitter, Instruction, MapBuilder, RowProgram, Shape, Value
-from .ops import LAZY, TRANSIENT
+from .ops import LAZY, SOURCES, TRANSIENT
 from .residuals import inner_dtype
 
 
@@ -124,6 +125,9 @@ class Pullback(Emitter):
     def op_of(self, x: Value) -> str:
         return self.definitions[x].op if x in self.definitions else "input"
 
+    def is_stored(self, x: Value) -> bool:
+        return self.op_of(x) not in LAZY | SOURCES
+
     def terms(self, x: Value) -> list[Value]:
         """What adds up to the gradient. Only the next map may read the first, if it is a product."""
         if not (products := self.products.pop(x, None)):
@@ -144,7 +148,7 @@ class Pullback(Emitter):
 
     def stored(self, x: Value) -> Value:
         """The gradient, as a value that any op can read."""
-        is_ready = not self.products[x] and len(self.addends[x]) == 1 and self.op_of(self.addends[x][0]) not in LAZY
+        is_ready = not self.products[x] and len(self.addends[x]) == 1 and self.is_stored(self.addends[x][0])
         return self.addends[x][0] if is_ready else self.added_up(x)
 
     def added_up(self, x: Value) -> Value:
@@ -179,6 +183,18 @@ def _layer_norm(pull: Pullback, each: Instruction) -> None:
 def _sum(pull: Pullback, each: Instruction) -> None:
     (gradient,), (x,) = pull.addends[each.result], each.operands
     pull.addends[x].append(pull.emit("broadcast", [gradient], gradient.dtype, x.shape))
+
+
+def _across(pull: Pullback, each: Instruction) -> None:
+    """A row gets the gradient of the sum that it went into."""
+    if each.get("kind") != "sum":
+        raise NotImplementedError(f"a {each.get('kind')} across the rows has no derivative")
+    (gradient,) = pull.addends[each.result]
+    if each.op == "group_reduce":
+        (x,) = each.operands
+        pull.addends[x].append(pull.emit("repeat", [gradient], gradient.dtype, x.shape, times=each.get("size")))
+    for x, index in scattered(each.operands) if each.op == "index_reduce" else ():
+        pull.addends[x].append(pull.emit("lookup", [gradient, index], gradient.dtype, x.shape, wraps=each.get("wraps")))
 
 
 def _table(pull: Pullback, each: Instruction) -> None:
@@ -236,9 +252,7 @@ def _map(pull: Pullback, each: Instruction) -> None:
 
     # Equal gradients, such as those of a product and its bias, are one value. So is one that is passed on as it came.
     passed_on = (terms[y][0] for y in live if len(terms[y]) == len(pull.addends[y]) == 1)
-    shared: dict[tuple[Operand, torch.dtype], Value] = {
-        (g.name, g.dtype): g for g in passed_on if pull.op_of(g) not in LAZY
-    }
+    shared: dict[tuple[Operand, torch.dtype], Value] = {(g.name, g.dtype): g for g in passed_on if pull.is_stored(g)}
     results: dict[Value, Operand] = {}
 
     def result(gradient: Operand, dtype: torch.dtype, share: bool = True) -> Value:
@@ -297,7 +311,7 @@ def _detaching(expression: Expression, live: Sequence[bool]) -> Expression:
     return replace(expression, statements=expression.statements + copies, outputs=tuple(outputs))
 
 
-# No gradient passes through `rand` and `size`. Slices, concats and lookups are resolved before. higher.py has the rest.
+# No gradient passes through the sources. Slices, concats and lookups are resolved before. higher.py has the rest.
 RULES: dict[str, Rule] = {
     "map": _map,
     "matmul": _matmul,
@@ -307,4 +321,6 @@ RULES: dict[str, Rule] = {
     "gather": _indexed,
     "scatter": _indexed,
     "sum": _sum,
+    "index_reduce": _across,
+    "group_reduce": _across,
 }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..expression.noise import noise
-from . import columns, lookups
+from . import across, columns, lookups
 from .ir import ROWS, Instruction, RowProgram, Value
 
 
@@ -162,6 +162,11 @@ OPS = {
         is_lazy=True,
     ),
     "lookup": Op(lookups.fits, lambda call, each, table, index: lookups.look_up(each, table, index)),
+    "repeat": Op(across.repeat_fits, lambda call, each, x: across.repeat(each, x, call.sizes[0]), is_source=True),
+    "index_reduce": Op(
+        across.index_fits, lambda call, each, *given: across.index_reduce(each, given, call.sizes, call.working_dtype)
+    ),
+    "group_reduce": Op(across.group_fits, lambda call, each, x: across.group_reduce(each, x.to(call.working_dtype))),
     "sum": Op(lambda each, y, x: _is_sum_of(y, x), _sum, is_transient=True),
     "broadcast": Op(
         lambda each, y, x: _is_sum_of(x, y) and x.dtype == y.dtype,

@@ -13,9 +13,10 @@ from ..common.sizes import RESERVED_BYTES, WARP, ceil_div, fragments_in
 from ..common.tensors import scratch
 from .layout import Layout, patch_shape
 from .precision import FRAGMENT_BYTES, Precision
+from .sinks import Sink
 from .slots import BY_COLUMNS, Slots
 from .source import Source
-from .steps import Factors, RowSum, Step, WeightGrad
+from .steps import Factors, Step, WeightGrad
 from .turns import Loop, TurnWriter
 from .weights import Given, Resident, Streamed, Weights
 from .work import ChainSizes, chain_work, loop_work
@@ -38,9 +39,13 @@ class Chain:
     values: Mapping[int, Tensor]
     stored: Collection[int]
     weight_grads: Sequence[tuple[WeightGrad, Tensor]] = ()
-    row_sums: Sequence[tuple[RowSum, Tensor]] = ()
+    sinks: Sequence[Sink] = ()
     first_row: int = 0  # among those of the whole op
     loop: Loop | None = None
+
+    @property
+    def span(self) -> range:
+        return range(self.first_row, self.first_row + self.rows)
 
 
 class Partials(NamedTuple):
@@ -123,7 +128,8 @@ class ChainKernel:
         gradients = sum(fragments_in(self._width(a)) * fragments_in(self._width(b)) for a, b in pairs)
         outside = {x for step in chain.steps for x in step.reads}.difference(self._born)
         moved = (x for x in (*outside, *self._born.keys() & chain.stored) if chain.values[x].dim() == 2)
-        sizes = ChainSizes(depths, weight_bytes, gradients, sum(fragments_in(self._width(x)) for x in moved))
+        reduced = sum(sink.stores(self._gpu) * fragments_in(sink.value.width) for sink in chain.sinks)
+        sizes = ChainSizes(depths, weight_bytes, gradients, reduced + sum(fragments_in(self._width(x)) for x in moved))
         once = chain_work(self._gpu, chain.precision, self._layout, chain.rows, chain.steps, sizes)
         if not (chain.loop and chain.loop.carries):
             return once
@@ -225,6 +231,11 @@ class ChainKernel:
             self._body.append(f"c.prefetch_next<{width}>({matrix});")
         return matrix
 
+    def _operand(self, step: Step, value: int) -> str:
+        if repeat := dict(step.repeats).get(value):
+            return self._source.repeated(self._chain.values[value], repeat, self._chain.span, step.width)
+        return self._global(value, step.width)
+
     def _read_slot(self, value: int) -> str:
         """For a warp of the grid. Its lanes wait for one another after the writing, or in branchless code only here."""
         if self._layout.twins > 1:  # only the first has written it
@@ -293,7 +304,7 @@ class ChainKernel:
                 names[x] = code
             else:
                 names[x] += f"_{i}"
-                body.append(f"const auto {names[x]} = c.fetch<{width}>({self._global(x, width)});")
+                body.append(f"const auto {names[x]} = c.fetch<{width}>({self._operand(step, x)});")
 
         if self._pending and step.column_ops:
             self._hand_over()
@@ -329,10 +340,8 @@ class ChainKernel:
             if x in self._chain.stored:
                 body.append(f"c.put<{width}>({self._global(x, width)}, v{x});")
             body += self._turns.final(x, width) if self._turns else []
-            for row_sum, parts in self._chain.row_sums:
-                if row_sum.value == x:
-                    row_sum_parts = self._source.row_sum_parts(parts, row_sum.kept, self._chain.rows, width)
-                    body.append(f"c.put<{width}>({row_sum_parts}, v{x});")
+            for sink in (sink for sink in self._chain.sinks if sink.value.number == x):
+                body.append(f"c.put<{width}>({sink.printed(self._source, self._chain.span)}, v{x});")
 
         self._pending.append((i, [*step.results, *loaded]))
         if not lags or is_last:

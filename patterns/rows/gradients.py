@@ -1,16 +1,40 @@
 """Gives the gradients of a program's inputs the shapes and the layouts that autograd expects."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
-from fusion_backend.pattern import RowProgram, Value
+from fusion_backend.pattern import Instruction, RowProgram, Value
+from fusion_backend.rows.derivatives import Backward
+from fusion_backend.rows.ir import Emitter
 
 
 def by_columns(program: RowProgram, tracked: Mapping[Value, Tensor]) -> list[Value]:
     """The weights among these that are stored by columns."""
     weights = {each.operands[0] for each in program.find("matmul")}
     return [x for x, tensor in tracked.items() if x in weights and x.shape[0] != 1 and tensor.stride(-2) == 1]
+
+
+def with_table_gradients(
+    backward: Backward, lookups: Sequence[Instruction], shapes: Mapping[Value, Sequence[int]], sizes: Sequence[int]
+) -> tuple[Backward, list[int]]:
+    """Has it add up the gradients of `atomic` lookups itself, and give their tables'. It then needs more sizes."""
+    atomic, program = {each.result: each.operands for each in lookups if each.get("atomic")}, backward.program
+    targets, operands = dict(zip(program.outputs, backward.targets, strict=True)), defaultdict[Value, list[Value]](list)
+    for y in [y for y, x in targets.items() if x in atomic]:
+        table, index = atomic[targets.pop(y)]
+        operands[table] += y, index
+    emitter, sizes = Emitter((*program.values, *(x for each in lookups for x in each.operands))), list(sizes)
+    for table, pairs in operands.items():
+        targets[emitter.emit("index_reduce", pairs, torch.float32, table.shape, kind="sum", height=len(sizes))] = table
+        sizes.append(shapes[table][0])
+    indices = dict.fromkeys(x for pairs in operands.values() for x in pairs[1::2] if x not in program.inputs)
+    instructions = (*program.instructions, *emitter.instructions)
+    program = replace(program, inputs=(*program.inputs, *indices), instructions=instructions, outputs=tuple(targets))
+    return backward._replace(program=program, saved=[*backward.saved, *indices], targets=list(targets.values())), sizes
 
 
 def summed_to(x: Value, shape: Sequence[int], y: Value, grad: Tensor) -> Tensor:

@@ -161,10 +161,13 @@ class GroupedGemm:
     def _epilogue(self, group: Group, layers: Sequence[Step]) -> _Epilogue:
         source, width, lines = self._source, group.steps[0].width, []
         streams = dict(draw for step in group.steps for draw in step.draws)
+        repeats = dict(repeat for step in group.steps for repeat in step.repeats)
 
         def by_rows(value: int) -> str:
             if value in streams:
                 return source.rng(group.values[value], streams[value], group.first_row)
+            if value in repeats:
+                return source.repeated(group.values[value], repeats[value], group.span, width)
             return source.matrix(group.values[value].expand(group.rows, width), batch=0)
 
         born = {x for step in group.steps for x in step.results}
@@ -187,11 +190,7 @@ class GroupedGemm:
             for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):
                 lines.append(f"const auto v{x} = convert<{CUDA_TYPES[dtype]}>(r{i}[{k}]);")
                 targets = [by_rows(x)] if x in group.stored else []
-                targets += [
-                    source.row_sum_parts(parts, f.kept, group.rows, width)
-                    for f, parts in group.row_sums
-                    if f.value == x
-                ]
+                targets += [sink.printed(source, group.span) for sink in group.sinks if sink.value.number == x]
                 lines += [f"{target}.store(m, n, v{x});" for target in targets]
         return _Epilogue(operands, lines, group.steps)
 

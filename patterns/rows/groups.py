@@ -5,21 +5,26 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .steps import RowSum, Step
+from .sinks import Sink
+from .steps import Step
 
 _ALIGNMENT = 4  # of the elements that a lane moves at once
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Steps of one width. It reads the `values` that they do not compute, and writes `stored` and `row_sums`."""
+    """Steps of one width. It reads the `values` that they do not compute, and writes `stored` and the `sinks`."""
 
     rows: int
     steps: Sequence[Step]
     values: Mapping[int, Tensor]
     stored: Collection[int]
-    row_sums: Sequence[tuple[RowSum, Tensor]]
+    sinks: Sequence[Sink]
     first_row: int  # among those of the whole op
+
+    @property
+    def span(self) -> range:
+        return range(self.first_row, self.first_row + self.rows)
 
 
 def grouped(steps: Sequence[Step], values: Mapping[int, Tensor]) -> list[list[Step]]:

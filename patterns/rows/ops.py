@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusion_backend.pattern import CUDA_TYPES, RowProgram, Value, composite_op, interpret, is_dynamic, kernel_op
+from fusion_backend.rows import across
 from fusion_backend.rows.derivatives import differentiable, vjp
 from fusion_backend.rows.ir import ANY
 from fusion_backend.rows.lookups import as_inputs, table_gradient
@@ -18,7 +19,7 @@ from ..common.sizes import typical_rows
 from ..common.tensors import needs_grad
 from . import plan, tied
 from .ensemble import is_aligned
-from .gradients import by_columns, summed_to
+from .gradients import by_columns, summed_to, with_table_gradients
 from .higher import RowPullback
 from .saving import prepared
 from .segments import run_in_segments
@@ -72,7 +73,8 @@ def empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dyn
     program = parse(text)
     lower(tied.apart(program, widths).program)
     _require(len(inputs) == len(program.inputs), f"expected {len(program.inputs)} tensors, not {len(inputs)}")
-    _require(all(x.get("index") < len(sizes) for x in program.find("size")) and bool(sizes), "a size is missing")
+    places = (x.get("index", x.get("height", 0)) for x in program.instructions)
+    _require(max(places, default=0) < len(sizes), "a size is missing")
     seeds = {x.operands[0] for x in program.find("rand") if program.ensemble}
     for x, tensor in zip(program.inputs, inputs, strict=True):
         # The kernels read any of their floats, and under autocast a call may give another than its trace did.
@@ -83,10 +85,15 @@ def empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dyn
         shape = (*tensor.shape[:1], *x.shape[1:]) if ANY in x.shape else networks + x.sized(sizes[0])
         if not has_dtype or tuple(tensor.shape) != shape:
             _require(False, f"{x.name} must be {x.dtype} {x.sized(sizes[0])}, and is {tensor.dtype} {tensor.shape}")
+    heights = {x: tensor.shape[0] for x, tensor in zip(program.inputs, inputs, strict=True) if ANY in x.shape}
+    heights |= {x.result: across.height(x, sizes) for x in program.instructions if ANY in x.result.shape}
+    for each in (*program.find("repeat"), *program.find("group_reduce")):
+        table = each.operands[0] if each.op == "repeat" else each.result
+        _require(across.covers(each, heights[table], sizes[0]), f"the rows do not fit those of {table.name}")
     by_columns = {x.result for x in program.find("outer_sum") if x.get("column_major")}
 
     def empty(x: Value) -> Tensor:
-        networks, shape = program.networks(x), x.sized(sizes[0])
+        networks, shape = program.networks(x), (heights[x], x.width) if x in heights else x.sized(sizes[0])
         if x not in by_columns:
             return inputs[0].new_empty(networks + shape, dtype=x.dtype)
         strides = (shape[0] * shape[1],) * len(networks) + (1, shape[0])
@@ -144,12 +151,13 @@ class _Differentiated(torch.autograd.Function):
         saved = dict(zip(ctx.values, ctx.saved_tensors, strict=True))
         graded = [i for i, grad in enumerate(grads) if grad is not None]
         backward, found = vjp(program, ctx.tracked, graded, list(saved), ctx.by_columns), dict[Value, Tensor]()
+        backward, sizes = with_table_gradients(backward, ctx.lookups, ctx.shapes, ctx.sizes)
         if backward.targets:
             tensors: list[Any] = [*(grads[i] for i in backward.graded), *(saved[x] for x in backward.saved)]
             tensors = aligned(backward.program, tensors)
 
             def run(inputs: Sequence[Tensor], part: RowProgram) -> Sequence[Tensor]:
-                return call(ctx.ops.backward, inputs, ctx.sizes, recipe(part))
+                return call(ctx.ops.backward, inputs, sizes, recipe(part))
 
             layers = (x.result for x in program.find("map") if x.result.is_matrix)
             if len(program.find("matmul")) > 1 and max(widths(list(layers))) > MAX_WIDTH:
@@ -162,7 +170,8 @@ class _Differentiated(torch.autograd.Function):
         for table in dict.fromkeys(each.operands[0] for each in ctx.lookups if each.result in found):
             own = (each for each in ctx.lookups if each.operands[0] == table and each.result in found)
             uses = [(each, saved[each.operands[1]], found[each.result]) for each in own]
-            found[table] = table_gradient(ctx.shapes[table], uses)
+            grad = table_gradient(ctx.shapes[table], uses)
+            found[table] = found[table] + grad if table in found else grad
         return None, None, None, None, *map(found.get, ctx.inputs)
 
 

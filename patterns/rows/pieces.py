@@ -20,6 +20,7 @@ from fusion_backend.rows.ir import ROWS, Emitter, Instruction, MapBuilder, RowPr
 from fusion_backend.rows.ops import LAZY
 
 from ..common.checks import Refusal
+from .sinks import REDUCTIONS
 
 MAX_PIECES = 8  # each is padded to whole fragments, so more are better joined first
 _NARROW = 64  # up to this width, a take costs less than joining the gradients of a weight's parts
@@ -85,7 +86,8 @@ class _Cutter(Emitter):
 
     def output(self, x: Value) -> tuple[Value, ...]:
         pieces = self._pieces_of(x) if x.width > WIDEST else (self._whole(x),)
-        return tuple(y if (self._ops.get(y), y.dtype) == ("map", x.dtype) else self.cast(y, x.dtype) for y in pieces)
+        is_new = (self._ops.get(y) in ("map", *REDUCTIONS) and y.dtype == x.dtype for y in pieces)
+        return tuple(y if yes else self.cast(y, x.dtype) for y, yes in zip(pieces, is_new, strict=True))
 
     def visit(self, each: Instruction) -> None:
         y, operands = each.result, list(map(self._pieces_of, each.operands))
@@ -125,7 +127,8 @@ class _Cutter(Emitter):
 
     def _store(self, x: Value, even_inputs: bool = False) -> Value:
         """As a value that any op can read."""
-        return self.cast(x, x.dtype) if self._ops.get(x) in LAZY or (even_inputs and x not in self._ops) else x
+        is_at_hand = self._ops.get(x) not in (*LAZY, "repeat") and (x in self._ops or not even_inputs)
+        return x if is_at_hand else self.cast(x, x.dtype)
 
     def _take(self, x: Value, columns: tuple[int, ...]) -> Value:
         """The sum of a take from each piece that has some of the columns."""
@@ -173,8 +176,8 @@ class _Cutter(Emitter):
     def _columns(self, x: Value, widths: tuple[int, ...]) -> tuple[Value, ...]:
         if x in self._inputs:
             return (x,) * len(widths) if x.width == 1 else self._parts(x, len(x.shape) - 1, widths)
-        if self._ops.get(x) == "rand":
-            raise Refusal("a dropout would be needed in pieces")
+        if (op := self._ops.get(x)) in ("rand", "repeat"):
+            raise Refusal(f"{'a dropout' if op == 'rand' else 'repeated rows'} would be needed in pieces")
         return tuple(self._taken(x, tuple(range(*span))) for span in _spans(widths))
 
     def _parts(self, x: Value, dim: int, widths: tuple[int, ...]) -> tuple[Value, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from fusion_backend.pattern import Gpu, Launch, RowProgram, Value
-from fusion_backend.rows.ops import broadcast
+from fusion_backend.rows.ops import SOURCES, broadcast
 
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in
 from ..common.tensors import scratch
@@ -19,14 +19,14 @@ from .grouped_gemm import GroupedGemm
 from .groups import Group, grouped
 from .policy import moves_much
 from .precision import PLAIN_FLOAT32, Precision, choose_precision
-from .steps import MAX_WIDTH, Body, RowSum, Step, WeightGrad, lower
+from .sinks import REDUCTIONS, RowSum, Sink
+from .steps import MAX_WIDTH, Body, Step, WeightGrad, lower
 
 WEIGHTS_PER_LAUNCH = 24_000  # that one multiprocessor reads in the time that a small launch takes
 _CHUNK_ROWS = 1 << 15
 _MAX_CHUNKS = 8
 _ROWS_PER_SUM = 1024  # that one thread block adds up for a bias
 
-_RowSums = Sequence[tuple[RowSum, Tensor]]
 _WeightGrads = Sequence[tuple[WeightGrad, Tensor]]  # the uses of a weight have the same result
 
 
@@ -49,10 +49,9 @@ def launches(
     body, rows, ensemble = lower(program), sizes[0], Ensemble(program.ensemble)
     given = zip((*program.inputs, *program.outputs), (*inputs, *outputs), strict=True)
     known: dict[Value, Any] = {x: ensemble.first(tensor, len(x.shape)) for x, tensor in given}
-    first, last, parts = list[Launch](), list[Launch](), dict[Value, int]()
-    own: dict[Value, Tensor] = {}  # one network's parts of each sum
+    first, last, sinks, parts = list[Launch](), list[Launch](), list[Sink](), dict[Value, int]()
     for each in program.instructions:
-        y, operands = each.result, [known.get(x) for x in each.operands]
+        y, operands = each.result, list[Any](map(known.get, each.operands))
         if each.op in ("map", "lookup"):
             results = [known.setdefault(x, scratch(*x.sized(rows), dtype=x.dtype)) for x in each.results]
             if not y.is_matrix:
@@ -65,18 +64,20 @@ def launches(
                     epilogue.launch(each.expression, operands, summed, results, most)
                 )
         elif each.op == "sum":
-            row_sum, width, count = body.row_sums[y], each.operands[0].width, program.ensemble or 1
-            stack = scratch(count, *row_sum.shape(rows, width))
-            own[y], known[y] = ensemble.first(stack, stack.dim() - 1), stack.flatten(0, 1)
-            parts[y] = count * row_sum.shape(typical or rows, width)[-1]
+            (x,), kept, count = each.operands, RowSum.kept_by(y), program.ensemble or 1
+            stack = scratch(count, *RowSum.shape(kept, rows, x.width))
+            sinks.append(RowSum(x, kept, ensemble.first(stack, stack.dim() - 1)))
+            known[y], parts[y] = stack.flatten(0, 1), count * RowSum.shape(kept, typical or rows, x.width)[-1]
+        elif each.op in REDUCTIONS:
+            reduction = REDUCTIONS[each.op](each, operands, known[y])
+            sinks, first, last = sinks + reduction.sinks, first + reduction.before, last + reduction.after
         elif each.op == "broadcast":
             known[y] = broadcast(each, known[each.operands[0]], rows)
-        elif each.op in ("rand", "size"):
+        elif each.op in SOURCES:
             known[y] = operands[0] if operands else sizes[each.get("index")]
     values = {x.number: tensor for x, tensor in known.items() if isinstance(tensor, Tensor)}
     weight_grads = [(each, known[x]) for x, uses in body.weight_grads.items() for each in uses]
-    row_sums = [(each, own[x]) for x, each in body.row_sums.items()]
-    found = _body(ensemble.share_of(gpu), body, rows, typical, values, weight_grads, row_sums)
+    found = _body(ensemble.share_of(gpu), body, rows, typical, values, weight_grads, sinks)
     return [*first, *ensemble.launches(gpu, found), *last]
 
 
@@ -87,7 +88,7 @@ def _body(
     typical: int | None,
     values: Mapping[int, Tensor],
     weight_grads: _WeightGrads,
-    row_sums: _RowSums,
+    sinks: Sequence[Sink],
 ) -> list[Launch]:
     precision = choose_precision(body, values, typical or rows, layout.has_few_rows(gpu, typical or rows))
     if rows == 0:
@@ -96,13 +97,13 @@ def _body(
     # Summing on the chip takes short tiles, and long code would be fetched again for each.
     is_long = moves_much(body.steps) and layout.has_few_rows(gpu, typical or rows)
     if weight_grads and chained and len(chained) == len(body.steps) and not is_long:
-        chain = Chain(precision, rows, typical, chained, values, body.outputs, weight_grads, row_sums)
+        chain = Chain(precision, rows, typical, chained, values, body.outputs, weight_grads, sinks)
         if found := _summing_on_chip(gpu, chain):
             return found
     try:
-        return _Schedule(gpu, body, rows, typical, precision, values, weight_grads, row_sums, chained).launches()
+        return _Schedule(gpu, body, rows, typical, precision, values, weight_grads, sinks, chained).launches()
     except _TooLarge:
-        return _Schedule(gpu, body, rows, typical, precision, values, weight_grads, row_sums, []).launches()
+        return _Schedule(gpu, body, rows, typical, precision, values, weight_grads, sinks, []).launches()
 
 
 def _chained(gpu: Gpu, body: Body, values: Mapping[int, Tensor], rows: int) -> list[Step]:
@@ -174,12 +175,12 @@ class _Schedule:
         precision: Precision,
         values: Mapping[int, Tensor],
         weight_grads: _WeightGrads,
-        row_sums: _RowSums,
+        sinks: Sequence[Sink],
         chained: Sequence[Step],
     ) -> None:
         self._gpu, self._body, self._values, self._weight_grads = gpu, body, values, weight_grads
         self._rows, self._typical = rows, typical
-        self._precision, self._row_sums, self._chained = precision, row_sums, chained
+        self._precision, self._sinks, self._chained = precision, sinks, chained
         self._casting = GroupedGemm(gpu, precision, typical)
 
         self._groups: list[list[Step]] = []
@@ -201,7 +202,8 @@ class _Schedule:
             stage = self._stages[step.results[0]]
             self._stored.update(x for x in step.reads if self._stages.get(x) != stage)
 
-        read = self._stored.union(*(step.reads for step in body.steps))
+        tables = (x for step in body.steps for x, _ in step.repeats)
+        read = self._stored.union(*(step.reads for step in body.steps)).difference(tables)
         self._by_rows = {x for x in read if values[x].dim() == 2 and len(values[x]) == self._rows}
         handed_on = self._stored.intersection(self._stages).difference(body.outputs)
         chunks = min(_MAX_CHUNKS, self._rows // _CHUNK_ROWS, len(handed_on)) or 1
@@ -233,14 +235,14 @@ class _Schedule:
         steps = [step for step in body.steps if self._stages[step.results[0]] == stage]
         values = {x: tensor[span] if x in self._by_rows else tensor for x, tensor in self._values.items()}
         values |= {x: buffer[:rows] for x, buffer in self._buffers.items()}
-        row_sums = [(x, x.chunk(parts, span.start, values[x.value].shape[1])) for x, parts in self._row_sums]
+        sinks = [x for x in self._sinks if self._stages[x.value.number] == stage]
 
         found = []
         if chained := [step for step in steps if step in self._chained]:
-            parts = chained, values, self._stored, (), row_sums, span.start
+            parts = chained, values, self._stored, (), sinks, span.start
             found += self._chain(Chain(self._precision, rows, self._typical, *parts))
         gemm = GroupedGemm(gpu, self._precision, self._typical, self._casting)
-        due = (Group(rows, x, values, self._stored, row_sums, span.start) for x in self._groups if x[0] in steps)
+        due = (Group(rows, x, values, self._stored, sinks, span.start) for x in self._groups if x[0] in steps)
         # A streamed layer has many short thread blocks, which follow the others. The rest share the multiprocessors.
         groups = {x: 0 if gemm.streamed_tiling(x) else sum(_work(step, values) for step in x.steps) for x in due}
         # Weight gradients wait for the last stage in which there is anything to do, and so share one launch.

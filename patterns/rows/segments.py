@@ -34,7 +34,7 @@ def _segments(program: RowProgram) -> list[RowProgram]:
             segment_of |= dict.fromkeys(each.results, segment)
             segment += each.result.is_matrix and each.result.width > MAX_WIDTH
             following |= dict.fromkeys(each.results, segment)
-        elif each.op == "outer_sum":
+        elif each.op in ("outer_sum", "index_reduce"):
             segment_of[each.result] = max(following.get(x, 0) for x in each.operands)
 
     needed, found = set(program.outputs), []

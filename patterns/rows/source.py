@@ -1,6 +1,8 @@
 """What the two kernels' config.h have in common: the `Tensors` argument, and the printed expressions."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +10,13 @@ from torch import Tensor
 from fusion_backend.pattern import CUDA_TYPES, Argument, Config, Expression, device_function
 
 from .column_ops import ColumnOp
+
+
+class Repeat(NamedTuple):
+    """The attributes of a `repeat`."""
+
+    times: int
+    period: int | None
 
 
 class Source:
@@ -21,14 +30,19 @@ class Source:
         self._tables: dict[tuple[int, ...], str] = {}
         self.checks_index = False
 
+    def struct(self, kind: str, *fields: Argument) -> str:
+        """A further argument of that type."""
+        name = f"a{len(self._fields)}"
+        self._fields.append(f"{kind} {name};")
+        self.arguments += fields
+        return f"t.{name}"
+
     def number(self, value: int) -> str:
         """A number that may change without a new kernel."""
-        self.arguments.append(value)
-        return self._field("i64")
+        return self.struct("i64", value)
 
     def pointer(self, tensor: Tensor, kind: str) -> str:
-        self.arguments.append(tensor)
-        return self._field(f"{kind}*")
+        return self.struct(f"{kind}*", tensor)
 
     def matrix(self, tensor: Tensor, batch: int | None = None, shift: int = 0) -> str:
         """A `Global`. Its sizes and strides are compiled in, except for those that change with the `batch` axis.
@@ -36,8 +50,7 @@ class Source:
         It may be shifted by any multiple of `shift` elements.
         """
         if tensor.dtype == torch.int64:
-            self.arguments += [tensor, len(tensor), *tensor.stride()]
-            return self._field(f"Integers<{tensor.shape[1]}>")
+            return self.struct(f"Integers<{tensor.shape[1]}>", tensor, len(tensor), *tensor.stride())
         if tensor.dtype not in CUDA_TYPES:
             raise ValueError(f"fusion::linear has no kernel for {tensor.dtype}")
         shape, strides = tensor.shape, tensor.stride()
@@ -47,26 +60,26 @@ class Source:
         if 1 in strides and not (self._dynamic and axis == batch):
             multiples = shape[axis], strides[1 - axis], tensor.storage_offset(), shift
             pack = next(n for n in (4, 2, 1) if n <= 2 + 2 * axis and all(x % n == 0 for x in multiples))
-        self.arguments += [tensor, *shape, *strides]
-        return self._field(f"Global<{', '.join(map(str, [CUDA_TYPES[tensor.dtype], *sizes, *steps, pack]))}>")
+        kind = f"Global<{', '.join(map(str, [CUDA_TYPES[tensor.dtype], *sizes, *steps, pack]))}>"
+        return self.struct(kind, tensor, *shape, *strides)
 
     def lookup(self, table: Tensor, index: Tensor, wraps: bool) -> str:
         """What reads the fragments of a `Lookup`, within one statement."""
-        (height, width), (row_stride, column_stride) = table.shape, table.stride()
-        pack = math.gcd(4, width, row_stride, int(table.storage_offset())) if column_stride == 1 else 1
         # The kernel gets only the address. Estimates count these rows as read.
-        self.arguments += [table[: index.numel()], height, *table.stride(), index, len(index), *index.stride()]
+        return self._reader(table[: index.numel()], len(table), *self.listed(index, wraps))
+
+    def repeated(self, table: Tensor, repeat: Repeat, rows: range, width: int) -> str:
+        """Likewise. A table of one column is broadcast to the width."""
+        places = f"Counted<{repeat.times}, {repeat.period or 0}>"
+        return self._reader(table.expand(-1, width), len(table), places, [rows.start, len(rows)])
+
+    def listed(self, index: Tensor, wraps: bool) -> tuple[str, list[Argument]]:
+        """The type and the fields of a `Listed`."""
         self.checks_index = True
-        field = self._field(f"Lookup<{CUDA_TYPES[table.dtype]}, {width}, {index.shape[1]}, {pack}, {int(wraps)}>")
-        return f"{field}.reader()"
+        return f"Listed<{index.shape[1]}, {int(wraps)}>", [index, len(index), *index.stride()]
 
     def rng(self, seed: Tensor, stream: int, first_row: int) -> str:
-        self.arguments += [seed, stream, first_row]
-        return self._field("Noise")
-
-    def row_sum_parts(self, parts: Tensor, kept: str, rows: int, width: int) -> str:
-        self.arguments += [parts, parts.stride(0), rows]
-        return self._field(f"RowSum<Kept::k{kept.title() or 'Nothing'}, {width}>")
+        return self.struct("Noise", seed, stream, first_row)
 
     def function(self, expression: Expression) -> str:
         """Expressions that print alike share a function."""
@@ -90,7 +103,8 @@ class Source:
             config.table(name, words)
         return config
 
-    def _field(self, kind: str) -> str:
-        name = f"a{len(self._fields)}"
-        self._fields.append(f"{kind} {name};")
-        return f"t.{name}"
+    def _reader(self, table: Tensor, height: int, places: str, fields: Sequence[Argument]) -> str:
+        width, (row_stride, column_stride) = table.shape[1], table.stride()
+        pack = math.gcd(4, width, row_stride, int(table.storage_offset())) if column_stride == 1 else 1
+        kind = f"Lookup<{CUDA_TYPES[table.dtype]}, {width}, {pack}, {places}>"
+        return f"{self.struct(kind, table, height, *table.stride(), *fields)}.reader()"

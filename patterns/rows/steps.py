@@ -13,18 +13,20 @@ from torch import Tensor
 
 from fusion_backend.pattern import Expression, Instruction, RowProgram, Value
 from fusion_backend.rows.columns import WIDEST
-from fusion_backend.rows.ops import LAZY, TRANSIENT, grad_terms, uses
+from fusion_backend.rows.ir import ANY
+from fusion_backend.rows.ops import LAZY, SOURCES, TRANSIENT, grad_terms, uses
 
 from ..common.checks import Refusal, why_not_dtypes
-from ..common.sizes import fragments_in
 from .column_ops import ColumnOp
+from .sinks import MOST_PARTS, REDUCTIONS, parts_of
+from .source import Repeat
 
 MAX_WIDTH = 256  # of the layers of a chain; a single layer may have any
 
 # The ops that need a whole row. Each has a device function `f` in cuda_kernels/rows/chain.cuh, and `f_fragment` in
 # cuda_kernels/gemm/grouped.cuh. Those take the op's attributes as floats, and then its operands.
 ROW_OPS = {"layer_norm": "normed", "layer_norm_grad": "normed"}
-_OTHER_OPS = ("map", "matmul", "matmul_grad", "outer_sum", "sum", "broadcast", "rand", "size", "lookup", *LAZY)
+_OTHER_OPS = ("map", "matmul", "matmul_grad", "outer_sum", "sum", "broadcast", "lookup", *SOURCES, *LAZY, *REDUCTIONS)
 
 _IDENTITY = Expression.parse("(y) return y")
 
@@ -71,6 +73,7 @@ class Step:
     dtypes: tuple[torch.dtype, ...]
     row_op: RowOp | None = None
     draws: tuple[tuple[int, int], ...] = ()  # the operands that are random numbers, each with its stream
+    repeats: tuple[tuple[int, Repeat], ...] = ()  # those whose rows repeat a table's
     column_ops: tuple[ColumnOp, ...] = ()  # the operands that the step computes itself
     lookup: Lookup | None = None
 
@@ -121,23 +124,6 @@ class WeightGrad:
         return self.left, *self.right
 
 
-class RowSum(NamedTuple):
-    """Sums of a step's result, in parts that add up along the last dim. Each part comes from one fragment."""
-
-    value: int
-    kept: str  # "rows" or "columns" for a sum of each, or "" for one sum
-
-    def shape(self, rows: int, width: int) -> tuple[int, ...]:
-        down, across = fragments_in(rows), fragments_in(width)
-        # A size that may be 1 or more would cost a guard, so a row of fragments has at least two parts of one sum.
-        return {"": (down * max(across, 2),), "rows": (rows, across), "columns": (width, down)}[self.kept]
-
-    def chunk(self, parts: Tensor, start: int, width: int) -> Tensor:
-        """The parts from row `start` on, which is the first of a fragment."""
-        first = self.shape(start, width)
-        return parts[:, first[1] :] if self.kept == "columns" else parts[first[0] :]
-
-
 class Body(NamedTuple):
     """Values are known by their numbers. The sums are by the values that they give."""
 
@@ -145,7 +131,6 @@ class Body(NamedTuple):
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]  # among the results of the steps
     weight_grads: dict[Value, tuple[WeightGrad, ...]]  # one for each use
-    row_sums: dict[Value, RowSum]
 
 
 @functools.lru_cache(maxsize=256)
@@ -164,10 +149,7 @@ def lower(program: RowProgram) -> Body:
         x.result: tuple(WeightGrad(use[0].number, _numbers(use[1:]), x.get("most_splits")) for use in uses(x))
         for x in outer_sums
     }
-    row_sums = {x.result: RowSum(x.operands[0].number, _kept(x.result)) for x in program.find("sum")}
-    return Body(
-        program.precision, steps, tuple(x for x in _numbers(program.outputs) if x in born), weight_grads, row_sums
-    )
+    return Body(program.precision, steps, tuple(x for x in _numbers(program.outputs) if x in born), weight_grads)
 
 
 def widths(values: Sequence[Value]) -> tuple[int, ...]:
@@ -176,10 +158,6 @@ def widths(values: Sequence[Value]) -> tuple[int, ...]:
 
 def _numbers(values: tuple[Value, ...]) -> tuple[int, ...]:
     return tuple(x.number for x in values)
-
-
-def _kept(total: Value) -> str:
-    return "rows" if total.has_rows else "columns" if total.shape else ""
 
 
 def _lookup(each: Instruction) -> Step:
@@ -196,7 +174,8 @@ def _step(each: Instruction, definitions: dict[Value, Instruction]) -> Step:
     draws = tuple((x.result.number, x.get("stream")) for x in sources if x.op == "rand")
     dtypes = tuple(x.dtype for x in each.results)
     step = Step(each.result.width, (), _numbers(operands), expression, _numbers(each.results), dtypes, draws=draws)
-    step = replace(step, column_ops=tuple(ColumnOp.of(x) for x in sources if x.op in LAZY))
+    repeats = tuple((x.result.number, Repeat(x.get("times"), x.get("period"))) for x in sources if x.op == "repeat")
+    step = replace(step, repeats=repeats, column_ops=tuple(ColumnOp.of(x) for x in sources if x.op in LAZY))
     if op is None:
         return step
     if op.op == "matmul":
@@ -223,15 +202,16 @@ def _check(program: RowProgram) -> None:
 
     def is_readable(x: Value, place: int, reader: Instruction) -> bool:
         op, y = ops.get(x, "input"), reader.result
+        if reader.op in REDUCTIONS:
+            return op == ("input" if x.dtype == torch.int64 else "map")
         if op == "input" or x in ended:
             takes_integers = reader.op in ("map", "rand", "lookup")
             return op == "input" and reader.op != "sum" and (x.dtype != torch.int64 or takes_integers)
         if reader.op == "map" and not y.is_matrix:
             return op in ("sum", "size")
         if reader.op == "map":
-            return x.shape == y.shape and (
-                op in ("map", "rand", "broadcast", *LAZY) or (op in TRANSIENT and place == 0)
-            )
+            is_at_hand = op in ("map", "rand", "broadcast", *LAZY) or (op in TRANSIENT and place == 0)
+            return op == "repeat" or (x.shape == y.shape and is_at_hand)
         return op == "map" or (op == "broadcast" and reader.op != "sum")
 
     if reason := why_not_dtypes([program.factor_dtype, *(x.dtype for x in program.values if x.dtype != torch.int64)]):
@@ -245,10 +225,12 @@ def _check(program: RowProgram) -> None:
         _require(is_uniform, "the uses in an outer sum must have their pieces alike")
         fits = all(is_readable(x, place, each) for place, x in enumerate(each.operands))
         _require(fits, f"the kernels cannot bring its operands to the {each.op} that gives {each.result.name}")
-    tables = [each.operands for each in program.find("lookup")]
-    _require(all(x not in ops for pair in tables for x in pair), "a lookup reads only inputs")
-    _require(not (program.ensemble and tables), "an ensemble has no lookups")
+    lookups = (*program.find("lookup"), *program.find("repeat"))
+    _require(all(x not in ops for each in lookups for x in each.operands), "a lookup reads only inputs")
+    _require(not (program.ensemble and any(ANY in x.shape for x in program.values)), "an ensemble has no tables")
+    is_short = all(parts_of(each) <= MOST_PARTS for each in program.find("group_reduce"))
+    _require(is_short, "a group has too many rows")
     is_for_one = any(x.result.shape for x in program.find("sum"))
     _require(not (program.ensemble and is_for_one), "an ensemble's sums are scalars")
-    are_new = all(ops.get(x) in ("map", "outer_sum") for x in program.outputs)
+    are_new = all(ops.get(x) in ("map", "outer_sum", *REDUCTIONS) for x in program.outputs)
     _require(are_new and len(set(program.outputs)) == len(program.outputs), "an output must be a new tensor")

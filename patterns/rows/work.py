@@ -54,7 +54,7 @@ class ChainSizes(NamedTuple):
     depths: Sequence[int]  # of each step's sums
     weight_bytes: int
     gradients: int  # of the weights
-    moved: int  # along a row, between the chip and memory
+    moved: float  # along a row, between the chip and memory
 
 
 class Block(NamedTuple):

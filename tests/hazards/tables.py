@@ -1,10 +1,10 @@
-"""Lookups that a fused op must leave to PyTorch, or whose tables change."""
+"""Lookups and scatters that a fused op must leave to PyTorch, or whose tables change."""
 
 import torch
 import torch.nn.functional as F
-from casebook import variants
+from casebook import entry, variants
 from expectations import LINEAR, runs
-from tables import LOOKUPS, WIDTH, looking_up
+from tables import HEIGHT, LOOKUPS, SCATTERS, WIDTH, looking_up, scattering, spread, zeros
 
 
 def _table_overwritten(net, x, i, j):
@@ -64,3 +64,62 @@ LEFT = {
 @variants(LEFT, runs(LINEAR), runs(LOOKUPS), one_in=3)
 def left_to_pytorch(code):
     return looking_up(code)
+
+
+def _base_is_read_later(rows, j):
+    base = zeros(rows)
+    before = base[:, :1]
+    base.index_add_(0, j, rows)
+    return base + before
+
+
+def _index_changes_first(rows, j):
+    j.remainder_(7)
+    return zeros(rows).index_add(0, j, rows)
+
+
+NOT_SCATTERED = {
+    "a base": lambda rows, j: torch.cat([rows, rows])[:HEIGHT].index_add(0, j, rows),
+    "a base of ones": lambda rows, j: rows.new_ones(HEIGHT, WIDTH).index_add(0, j, rows),
+    "alpha": lambda rows, j: zeros(rows).index_add(0, j, rows, alpha=2),
+    "a mean": lambda rows, j: zeros(rows).scatter_reduce(0, spread(j, rows), rows, "mean", include_self=False),
+    "a product": lambda rows, j: zeros(rows).scatter_reduce(0, spread(j, rows), rows, "prod", include_self=False),
+    "a maximum with ties": lambda rows, j: zeros(rows).scatter_reduce(
+        0, spread(j, rows), rows.round() + rows / 9, "amax"
+    ),
+    "an index for each column": lambda rows, j: zeros(rows).scatter_add(0, spread(j, rows) * (rows > 0), rows),
+    "an index of fewer columns": entry(
+        lambda rows, j: zeros(rows).scatter_add(0, spread(j, rows[:, :5]), rows), grad=False
+    ),
+    "an index of fewer rows": entry(lambda rows, j: zeros(rows).scatter_add(0, spread(j, rows)[:9], rows), grad=False),
+    "a wider base": lambda rows, j: zeros(rows).scatter_add(0, spread(j, rows[:, :5]), rows[:, :5]),
+    "an index from the rows": lambda rows, j: zeros(rows).index_add(0, rows.sort(0)[1][:, 0], rows),
+    "one row for all": lambda rows, j: zeros(rows).index_put((j,), rows[0], accumulate=True),
+    "an assignment": lambda rows, j: zeros(rows).index_put((torch.arange(len(j), device=j.device),), rows),
+    "the base is read later": _base_is_read_later,
+}
+
+
+@variants(NOT_SCATTERED, runs(LINEAR), runs(SCATTERS), one_in=3)
+def scatter_left_to_pytorch(code):
+    return scattering(code)
+
+
+def _overwritten_afterwards(rows, j):
+    total = zeros(rows).index_add(0, j, rows)
+    total[0] = 1
+    return total
+
+
+def _hooked_total(rows, j):
+    total = zeros(rows).index_add(0, j, rows)
+    total.register_hook(lambda grad: 3 * grad)
+    return total + 1
+
+
+CHANGING = {"the index": _index_changes_first, "the result": _overwritten_afterwards, "a hook": _hooked_total}
+
+
+@variants(CHANGING, runs(LINEAR), one_in=1)
+def scatter_beside_a_change(code):
+    return scattering(code)

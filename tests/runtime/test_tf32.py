@@ -16,7 +16,8 @@ from fusion_backend.index.element import precision_of
 def test_the_variable_overrules_the_settings(override, allowed, monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
     monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
-    precision = precision_of(SimpleNamespace(matrix_product=True), torch.float32, torch.device("cuda", 0))
+    product = SimpleNamespace(matrix_product=True, node=SimpleNamespace(target=torch.ops.aten.mm.default))
+    precision = precision_of(product, torch.float32, torch.device("cuda", 0))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         assert (precision, allows_tf32()) == ("tf32" if allowed else "float32", allowed)
 

@@ -1,10 +1,10 @@
-"""Layers on rows that are looked up in tables. The fused op reads the tables itself."""
+"""Layers on rows that are looked up in tables. The fused op reads the tables itself, and sums rows by index."""
 
 import torch
 import torch.nn.functional as F
 from casebook import entry, variants
 from expectations import LINEAR, never, runs, summaries
-from tables import HEIGHT, LOOKUPS, WIDTH, looking_up
+from tables import HEIGHT, LOOKUPS, SCATTERS, WIDTH, looking_up, scattering, spread, zeros
 
 
 def _edge_conv(net, x, i, j):
@@ -57,6 +57,61 @@ def _messages(net, x, i, j):
     return net.first(torch.zeros_like(x).index_add(0, j % len(x), sent))
 
 
-@variants({"message passing": _messages}, runs(LINEAR, 3), never(LOOKUPS), runs("aten::index_add", 1), one_in=1)
+@variants({"message passing": _messages}, runs(LINEAR, 3), never(LOOKUPS), never(SCATTERS), one_in=1)
 def between_regions(code):
+    return looking_up(code)
+
+
+def _in_place(rows, j):
+    total = torch.zeros(HEIGHT, WIDTH, dtype=rows.dtype, device=rows.device)
+    total.index_add_(0, j, rows)
+    return total
+
+
+def _extreme(kind, filling=0.0, **keywords):
+    def code(rows, j):
+        base = rows.new_full((HEIGHT, WIDTH), filling)
+        return base.scatter_reduce_(0, spread(j, rows), rows, kind, **keywords).clamp(-9, 9)
+
+    return entry(code, grad=False)
+
+
+SCATTERED = {
+    "index_add": entry(lambda rows, j: zeros(rows).index_add(0, j, rows), expects=summaries(".* 1 scatter.*", ".*")),
+    "in place": _in_place,
+    "scatter_add": lambda rows, j: zeros(rows).scatter_add_(0, spread(j, rows), rows),
+    "scatter_reduce": lambda rows, j: zeros(rows).scatter_reduce(0, spread(j, rows), rows, "sum", include_self=False),
+    "index_put": lambda rows, j: zeros(rows).index_put_((j - HEIGHT // 2,), rows, accumulate=True),
+    "heads": lambda rows, j: rows.new_zeros(HEIGHT, 3, 4).index_add(0, j, rows.view(-1, 3, 4)).flatten(1),
+    "weighted": lambda rows, j: zeros(rows).index_add(0, j, rows * j[:, None].float().sin()),
+    "both ends": lambda rows, j: zeros(rows).index_add(0, j, rows) - zeros(rows).index_add(0, j.flip(0), rows),
+    "a softmax's weights": lambda rows, j: (
+        rows.new_zeros(HEIGHT).index_add(0, j, rows.sum(1).exp())[:, None] + zeros(rows)
+    ),
+    "the rows go on too": lambda rows, j: zeros(rows).index_add(0, j, rows) + rows.amax(0),
+    "a maximum": _extreme("amax", include_self=False),
+    "a minimum": _extreme("amin", 0.5, include_self=False),
+    "a maximum with the base": _extreme("amax", 0.25),
+    "a maximum from -inf": _extreme("amax", -torch.inf),
+    "dynamic sizes": entry(lambda rows, j: torch.zeros_like(rows).index_add(0, j % len(rows), rows), dynamic=True),
+}
+
+
+@variants(SCATTERED, runs(LINEAR), never(SCATTERS), one_in=2)
+def scatter(code):
+    return scattering(code)
+
+
+def _gin(net, x, i, j):
+    sent = net.table.index_select(-2, i)
+    return net.first(1.1 * net.table + zeros(x).scatter_add_(0, spread(j, sent), sent))
+
+
+def _gcn(net, x, i, j):
+    sent = x[:, 0].view(-1, 1) * net.first(net.table).index_select(0, i)
+    return zeros(x).scatter_add_(0, spread(j, sent), sent)
+
+
+@variants({"gin": _gin, "gcn": _gcn}, runs(LINEAR), never(LOOKUPS), never(SCATTERS), one_in=1)
+def no_layer_on_the_edges(code):
     return looking_up(code)

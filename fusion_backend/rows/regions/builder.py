@@ -229,10 +229,14 @@ class RegionBuilder(Emitter):
     def size(self, size: sizes.Size) -> Value | str:
         if isinstance(size := sizes.simplified(size), int):
             return constant(size)
-        index = next((i for i, known in enumerate(self.sizes) if sizes.equal(known, size)), len(self.sizes))
-        if index == len(self.sizes):
+        return self.emit("size", [], torch.float32, (), index=self.place_of(size))
+
+    def place_of(self, size: sizes.Size) -> int:
+        """Among the sizes that a call brings."""
+        place = next((i for i, known in enumerate(self.sizes) if sizes.equal(known, size)), len(self.sizes))
+        if place == len(self.sizes):
             self.sizes.append(size)
-        return self.emit("size", [], torch.float32, (), index=index)
+        return place
 
     def holder(self, term: Term) -> Holder:
         """A tensor that still has the term's values when the region starts."""

@@ -23,6 +23,8 @@ class Ends:
         # Pointwise code, which a region computes for itself if it can, and at which one may start without a product.
         self.before_samples = _pointwise_before(self.samples, free)
         self.before_losses = _pointwise_before(self.losses, free)
+        # Likewise at a running total of what layers have given, as along a ray's samples.
+        self.running = {term for term in _after(terms, is_product) & free if term.op in ("cumsum", "cumprod")}
 
         ends = (*self.samples, *(term for term in self.sums if term in self.losses or not term.sizes))
         self.near: dict[Term, int] = dict.fromkeys(ends, 0)  # what leads to those, with the products on the way
@@ -63,6 +65,14 @@ def _is_loss(summand: Term) -> bool:
             else:
                 tensors += term.op not in ("noise", "const")
     return tensors == 2
+
+
+def _after(terms: Terms, is_first: Callable[[Term], bool]) -> set[Term]:
+    found: set[Term] = set()
+    for term in terms.all:
+        if is_first(term) or not found.isdisjoint(_operands(term)):
+            found.add(term)
+    return found
 
 
 def _never_broadcast(terms: Terms) -> set[Term]:

@@ -54,21 +54,29 @@ class _Finder:
         self._left: set[Term] = set()  # to Inductor, around layers that are better fused alone
 
     def matches(self, need_layers: bool = False) -> Iterator[RegionMatch]:
-        """A loss starts a region only if none that has layers takes it."""
-        growth, tried = self._growth, set[Term]()
-        for starts in [set()] if need_layers else (growth.ends.before_samples, growth.ends.before_losses):
+        """Code without layers starts a region only if none that has layers takes it. A sample does anyway."""
+        growth, ends, tried = self._growth, self._growth.ends, set[Term]()
+        by_index = {term for term in growth.free if term.op == "index_reduce"}
+        for starts in [set()] if need_layers else (ends.before_samples, ends.before_losses | ends.running | by_index):
             for term in (term for term in self._search.terms.all if term in growth.free and term not in tried):
                 self._refusal = "", ""
                 if growth.products(term):
                     tried.add(term)
                     if not all(map(growth.weights.is_statistic, growth.products(term))):
                         yield from self._from_product(term)
-                elif term in starts and (match := self._from_pointwise(term)):
+                elif term in starts and (match := self._without_layers(term)):
                     tried |= match.claims
                     yield match
                     if not self._search.declines(match):
                         self._occupy(match)
             growth.free -= self._left
+
+    def _without_layers(self, term: Term) -> RegionMatch | None:
+        """A reduction by index needs rows that are looked up, or there would be nothing to fuse it with."""
+        if term.op != "index_reduce":
+            return self._from_pointwise(term)
+        match = self._match(builder) if (builder := self._growth.from_reduction(term)) else None
+        return match if match and match.region.program.find("lookup") and not self._refusal_of(match) else None
 
     def _from_product(self, term: Term) -> Iterator[RegionMatch]:
         """A region that reaches a sum or a sample is offered whole first, since a pattern may allow it more."""
@@ -114,11 +122,11 @@ class _Finder:
         return match
 
     def _from_pointwise(self, term: Term) -> RegionMatch | None:
-        """The largest region, in any choice of its rows, that has a sample or the sum of a loss."""
+        """The largest region, in any choice of its rows, that has a sample, the sum of a loss or a running total."""
         ends, found = self._growth.ends, []
         for start in (x for x in self._growth.from_pointwise(term) if x.builder):
             match = self._grow_then_check(start) or self._grow_checking(start, self._check)
-            if match and not (match.inner.isdisjoint(ends.samples) and match.inner.isdisjoint(ends.losses)):
+            if match and not all(map(match.inner.isdisjoint, (ends.samples, ends.losses, ends.running))):
                 found.append(match)
         if not found:
             self._report_refusal(term)
@@ -126,7 +134,7 @@ class _Finder:
 
     def _grow_then_check(self, start: Attempt) -> RegionMatch | None:
         """All that the start can grow into, if the pattern takes that."""
-        match = self._match(self._growth.with_sums(self._growth.grown(start, accept, _MOST_LAYERS)[0]))
+        match = self._match(self._growth.endings(self._growth.grown(start, accept, _MOST_LAYERS)[0])[0])
         return match if match.replaced and not self._refusal_of(match) else None
 
     def _grow_checking(self, start: Attempt, check: Check) -> RegionMatch | None:
@@ -135,7 +143,7 @@ class _Finder:
         builder = builder.copy()  # whose match is not one from before the refusals
         assert start.builder is not None
         self._cuts |= {term: reason for term, reason in refusals.items() if not self._is_beside(term, start.builder)}
-        accepted = (x for x in (self._growth.with_sums(builder), builder) if not check(x))
+        accepted = (x for x in self._growth.endings(builder) if not check(x))
         return next((match for match in map(self._match, accepted) if match.replaced), None)
 
     def _while_faster(self) -> Check:

@@ -1,5 +1,6 @@
 """Grows a region forward from its start, a layer at a time, with the pointwise code that follows each."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -19,9 +20,10 @@ from ...match.search import Search
 from ..columns import WIDEST
 from ..ops import LAZY
 from . import rules
+from .across import add_index_reduce, with_reductions
 from .builder import Outside, RegionBuilder, Scope
 from .ends import Ends
-from .operands import JOINS, RULES
+from .operands import JOINS, RULES, operands_of
 from .pattern import NetworkPattern
 from .products import Product, in_memory_order, products, with_axes
 from .queue import Queue
@@ -83,6 +85,16 @@ class Growth:
             root = functools.partial(rules.add_root, x=x, rows=rows, columns=columns)
             yield self._extended(builder, [root], accept)
 
+    def from_reduction(self, term: Term) -> RegionBuilder | None:
+        """The region of an "index_reduce", with the code on inputs that leads to it."""
+        y = with_axes(term)
+        builder = RegionBuilder(self._scope, term.node, self._trace.meta[term.node].device, operands_of(y)[1].axes)
+        builder.widest = WIDEST if self.moves_columns else 0
+        with contextlib.suppress(Outside):
+            add_index_reduce(builder, y)
+            return builder
+        return None
+
     def grown(self, start: Attempt, check: Check, layers: float = math.inf) -> tuple[RegionBuilder, dict[Term, str]]:
         """The region with up to so many layers, and the reason for each that was refused."""
         builder, queue, refusals = start.builder, Queue(start.anchors), {}
@@ -103,7 +115,13 @@ class Growth:
                     builder.is_cut |= attempt.is_refused
         return builder, refusals
 
-    def with_sums(self, builder: RegionBuilder) -> RegionBuilder:
+    def endings(self, builder: RegionBuilder) -> list[RegionBuilder]:
+        """The region with its sums and its reductions across the rows, and then with fewer of those."""
+        summed = self._with_sums(builder)
+        reduced = with_reductions(summed, self.ends.late) if self.moves_columns else summed
+        return list(dict.fromkeys((reduced, summed, builder)))
+
+    def _with_sums(self, builder: RegionBuilder) -> RegionBuilder:
         """With a loss or a sample, it takes all its sums, and the other losses over the same rows.
 
         Without, it takes its sums only if they end in scalars. Inductor adds up several vectors in one launch, such as

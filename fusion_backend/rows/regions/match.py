@@ -19,13 +19,14 @@ from ...match.search import Search
 from ...match.writer import Writer, Written
 from ..derivatives import differentiable, differentiated
 from ..fuse import fuse_maps
-from ..ir import RowProgram, Value
+from ..ir import ANY, RowProgram, Value
 from ..lookups import delayed
 from ..text import show
 from .builder import Read, RegionBuilder
 from .ends import is_normal
 from .pattern import NetworkPattern, Region
 from .products import with_axes
+from .repeats import with_repeats
 from .tables import Tables, with_tables
 
 _LISTED_WIDTHS = 6
@@ -54,7 +55,10 @@ class RegionMatch(Match):
         reached = differentiated(program, (x.value for term, x in self._outputs.items() if term.differentiated))
         self.tracked, self._detached = bool(tracked), tracked - reached  # whose gradient is None, and not zeros
         self.region = self._region(program, builder, tracked & reached, search.has_loop)
+        self.moves_columns |= any(ANY in x.shape for x in values)
         self._tables = Tables(program, {}, {})
+        if "repeat" in pattern.ops and not builder.ensemble:
+            self._take_repeats(builder, tracked & reached, search)
 
         self.reads = {read.x.term for read in self._inputs.values()}
         self.inner = between(self._outputs, self.reads)
@@ -67,8 +71,16 @@ class RegionMatch(Match):
         if "lookup" in pattern.ops and not builder.ensemble:
             self._take_lookups(builder, tracked & reached, search)
 
-    def _take_lookups(self, builder: RegionBuilder, tracked: set[Value], search: Search) -> None:
+    def _take_repeats(self, builder: RegionBuilder, tracked: set[Value], search: Search) -> None:
         """Unless the pattern would then refuse the region."""
+        program, reads = with_repeats(self._tables.program, self._inputs, tracked | self._detached)
+        if program.find("repeat"):
+            region = self._region(program, builder, tracked, search.has_loop)
+            if self.pattern.check(region) is None:
+                self.region, self._tables, self._inputs = region, Tables(program, {}, {}), reads
+
+    def _take_lookups(self, builder: RegionBuilder, tracked: set[Value], search: Search) -> None:
+        """Likewise."""
         if not (tables := with_tables(self._tables.program, self._inputs, self.inner, set(self.replaced), search)):
             return
         tracked = {each.operands[0] for each in tables.program.find("lookup") if each.result in tracked} | tracked
@@ -89,7 +101,7 @@ class RegionMatch(Match):
             tuple(builder.sizes),
             self.device,
             frozenset(differentiable(fused, map(new.__getitem__, tracked))),
-            frozenset(new[x] for x, read in self._inputs.items() if is_normal(read.x.term)),
+            frozenset(new[x] for x, read in self._inputs.items() if x in new and is_normal(read.x.term)),
             beside_loop=beside_loop,
         )
 
@@ -151,14 +163,16 @@ class RegionMatch(Match):
 def summary_of(region: Region) -> str:
     program, rows = region.program, region.rows
     layers, norms, sums = map(program.find, ("matmul", "layer_norm", "sum"))
-    widths = _widths(program) if layers else [str(program.find("map")[0].result.width)]
+    widths = _widths(program) if layers else [str(max(x.result.width for x in program.find("map")))]
     counts = {"layer": len(layers), "norm": len(norms), "lookup": len(program.find("lookup")), "sum": len(sums)}
-    parts = " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
+    counts |= {"scatter": len(program.find("index_reduce")), "pool": len(program.find("group_reduce"))}
+    *others, last = [f"{n} {name}{'s' * (n > 1)}" for name, n in counts.items() if n] or ["pointwise code"]
+    parts = f"{', '.join(others)} and {last}" if others else last
     if len(widths) > _LISTED_WIDTHS:
         widths[_LISTED_WIDTHS - 3 : -2] = ["…"]
     ensemble = f", in each of {program.ensemble} networks" * bool(program.ensemble)
     plural = "" if isinstance(rows, int) and rows == 1 else "s"
-    return f"{parts or 'pointwise code'}, {' → '.join(widths)}, {rows} row{plural}{ensemble}"
+    return f"{parts}, {' → '.join(widths)}, {rows} row{plural}{ensemble}"
 
 
 def _widths(program: RowProgram) -> list[str]:

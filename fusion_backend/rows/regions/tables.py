@@ -12,6 +12,7 @@ from ...graph import sizes
 from ...graph.trace import Trace, aten_name
 from ...index import layout
 from ...index.terms import Term
+from ...match.coverage import readers_of
 from ...match.search import Search
 from ..columns import WIDEST
 from ..ir import ANY, ROWS, Emitter, RowProgram, Value
@@ -30,6 +31,7 @@ class Lookup(NamedTuple):
     places: fx.Node
     wraps: bool | None = None  # whether a negative index counts from the end
     padding: int | None = None  # the row that gets no gradient
+    atomic: bool | None = None  # whether eager adds up the table's gradient in no fixed order
 
 
 class Tables(NamedTuple):
@@ -56,7 +58,8 @@ def with_tables(
         table = tables.setdefault(each.table, emitter.value(x.dtype, (ANY, width)))
         index = emitter.value(torch.int64, (ROWS, x.width // width))
         given |= {table: each.table, index: each.places}
-        emitter.emit("lookup", [table, index], x.dtype, x.shape, wraps=each.wraps, padding=each.padding)
+        how = {"wraps": each.wraps, "padding": each.padding, "atomic": each.atomic}
+        emitter.emit("lookup", [table, index], x.dtype, x.shape, **how)
     first = (replace(each, results=(x,)) for x, each in zip(found, emitter.instructions, strict=True))
     inputs = (*given, *(x for x in program.inputs if x not in found))
     return Tables(replace(program, inputs=inputs, instructions=(*first, *program.instructions)), found, given)
@@ -89,7 +92,8 @@ def _as_lookup(trace: Trace, node: fx.Node) -> Lookup | None:
         is_plain = isinstance(padding, int) and not any(unusual)
         found = Lookup(node, table, index, padding=padding if padding >= 0 else None) if is_plain else None
     elif node.target is aten.index_select.default:
-        found = Lookup(node, arguments[0], arguments[2]) if arguments[1] in (0, -2) else None
+        atomic = not torch.are_deterministic_algorithms_enabled() or None
+        found = Lookup(node, arguments[0], arguments[2], atomic=atomic) if arguments[1] in (0, -2) else None
     else:
         found = Lookup(node, arguments[0], arguments[1][0], wraps=True) if len(arguments[1]) == 1 else None
     if not (found and (table := trace.tensor(found.table)) and (index := trace.tensor(found.places))):
@@ -110,7 +114,7 @@ def _is_private(node: fx.Node, inner: Set[Term], replaced: Set[fx.Node], shared:
     """Whether the graph can do without the node once the region has replaced its own. It still reads the `shared`."""
     seen, pending = {node}, [node]
     for each in pending:
-        for user in each.users.keys() - seen - replaced:
+        for user in set(readers_of(each)) - seen - replaced:
             value = search.terms.computed.get(user)
             if not (aten_name(user.target) in _RESHAPES or (value and value.term in inner)):
                 return False

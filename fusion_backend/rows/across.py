@@ -1,0 +1,70 @@
+"""The ops that reduce rows to those of a table, by an index or in groups. A `repeat` reverses the latter."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .ir import ANY, ROWS, Instruction, Value
+
+KINDS = ("sum", "max", "min")
+
+_T = TypeVar("_T")
+
+
+def scattered(operands: Sequence[_T]) -> Iterable[tuple[_T, _T]]:
+    """The matrices of an `index_reduce`, each with its index."""
+    return zip(operands[::2], operands[1::2], strict=True)
+
+
+def height(each: Instruction, sizes: Sequence[Any]) -> Any:
+    """Of the table that a reduction gives."""
+    return sizes[each.get("height")] if each.op == "index_reduce" else sizes[0] // each.get("size")
+
+
+def covers(each: Instruction, height: Any, rows: Any) -> Any:
+    """Whether a `repeat` or a `group_reduce` ties a table of this height to just so many rows."""
+    period = each.get("period")
+    return height == period if period else height * each.get("times", each.get("size")) == rows
+
+
+def index_fits(each: Instruction, y: Value, *operands: Value) -> bool:
+    def fits(x: Value, index: Value) -> bool:
+        shapes = (ROWS, index.width * y.width), (ROWS, index.width)
+        return (x.shape, index.shape) == shapes and index.dtype == torch.int64
+
+    is_table = y.shape == (ANY, y.width) and y.dtype.itemsize >= torch.float32.itemsize and each.get("height") >= 0
+    has_kind = each.get("kind") in KINDS and (each.get("empty") is None) == (each.get("kind") == "sum")
+    return is_table and has_kind and bool(operands) and all(fits(*pair) for pair in scattered(operands))
+
+
+def group_fits(each: Instruction, y: Value, x: Value) -> bool:
+    return (
+        (x.shape, y.shape) == ((ROWS, x.width), (ANY, x.width)) and each.get("kind") in KINDS and each.get("size") > 0
+    )
+
+
+def repeat_fits(each: Instruction, y: Value, table: Value) -> bool:
+    has_shapes = (table.shape, y.shape) == ((ANY, y.width), (ROWS, y.width))
+    return has_shapes and y.dtype == table.dtype and min(each.get("times"), each.get("period", 1)) > 0
+
+
+def index_reduce(each: Instruction, operands: Sequence[Tensor], sizes: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    rows = torch.cat([x.to(dtype).reshape(-1, each.result.width) for x, _ in scattered(operands)])
+    places, length = torch.cat([index.flatten() for _, index in scattered(operands)]), height(each, sizes)
+    places = places.where(places >= 0, places + length) if each.get("wraps") else places
+    table = rows.new_full((length, each.result.width), float(each.get("empty", 0)))
+    if (kind := each.get("kind")) == "sum":
+        return table.index_add(0, places, rows)
+    return table.scatter_reduce(0, places[:, None].expand_as(rows), rows, f"a{kind}", include_self=False)
+
+
+def group_reduce(each: Instruction, x: Tensor) -> Tensor:
+    function = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[each.get("kind")]
+    return function(x.unflatten(0, (x.shape[0] // each.get("size"), each.get("size"))), 1)  # type: ignore[operator]
+
+
+def repeat(each: Instruction, table: Tensor, rows: Any) -> Tensor:
+    places = torch.arange(rows, device=table.device) // each.get("times")
+    return table[places % each.get("period") if each.get("period") else places]

@@ -1,0 +1,70 @@
+"""Ends a region in reductions of its rows to fewer: of those with the same index, or of each group of neighbours."""
+
+from collections.abc import Set
+
+import torch
+
+from ...graph import sizes
+from ...index.terms import Indexed, Term
+from ..ir import ANY
+from .builder import MIXES_ROWS, Outside, RegionBuilder, width_of
+from .operands import as_matrix, columns_of, operands_of
+from .products import with_axes
+
+_GROUP_KINDS = {"sum": "sum", "amax": "max", "max": "max", "amin": "min", "min": "min"}
+
+
+def with_reductions(builder: RegionBuilder, late: Set[Term]) -> RegionBuilder:
+    """With those of its members, if there are any. The `late` sums only go into other sums."""
+    users = {user for term in builder.members for user in term.users if user not in builder.members}
+    larger, wanted = builder.copy(), (users & builder.scope.free) - late
+    for term in sorted(wanted if not builder.ensemble else (), key=lambda term: term.serial):
+        try:
+            if term.op == "index_reduce":
+                add_index_reduce(larger, with_axes(term))
+            elif term.op in _GROUP_KINDS:
+                _add_group_reduce(larger, with_axes(term))
+        except Outside as error:
+            builder.reasons[term] = larger.reasons[term] = str(error)
+    return larger if len(larger.members) > len(builder.members) else builder
+
+
+def add_index_reduce(builder: RegionBuilder, y: Indexed) -> None:
+    (values, index), (kind, empty, wraps, _), places = operands_of(y), y.term.detail, y.axes[:1]
+    if kind == "sum" and torch.are_deterministic_algorithms_enabled():
+        raise Outside("a fused sum by index has no fixed order, which deterministic algorithms ask for")
+    _require_derivative(kind, y.term)
+    rows, columns, dtype = index.axes, columns_of(y, places), torch.promote_types(y.term.dtype, torch.float32)
+    operands = builder.cast(as_matrix(builder, values, rows, columns), dtype), builder.read(index, [rows, ()], True)
+    how = {"kind": kind, "height": builder.place_of(places[0].size), "empty": empty, "wraps": wraps}
+    builder.admit(y, builder.emit("index_reduce", operands, dtype, (ANY, width_of(columns)), **how), places, columns)
+
+
+def _add_group_reduce(builder: RegionBuilder, y: Indexed) -> None:
+    """Over the last of the rows' axes. A mean is the sum of scaled values."""
+    (x,), kind = operands_of(y), _GROUP_KINDS[y.term.op]
+    rows, columns = builder.members[x.term].axes(x.axes)
+    kept = rows[: len(rows) - len(y.term.summed)]
+    if not kept or set(kept + columns) != set(y.axes) or sizes.equal(size := width_of(rows[len(kept) :]), 0):
+        raise Outside(MIXES_ROWS)
+    _require_derivative(kind, y.term)
+    terms, dtype = builder.arranged(builder.row(x, rows), columns), torch.promote_types(y.term.dtype, torch.float32)
+    if mean := _mean_after(y):
+        terms = builder.apply("div", [terms, str(mean.term.operands[1].term.detail)], dtype, terms.shape)
+    result, shape = mean or y, (ANY, terms.width)
+    table = builder.emit("group_reduce", [builder.cast(terms, dtype)], result.term.dtype, shape, kind=kind, size=size)
+    builder.admit(result, builder.passing(table, [y.term] if mean else []), kept, columns)
+
+
+def _require_derivative(kind: str, term: Term) -> None:
+    """That of an extreme would need the rows in memory, which is all that fusing it spares."""
+    if kind != "sum" and any(holder.meta.requires_grad for holder in term.holders):
+        raise Outside("a maximum or a minimum across the rows is fused only without gradients")
+
+
+def _mean_after(total: Indexed) -> Indexed | None:
+    """If the sum is only that inside a call of `mean`."""
+    user, *others = total.term.users or [total.term]
+    if total.term.holders or others or user.op != "div" or user.operands[1].term.op != "const":
+        return None
+    return Indexed(user, tuple(total.axes[user.operands[0].axes.index(i)] for i in range(len(total.axes))))
