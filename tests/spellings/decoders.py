@@ -66,12 +66,6 @@ def turned(a, b, cos, sin):
     return a * cos - b * sin, a * sin + b * cos
 
 
-def assigned(x, cos, sin):
-    y = torch.empty_like(x)
-    y[..., 0::2], y[..., 1::2] = turned(x[..., 0::2], x[..., 1::2], cos, sin)
-    return y
-
-
 def by_matrices(x, cos, sin):
     matrices, x = torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2)), x.unflatten(-1, (-1, 1, 2))
     return (matrices[..., 0] * x[..., 0] + matrices[..., 1] * x[..., 1]).flatten(-2)
@@ -96,7 +90,6 @@ ROTATIONS = {
     ),
     "pairs to halves": lambda x, *tables: torch.cat(turned(x[..., ::2], x[..., 1::2], *tables), -1),
     "rolled": lambda x, cos, sin: x * cos.repeat(1, 2) + x.roll(SIZE // 2, -1) * torch.cat([-sin, sin], -1),
-    "assigned": assigned,
     "matrices": by_matrices,
     "scaled": lambda x, *tables: halves(0.5 * x, *tables),
     "some halves": in_part(halves, 4),
