@@ -1,5 +1,6 @@
 """What must hold for every rewritten graph. One that fails a check runs as it was captured."""
 
+import operator
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -50,7 +51,8 @@ def _kept(new: Rewritten) -> set[fx.Node]:
     """The nodes of the old graph that still run. One that only lends its shape does not."""
     alive = set[fx.Node]()
     for node in reversed(new.graph.nodes):
-        if node not in new.copied or has_effect(node) or not alive.isdisjoint(readers_of(node)):
+        acts = has_effect(node) and node.target is not operator.getitem
+        if node not in new.copied or acts or not alive.isdisjoint(readers_of(node)):
             alive.add(node)
     return {new.origins[node] for node in alive if node in new.copied}
 
