@@ -142,7 +142,7 @@ struct Branch {
   __device__ void rotate(const Rows& rows, int chunk, int unit, int group, F function) const {
     const unsigned count = rows.sequences(group) * kTokens * S::kPairs;
     __syncwarp();
-#pragma unroll 4
+#pragma unroll 1
     for (unsigned i = lane(); i < count; i += kWarpSize) {
       const unsigned row = i / S::kPairs, pair = i % S::kPairs;
       const auto x = array<4>([&](int j) {

@@ -106,9 +106,11 @@ __device__ __forceinline__ void begin(const Rows& rows, const S& layer, Rows::Pa
     }
     if constexpr (S::kRotates) {
       branch.rotate(rows, chunk, unit, group, S::rotation_back());
-      repeat<kGroupFragments, 2 * S::kFragments>([&](int m, int d) {
-        pass_on(chunk, top + m, first(0) + d, convert<float>(typename Own::Plain().load(top + m, first(0) + d)));
-      });
+#pragma unroll 1
+      for (int i = 0; i < kGroupFragments * 2 * S::kFragments; ++i) {
+        const int m = top + i % kGroupFragments, n = first(0) + i / kGroupFragments;
+        pass_on(chunk, m, n, convert<float>(typename Own::Plain().load(m, n)));
+      }
     }
   });
 }

@@ -69,10 +69,11 @@ __device__ __forceinline__ void begin(const Rows& rows, const S& layer, Rows::Pa
       using Slot = typename S::template Slot<true>;
       branch.rotate(rows, chunk, unit, group, S::rotation());
       if constexpr (kSaves) {  // q and k as the scores read them
-        repeat<kGroupFragments, Slot::kPerUnit>([&](int i, int j) {
-          const int m = group * kGroupFragments + i, n = unit * Slot::kPerUnit + j;
+#pragma unroll 1
+        for (int i = 0; i < kGroupFragments * Slot::kPerUnit; ++i) {
+          const int m = group * kGroupFragments + i % kGroupFragments, n = unit * Slot::kPerUnit + i / kGroupFragments;
           rows.fragment<S>(layer.expanded, m, Slot(chunk, n)).store(0, 0, typename Own::Plain().load(m, n));
-        });
+        }
       }
     }
     if constexpr (S::kAttends) {

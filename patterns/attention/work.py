@@ -14,7 +14,7 @@ from .stack_layout import WARPS, Layout
 _PRODUCT, _STREAMED = 2.0, 0.31
 _SUBLAYER, _SUBLAYER_ROWS = 3600.0, 310.0  # for each, and for each fragment of a tile in each
 _BACKWARD = 1.8
-_ROTATION = 300.0  # for each pair that a lane takes. It is set by hand, as half of a wait for L2.
+_ROTATION = 600.0  # for each pair that a lane takes. It is set by hand, as if each waited for its tables from L2.
 
 # Of a warp that takes its factors from global memory, for each of a precision's `product_cycles`.
 _WARP_PAIR, _WARP_START = 6.4, 3100.0
