@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusion_backend.pattern import Axis, Element, Expression, View, extent
+from fusion_backend.pattern import CUDA_TYPES, Axis, Element, Expression, View, extent
 
 from ..common.checks import Refusal
 from ..common.tensors import dtype_name
@@ -65,6 +65,12 @@ def _uncast(x: Element, core: Core) -> Element:
     return x
 
 
+def _table(x: Element) -> Element:
+    """The kernel makes a cast itself."""
+    is_cast = x.function in CASTS and x.operands[0].stored and x.operands[0].dtype in CUDA_TYPES
+    return x.operands[0] if is_cast else x
+
+
 def _leaves(
     results: Sequence[Element], heads: Axes, pairs: Axes, device: torch.device
 ) -> tuple[dict[Element, Projection], list[Element]]:
@@ -83,7 +89,7 @@ def _leaves(
                 others = [each for each in operands if not depends(each)]
                 if len(others) < len(operands):
                     known[x] = True
-                    tables.update(dict.fromkeys(each for each in others if each.number() is None))
+                    tables.update(dict.fromkeys(_table(each) for each in others if each.number() is None))
         return known[x]
 
     return members if all(map(depends, results)) else {}, list(tables)

@@ -1,5 +1,7 @@
 """Reads a sublayer's norm: a layer norm, or `x * rsqrt(mean(x * x) + eps) * gain + shift` in any spelling."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from itertools import permutations
 from typing import NamedTuple
@@ -22,16 +24,18 @@ class RowNorm(NamedTuple):
 
 
 class _Factor(NamedTuple):
+    """Of a product."""
+
     x: Element
     power: int  # 1 or -1
     casts: frozenset[torch.dtype] = frozenset()  # on the way to it
 
-    def uncast(self) -> "_Factor":
+    def uncast(self) -> _Factor:
         if self.x.function not in CASTS:
             return self
         return _Factor(self.x.operands[0], self.power, self.casts | {self.x.dtype}).uncast()
 
-    def split(self) -> list["_Factor"]:
+    def split(self) -> list[_Factor]:
         x, power, casts = self.uncast()
         signs = {"mul": (1, 1), "div": (1, -1)}.get(x.function or "", ())
         return [_Factor(operand, power * sign, casts) for operand, sign in zip(x.operands, signs, strict=False)]
@@ -40,9 +44,10 @@ class _Factor(NamedTuple):
 def row_norm(y: Element) -> RowNorm | None:
     found = y.layer_norm()
     norm = RowNorm(*found, centres=True) if found else next(_rms_norms(y), None)
-    for weight, offset in either_way(norm.gain, "add") if norm and norm.gain else ():
-        if norm and (number := offset.number()) is not None and weight.stored:
-            return norm._replace(gain=weight, gain_offset=number)
+    if norm and norm.gain:
+        for weight, offset in either_way(norm.gain, "add"):
+            if weight.stored and (number := offset.number()) is not None:
+                return norm._replace(gain=weight, gain_offset=number)
     return norm
 
 
@@ -69,13 +74,14 @@ def _root_mean_square(x: Element, factor: _Factor) -> tuple[Axes, float] | None:
     if (root.function, power) not in (("rsqrt", 1), ("sqrt", -1)):
         return None
     (inside,) = root.operands
-    for mean, eps in [(inside, 0.0), *((a, b.number()) for a, b in either_way(inside, "add"))]:
+    for mean, eps in [(inside, None), *either_way(inside, "add")]:
         for total, scale in [*either_way(mean, "div")[:1], *either_way(mean, "mul")]:
-            if eps is None or not (square := total.summand()) or square.function != "mul":
+            if not (square := total.summand()) or square.function != "mul":
                 continue
             over, its_over = without(x.axes, total.axes), without(square.axes, total.axes)
-            if over and all(each.view(total.axes, its_over) == x.view(total.axes, over) for each in square.operands):
-                count = int(extent(over))
-                if scale.number() == (count if mean.function == "div" else 1 / count):
-                    return over, eps
+            views = {x.view(total.axes, over), *(each.view(total.axes, its_over) for each in square.operands)}
+            if over and len(views) == 1 and isinstance(count := extent(over), int):
+                number = eps.number() if eps else 0.0
+                if number is not None and scale.number() == (count if mean.function == "div" else 1 / count):
+                    return over, number
     return None

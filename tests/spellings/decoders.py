@@ -180,6 +180,10 @@ def batch_that_changes_or_is_empty(batch):
     return decoder(keys=2), tokens(batch)
 
 
+def with_cast_tables(x, *tables):
+    return torch.cat(turned(*x.chunk(2, -1), *(y.type_as(x) for y in tables)), -1)
+
+
 def in_float32(x, *tables):
     return halves(x.float(), *tables).type_as(x)
 
@@ -202,6 +206,6 @@ def under_autocast(self, x):
         return self.model(x)
 
 
-@variants([halves, in_float32, in_part(pairs, 4)], WHOLE, precision=torch.bfloat16)
+@variants([halves, in_float32, with_cast_tables, in_part(pairs, 4)], WHOLE, precision=torch.bfloat16)
 def autocast(rotate):
     return Body(under_autocast, model=decoder(rotate=rotate, keys=2)), tokens()
