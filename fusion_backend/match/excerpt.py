@@ -16,6 +16,7 @@ from ..graph.aliasing import base_of
 from ..graph.effects import Schedule, has_effect
 from ..graph.trace import TensorMeta, Trace
 from ..index.terms import Term, Terms
+from .coverage import read_by
 from .protocol import Match
 from .storing import dtypes_read, is_only_convolved, is_read_from_memory, is_stored
 from .writer import Writer
@@ -141,7 +142,7 @@ class Excerpt:
         return writer
 
     def _walk(self, starts: Iterable[fx.Node], given: Set[fx.Node]) -> tuple[set[fx.Node], set[fx.Node]]:
-        """The nodes at which a walk back from `starts` ends, and those that it passes."""
+        """The nodes at which a walk back from `starts` ends, as at one that only lends its shape, and those it passes."""
         trace, stretch = self._trace, self._schedule.stretch
         ends, passed, pending = set(), set(), list(starts)
         while pending:
@@ -151,8 +152,8 @@ class Excerpt:
                 ends.add(node)
             elif node not in passed:
                 passed.add(node)
-                pending += node.all_input_nodes
-        return ends, passed
+                pending += read_by(node)
+        return ends | {x for node in passed for x in node.all_input_nodes} - passed, passed
 
     def _repeats(self, node: fx.Node, given: fx.Node, all_given: Set[fx.Node]) -> bool:
         term = self._term(given)

@@ -15,6 +15,7 @@ from .ir import ROWS, Emitter, Instruction, Value
 Table = Sequence[Sequence[int]]
 
 WIDEST = 256  # of the values that they read and give
+MAX_PIECES = 8  # of a concat that a layer reads as they are. Each is padded, so more are better joined first.
 NO_COLUMN = -1
 
 # Each with the result for no columns. Unlike 0, -0 leaves every number as it is.

@@ -1,9 +1,10 @@
 """Whether the kernels can run a row program."""
 
 from fusion_backend.pattern import RowProgram
+from fusion_backend.rows.columns import MAX_PIECES
 
 from ..common.checks import Refusal
-from .pieces import MAX_PIECES, in_pieces
+from .pieces import in_pieces
 from .steps import lower
 
 _MAX_STEPS = 32

@@ -14,7 +14,7 @@ import networkx
 import torch
 from torch import Tensor
 
-from fusion_backend.rows.columns import WIDEST, emit_table
+from fusion_backend.rows.columns import MAX_PIECES, WIDEST, emit_table
 from fusion_backend.rows.fuse import fuse_maps
 from fusion_backend.rows.ir import ROWS, Emitter, Instruction, MapBuilder, RowProgram, Value
 from fusion_backend.rows.ops import LAZY
@@ -22,7 +22,6 @@ from fusion_backend.rows.ops import LAZY
 from ..common.checks import Refusal
 from .sinks import REDUCTIONS
 
-MAX_PIECES = 8  # each is padded to whole fragments, so more are better joined first
 _NARROW = 64  # up to this width, a take costs less than joining the gradients of a weight's parts
 _MOST_GATES = 4
 
@@ -90,9 +89,9 @@ class _Cutter(Emitter):
         return tuple(y if yes else self.cast(y, x.dtype) for y, yes in zip(pieces, is_new, strict=True))
 
     def visit(self, each: Instruction) -> None:
-        y, operands = each.result, list(map(self._pieces_of, each.operands))
+        y = each.result
         if each.op == "concat":
-            self._pieces[y] = sum(operands, ())
+            self._pieces[y] = sum(map(self._few_pieces, each.operands), ())
         elif each.op in ("slice", "take"):
             columns = each.get("columns") or range(each.get("start"), each.get("start") + y.width)
             self._pieces[y] = self._whole_pieces(each) or (self._taken(each.operands[0], tuple(columns)),)
@@ -112,6 +111,11 @@ class _Cutter(Emitter):
 
     def _pieces_of(self, x: Value) -> tuple[Value, ...]:
         return self._pieces.get(x, (x,))
+
+    def _few_pieces(self, x: Value) -> tuple[Value, ...]:
+        """Many are joined. That happens once, even if they are also part of a wider concat, as in a NeRF's skip."""
+        pieces = self._pieces_of(x)
+        return (self._stored(self._whole(x)),) if len(pieces) > MAX_PIECES and x.width <= WIDEST else pieces
 
     def _whole_pieces(self, each: Instruction) -> tuple[Value, ...]:
         """Those that a slice of a wide value is made of, if it cuts none."""
@@ -146,9 +150,7 @@ class _Cutter(Emitter):
 
     def _multiply(self, each: Instruction) -> None:
         y, (weight, x) = each.result, each.operands
-        joins = len(self._pieces_of(x)) > MAX_PIECES and x.width <= WIDEST
-        pieces = tuple(map(self._stored, (self._whole(x),) if joins else self._pieces_of(x)))
-        pieces = tuple(part for piece in pieces for part in self._narrowed(piece))
+        pieces = tuple(part for piece in self._few_pieces(x) for part in self._narrowed(self._stored(piece)))
         if y in self._sliced:
             weights = self._parts(weight, 0, self._sliced[y])
             self._pieces[y] = tuple(self.emit("matmul", (w, *pieces), y.dtype, (ROWS, w.shape[0])) for w in weights)

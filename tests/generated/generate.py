@@ -151,7 +151,7 @@ class _Writer:
         return self.input((*self.rng.choice(leading), WIDTH), self.chance(0.6))
 
     def row_blocks(self):
-        blocks = [self.chain, self.residual_norm, self.vae, self.flow, self.along_rows, self.loop]
+        blocks = [self.chain, self.residual_norm, self.vae, self.flow, self.along_rows, self.across_rows, self.loop]
         return blocks if self.bare else [*blocks, self.stateful, self.stateful, self.checkpointed]
 
     def blocks_for(self, x):
@@ -199,6 +199,18 @@ class _Writer:
         self.buffers.append(weight.removeprefix("self."))
         self.let(f"F.cross_entropy({h}.flatten(0, -2), {label}, {weight}, ignore_index=3)", h, (), "loss")
         return h
+
+    def across_rows(self, x):
+        """Messages along edges, or a pool over the tokens. At most two rows meet, so that atomics repeat too."""
+        if len(self.shapes[x]) == 3:
+            pool = self.rng.choice(["mean", "sum", "amax"])
+            pooled = self.let(f"{self.mlp(x)}.{pool}(1, keepdim=True)", x, (self.shapes[x][0], 1, WIDTH))
+            return self.let(f"{x} + {pooled}", x)
+        source, target = self.name("x"), self.name("x")
+        self.inputs |= dict.fromkeys((source, target), f"torch.randperm({self.shapes[x][0]}) // 2")
+        sent = self.let(self.rng.choice([f"{x}[{source}]", f"{x}.index_select(0, {source})"]), x)
+        sent = self.mlp(sent) if self.chance(0.7) else sent
+        return self.let(f"torch.zeros_like({sent}).index_add(0, {target}, {sent})", x)
 
     def loop(self, x):
         first, second, turns = self.linear(WIDTH, HIDDEN), self.linear(HIDDEN, WIDTH), self.rng.choice([5, 6])

@@ -53,6 +53,7 @@ ENDS = [
     "{x}.square().mean()",
     "F.cross_entropy(torch.cat([{x}.flatten(1), x[:, :3]], 1), label, ignore_index=1, label_smoothing=0.1)",
     "({x}.flatten(1).sum(1).tanh() * x[:, 0]).mean() + {y}.sum() / len(x)",
+    "{x}.new_zeros(4, *{x}.shape[1:], dtype=x.dtype).index_add(0, label, {x}.to(x.dtype)) / len(x)",
 ]
 
 

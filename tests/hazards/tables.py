@@ -46,7 +46,6 @@ LEFT = {
     "no_grad": _without_grad,
     "another reader": lambda net, x, i, j: (rows := F.embedding(i, net.table)).sort(0)[0] + net.first(rows),
     "scaled by frequency": lambda net, x, i, j: net.first(F.embedding(i % 3, net.table, scale_grad_by_freq=True)),
-    "indices of 32 bits": lambda net, x, i, j: net.first(F.embedding(i.int(), net.table)),
     "columns": lambda net, x, i, j: net.first(net.table.T.index_select(1, i).T),
     "a transposed result": lambda net, x, i, j: net.first(F.embedding(i[:WIDTH], net.table).T),
     "fields as the inner axis": lambda net, x, i, j: net.pair(

@@ -22,6 +22,7 @@ CODE = {
     "an embedding": lambda net, x, i, j: net.first(F.embedding(i, net.table)),
     "a padding row": lambda net, x, i, j: net.first(F.embedding(i % 3, net.table, padding_idx=1)),
     "a padding row from the end": lambda net, x, i, j: net.first(F.embedding(HEIGHT - 1 - i % 3, net.table, -1)),
+    "indices of 32 bits": lambda net, x, i, j: net.first(F.embedding(i.int(), net.table)),
     "a subscript": lambda net, x, i, j: net.first(net.table[i]),
     "a subscript and a colon": lambda net, x, i, j: net.first(net.table[i, :]),
     "negative indices": lambda net, x, i, j: net.first(net.table[i - HEIGHT // 2]),

@@ -138,7 +138,7 @@ class RegionMatch(Match):
     def _arranged(self, x: Value, tensor: Tensor) -> Tensor:
         if x in self._inputs:
             return arranged(tensor, x, self._inputs[x])
-        return tensor.reshape(-1, x.width) if x.has_rows else tensor  # an index, or a table
+        return tensor.reshape(-1, x.width).long() if x.has_rows else tensor  # an index, or a table
 
     def deliver(self, writer: Writer, node: fx.Node, results: Sequence[Written]) -> None:
         place, term, holder = self._holders[node]

@@ -7,6 +7,7 @@ from ...graph import sizes
 from ...index.axes import Axes, Axis, extent
 from ...index.element import precision_of
 from ...index.terms import Indexed, Term
+from ..columns import MAX_PIECES
 from ..ir import Value
 from .along import split_before
 from .builder import MIXES_ROWS, Outside, RegionBuilder, matrix, width_of
@@ -175,6 +176,7 @@ def _factor(
     if whole.term.op in JOINS and columns == whole.axes[:1] and whole.term in builder.scope.free:
         parts = _parts(whole)
         in_place = in_place and "concat" in builder.scope.ops and all(part.term.holders for part in parts)
+        in_place = in_place and len(whole.term.operands) <= MAX_PIECES
         is_stored = all(part.term.holders or part.term in builder.members for part in parts)
         if is_stored and (in_place or any(part.term in builder.members for part in parts)):
             passed += [x.term, whole.term]

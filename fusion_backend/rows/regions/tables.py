@@ -99,7 +99,7 @@ def _as_lookup(trace: Trace, node: fx.Node) -> Lookup | None:
     if not (found and (table := trace.tensor(found.table)) and (index := trace.tensor(found.places))):
         return None
     is_matrix = len(table.shape) == 2 and isinstance(width := sizes.simplified(table.shape[1]), int) and width > 0
-    is_index = index.dtype == torch.int64 and index.device == table.device
+    is_index = index.dtype in (torch.int32, torch.int64) and index.device == table.device
     return found if is_matrix and is_index and table.dtype.is_floating_point else None
 
 
