@@ -22,6 +22,7 @@ from harness.methods import Entry, Pool
 from harness.results import Result, Results, Setup, Variants
 from harness.suite import Method
 from suites import SUITES
+from suites.against_jax import JAX
 
 from fusion_backend.bench.benchmark import BASELINES, OURS, progress
 from fusion_backend.bench.task import PASSES, PRECISIONS, STEP
@@ -46,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     rows.add_argument("--sample", type=_positive, metavar="N", help="N of each suite, picked with a fixed seed")
     rows.add_argument("--resume", action="store_true", help="skip those that the file has for this setup")
     how = parser.add_argument_group("how")
-    how.add_argument("--baselines", nargs="*", choices=list(BASELINES), help="may be empty (default: the suite's)")
+    how.add_argument("--baselines", nargs="*", choices=[*BASELINES, JAX], help="may be empty (default: the suite's)")
     how.add_argument("--default-mode", action="store_true", help="do not also time ours under reduce-overhead")
     how.add_argument("--rules-only", action="store_true", help='time nothing; renew what fuse="auto" takes in the file')
     cores = len(os.sched_getaffinity(0))
@@ -189,6 +190,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"--output: there is no folder {arguments.output.parent}")
     if not (entries := _filtered(arguments)):
         parser.error("no row passes the filters")
+    if JAX in (arguments.baselines or ()) and any(x.suite_name != JAX for x in entries):
+        parser.error(f"--baselines: only the suite {JAX} has models in JAX")
     try:
         run = Run(arguments)
     except (OSError, ValueError, KeyError, TypeError) as error:

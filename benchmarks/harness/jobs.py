@@ -48,9 +48,10 @@ def _runners(task: Task, variants: Sequence[str], options: dict[str, str]) -> di
     """For a process that holds other rows too, so that Dynamo cannot be reset."""
     # Tasks share code objects, and past a limit Dynamo would run them eagerly.
     torch.compiler.config.recompile_limit = torch.compiler.config.accumulated_recompile_limit = sys.maxsize
+    modes = {name: VARIANTS.get(name, {}) for name in variants}
     arguments = {
-        name: VARIANTS[name] and VARIANTS[name] | {"dynamic": False} | ({"options": options} if name in OURS else {})
-        for name in variants
+        name: mode and mode | {"dynamic": False} | ({"options": options} if name in OURS else {})
+        for name, mode in modes.items()
     }
     return benchmark.checked_runners(task, arguments)
 

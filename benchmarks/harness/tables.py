@@ -6,6 +6,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 from suites import SUITES
+from suites.against_jax import JAX, ratio_to_jax
 from suites.field_models import GROUPS
 
 from fusion_backend.bench.benchmark import VARIANTS
@@ -131,6 +132,18 @@ def _steps(rows: Rows) -> str:
     return f"{_table(lines)}\n\nThe geometric mean of the ratios is {mean}."
 
 
+def _against_jax(rows: Rows) -> str:
+    def line(task: Any, x: Result) -> dict[str, Any]:
+        theirs = {"reduce-overhead": _figure(x, "reduce-overhead", "call_us", 0), "JAX": _figure(x, JAX, "call_us", 0)}
+        ours = _number(min(x.figures("call_us", ours=True).values(), default=None), 0)
+        return {"Model": task.workload, "Pass": task.run, **theirs, "Ours": ours, "Ratio": _number(ratio_to_jax(x), 2)}
+
+    runs = dict.fromkeys(task.run for task in rows)
+    means = (f"{_mean((ratio_to_jax(x) for t, x in rows.items() if t.run == run), 1)} for `{run}`" for run in runs)
+    table = _table([line(*row) for row in rows.items()])
+    return f"{table}\n\nThe geometric mean of the ratios is {' and '.join(means)}."
+
+
 def _flows(rows: Rows) -> str:
     def line(task: Any, x: Result) -> dict[str, Any]:
         times = {"Inductor, GPU µs": _figure(x, "inductor", "gpu_us", 1), "Ours": _figure(x, "fusion", "gpu_us", 1)}
@@ -203,6 +216,7 @@ _TABLES: dict[str, Callable[[Rows], str]] = {
     "reference": _reference,
     "fields": _fields,
     "steps": _steps,
+    "jax": _against_jax,
     "planar_flow": _flows,
     "linear": _linear,
     "conv_norm": _grid(lambda x: {"Chain": x.workload, "Pass": x.mode, "Precision": x.precision}, lambda x: x.case),

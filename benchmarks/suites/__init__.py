@@ -1,6 +1,7 @@
 """The models of the benchmarks, in suites."""
 
 from . import (
+    against_jax,
     attention,
     compile_time,
     conv_norm,
@@ -20,6 +21,7 @@ SUITES = {
     "reference": reference.SUITE,
     "fields": field_models.FIELDS,
     "steps": field_models.STEPS,
+    "jax": against_jax.SUITE,
     "planar_flow": planar_flow.SUITE,
     "linear": linear.SUITE,
     "conv_norm": conv_norm.SUITE,

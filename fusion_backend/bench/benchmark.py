@@ -99,7 +99,7 @@ def progress(message: str) -> None:
 
 def prepare(task: Task, variants: Sequence[str]) -> dict[str, Runner]:
     torch.compiler.reset()
-    return checked_runners(task, {name: VARIANTS[name] for name in variants})
+    return checked_runners(task, {name: VARIANTS.get(name, {}) for name in variants})
 
 
 def checked_runners(task: Task, variants: Mapping[str, Mapping[str, Any]]) -> dict[str, Runner]:
@@ -109,7 +109,7 @@ def checked_runners(task: Task, variants: Mapping[str, Mapping[str, Any]]) -> di
         checker, runners = Checker(task, model, inputs), {}
         for name, arguments in variants.items():
             progress(f"{task}: compiling and checking {name}")
-            runner = runners[name] = Runner(task, model, inputs, **arguments)
+            runner = runners[name] = task.runner(name, model, inputs, arguments)
             for _ in range(_WARM_UP_CALLS):
                 runner()
             if problem := checker.disagreement(runner):
@@ -126,6 +126,8 @@ def timed(task: Task, runners: Mapping[str, Runner]) -> Row:
 
 
 def peak_bytes(task: Task, variant: str, runner: Runner) -> int | None:
+    if variant not in VARIANTS:  # another framework, with an allocator of its own
+        return None
     has_graphs = "mode" in VARIANTS[variant] or (task.run == STEP and variant in OURS)
     return None if has_graphs else measure.peak_memory(runner)
 

@@ -31,6 +31,8 @@ def _seconds_per_call(call: Call, count: int) -> float:
     start = time.perf_counter()
     for _ in range(count):
         call()
+    if isinstance(call, Runner):
+        call.flush()
     synchronize()
     return (time.perf_counter() - start) / count
 

@@ -17,7 +17,7 @@ PASSES = ("infer", "train")
 STEP = "step"  # a further pass: training with Adam
 PRECISIONS = ("fp32", "tf32", "bf16")
 
-_LEARNING_RATE = 1e-6  # so that thousands of steps leave the values ordinary
+LEARNING_RATE = 1e-6  # so that thousands of steps leave the values ordinary
 
 
 def default_device() -> str:
@@ -46,6 +46,10 @@ class Task:
                 module.train()  # the workloads use batch statistics in both passes
         return model.to(device), tuple(tensor.to(device) for tensor in inputs)
 
+    def runner(self, variant: str, model: nn.Module, inputs: tuple[Any, ...], arguments: Mapping[str, Any]) -> "Runner":
+        """`arguments` are the variant's for `torch.compile`. A subclass may know variants outside PyTorch."""
+        return Runner(self, model, inputs, **arguments)
+
     @contextlib.contextmanager
     def settings(self) -> Iterator[None]:
         before = "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
@@ -69,8 +73,8 @@ def _stepper(task: Task, model: nn.Module, compile_arguments: Mapping[str, Any])
 
     if compile_arguments.get("backend") == "fusion" and "mode" not in compile_arguments:
         options = compile_arguments.get("options")
-        return train_step(loss_of, torch.optim.Adam(model.parameters(), _LEARNING_RATE), options=options)
-    optimizer = torch.optim.Adam(model.parameters(), _LEARNING_RATE, fused=True)
+        return train_step(loss_of, torch.optim.Adam(model.parameters(), LEARNING_RATE), options=options)
+    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
     compiled = torch.compile(loss_of, **compile_arguments) if compile_arguments else loss_of
 
     def step(*inputs: Any) -> Tensor:
@@ -111,6 +115,9 @@ class Runner:
             self._output_grads = [torch.randn(x.shape, generator=generator).to(x) for x in graded]
         torch.autograd.backward(graded, self._output_grads)
         return outputs
+
+    def flush(self) -> None:
+        """Waits for work that the device's queue does not hold yet. PyTorch leaves none, but other frameworks do."""
 
     def zero_grad(self) -> None:
         for leaf in self._leaves:

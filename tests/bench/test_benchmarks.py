@@ -110,6 +110,23 @@ def test_the_reference_rows_bars_name_what_misses_them():
     ]
 
 
+def test_the_steps_are_set_against_jax_and_not_the_best_baseline(tmp_path):
+    def result(jax_us):
+        call_us = {"reduce-overhead": 50, "jax": jax_us, "fusion": 100}
+        return Result(NEW, {name: {"call_us": us} for name, us in call_us.items()})
+
+    results, steps = Results(tmp_path / "absent.json"), [x for x in SUITES["jax"].tasks if x.run == STEP]
+    results.rows["jax"] = {str(task): result(400) for task in steps}
+    assert markdown("jax", results).endswith("The geometric mean of the ratios is 4.0 for `step`.")
+    results.rows["jax"][str(steps[0])] = result(90)
+    lines = markdown("jax", results).splitlines()
+    assert "| ppo | step | 50 | 90 | 100 | 0.90 |" in lines
+    assert lines[-2:] == [
+        "- Missed: ppo step fp32: the ratio to JAX in call time is 0.90, and its bar 1",
+        "- Missed: the geometric mean of the steps' ratios is below 3",
+    ]
+
+
 def logged(log, name, crashes=False):
     for stage, turn in enumerate([Turn.ALONE, Turn.SIDE_BY_SIDE, Turn.ALONE]):
         with log.open("a") as file:
@@ -243,6 +260,7 @@ def test_the_hardwares_limit_counts_products_under_vjp(monkeypatch):
         (["--rows", "planer"], "no row passes the filters"),
         (["--output", "absent/out.json"], "there is no folder absent"),
         (["--output", __file__], "is not a file of results"),
+        (["--baselines", "jax"], "only the suite jax has models in JAX"),
         (["--workers", "0"], "0 is not positive"),
     ],
 )
