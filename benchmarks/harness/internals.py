@@ -13,9 +13,10 @@ from fusion_backend.cost.cards import CARDS
 from fusion_backend.options import Options
 
 
-def explained(task: Task, **options: Any) -> Report:
+def explained(task: Task, on_meta: bool = False, **options: Any) -> Report:
     """What the backend does with the task on a GPU, even where there is none."""
-    model, inputs = task.build(device := default_device())
+    device = default_device()
+    model, inputs = task.build("meta" if on_meta and device == "cpu" else device)
     as_on_a_gpu = CARDS["h100"].gpu.assumed()
     autocast = torch.autocast(device, torch.bfloat16, enabled=task.precision == "bf16")
     with task.settings(), autocast, as_on_a_gpu if device == "cpu" else contextlib.nullcontext():

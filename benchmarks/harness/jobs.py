@@ -31,7 +31,7 @@ def peak(size: int | None) -> dict[str, float]:
 
 def verdict(suite: Suite, task: Task) -> dict[str, Any]:
     """The fields of a result that say what `fuse="auto"` does."""
-    matches, found = explained(task).matches, dict[str, Any]()
+    matches, found = explained(task, suite.is_large).matches, dict[str, Any]()
     if suite.takes:
         found["taken"] = bool(matches) and suite.takes(task, matches)
         timed = [(x.fused_us or 0, x.unfused_us or 0) for x in explained(task, fuse="always").matches if x.gain]

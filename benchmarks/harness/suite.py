@@ -4,6 +4,7 @@ import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from statistics import geometric_mean
 
 from fusion_backend.bench.task import PASSES, Task
 from fusion_backend.report import Fusion
@@ -31,6 +32,20 @@ def slower_rows(results: Mapping[Task, Result]) -> Iterator[str]:
             yield f'{task}: fuse="auto" takes it, and the ratio in GPU time is {result.gpu_ratio:.2f}'
 
 
+def bars(mean: float, tasks: Sequence[Task]) -> Callable[[Mapping[Task, Result]], Iterator[str]]:
+    """No row may be slower than Inductor, and once all of `tasks` are measured, their GPU ratios have this mean."""
+
+    def misses(results: Mapping[Task, Result]) -> Iterator[str]:
+        for task, result in results.items():
+            if result.gpu_ratio and result.gpu_ratio < SLOWEST_RATIO:
+                yield f"{task}: the ratio in GPU time is {result.gpu_ratio:.2f}, and its bar {SLOWEST_RATIO}"
+        ratios = [ratio for task in tasks if task in results and (ratio := results[task].gpu_ratio)]
+        if len(ratios) == len(tasks) and geometric_mean(ratios) < mean:
+            yield f"the geometric mean in GPU time is {geometric_mean(ratios):.2f}, and its bar {mean}"
+
+    return misses
+
+
 @dataclass(frozen=True)
 class Suite:
     """Each task is a row, and its `str` is the row's name in the results."""
@@ -43,3 +58,4 @@ class Suite:
     takes: Callable[[Task, Sequence[Fusion]], bool] | None = None  # whether these matches of "auto" take the row
     mark: Callable[[Task], str] | None = None  # for the row's cell in a table
     counts_matches: bool = False
+    is_large: bool = False  # so that without a GPU, its matches are counted on the meta device

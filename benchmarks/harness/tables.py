@@ -197,6 +197,16 @@ def _survey(head: str) -> Callable[[Rows], str]:
     return table
 
 
+def _with_tails(head: str, first: Column) -> Callable[[Rows], str]:
+    def table(rows: Rows) -> str:
+        grid = _grid(lambda x: {head: first(x), "Followed by": x.workload}, lambda x: x.run)
+        runs = dict.fromkeys(task.run for task in rows)
+        means = (f"{_mean(x.gpu_ratio for t, x in rows.items() if t.run == run)} for `{run}`" for run in runs)
+        return f"{grid(rows)}\n\nThe geometric mean of the ratios is {' and '.join(means)}."
+
+    return table
+
+
 def _passes(rows: Rows) -> str:
     heads = dict(zip(PASSES, ("Inference", "Training"), strict=True))
     return _table(
@@ -225,6 +235,8 @@ _TABLES: dict[str, Callable[[Rows], str]] = {
     "vae": _grid(lambda x: {"Widths": x.workload, "Rows": x.rows}),
     "forms": _grid(lambda x: {"Form": x.workload, "Batch": x.batch}),
     "networks": _grid(lambda x: {"Network": x.workload}),
+    "wide_layers": _with_tails("Rows x inputs x outputs", lambda x: x.size),
+    "conv_chains": _with_tails("Convolution", lambda x: x.convolution),
     "libraries": _survey("Module"),
     "public_models": _survey("Model"),
     "compile_time": _passes,

@@ -4,6 +4,7 @@ from . import (
     against_jax,
     attention,
     compile_time,
+    conv_chains,
     conv_norm,
     field_models,
     forms,
@@ -15,6 +16,7 @@ from . import (
     public_models,
     reference,
     vae,
+    wide_layers,
 )
 
 SUITES = {
@@ -30,6 +32,8 @@ SUITES = {
     "vae": vae.SUITE,
     "forms": forms.SUITE,
     "networks": networks.SUITE,
+    "wide_layers": wide_layers.SUITE,
+    "conv_chains": conv_chains.SUITE,
     "libraries": libraries.SUITE,
     "public_models": public_models.SUITE,
     "compile_time": compile_time.COMPILE_TIME,
