@@ -79,7 +79,7 @@ class Findings:
         for match in (match for match in self.applied if match.may_keep_calls):
             kept = {node.target for node in self.excerpt(match).rewritten().graph.nodes}
             for node in (node for node in match.replaced if node.target in kept):
-                del fused[node]
+                fused.pop(node, None)  # matches that are only being weighed may overlap
         return fused
 
     @functools.cached_property

@@ -204,3 +204,15 @@ def test_a_loss_too_large_for_the_direct_path_is_searched_once(monkeypatch):
     monkeypatch.setattr(selection.Judge, "__call__", lambda *_: Verdict(100.0, 90.0, AS_FAST, 10.0))
     monkeypatch.setattr(selection, "choose", choose := mock.Mock(wraps=selection.choose))
     assert not matches(layers(8, 8), (4, 8))[0].applied and choose.call_count == 1
+
+
+def test_close_losers_may_share_a_convolution(monkeypatch):
+    """The chain is offered with its last activation and without, and both leave the convolution to cuDNN."""
+    monkeypatch.setattr(selection.Judge, "__call__", lambda *_: Verdict(100.0, 99.0, AS_FAST, 1.0))
+    convolution, scale = nn.Conv3d(16, 16, 3, device="meta"), torch.empty(16, 1, 1, 1, device="meta")
+
+    def forward(x):
+        return nn.functional.avg_pool3d(convolution(x), 2).sigmoid() * scale
+
+    (match,) = matches(forward, (2, 16, 6, 6, 6), training=False)
+    assert match.reason == AS_FAST
