@@ -65,7 +65,8 @@ def test_each_block_of_the_page_is_a_tested_recipe():
     assert list(RECIPES) == list(LIBRARIES) and PAGE.count("```python") == len(RECIPES)
 
 
-@pytest.mark.parametrize("remainder", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow  # .ci/run picks the eager half, once it has installed the libraries
+@pytest.mark.parametrize("remainder", ["eager", "inductor"])
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_a_recipe_fuses_and_trains_as_eager_does(name, remainder, tmp_path):
     if not importlib.util.find_spec(LIBRARIES[name]):
