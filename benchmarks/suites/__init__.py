@@ -1,8 +1,10 @@
 """The models of the benchmarks, in suites."""
 
 from . import (
+    against_jax,
     attention,
     compile_time,
+    conv_chains,
     conv_norm,
     field_models,
     forms,
@@ -14,12 +16,14 @@ from . import (
     public_models,
     reference,
     vae,
+    wide_layers,
 )
 
 SUITES = {
     "reference": reference.SUITE,
     "fields": field_models.FIELDS,
     "steps": field_models.STEPS,
+    "jax": against_jax.SUITE,
     "planar_flow": planar_flow.SUITE,
     "linear": linear.SUITE,
     "conv_norm": conv_norm.SUITE,
@@ -28,6 +32,8 @@ SUITES = {
     "vae": vae.SUITE,
     "forms": forms.SUITE,
     "networks": networks.SUITE,
+    "wide_layers": wide_layers.SUITE,
+    "conv_chains": conv_chains.SUITE,
     "libraries": libraries.SUITE,
     "public_models": public_models.SUITE,
     "compile_time": compile_time.COMPILE_TIME,
