@@ -2,6 +2,7 @@
 
 A sublayer is `x + outer(middle(inner(x)))`, with a norm before the branch or after the sum. The first one's middle is
 attention, and the second one's an activation, of one input or of two. Dropout may follow the middle and the branch.
+A decoder is no other kind of stack: its norms do not centre, and heads.py has the rest.
 """
 
 from __future__ import annotations

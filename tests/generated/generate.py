@@ -288,23 +288,20 @@ class _Writer:
         return self.let(f"{mixed}.transpose(1, 2).flatten(2)", x)
 
     def decoder(self, x):
-        """Its heads may share their keys. It turns them and the queries by tables, which are like masks."""
-        size, keys, batch = WIDTH // HEADS, self.rng.choice([1, HEADS]), self.shapes[x][0]
+        """Its heads may share their keys. Its rotary tables are made, and written to, as masks are."""
+        size, keys = WIDTH // HEADS, self.rng.choice([1, HEADS])
         norms = [self.member("norm", f"nn.RMSNorm({WIDTH}, 0.1)", ["weight"]) for _ in range(2)]
-        cos, sin, h = self.mask(), self.mask(), self.let(f"{norms[0]}({x})", x)
-
-        def heads(count, turns=True):
-            split = f"{self.linear(WIDTH, count * size)}({h}).unflatten(-1, ({count}, -1)).transpose(1, 2)"
-            y = self.let(split, x, (batch, count, TOKENS, size))
-            turned = f"torch.cat([-{y}[..., {size // 2}:], {y}[..., :{size // 2}]], -1)"
-            return self.let(f"{y} * {cos} + {turned} * {sin}", y) if turns else y
-
-        q, k, v = heads(HEADS), heads(keys), heads(keys, turns=False)
-        mixed = self.let(f"F.scaled_dot_product_attention({q}, {k}, {v}, is_causal=True, enable_gqa=True)", q)
+        rotate = f"(lambda y: y * {self.mask()} + y.roll({size // 2}, -1) * {self.mask()})"
+        h = self.let(f"{norms[0]}({x})", x)
+        q, k, v = (
+            f"{self.linear(WIDTH, count * size)}({h}).unflatten(-1, ({count}, -1)).transpose(1, 2)"
+            for count in (HEADS, keys, keys)
+        )
+        mixed = f"F.scaled_dot_product_attention({rotate}({q}), {rotate}({k}), {v}, is_causal=True, enable_gqa=True)"
         x = self.let(f"{x} + {self.linear()}({mixed}.transpose(1, 2).flatten(2))", x)
         h = self.let(f"{norms[1]}({x})", x)
-        gate, up = self.layer(h, HIDDEN, "F.silu"), self.layer(h, HIDDEN)
-        return self.let(f"{x} + {self.linear(HIDDEN)}({gate} * {up})", x)
+        gate, up = (f"{self.linear(WIDTH, HIDDEN)}({h})" for _ in range(2))
+        return self.let(f"{x} + {self.linear(HIDDEN)}(F.silu({gate}) * {up})", x)
 
     def encoder(self, x):
         if self.chance(0.4):

@@ -20,7 +20,7 @@ from decoders import (
     side_by_side,
     tokens,
 )
-from expectations import attention_ops, never
+from expectations import ENCODER, attention_ops, never, runs
 from scaffolds import Body, sdpa
 from torch import nn
 
@@ -153,13 +153,18 @@ def shared_keys(parts):
 MASKS = {
     "filled": lambda scores, lower: scores.masked_fill(lower[:, :, :5, :5] == 0, -math.inf),
     "added": lambda scores, lower: scores + lower.log()[0, 0, :5, :5],
-    "made in each call": lambda scores, lower: scores + scores.new_full((5, 5), -1e9).triu(1),
+    "made in each call": lambda scores, lower: scores + torch.full((5, 5), -1e9, device=lower.device).triu(1),
 }
 
 
 @variants(MASKS, WHOLE)
 def causal_masks(masked):
     return decoder(attend=by_hand(masked), keys=2), tokens()
+
+
+@variant(runs(ENCODER, 1))
+def mask_that_takes_only_its_dtype_from_the_scores():
+    return decoder(attend=by_hand(lambda scores, lower: scores + scores.new_full((5, 5), -1e9).triu(1))), tokens()
 
 
 SIZES = {"one token": (3, 1), "one sequence": (1, 5), "as many as heads": (HEADS, HEADS), "as the tables": (2, LONGEST)}
