@@ -29,6 +29,10 @@ SAMPLE = (
     "(y, b, mean, noise) t0 = add(y, b); t1 = mul(t0, 0.5); t2 = exp(t1); t3 = mul(t2, noise); t4 = add(mean, t3); "
     "t5 = exp(t0); t6 = mul(mean, mean); t7 = add(t5, t6); t8 = sub(t7, t0); return t4, t8"
 )
+HASHED = (
+    "(x, prime) t0 = floor(x); t1 = sub(x, t0); t2 = long(t0); t3 = wrapping_mul(t2, prime); t4 = floor_divide(t3, 7); "
+    "t5 = modulo(t4, 99); t6 = wrapping_sub(t5, 50); return t6, t1"
+)
 
 
 class Net(Emitter):
@@ -57,6 +61,18 @@ class Net(Emitter):
         least = -height if attributes.get("wraps") else 0
         self.tensors[index] = torch.randint(least, height, (count, self.rows), device=self.device).T
         return self.emit("lookup", [table, index], self.dtype, (ROWS, count * width), **attributes)
+
+    def interpolation(self, width, fields, layout=lambda x: x):
+        """Between two places that a hash gives. Its products wrap around, and some places are negative."""
+        table = self.value(self.dtype, (ANY, width))
+        self.tensors[table] = layout(torch.randn(50, width, device=self.device).to(self.dtype)).requires_grad_()
+        position, primes = self.value(torch.float32, (ROWS, fields)), self.value(torch.int64, (2,))
+        self.tensors[position] = 99 * torch.randn(fields, self.rows, device=self.device).T
+        self.tensors[primes] = torch.tensor([2**62 + 1, 2654435761], device=self.device)
+        walks = {"terms": 2, "starts": (0, 0), "field_steps": (1, 0), "term_steps": (0, 1)}
+        code = Expression.parse(HASHED, is_index_code=True)
+        operands, shape = [table, position, primes], (ROWS, fields * width)
+        return self.emit("lookup", operands, self.dtype, shape, wraps=True, **walks, expression=code)
 
     def repeat(self, width, times, period=None):
         table = self.value(self.dtype, (ANY, width))
@@ -147,6 +163,10 @@ class Net(Emitter):
         """Likewise, and its results go to the nodes."""
         pieces = [self.lookup(width, atomic=True), self.input(ROWS, width)]
         return self.by_index(self.layer([self.layer(pieces, hidden)], width), kind)
+
+    def field(self, width, levels):
+        self.layer([self.layer([self.interpolation(width, levels)], 64)], 3, BIAS)
+        return self
 
     def sets(self, width, size, kind="sum"):
         """An MLP on the members of each set, which share a vector, and a pool."""

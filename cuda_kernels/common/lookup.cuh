@@ -27,7 +27,7 @@ struct Counted {
   i64 first_row, rows;
 
   __device__ i64 operator()(i64 row, int, i64) const {
-    const auto place = static_cast<unsigned long long>(first_row + row) / Times;
+    const u64 place = u64(first_row + row) / Times;
     if constexpr (Period > 0) return place % Period;
     return place;
   }
@@ -91,4 +91,65 @@ struct Lookup {
   };
 
   __device__ Reader reader() const { return {*this, {places, height}}; }
+};
+
+struct Pick {
+  i64 place;
+  float weight;
+};
+
+// An operand of the code that picks a row. Integers stay exact.
+template <class T>
+__device__ __forceinline__ auto operand(const Matrix<T>& x, i64 row, int column) {
+  if constexpr (kSame<T, i64>) {
+    return __ldg(x.address(row, column));
+  } else {
+    return x(row, column);
+  }
+}
+
+// Like a `Lookup`, but each of its `Fields` is a weighted sum of `Terms` rows, and `pick(row, field, term)` says which.
+template <class T, int Width, int Pack, int Fields, int Terms, bool Wraps>
+struct LookupSum {
+  const T* table;
+  i64 height, row_stride, column_stride, rows;
+
+  struct Request {
+    Fragment<float> sums;
+    __device__ Fragment<float> get() const { return sums; }
+  };
+
+  template <class F>
+  struct Reader {
+    const LookupSum& from;
+    F pick;
+
+    __device__ Request request(int m, int n) const {
+      Fragment<float> sums = {};
+      bool failed = false;
+#pragma unroll(Pack > 1 ? 4 : 2)  // so that a lane has 8 or 16 loads in flight
+      for (int term = 0; term < Terms; ++term) {
+        repeat<2, 4 / Pack>([&](int h, int p) {
+          // Outside the matrix, a lane picks for an element that is inside, and loads nothing.
+          const i64 row = i64(m) * kFragment + lane_row() + h;
+          const int column = n * kFragment + lane_column() + p * Pack;
+          const Pick picked = pick(min(row, from.rows - 1), min(column / Width, Fields - 1), term);
+          const i64 place = Wraps && picked.place < 0 ? picked.place + from.height : picked.place;
+          const bool is_valid = u64(place) < u64(from.height);
+          const bool inside = is_valid && row < from.rows && column < Width * Fields;
+          const T* const first = from.table + place * from.row_stride + column % Width * (Pack > 1 ? 1 : from.column_stride);
+          const auto x = inside ? *reinterpret_cast<const Packet<T, Pack>*>(first) : Packet<T, Pack>{};
+          repeat<Pack>([&](int i) { sums.at[h][p * Pack + i] += (inside ? picked.weight : 0.0f) * float(x.at[i]); });
+          failed |= !is_valid;
+        });
+      }
+      if (failed) fail_on_index();
+      return {sums};
+    }
+  };
+
+  template <class F>
+  __device__ Reader<F> reader(F pick) const {
+    return {*this, pick};
+  }
 };

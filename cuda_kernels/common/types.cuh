@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 using i64 = long long;
+using u64 = unsigned long long;
 
 constexpr int kWarpSize = 32;
 

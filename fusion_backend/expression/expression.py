@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from .functions import FUNCTIONS
+from .index_code import INDEX_FUNCTIONS
 
 # An input's name, the index of an earlier statement, or the text of a constant.
 Operand = str | int
@@ -46,8 +47,8 @@ class Expression:
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
-    def parse(text: str) -> Expression:
-        whole = _TEXT.fullmatch(text)
+    def parse(text: str, is_index_code: bool = False) -> Expression:
+        whole, functions = _TEXT.fullmatch(text), INDEX_FUNCTIONS if is_index_code else FUNCTIONS
         if whole is None or not all(re.fullmatch(_NAME, name) for name in whole[1].split(", ")):
             raise ValueError(f"not an expression: {text!r}")
         inputs = tuple(whole[1].split(", "))
@@ -59,9 +60,9 @@ class Expression:
         statements: list[Statement] = []
         for line in whole[2].split("; ")[:-1]:
             parts = _STATEMENT.fullmatch(line)
-            if parts is None or parts[2] not in FUNCTIONS:
+            if parts is None or parts[2] not in functions:
                 raise ValueError(f"not a statement of an expression: {line!r}")
-            function, args = FUNCTIONS[parts[2]], operands(parts[3])
+            function, args = functions[parts[2]], operands(parts[3])
             if len(args) != function.operands + function.constants:
                 raise ValueError(f"wrong number of arguments in {line!r}")
             statements.append((parts[2], args))

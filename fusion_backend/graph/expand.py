@@ -42,6 +42,7 @@ aten = torch.ops.aten
 _LITERALS = (torch.tensor, torch.as_tensor)
 _RESHAPES_IN_PLACE = ("squeeze_", "unsqueeze_", "t_", "transpose_")
 _PRODUCTS_IN_PLACE = ("addmm_", "addmv_", "addr_", "baddbmm_")
+_BITWISE_IN_PLACE = {f"__i{name}__": f"bitwise_{name}" for name in ("and", "or", "xor")}
 _INHERITED_META = ("stack_trace", "nn_module_stack", "custom")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -105,7 +106,11 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
         return [(argument.name, str(argument.type)) for argument in private.schema(overload).arguments]
 
     name = op.overloadpacket.__name__
-    packet = getattr(aten, name.removesuffix("_"), None) if op.namespace == "aten" and name.endswith("_") else None
+    packet = (
+        getattr(aten, _BITWISE_IN_PLACE.get(name, name[:-1]), None)
+        if op.namespace == "aten" and name.endswith("_")
+        else None
+    )
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     return next((overload for overload in overloads if signature(overload) == signature(op)), None)
 

@@ -3,8 +3,11 @@
 Each such function is an "integer" term, with the detail (function, bound). Only row programs look inside those.
 They hold an integer as the nearest float, which is exact if its magnitude has a small bound. One without a bound, such
 as an input, may be compared with a small one, clamped, chosen, made a float, or used as an index, and no more.
+
+Other arithmetic is a "long" term, whose detail is one of the `INTEGER_FUNCTIONS`. Only a lookup's index code has those.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -14,7 +17,7 @@ from ..expression.functions import FUNCTIONS, is_number, spell
 from ..graph import sizes
 from .axis_ops import reduced
 from .terms import Indexed, Term, Terms
-from .vocabulary import Call, Value, as_number, rule
+from .vocabulary import Call, Value, as_number, rule, sliced
 
 aten = torch.ops.aten
 
@@ -23,6 +26,15 @@ _EXACT_IN_HALF = 256
 _LEAST = -(2.0**63)  # what NaN becomes
 _CHOICES = ("where", "maximum", "minimum", "clamp_min", "clamp_max", "abs", "real")
 _ARITHMETIC: dict[str, Any] = {"add": sum, "sub": sum, "neg": sum, "mul": math.prod}
+_EXACT_IN_DOUBLE = 1 << 53  # in which a constant is held
+_FEW_TERMS = 8
+_WRAPPING = {"add": "wrapping_add", "sub": "wrapping_sub", "mul": "wrapping_mul"}
+_WRAPPING |= {spelled: f"bit_{name}" for name in ("and", "or", "xor") for spelled in (f"__{name}__", f"bitwise_{name}")}
+_SHIFTS = {
+    spelled: f"shift_{side}"
+    for side in ("left", "right")
+    for spelled in (f"__{side[0]}shift__", f"bitwise_{side}_shift")
+}
 
 
 class _Inexact(Exception):
@@ -78,9 +90,33 @@ def _pointwise(terms: Terms, call: Call) -> Indexed | None:
         return integer(terms, torch.int64, name, *operands, most=_bound_of(name, bounds))
 
     try:
-        return spell(call.name, list(map(as_number, call.arguments)), dtype == torch.bool, apply)
+        spelled = spell(call.name, list(map(as_number, call.arguments)), dtype == torch.bool, apply)
     except _Inexact:
+        spelled = None
+    return spelled or (_wrapping(terms, call) if given == {dtype} == {torch.int64} else None)
+
+
+def _wrapping(terms: Terms, call: Call) -> Indexed | None:
+    if len(call.arguments) < 2:
         return None
+    name, (x, y, *options) = call.name, map(as_number, call.arguments)
+    if not all(isinstance(z, Value) or (is_number(z) and abs(z) <= _EXACT_IN_DOUBLE) for z in (x, y)):
+        return None
+    function, is_positive = None, is_number(y) and y > 0
+    if name in _WRAPPING and options in ([], [1]):
+        function = _WRAPPING[name]
+    elif name in _SHIFTS and is_positive and y < 64:
+        function = _SHIFTS[name]
+    elif name == "remainder" and is_positive:
+        function, y = ("modulo", y) if int(y) & int(y - 1) else ("bit_and", y - 1)
+    elif is_positive and (name == "floor_divide" or (name, *options) == ("div", "floor")):
+        function = "floor_divide"
+    operands = [z.indexed if isinstance(z, Value) else terms.const(z) for z in (x, y)]
+    # A result that repeats its values could not be read as an index.
+    is_whole = {axis for z in operands for axis in z.axes} == set(sizes.real_dims(call.result.shape))
+    if function is None or not is_whole or (is_number(x) and is_number(y)):
+        return None
+    return terms.pointwise("long", operands, torch.int64, function)
 
 
 def _bound_of(function: str, bounds: list[float]) -> float:
@@ -116,9 +152,24 @@ def _cast(terms: Terms, call: Call) -> Indexed | None:
 def _count(terms: Terms, call: Call) -> Indexed | None:
     """A "count" is the sum of a mask."""
     x, dims = call.arguments[0], call.get("dim")
+    if x.meta.dtype == call.result.dtype == torch.int64 and len(dims or ()) == 1 and not call.get("keepdim"):
+        return _short_sum(terms, x, x.dim(dims[0]))
     if x.meta.dtype != torch.bool or call.result.dtype != torch.int64:
         return None
     return reduced(terms, call, x, dims or range(x.rank), call.get("keepdim"), "count")
+
+
+def _short_sum(terms: Terms, x: Value, dim: int) -> Indexed | None:
+    """Such as that of coordinates times their strides."""
+    length, is_whole = (
+        sizes.simplified(x.meta.shape[dim]) if x.rank else 1,
+        len(x.indexed.axes) == len(sizes.real_dims(x.meta.shape)),
+    )
+    if not (isinstance(length, int) and 1 < length <= _FEW_TERMS and is_whole):
+        return None
+    parts = (sliced(terms, x.indexed, dim, i, 1, 1) for i in range(length))
+    total = functools.reduce(lambda a, b: terms.pointwise("long", [a, b], torch.int64, "wrapping_add"), parts)
+    return total.relabelled({axis: axis + (axis < dim) for axis in total.axes})
 
 
 @rule("arange", floats=False, integers=True)

@@ -46,6 +46,8 @@ class _Lifter:
             self.terms.computed[node] = result
             self._hold(node, meta, result, [value.indexed.term for value in call.values()])
         elif node in self._live and not self._is_split(node):
+            if call:
+                self.terms.arguments[node] = {x: self._values[x][1] for x in node.all_input_nodes if x in self._values}
             for used in node.all_input_nodes:
                 if self._is_split(used):
                     used = used.all_input_nodes[0]

@@ -91,6 +91,7 @@ class Terms:
         # The value of each node that is understood, and of each other one as it was first read. The labels are dims.
         self.computed: dict[fx.Node, Indexed] = {}
         self.leaves: dict[fx.Node, Indexed] = {}
+        self.arguments: dict[fx.Node, dict[fx.Node, Indexed]] = {}  # of the calls that have no term, as they read them
         self.node: fx.Node
         self.stretch = 0
         self.apart = False  # whether they stay apart from equal terms of other nodes

@@ -142,7 +142,7 @@ class Excerpt:
         return writer
 
     def _walk(self, starts: Iterable[fx.Node], given: Set[fx.Node]) -> tuple[set[fx.Node], set[fx.Node]]:
-        """The nodes at which a walk back from `starts` ends, as at one that only lends its shape, and those it passes."""
+        """The nodes at which a walk back from `starts` ends, and those that it passes. It follows no mere shape."""
         trace, stretch = self._trace, self._schedule.stretch
         ends, passed, pending = set(), set(), list(starts)
         while pending:

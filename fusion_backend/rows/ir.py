@@ -70,7 +70,7 @@ class Instruction:
 
     @property
     def expression(self) -> Expression:
-        """That of a map. It has an input for each operand, and an output for each result."""
+        """That of a map has an input for each operand, and an output for each result. A lookup may have one too."""
         expression: Expression = self.get("expression")
         return expression
 

@@ -161,7 +161,10 @@ OPS = {
         lambda call, each, x, index: columns.scatter(each, x.to(call.working_dtype), index),
         is_lazy=True,
     ),
-    "lookup": Op(lookups.fits, lambda call, each, table, index: lookups.look_up(each, table, index)),
+    "lookup": Op(
+        lookups.fits,
+        lambda call, each, table, *others: lookups.look_up(each, table, others, call.sizes[0], call.working_dtype),
+    ),
     "repeat": Op(across.repeat_fits, lambda call, each, x: across.repeat(each, x, call.sizes[0]), is_source=True),
     "index_reduce": Op(
         across.index_fits, lambda call, each, *given: across.index_reduce(each, given, call.sizes, call.working_dtype)

@@ -52,8 +52,10 @@ def _line(each: Instruction) -> str:
     if each.op == "map":
         code = str(each.expression.renamed([x.name for x in each.operands])).partition(") ")[2]
         return f"{_declared(each.results)} = map({_names(each.operands)}) {{{code}}}"
-    attributes = (f"{name}={_numbers(x) if isinstance(x, tuple) else x!r}" for name, x in each.attributes)
-    return f"{_declared(each.results)} = {each.op}({', '.join([*(x.name for x in each.operands), *attributes])})"
+    plain = ((name, x) for name, x in each.attributes if name != "expression")
+    attributes = (f"{name}={_numbers(x) if isinstance(x, tuple) else x!r}" for name, x in plain)
+    code = f" {{{each.expression}}}" if each.expression else ""
+    return f"{_declared(each.results)} = {each.op}({', '.join([*(x.name for x in each.operands), *attributes])}){code}"
 
 
 def _numbers(numbers: tuple[int, ...]) -> list[int | str]:
@@ -113,6 +115,8 @@ def _instruction(line: re.Match[str], known: dict[str, Value]) -> Instruction:
         names = [x.name for x in operands]
         expression = replace(Expression.parse(f"({', '.join(names or ['v'])}) {line['code']}"), inputs=tuple(names))
         attributes = (("expression", expression.renamed([f"a{i}" for i in range(len(names))])),)
+    elif line["code"]:
+        attributes += (("expression", Expression.parse(line["code"], is_index_code=True)),)
     each = Instruction(op, operands, _declare(line["results"], known), attributes)
     if (op != "map" and len(each.results) > 1) or not OPS[op].fits(each, each.result, *operands):
         raise ValueError("its shapes do not fit")

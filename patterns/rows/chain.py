@@ -325,8 +325,7 @@ class ChainKernel:
             values = step.row_op.arguments(*(names[x] for x in step.row_op_inputs))
             body.append(f"y{i} = c.{step.row_op.function}<{width}, {self._row_sums_at}>({values});")
         if step.lookup:
-            table, places, wraps = step.lookup
-            reader = self._source.lookup(self._chain.values[table], self._chain.values[places], wraps)
+            reader = step.lookup.reader(self._source, self._chain.values, self._chain.rows)
             body.append(f"y{i} = c.fetch<{width}>({reader});")
         for op in step.column_ops:
             matrices = (self._read_slot(x) if x in self._born else self._global(x, self._width(x)) for x in op.sources)

@@ -179,8 +179,7 @@ class GroupedGemm:
                 matrices = step.row_op.arguments("m", "n", *map(by_rows, step.row_op_inputs))
                 y = f"{step.row_op.function}_fragment<{width}>({matrices})"
             if step.lookup:
-                table, places, wraps = step.lookup
-                y = f"{source.lookup(group.values[table], group.values[places], wraps)}.request(m, n).get()"
+                y = f"{step.lookup.reader(source, group.values, group.rows)}.request(m, n).get()"
             names = {x: f"v{x}" for x in step.operands}
             for op in step.column_ops:
                 matrices = ", ".join(source.matrix(group.values[x], batch=0) for x in op.sources)

@@ -153,7 +153,8 @@ def pointwise_instructions(step: Step) -> float:
     """An estimate, for one fragment of its results."""
     element = sum(_FUNCTION_INSTRUCTIONS.get(function, 12) for function, _ in step.expression.statements)
     column_ops = _COLUMN_INSTRUCTIONS * sum(op.reads for op in step.column_ops)
-    return 8 * element + _NORM_INSTRUCTIONS * len(step.row_op_inputs) + column_ops
+    lookup = step.lookup.instructions if step.lookup else 0
+    return 8 * element + _NORM_INSTRUCTIONS * len(step.row_op_inputs) + column_ops + lookup
 
 
 def _instructions(layout: Layout, precision: Precision, step: Step) -> int:

@@ -11,7 +11,7 @@ from fusion_backend.pattern import CUDA_TYPES, RowProgram, Value, composite_op, 
 from fusion_backend.rows import across
 from fusion_backend.rows.derivatives import differentiable, vjp
 from fusion_backend.rows.ir import ANY
-from fusion_backend.rows.lookups import as_inputs, table_gradient
+from fusion_backend.rows.lookups import as_inputs, spread, table_gradient
 from fusion_backend.rows.text import parse, recipe
 
 from ..common.checks import requirement
@@ -127,7 +127,7 @@ class _Differentiated(torch.autograd.Function):
         lookups = [each for each in program.find("lookup") if each.operands[0] in tracked]
         looked_up = [each.result for each in lookups]
         saved = vjp(as_inputs(program), tracked + looked_up, range(len(program.outputs)), available).saved
-        saved += dict.fromkeys(each.operands[1] for each in lookups if each.operands[1] not in saved)
+        saved += dict.fromkeys(x for each in lookups for x in each.operands[1:] if x not in saved)
 
         kept = (x for x in saved if x not in tensors and x not in program.outputs)
         keeping = replace(program, outputs=(*program.outputs, *kept)).pruned()
@@ -169,7 +169,7 @@ class _Differentiated(torch.autograd.Function):
                 found[x] = found[x] + grad if x in found else grad
         for table in dict.fromkeys(each.operands[0] for each in ctx.lookups if each.result in found):
             own = (each for each in ctx.lookups if each.operands[0] == table and each.result in found)
-            uses = [(each, saved[each.operands[1]], found[each.result]) for each in own]
+            uses = [spread(each, [saved[x] for x in each.operands[1:]], found[each.result]) for each in own]
             grad = table_gradient(ctx.shapes[table], uses)
             found[table] = found[table] + grad if table in found else grad
         return None, None, None, None, *map(found.get, ctx.inputs)

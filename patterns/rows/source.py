@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusion_backend.expression.cuda import index_function
 from fusion_backend.pattern import CUDA_TYPES, Argument, Config, Expression, device_function
 
 from .column_ops import ColumnOp
@@ -27,6 +28,7 @@ class Source:
         self.arguments: list[Argument] = []
         self._fields: list[str] = []
         self._functions: dict[str, tuple[str, Expression]] = {}
+        self._index_functions: dict[Expression, str] = {}
         self._tables: dict[tuple[int, ...], str] = {}
         self.checks_index = False
 
@@ -63,13 +65,23 @@ class Source:
         kind = f"Global<{', '.join(map(str, [CUDA_TYPES[tensor.dtype], *sizes, *steps, pack]))}>"
         return self.struct(kind, tensor, *shape, *strides)
 
+    def strided(self, tensor: Tensor) -> str:
+        """A `Matrix`, for single elements. A vector is its one row."""
+        kind = "i64" if tensor.dtype == torch.int64 else CUDA_TYPES[tensor.dtype]
+        return self.struct(f"Matrix<{kind}>", tensor, *(0, *tensor.stride())[-2:])
+
     def lookup(self, table: Tensor, index: Tensor, wraps: bool) -> str:
         """What reads the fragments of a `Lookup`, within one statement."""
         # The kernel gets only the address. Estimates count these rows as read.
         return self._reader(table[: index.numel()], len(table), *self.listed(index, wraps))
 
+    def lookup_sum(self, table: Tensor, rows: int, fields: int, terms: int, wraps: bool) -> str:
+        self.checks_index = True
+        kind = f"LookupSum<{_table_type(table)}, {fields}, {terms}, {int(wraps)}>"
+        return self.struct(kind, table[: rows * fields * terms], len(table), *table.stride(), rows)
+
     def repeated(self, table: Tensor, repeat: Repeat, rows: range, width: int) -> str:
-        """Likewise. A table of one column is broadcast to the width."""
+        """What reads those of a `repeat`. A table of one column is broadcast to the width."""
         places = f"Counted<{repeat.times}, {repeat.period or 0}>"
         return self._reader(table.expand(-1, width), len(table), places, [rows.start, len(rows)])
 
@@ -86,6 +98,9 @@ class Source:
         name, _ = self._functions.setdefault(device_function("f", expression), (f"f{len(self._functions)}", expression))
         return f"{name}()"
 
+    def index_function(self, code: Expression) -> str:
+        return f"{self._index_functions.setdefault(code, f'pick{len(self._index_functions)}')}()"
+
     def column_op(self, op: ColumnOp) -> str:
         self.checks_index |= op.checks_index
         return f"{op.type}{{{', '.join(map(self.table, op.tables))}}}"
@@ -99,12 +114,18 @@ class Source:
         with config.struct("Tensors"):
             config.write(*self._fields)
         config.define(**dict(self._functions.values()))
+        config.write(*(index_function(name, code) for code, name in self._index_functions.items()))
         for words, name in self._tables.items():
             config.table(name, words)
         return config
 
     def _reader(self, table: Tensor, height: int, places: str, fields: Sequence[Argument]) -> str:
-        width, (row_stride, column_stride) = table.shape[1], table.stride()
-        pack = math.gcd(4, width, row_stride, int(table.storage_offset())) if column_stride == 1 else 1
-        kind = f"Lookup<{CUDA_TYPES[table.dtype]}, {width}, {pack}, {places}>"
+        kind = f"Lookup<{_table_type(table)}, {places}>"
         return f"{self.struct(kind, table, height, *table.stride(), *fields)}.reader()"
+
+
+def _table_type(table: Tensor) -> str:
+    """The type of its elements, its width, and how many neighbours move together."""
+    width, (row_stride, column_stride) = table.shape[1], table.stride()
+    pack = math.gcd(4, width, row_stride, int(table.storage_offset())) if column_stride == 1 else 1
+    return f"{CUDA_TYPES[table.dtype]}, {width}, {pack}"

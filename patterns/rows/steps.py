@@ -18,6 +18,7 @@ from fusion_backend.rows.ops import LAZY, SOURCES, TRANSIENT, grad_terms, uses
 
 from ..common.checks import Refusal, why_not_dtypes
 from .column_ops import ColumnOp
+from .lookups import Lookup
 from .sinks import MOST_PARTS, REDUCTIONS, parts_of
 from .source import Repeat
 
@@ -53,12 +54,6 @@ class RowOp(NamedTuple):
 
     def arguments(self, *others: str) -> str:
         return ", ".join([*(f"float({x!r})" for x in self.constants), *others])
-
-
-class Lookup(NamedTuple):
-    table: int
-    places: int
-    wraps: bool
 
 
 @dataclass(frozen=True)
@@ -101,7 +96,7 @@ class Step:
 
     @property
     def reads(self) -> tuple[int, ...]:
-        return *self.whole_rows, *self.plain_operands, *([self.lookup.places] if self.lookup else [])
+        return *self.whole_rows, *self.plain_operands, *(self.lookup.reads if self.lookup else ())
 
     def needs_magnitude(self, value: int) -> bool:
         """Whether the expression does more with the value than compare it with zero, as ReLU's derivative does."""
@@ -161,9 +156,8 @@ def _numbers(values: tuple[Value, ...]) -> tuple[int, ...]:
 
 
 def _lookup(each: Instruction) -> Step:
-    y, (table, index) = each.result, _numbers(each.operands)
-    lookup = Lookup(table, index, bool(each.get("wraps")))
-    return Step(y.width, (), (), _IDENTITY, (y.number,), (y.dtype,), lookup=lookup)
+    y = each.result
+    return Step(y.width, (), (), _IDENTITY, (y.number,), (y.dtype,), lookup=Lookup(each))
 
 
 def _step(each: Instruction, definitions: dict[Value, Instruction]) -> Step:

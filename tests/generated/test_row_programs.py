@@ -46,6 +46,7 @@ LOOKUPS = [
     *("self.table[{i}]", "x + F.embedding({i}.abs(), self.table, padding_idx=1)"),
     *("torch.cat([x, self.table.index_select(0, {i}.abs())], 1)", "self.table[{i}] * self.table[1 - {i}]"),
     "F.embedding(torch.stack([{i}.abs(), label], 1), self.table)",
+    "(self.table[((9 * x.detach()).long() * 2654435761 ^ {i}[:, None]) % 59] * x.detach()[..., None]).mean(1)",
 ]
 ENDS = [
     "{x}",

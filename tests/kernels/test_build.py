@@ -41,6 +41,7 @@ NETWORKS = {  # with whether the backward pass recomputes
     "tied in pieces": (Net(1 << 16, "bfloat16", device="meta").tied(200, 3, cut=True), False),
     "lookups": (Net(1 << 16, "float32", device="meta").edges(20, 64), True),
     "sums by index": (Net(1 << 16, "float32", device="meta").messages(6, 16), True),
+    "interpolation": (Net(1 << 16, "float32", device="meta").field(2, 16), True),
     "sets": (Net(96, "bfloat16", device="meta").sets(20, 48), False),
     "wide": (Net(8, "tf32", device="meta").mlp(2048, 1000), False),
     "narrow vae": (Net(100, "float16", device="meta").vae(20, 32, 3, ("columns", "rows")), True),

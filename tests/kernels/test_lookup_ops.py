@@ -31,6 +31,21 @@ def test_tables_of_any_layout(table):
     check(net, recompute=False)
 
 
+@pytest.mark.parametrize(
+    ("rows", "setting", "width", "fields"),
+    [(1, "float32", 1, 5), (37, "float16", 7, 3), (SOME, "autocast", 64, 1), (MANY, "float32", 2, 16)],
+)
+def test_places_that_the_kernel_computes(rows, setting, width, fields):
+    check(make(rows, setting).field(width, fields), recompute=rows != SOME)
+
+
+def test_computed_places_in_a_grouped_gemm():
+    net = make(70)
+    rows = net.interpolation(12, 3, TABLES["by columns"][2])
+    net.map("(x) t0 = tanh(x); return t0", [rows], rows.shape, [torch.float32])
+    check(net)
+
+
 @pytest.mark.parametrize("rows", [19, MANY])
 def test_wide_layers(rows):
     net = make(rows, "autocast")

@@ -33,6 +33,8 @@ class NoLoop(Exception):
 class BodyProgram(Growth):
     """`builder` has the body's code. Without `followers`, it has only that which leads to a carry."""
 
+    reads_tables = False
+
     def __init__(self, pattern: NetworkPattern, body: Body, followers: bool) -> None:
         self._search = Search(body.trace, lambda match: "", lambda family: "", thorough=False)
         super().__init__(pattern, self._search, self._search.free_terms())

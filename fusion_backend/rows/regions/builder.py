@@ -18,7 +18,7 @@ from ...index.axes import Axes, extent
 from ...index.terms import Holder, Indexed, Term
 from ...index.view import View
 from ..columns import emit_table
-from ..ir import ROWS, Emitter, Instruction, Shape, Value
+from ..ir import ANY, ROWS, Emitter, Instruction, Shape, Value
 from .products import with_axes
 
 MIXES_ROWS = "it works across the rows"
@@ -67,6 +67,15 @@ class Read(NamedTuple):
     holder: Holder
 
 
+class LookedUp(NamedTuple):
+    """What a term is, if it has rows of a table."""
+
+    table: Indexed  # by its dims
+    places: Indexed  # by the term's axes
+    features: tuple[int, ...]  # the term's axis along each row, unless that has one value
+    attributes: dict[str, Any]  # of a `lookup`
+
+
 class Scope(NamedTuple):
     """What all regions of one search have in common."""
 
@@ -76,6 +85,7 @@ class Scope(NamedTuple):
     ops: Collection[str]
     is_product: Callable[[Term], bool]
     hidden: Set[fx.Node]  # inside other matches
+    lookup_of: Callable[[Term], LookedUp | None]
 
 
 class RegionBuilder(Emitter):
@@ -217,6 +227,13 @@ class RegionBuilder(Emitter):
             dtype = torch.float32 if holder.meta.dtype == torch.bool else holder.meta.dtype
             self._inputs[key] = self.value(dtype, shape)
             self.reads[self._inputs[key]] = Read(x, tuple(groups), holder)
+        return self._inputs[key]
+
+    def read_table(self, x: Indexed, height: Axes, features: Axes) -> Value:
+        holder = self.holder(x.term)
+        if (key := (holder, ANY, x.axes.index(height[0]))) not in self._inputs:
+            self._inputs[key] = self.value(holder.meta.dtype, (ANY, width_of(features)))
+            self.reads[self._inputs[key]] = Read(x, (height, features), holder)
         return self._inputs[key]
 
     def multiply(

@@ -29,6 +29,7 @@ from .products import Product, in_memory_order, products, with_axes
 from .queue import Queue
 from .seeds import seeds_by_span
 from .sums import add_sums
+from .tables import lookup_of
 from .weights import Weights
 
 # Gives the reason why a region is refused, or None.
@@ -55,6 +56,8 @@ class Attempt(NamedTuple):
 class Growth:
     """It only takes `free` terms. Its methods leave the regions that they are given as they are."""
 
+    reads_tables = True
+
     def __init__(self, pattern: NetworkPattern, search: Search, free: set[Term]) -> None:
         self._trace, self.free = search.trace, free
         self.weights = Weights(search.trace)
@@ -65,7 +68,8 @@ class Growth:
         self._seeds = seeds_by_span(search.trace, search.terms, self._is_product)
         self.moves_columns = set(pattern.ops) >= LAZY  # whether the regions that it grows from now on may
         wanted = self.ends.before_samples | self.ends.before_losses
-        self._scope = Scope(search.schedule, self.free, wanted, pattern.ops, self._is_product, search.hidden)
+        lookups = functools.partial(lookup_of, search=search) if self.reads_tables else lambda term: None
+        self._scope = Scope(search.schedule, self.free, wanted, pattern.ops, self._is_product, search.hidden, lookups)
 
     def from_product(self, product: Product, check: Check = accept, limit: int = MAX_EXPRESSION) -> Attempt:
         """A region of one layer, with up to `limit` pointwise terms."""

@@ -15,6 +15,7 @@ from ...index.terms import Indexed, Term
 from ...index.view import View
 from ..ir import Value
 from .builder import Outside, RegionBuilder, Row, lengths, matrix, width_of
+from .lookup_sums import lookup_sum
 from .products import in_memory_order
 from .seeds import constant_factor
 
@@ -89,6 +90,9 @@ def compute(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes, depth
     """Emits the term itself."""
     if _is_seed(builder, x.term) and set(rows).isdisjoint(x.axes):
         return _seed(builder, x, rows)
+    with contextlib.suppress(Outside):
+        if x.term.op == "sum" and (row := lookup_sum(builder, x, rows)):
+            return row
     if (function := function_of(x.term)) is None:
         return RULES[x.term.op](builder, x, rows, columns)
     operands = [operand(builder, y, rows, columns, depth) for y in x.operands()]
