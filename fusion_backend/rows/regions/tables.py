@@ -69,18 +69,18 @@ def _lookups(program: RowProgram, reads: Mapping[Value, Read], search: Search) -
         node = read.holder.node
         while aten_name(node.target) in _RESHAPES and trace.meta[node.all_input_nodes[0]].dtype == x.dtype:
             node = node.all_input_nodes[0]
-        if not (x.has_rows and x.width <= WIDEST and (found := _as_lookup(trace, node))):
+        if not (x.has_rows and x.width <= WIDEST and (found := as_lookup(trace, node))):
             continue
         table = trace.meta[found.table]
         order = list(filter(None, layout.labels_of(read.holder, read.x.axes)))
         is_in_order = order == [axis for group in read.groups for axis in group]
         is_broadcast = any(x in each.operands and each.result.shape != x.shape for each in program.find("map"))
         fits = x.is_matrix and x.dtype == table.dtype and x.width % int(table.shape[1]) == 0
-        if fits and is_in_order and not is_broadcast and _can_wait(found, read.x.term.stretch, search):
+        if fits and is_in_order and not is_broadcast and can_wait(found, read.x.term.stretch, search):
             yield x, found
 
 
-def _as_lookup(trace: Trace, node: fx.Node) -> Lookup | None:
+def as_lookup(trace: Trace, node: fx.Node) -> Lookup | None:
     if node.target not in (aten.embedding.default, aten.index_select.default, aten.index.Tensor):
         return None
     arguments: Any = all_arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
@@ -99,7 +99,7 @@ def _as_lookup(trace: Trace, node: fx.Node) -> Lookup | None:
     return found if is_matrix and is_index and table.dtype.is_floating_point else None
 
 
-def _can_wait(each: Lookup, stretch: int, search: Search) -> bool:
+def can_wait(each: Lookup, stretch: int, search: Search) -> bool:
     """Whether it gives the same at any later time in this stretch."""
     schedule, nodes = search.schedule, (each.node, each.table, each.places)
     is_written = any(schedule.writes_after(storage, each.node) for storage in search.trace.storages(nodes))
