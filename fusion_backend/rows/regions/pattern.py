@@ -9,6 +9,7 @@ from torch import Tensor
 from ...graph.sizes import Size
 from ..ir import RowProgram, Value
 from ..ops import OPS
+from ..pairs.interaction import PairsRewrite
 from ..scan import Scan
 
 
@@ -22,7 +23,7 @@ class Region:
     requires_grad: frozenset[Value]
     normal: frozenset[Value]  # the inputs that the model draws from a standard normal distribution
     scan: Scan | None = None  # if the region is a loop. The program is then its body.
-    beside_loop: bool = False  # whether a loop of the same graph is fused
+    beside_loop: bool = False  # whether a loop of the same graph is fused, or pairwise products, which save as much
 
     @property
     def rows(self) -> Size:
@@ -44,6 +45,7 @@ class NetworkPattern:
     A region ends before what would need an op that is not among the `ops`. It belongs to the first of the
     `subfamilies` whose function says so, or else to `family`. With `ensembles`, its program may be an ensemble's.
     With `loops`, it may have a `scan`, whose inputs and outputs are then those of the rewrite.
+    With `pairs`, it also takes the pairwise products of each sample's vectors, and that function rewrites them.
     """
 
     family: str
@@ -54,6 +56,7 @@ class NetworkPattern:
     subfamilies: Mapping[str, Callable[[Region], bool]] = field(default_factory=dict, hash=False)
     ensembles: bool = False
     loops: bool = False
+    pairs: PairsRewrite | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.check):
