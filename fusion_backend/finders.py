@@ -14,6 +14,7 @@ from .match.sequences.finder import find_sequences
 from .match.sequences.pattern import SequencePattern
 from .rows.loops.finder import find_loops
 from .rows.loops.recurrent import find_recurrent
+from .rows.pairs.finder import find_pairs
 from .rows.regions.finder import find_regions
 from .rows.regions.pattern import NetworkPattern
 
@@ -36,6 +37,8 @@ def finders_of(pattern: AnyPattern) -> list[Finder]:
     if isinstance(pattern, NetworkPattern) and pattern.loops:
         for find in (find_loops, find_recurrent):
             found.append(Finder(functools.partial(find, pattern), is_built_in(pattern), divisible=False, rolls=True))
+    if isinstance(pattern, NetworkPattern) and pattern.pairs:
+        found.append(Finder(functools.partial(find_pairs, pattern), is_built_in(pattern), divisible=False))
     return found
 
 

@@ -12,7 +12,7 @@ from agreement import assert_agrees
 from support import DEVICE, compiled
 
 GROUPS = ("rows", "loops", "derivatives")
-OTHERS = ("gnn_layer", "pointnet")  # of the models in other groups
+OTHERS = ("gnn_layer", "pointnet", "dlrm")  # of the models in other groups
 models = [
     pytest.param(name, id=f"{group}::{name}")
     for name, (group, _) in fields.GROUPS.items()
