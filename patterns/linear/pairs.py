@@ -149,19 +149,21 @@ class _Pairs(torch.autograd.Function):
         runs = [run for run in runs_of(interaction, sources, indices) if needed[run.piece.source]]
         trained = sorted({run.piece.source for run in runs if run.piece.is_lookup})
         is_joined = len(interaction.pieces) == 1 and not indices and first.is_contiguous()
-        keeps = not is_joined or _kept_dtype(interaction, first.dtype) != first.dtype
+        keeps = not is_joined or interaction.only_joins or _kept_dtype(interaction, first.dtype) != first.dtype
         products, *kept = forward_op(sources, indices, picks, text, keeps, trained)
-        ctx.save_for_backward(kept[0] if keeps else first, kept[-1] if trained else None, *picks)
+        vectors = None if interaction.only_joins else kept[0] if keeps else first
+        ctx.save_for_backward(vectors, kept[-1] if trained else None, *picks)
         ctx.text, ctx.dtype, ctx.count = text, first.dtype, len(sources)
         ctx.spans = [(run.piece, run.start, run.stop) for run in runs]
         ctx.heights = {i: sources[i].shape[0] for i in trained}
-        return products
+        return kept[0] if interaction.only_joins else products
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
         vectors, places, *picks = ctx.saved_tensors
-        grad = backward_op(vectors, picks, ctx.text, grad, dtype_name(ctx.dtype))
+        if vectors is not None:
+            grad = backward_op(vectors, picks, ctx.text, grad, dtype_name(ctx.dtype))
         found = {piece.source: grad[:, start:stop] for piece, start, stop in ctx.spans if not piece.is_lookup}
         if ctx.heights:
             spans = [(start, stop) for piece, start, stop in ctx.spans if piece.is_lookup]
@@ -190,7 +192,7 @@ def _pairs(sources: _Tensors, indices: _Tensors, picks: _Tensors, text: str) -> 
     sources = [(x if _has_unit_stride(x) else x.contiguous()).to(dtype) for x in sources]
     if needs_grad(*sources):
         return _Pairs.apply(text, indices, picks, *sources)
-    return forward_op(sources, indices, picks, text, False, [])[0]
+    return forward_op(sources, indices, picks, text, Interaction.parse(text).only_joins, [])[-1]
 
 
 linear_pairs = composite_op(f"linear_pairs({_ARGUMENTS}) -> Tensor", _pairs)

@@ -35,6 +35,7 @@ UNFUSED = {
     "a sample for each pair": lambda net, t: (t @ t.mT)[net.pairs[0], net.pairs[1]],
     "indices that broadcast": lambda net, t: (t @ t.mT)[:, net.pairs[0], net.pairs[1, :1]],
     "another reader": entry(lambda net, t: (net.picked(z := t @ t.mT), z.sum(1)), expects=says("also needed")),
+    "reshaped again": lambda net, t: (t @ t.mT).flatten(1).view(-1, VECTORS).softmax(1),
     "the products are overwritten": _products_overwritten,
     "a hook on the products": _hooked_products,
     "no_grad": _picked_without_grad,

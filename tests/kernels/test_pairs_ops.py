@@ -24,10 +24,11 @@ class Case:
             "tril": torch.tril_indices(vectors, vectors, -1),
             "repeated": torch.randint(-vectors, vectors, (3 * vectors**2 // 4, 2)).T,
             "listed": torch.randint(vectors, (2, 70)),
+            "none": torch.zeros(2, 0, dtype=torch.int64),
             "all": torch.cartesian_prod(*[torch.arange(vectors)] * 2).T,
         }[pairs]
-        listed = tuple((self.pairs[0] * vectors + self.pairs[1]).tolist()) if pairs == "listed" else None
-        self.picks = [] if pairs in ("listed", "all") else list(self.pairs.to(device))
+        listed = tuple((self.pairs[0] * vectors + self.pairs[1]).tolist()) if pairs in ("listed", "none") else None
+        self.picks = list(self.pairs.to(device)) if pairs in ("tril", "repeated") else []
         self.interaction = Interaction(precision, (Piece(0), Piece(1, True, True), Piece(2, True, padding=3)), listed)
 
     def fused(self):
@@ -36,7 +37,7 @@ class Case:
 
     def exact(self, dense, wrapping, padded):
         x = torch.cat([dense, wrapping[self.indices[0]], F.embedding(self.indices[1], padded, 3)], 1)
-        return (x @ x.mT)[:, *self.pairs]
+        return x if self.interaction.only_joins else (x @ x.mT)[:, *self.pairs]
 
     def check(self, grad=None):
         (found,), wide = self.fused(), [x.detach().double().requires_grad_() for x in self.sources]
@@ -60,6 +61,7 @@ CASES = {
     "three fragments": (6, 33, 50, "listed", "tf32"),
     "largest": (5, 64, 128, "all"),
     "many repeats": (3, 63, 6, "repeated"),
+    "only joined": (5, 39, 10, "none"),
     "autocast": (7, 27, 36, "tril", "bfloat16"),
     "float16": (7, 16, 7, "listed", "float16", torch.float16),
     "bfloat16": (7, 40, 64, "tril", "bfloat16", torch.bfloat16),

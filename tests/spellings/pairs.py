@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from casebook import entry, variants
-from expectations import never, runs, summaries
+from expectations import LINEAR, never, runs, summaries
 from interactions import FIELDS, HEIGHT, PAIRS, SAMPLES, SIZE, VECTORS, interacting
 
 ONE_OP = runs(PAIRS, 1), never("aten::(bmm|embedding|index|stack|cat)")
@@ -98,3 +98,44 @@ SETTINGS = {
 @variants(SETTINGS, ONE_OP, one_in=2)
 def setting(*arguments):
     return interacting(*arguments)
+
+
+def _before_a_layer(change):
+    def code(net, x, ids):
+        z = change(net, (t := net.stacked(x, ids)) @ t.mT)
+        return F.linear(torch.cat([x, z], 1), net.table.view(-1)[: 3 * (SIZE + z.shape[1])].view(3, -1) / 20).tanh()
+
+    return code
+
+
+BEFORE_A_LAYER = {
+    "picked": lambda net, z: net.picked(z),
+    "flattened": lambda net, z: z.view(len(z), -1),
+    "a slice of all": lambda net, z: z.flatten(1)[:, 3:],
+}
+
+
+@variants(BEFORE_A_LAYER, ONE_OP, runs(LINEAR, 2))
+def before_a_layer(change):
+    return interacting(_before_a_layer(change))
+
+
+def _many(net, ids):
+    return [*net.rows(ids), *net.rows(ids.flip(1)), F.embedding(ids[:, 0], net.table, padding_idx=2)]
+
+
+def _factorisation_machine(net, x, ids):
+    t = torch.stack(_many(net, ids), 1)
+    return (t.sum(1).square() - t.square().sum(1)).sum(1), t.flatten(1).sort(1)[0]
+
+
+MANY = {
+    "a cat": lambda net, x, ids: torch.cat([x, *_many(net, ids)], -1),
+    "single vectors": entry(lambda net, x, ids: torch.cat([y[:, None] for y in _many(net, ids)], 1), grad=False),
+    "a factorisation machine": entry(_factorisation_machine, batches=(SAMPLES, 5, 2)),
+}
+
+
+@variants(MANY, ONE_OP, summaries("9 lookups, .*"))
+def many_lookups(code):
+    return interacting(code)

@@ -1,4 +1,7 @@
-"""Finds `(x @ x.mT)[:, left, right]` and `(x @ x.mT).flatten(1)`, in any spelling of the product."""
+"""Finds `(x @ x.mT)[:, left, right]` and `(x @ x.mT).flatten(1)`, in any spelling of the product.
+
+A `cat` of many lookups is the same without the products.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,48 +16,78 @@ from ...index.terms import Term
 from ...match.search import Search
 from ...runtime.nvrtc import CUDA_TYPES
 from ..regions.pattern import NetworkPattern
+from ..regions.tables import as_lookup
 from .interaction import MAX_PAIRS, MAX_SIZE, MAX_VECTORS
 from .match import PairsMatch, Products
 from .picks import Pick, known_values, picks_of
 from .vectors import Vectors
 
+_FEW_LOOKUPS = 8  # up to which Inductor joins them in one kernel
+
 
 def find_pairs(pattern: NetworkPattern, search: Search) -> Iterator[PairsMatch]:
     for node in (x for x in search.trace.graph.nodes if x in search.live and x not in search.replaced):
-        picks = picks_of(node, search)
-        if picks or _flattens(node, search):
-            found = _read(pattern, search, node, picks or [])
-            if isinstance(found, str):
-                search.miss(pattern.family, node, found)
-            elif found:
-                yield found
+        value, found = search.terms.computed.get(node), None
+        op = value.term.op if value and value.term.node is node else None
+        if (picks := picks_of(node, search)) or op == "reshape":
+            found = _read_products(pattern, search, node, picks or [])
+        elif op in ("cat", "stack"):
+            found = _read_join(pattern, search, node)
+        if isinstance(found, str):
+            search.miss(pattern.family, node, found)
+        elif found:
+            yield found
 
 
-def _flattens(node: fx.Node, search: Search) -> bool:
-    value = search.terms.computed.get(node)
-    return value is not None and value.term.op == "reshape" and value.term.node is node
+def _element(node: fx.Node, search: Search) -> tuple[Element, list[Axis]] | None:
+    """With an axis for each dim, unless the values repeat along one."""
+    if (value := search.terms.computed.get(node)) is None or value.term in search.claimed:
+        return None
+    shape = search.trace.meta[node].shape
+    axes = [Axis(sizes.simplified(size)) for size in shape]
+    is_whole = len(value.axes) == len(sizes.real_dims(shape))
+    return (Element(value.term, [Index.over([axes[dim]]) for dim in value.axes]), axes) if is_whole else None
 
 
-def _read(pattern: NetworkPattern, search: Search, node: fx.Node, picks: Sequence[Pick]) -> PairsMatch | str | None:
+def _real(axes: Sequence[Axis]) -> Axes:
+    return tuple(axis for axis in axes if not sizes.equal(axis.size, 1))
+
+
+def _read_join(pattern: NetworkPattern, search: Search, node: fx.Node) -> PairsMatch | None:
+    """Many lookups of one width, along the last dim or the one before."""
+    top, (dim, *_) = search.terms.computed[node]
+    pieces = (Element.of(x.term).term for x in top.operands)
+    lookups = [found for x in pieces if x.holders and (found := as_lookup(search.trace, x.holders[0].node))]
+    if not lookups or dim < -2 or not (read := _element(node, search)):
+        return None
+    (x, axes), size = read, int(search.trace.meta[lookups[0].table].shape[1])
+    batch, count = _real(axes[:dim]), sizes.quotient(extent(axes[dim:]), size)
+    if count is None or _beyond_limits(count, size, 0) or sizes.example(extent(axes)) == 0:
+        return None
+    vectors = Vectors(search, node, top, batch, size)
+    parts = vectors.parts(x, tuple(axes[dim:-1]), _real(axes[-1:]))
+    if sum(bool(part.lookup) for part in parts) <= _FEW_LOOKUPS or x.dtype not in CUDA_TYPES:
+        return None
+    return PairsMatch(pattern, search, node, Products("float32", extent(batch), count, size, (), []), vectors, parts)
+
+
+def _read_products(
+    pattern: NetworkPattern, search: Search, node: fx.Node, picks: Sequence[Pick]
+) -> PairsMatch | str | None:
     """The match, or the reason for a near miss."""
-    trace, source = search.trace, node.all_input_nodes[0] if picks else node
-    if (value := search.terms.computed.get(source)) is None or value.term in search.claimed:
+    source = node.all_input_nodes[0] if picks else node
+    if not (read := _element(source, search)) or len(read[1]) < 2 + bool(picks):
         return None
-    top, meta = value.term, trace.meta[source]
-    axes = [Axis(sizes.simplified(size)) for size in meta.shape]
-    if len(axes) < 2 + bool(picks) or len(value.axes) < len(sizes.real_dims(meta.shape)):
-        return None
-    z = Element(top, [Index.over([axes[dim]]) for dim in value.axes])
-    batch = tuple(axis for axis in axes[: -1 - bool(picks)] if not sizes.equal(axis.size, 1))
+    (z, axes), top, meta = read, search.terms.computed[source].term, search.trace.meta[node]
+    batch = _real(axes[: -1 - bool(picks)])
     sides = axes[-2:] if picks else axes[-1].parts
     if len(sides) != 2 or not (square := _square(z, batch, sides, meta.device)):
         return None
     x, count, size, precision = square
 
-    shape = trace.meta[node].shape
-    if reason := _beyond_limits(extent(count), extent(size), shape[-1]):
+    if reason := _beyond_limits(extent(count), extent(size), meta.shape[-1]):
         return reason
-    if any(sizes.example(n) == 0 for n in shape):
+    if any(sizes.example(n) == 0 for n in meta.shape):
         return "one of its tensors is empty"
     vectors = Vectors(search, node, top, batch, extent(size))
     parts = vectors.parts(x, count, size)
@@ -94,7 +127,8 @@ def _beyond_limits(vectors: sizes.Size, size: sizes.Size, pairs: sizes.Size) -> 
 def _outside_use(search: Search, node: fx.Node, product: Term, vectors: Vectors, way: set[Term]) -> str | None:
     if product.stretch != search.schedule.stretch[node]:
         return f"a hook or a change of mode lies between {describe(product.node)} and the choice of its pairs"
-    if not all(vectors.is_private(term, way) for term in (product, product.operands[0].term)):
+    is_reshaped = any(user.live and user not in way for user in product.users)  # again, after it is flattened
+    if is_reshaped or not vectors.is_private(product, way):
         return f"the result of {describe(product.node)} is also needed elsewhere, and the kernel writes only its pairs"
     return None
 

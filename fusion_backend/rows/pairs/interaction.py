@@ -27,11 +27,16 @@ class Interaction(NamedTuple):
     """`(x @ x.mT)[:, left, right]`, where x is the pieces joined along their second dim.
 
     Where the pairs are neither `listed` nor in two tensors, it gives all products, flattened.
+    With an empty list, it multiplies nothing and gives x.
     """
 
     precision: str  # as in a row program
     pieces: tuple[Piece, ...]
     listed: tuple[int, ...] | None = None  # each pair's place among all products
+
+    @property
+    def only_joins(self) -> bool:
+        return self.listed == ()
 
     def __str__(self) -> str:
         return json.dumps(self, separators=(",", ":"))
@@ -43,5 +48,5 @@ class Interaction(NamedTuple):
         return Interaction(precision, tuple(Piece(*x) for x in pieces), None if listed is None else tuple(listed))
 
 
-# From the sources, the lookups' indices, and the two tensors of the pairs or none, to [samples, pairs].
+# From the sources, the lookups' indices, and the two tensors of the pairs or none, to [samples, pairs] or x.
 PairsRewrite = Callable[[Interaction, Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], Tensor]

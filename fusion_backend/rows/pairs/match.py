@@ -30,10 +30,9 @@ class Products(NamedTuple):
 
 
 class PairsMatch(Match):
-    """It replaces one node: the call that picks the pairs, or that flattens all products."""
+    """It replaces one node: the call that picks the pairs, that flattens all products, or that joins vectors."""
 
     pattern: NetworkPattern
-    saves_much = True
 
     def __init__(
         self,
@@ -62,6 +61,8 @@ class PairsMatch(Match):
         self.after, writes = schedule.around(schedule.stretch[node], (view.holder for view in self._views))
         self.after += [*(each.node for each in self._lookups), *schedule.awaited(node, 0)]
         self.replaced, self.before = [node], [node, *writes]
+        self.hidden = (producers(self.claims) | {each.node for each in self._lookups}) - {node}
+        self.saves_much = not self._interaction.only_joins
 
     def _pieces(self, parts: Sequence[Part]) -> tuple[Piece, ...]:
         """The tables are the first sources."""
@@ -78,9 +79,9 @@ class PairsMatch(Match):
     @property
     def summary(self) -> str:
         products, count = self._products, len(self._lookups)
-        lookups = f" and {count} lookup{'s' * (count > 1)}" * bool(count)
-        vectors = f"{products.vectors} vectors of {products.size}"
-        return f"{self._meta.shape[-1]} pairs{lookups}, {vectors}, {products.samples} samples"
+        parts = [f"{self._meta.shape[-1]} pairs"] * (not self._interaction.only_joins)
+        parts += [f"{count} lookup{'s' * (count > 1)}"] * bool(count)
+        return f"{' and '.join(parts)}, {products.vectors} vectors of {products.size}, {products.samples} samples"
 
     def slower(self) -> str | None:
         return None

@@ -54,7 +54,9 @@ class Vectors:
 
     def is_private(self, term: Term, way: Set[Term]) -> bool:
         """Whether each use of it leads to the end, through those terms alone. A hook or a write is a use too."""
-        search, seen = self._search, {holder.node for holder in (*term.holders, *term.repeaters)} - {self._end}
+        search, seen = self._search, {holder.node for holder in (*term.holders, *term.repeaters)}
+        if self._end in seen:
+            return True
         pending = list(seen)
         for node in pending:
             for user in search.live.intersection(node.users) - seen - {self._end}:
