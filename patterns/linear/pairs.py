@@ -70,7 +70,7 @@ def _empty_forward(
     _require(all(sources[x.source].dim() == 3 - x.is_lookup for x in interaction.pieces), "a source has other dims")
     _require(tables >= set(trained) and len(set(trained)) == len(trained), "only tables can be listed as trained")
     first, runs = sources[0], runs_of(interaction, sources, indices)
-    samples, *others = ((run.source if run.index is None else run.index).shape[0] for run in runs)
+    samples, *others = ((run.source if run.ids is None else run.ids).shape[0] for run in runs)
     vectors, size = runs[-1].stop, first.shape[-1]
     _require(all(n == samples for n in others), "the pieces differ in their number of samples")
     _require(
@@ -93,14 +93,14 @@ def _forward(
     interaction, firsts = Interaction.parse(text), first_rows(sources, trained)
 
     def vectors_of(run: Run) -> Tensor:
-        if run.index is None:
+        if run.ids is None:
             return run.source
-        return run.source[run.index] if run.piece.wraps else torch.embedding(run.source, run.index)
+        return run.source[run.ids] if run.piece.wraps else torch.embedding(run.source, run.ids)
 
     def places_of(run: Run) -> Tensor:
-        if run.index is None or run.piece.source not in firsts:
+        if run.ids is None or run.piece.source not in firsts:
             return vectors.new_zeros(len(vectors), run.stop - run.start, dtype=torch.int64)
-        rows = run.index + len(run.source) * (run.index < 0)
+        rows = run.ids + len(run.source) * (run.ids < 0)
         return (firsts[run.piece.source] + rows) * (rows != run.piece.padding)
 
     runs = runs_of(interaction, sources, indices)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -39,7 +39,7 @@ class Run(NamedTuple):
 
     piece: Piece
     source: Tensor
-    index: Tensor | None
+    ids: Tensor | None  # the index, if the source is a table
     start: int
     stop: int
 
@@ -70,7 +70,7 @@ def forward(
     interaction, firsts, products = Interaction.parse(text), first_rows(sources, trained), outputs[0]
     runs, kept = runs_of(interaction, sources, indices), outputs[1] if keeps else None
     shape = Shape(products.shape[0], runs[-1].stop, sources[0].shape[-1], products.shape[1])
-    config = Config(Element=sources[0].dtype, Product=products.dtype, Kept=(outputs[keeps]).dtype)
+    config = Config(Element=sources[0].dtype, Product=products.dtype, Kept=(products if kept is None else kept).dtype)
     config.define(kPack=math.gcd(*map(_pack_of, sources)), kKeptPack=math.gcd(4, shape.size))
     config.define(kKeeps=keeps, kPlaces=bool(trained))
     for piece, source, index, start, stop in runs:
@@ -93,15 +93,15 @@ def forward(
 
 
 def backward(
-    gpu: Gpu, outputs: Tensor, kept: Tensor, picks: Sequence[Tensor], text: str, grad: Tensor, *_: Any
+    gpu: Gpu, result: Tensor, kept: Tensor, picks: Sequence[Tensor], text: str, grad: Tensor, dtype: str
 ) -> list[Launch]:
-    interaction, shape = Interaction.parse(text), Shape(*kept.shape, grad.shape[1])  # type: ignore[call-arg]
+    interaction, shape = Interaction.parse(text), Shape._make((*kept.shape, grad.shape[1]))
     may_repeat = bool(picks) or len(set(interaction.listed or ())) < len(interaction.listed or ())
-    config = Config(Element=outputs.dtype, Product=grad.dtype, Kept=kept.dtype, kMayRepeat=may_repeat)
+    config = Config(Element=result.dtype, Product=grad.dtype, Kept=kept.dtype, kMayRepeat=may_repeat)
     config.define(kPack=math.gcd(4, shape.size), kKeptPack=math.gcd(2, shape.size, kept.storage_offset()))
     _add_pairs(config, interaction, shape, picks)
     config.strided(grad, 2)
-    config.add(kept, outputs)
+    config.add(kept, result)
 
     side, depth, precision = fragments_in(shape.vectors), fragments_in(shape.size), PRECISIONS[interaction.precision]
     columns = min(depth, 2 if side < 4 and shape.size % 2 == 0 else 1)  # more would not fit in the registers

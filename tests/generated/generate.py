@@ -151,7 +151,7 @@ class _Writer:
         return self.input((*self.rng.choice(leading), WIDTH), self.chance(0.6))
 
     def row_blocks(self):
-        blocks = [self.chain, self.residual_norm, self.vae, self.flow, self.along_rows, self.loop]
+        blocks = [self.chain, self.residual_norm, self.vae, self.flow, self.along_rows, self.loop, self.pairs]
         return blocks if self.bare else [*blocks, self.stateful, self.stateful, self.checkpointed]
 
     def blocks_for(self, x):
@@ -208,6 +208,22 @@ class _Writer:
         self.lines.append(Line(f"{found}, {h} = looped({turn}, {x}, {turns})", x))
         self.shapes |= {found: (turns, *self.shapes[x]), h: self.shapes[x]}
         return h
+
+    def pairs(self, x):
+        """The products of x and three rows of a table."""
+        leading, index = self.shapes[x][:-1], self.name("x")
+        self.inputs[index] = f"torch.randint({HIDDEN}, {(*leading, 3)})"
+        table = (
+            self.parameter("table", (HIDDEN, WIDTH), 1) if self.chance(0.7) else self.buffer("state", (HIDDEN, WIDTH))
+        )
+        rows = self.let(f"F.embedding({index}, {table}, padding_idx=2)", x, (*leading, 3, WIDTH))
+        if table.startswith("self.state") and not self.bare:
+            self.now_or_later(f"{table}.mul_(-0.5)")
+        vectors = self.let(f"torch.cat([{x}.unsqueeze(-2), {rows}], -2)", x, (*leading, 4, WIDTH))
+        products = self.let(f"{vectors} @ {vectors}.mT", x, (*leading, 4, 4))
+        picks = self.member("picks", f"nn.Buffer(torch.randint(4, (2, {WIDTH})))", [])
+        picked = self.let(products + self.rng.choice([f"[..., {picks}[0], {picks}[1]]", ".flatten(-2)"]), x)
+        return self.let(f"torch.tanh({self.linear()}({picked} * 0.1))", x)
 
     def checkpointed(self, x):
         first, second = self.linear(WIDTH, HIDDEN), self.linear(HIDDEN, WIDTH)

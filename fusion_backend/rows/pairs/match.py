@@ -48,7 +48,7 @@ class PairsMatch(Match):
         self._views = [vectors.view(part) for part in parts if not part.lookup]
         self._lookups = [part.lookup for part in parts if part.lookup]
         self._tables = list(dict.fromkeys(each.table for each in self._lookups))
-        self._counts = [sizes.quotient(vectors.view(part).shape[1], products.size) for part in parts]
+        self._counts = [sizes.simplified(vectors.view(part).shape[1] // products.size) for part in parts]
         self._interaction = Interaction(products.precision, self._pieces(parts), products.listed)
 
         others = [*self._tables, *(each.places for each in self._lookups), *products.picks]
