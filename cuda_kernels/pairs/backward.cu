@@ -5,7 +5,7 @@
 #include "pairs/pairs.cuh"
 
 constexpr unsigned short kNone = 0xffff;
-constexpr int kAtOnce = 16;  // the gradients that a lane has in flight
+constexpr int kAtOnce = 12;  // the gradients that a lane has in flight
 
 struct Storage {
   float squares[kWarps][kCells];
@@ -61,6 +61,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
         if (p < kPairs && shared.cells[p] != kNone) square[shared.cells[p]] = grads[i];
       });
     }
+#pragma unroll 1
     for (int p = lane(); repeats && p < kPairs; p += kWarpSize) {
       if (shared.cells[p] == kNone) continue;
       for (int q = shared.next[p]; q != kNone; q = shared.next[q]) square[shared.cells[p]] += grad(sample, q);
@@ -82,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
         multiply_add<Precision>(sums, [&](int m) { return Squares().transposed().load(m, top + k); }, right);
       });
       repeat<kSide, kColumns>([&](int m, int n) { results.store(m, column + n, sums.at[m][n]); });
+      __syncwarp();  // in this loop, or the compiler would keep all casts of g in registers
     }
-    __syncwarp();
   });
 }

@@ -63,25 +63,21 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
       }
       return is_valid ? reinterpret_cast<size_t>(source.data + row * source.row_stride) : 0;
     });
-    const Element* rows[kSide][2];
-    repeat<kSide, 2>([&](int m, int h) {
-      const int owner = m % 2 * kFragment + lane_row() + h;
-      rows[m][h] = reinterpret_cast<const Element*>(__shfl_sync(kAllLanes, addresses[m / 2], owner));
-    });
 
     const auto request = [&](int k) {
       Array<Request, kSide> x;
-      repeat<kSide, 4 / kPack>([&](int m, int p) {
-        const int column = k * kFragment + lane_column() + p * kPack;
-        repeat<2>([&](int h) {
-          const bool inside = rows[m][h] && column < kSize;
-          x[m].packets[h][p] = inside ? *reinterpret_cast<const Packed*>(rows[m][h] + column) : Packed{};
+      repeat<kSide, 2>([&](int m, int h) {
+        const int owner = m % 2 * kFragment + lane_row() + h;
+        const auto* const row = reinterpret_cast<const Element*>(__shfl_sync(kAllLanes, addresses[m / 2], owner));
+        repeat<4 / kPack>([&](int p) {
+          const int column = k * kFragment + lane_column() + p * kPack;
+          x[m].packets[h][p] = row && column < kSize ? *reinterpret_cast<const Packed*>(row + column) : Packed{};
         });
       });
       return x;
     };
     Tile<float, 1, 1> sums[kSide][kSide] = {};
-    pipeline<(kDepth > 1 && kSide < 3 ? 2 : 1)>(kDepth, request, [&](int k, const Array<Request, kSide>& x) {
+    pipeline<(kDepth > 1 && kSide < 3 && kPack > 1 ? 2 : 1)>(kDepth, request, [&](int k, const Array<Request, kSide>& x) {
       if constexpr (kKeeps) {
         const Global<Kept, kVectors, kSize, kSize, 1, kKeptPack> vectors = {kept + sample * (kVectors * kSize)};
         repeat<kSide>([&](int m) { vectors.store(m, k, x[m].get()); });

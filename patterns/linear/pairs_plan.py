@@ -19,7 +19,10 @@ from ..rows.work import work_of
 _WARPS = 4
 # The thread blocks whose registers fit on a multiprocessor, by the fragments along a square's side. The first number is
 # for vectors of one fragment, and the second for longer ones.
-_BLOCKS = {1: (6, 5), 2: (4, 3), 3: (2, 2), 4: (2, 2)}
+_BLOCKS = {
+    "forward": {1: (6, 5), 2: (4, 3), 3: (2, 2), 4: (2, 2)},
+    "backward": {1: (6, 5), 2: (4, 2), 3: (2, 2), 4: (2, 2)},
+}
 _CELLS = FRAGMENT * (FRAGMENT + 2)  # of a fragment in a `SharedColumns`
 _SOURCE_BYTES = 64
 
@@ -104,7 +107,7 @@ def backward(
     config.add(kept, result)
 
     side, depth, precision = fragments_in(shape.vectors), fragments_in(shape.size), PRECISIONS[interaction.precision]
-    columns = min(depth, 2 if side < 4 and shape.size % 2 == 0 else 1)  # more would not fit in the registers
+    columns = min(depth, 2 if side < 4 else 1)  # more would not fit in the registers
     config.define(kColumns=columns)
     turns = ceil_div(depth, columns)
     each = side * depth * (2 * _MOVED + precision.cast_cycles)
@@ -144,7 +147,7 @@ def _launch(
     """A thread block has `listed` bytes of shared memory beside its squares, and stays for many samples."""
     side, precision = fragments_in(shape.vectors), PRECISIONS[interaction.precision]
     shared = 4 * _WARPS * side**2 * _CELLS + 8 * ceil_div(listed, 8)
-    most = _BLOCKS[side][shape.size > FRAGMENT]
+    most = _BLOCKS[name][side][shape.size > FRAGMENT]
     config.define(Precision=precision.type, kWarps=_WARPS, kBlocks=most, kSharedBytes=shared)
     resident = min(most, (gpu.shared_bytes + RESERVED_BYTES) // (shared + RESERVED_BYTES))
     blocks = min(ceil_div(shape.samples, _WARPS), resident * gpu.multiprocessors)
