@@ -9,7 +9,7 @@
 struct Source {
   const Element* data;
   i64 row_stride;
-  const i64* index;
+  const Index* index;
   i64 index_stride, height;
   i64 wraps;    // whether a negative index counts from the end
   i64 padding;  // the row that gets no gradient, or -1
@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
       const int vector = turn * kWarpSize + lane();
       if (vector >= kVectors) return 0;
       const Source& source = shared.sources[vector];
-      i64 row = source.index ? source.index[sample * source.index_stride] : sample;
+      i64 row = source.index ? i64(source.index[sample * source.index_stride]) : sample;
       if (source.wraps && row < 0) row += source.height;
       const bool is_valid = row >= 0 && row < source.height;
       failed |= !is_valid;

@@ -66,7 +66,10 @@ def _empty_forward(
     tables = {piece.source for piece in interaction.pieces if piece.is_lookup}
     _require({piece.source for piece in interaction.pieces} == set(range(len(sources))), "each source needs a piece")
     _require(sum(piece.is_lookup for piece in interaction.pieces) == len(indices), "each lookup needs an index")
-    _require(all(x.dtype == torch.int64 and x.dim() == 2 for x in indices), "an index must be a matrix of int64")
+    _require(
+        all(x.dim() == 2 and x.dtype == indices[0].dtype for x in indices), "indices must be matrices of one dtype"
+    )
+    _require(all(x.dtype in (torch.int32, torch.int64) for x in indices), "indices must be int32 or int64")
     _require(all(sources[x.source].dim() == 3 - x.is_lookup for x in interaction.pieces), "a source has other dims")
     _require(tables >= set(trained) and len(set(trained)) == len(trained), "only tables can be listed as trained")
     first, runs = sources[0], runs_of(interaction, sources, indices)
@@ -100,7 +103,7 @@ def _forward(
     def places_of(run: Run) -> Tensor:
         if run.ids is None or run.piece.source not in firsts:
             return vectors.new_zeros(len(vectors), run.stop - run.start, dtype=torch.int64)
-        rows = run.ids + len(run.source) * (run.ids < 0)
+        rows = run.ids.long() + len(run.source) * (run.ids < 0)
         return (firsts[run.piece.source] + rows) * (rows != run.piece.padding)
 
     runs = runs_of(interaction, sources, indices)
@@ -190,6 +193,7 @@ def _table_gradients(
 def _pairs(sources: _Tensors, indices: _Tensors, picks: _Tensors, text: str) -> Tensor:
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in sources))
     sources = [(x if _has_unit_stride(x) else x.contiguous()).to(dtype) for x in sources]
+    indices = [x.long() for x in indices] if len({x.dtype for x in indices}) > 1 else indices
     if needs_grad(*sources):
         return _Pairs.apply(text, indices, picks, *sources)
     return forward_op(sources, indices, picks, text, Interaction.parse(text).only_joins, [])[-1]

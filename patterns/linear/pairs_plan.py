@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fusion_backend.pattern import Config, Gpu, Launch
@@ -75,6 +76,7 @@ def forward(
     shape = Shape(products.shape[0], runs[-1].stop, sources[0].shape[-1], products.shape[1])
     config = Config(Element=sources[0].dtype, Product=products.dtype, Kept=(products if kept is None else kept).dtype)
     config.define(kPack=math.gcd(*map(_pack_of, sources)), kKeptPack=math.gcd(4, shape.size))
+    config.define(Index="int" if indices and indices[0].dtype == torch.int32 else "i64")
     config.define(kKeeps=keeps, kPlaces=bool(trained))
     for piece, source, index, start, stop in runs:
         for i in range(stop - start):

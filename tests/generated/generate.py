@@ -152,7 +152,7 @@ class _Writer:
 
     def row_blocks(self):
         blocks = [self.chain, self.residual_norm, self.vae, self.flow, self.along_rows, self.across_rows, self.loop]
-        blocks.append(self.pairs)
+        blocks += [self.pairs]
         return blocks if self.bare else [*blocks, self.stateful, self.stateful, self.checkpointed]
 
     def blocks_for(self, x):

@@ -86,7 +86,7 @@ def test_a_warp_takes_any_number_of_samples(samples):
 def test_tensors_of_any_alignment_and_strides(shift):
     case = Case(9, 18, 12)
     case.sources = [F.pad(x, (shift, 4))[..., shift:-4] for x in case.sources]
-    case.indices = [x.T.contiguous().T for x in case.indices]
+    case.indices = [(x.int() if shift == 2 else x).T.contiguous().T for x in case.indices]
     case.check(torch.randn(case.pairs.shape[1], 9, device=DEVICE).T)
     case.check(torch.ones((), device=DEVICE).expand(9, case.pairs.shape[1]))
 

@@ -32,6 +32,8 @@ JOINS = {
     "one table twice": lambda net, x, ids: torch.cat([net.table[ids[:, :1]], x[:, None], net.table[ids[:, 1:]]], 1),
     "negative indices": lambda net, x, ids: torch.stack([x, *(net.table[i - 5] for i in ids.T)], 1),
     "index_select": lambda net, x, ids: torch.stack([x, *(net.table.index_select(0, i) for i in ids.unbind(1))], 1),
+    "indices of 32 bits": lambda net, x, ids: net.stacked(x, ids.int()),
+    "indices of both sizes": lambda net, x, ids: torch.stack([*net.rows(ids), net.table[ids[:, 0].int()]], 1),
     "a padding row": lambda net, x, ids: _beside(x, F.embedding(ids % 3, net.table, padding_idx=1)),
     "a frozen table": lambda net, x, ids: torch.stack([*net.rows(ids), F.embedding(ids[:, 0], net.memory)], 1),
     "one vector for all": lambda net, x, ids: net.stacked(net.table[0].expand(len(x), -1), ids),
@@ -126,7 +128,7 @@ def _many(net, ids):
 
 def _factorisation_machine(net, x, ids):
     t = torch.stack(_many(net, ids), 1)
-    return (t.sum(1).square() - t.square().sum(1)).sum(1), t.flatten(1).sort(1)[0]
+    return t.sum(1).square() - t.square().sum(1), t.flatten(1)
 
 
 MANY = {

@@ -58,15 +58,15 @@ def _read_join(pattern: NetworkPattern, search: Search, node: fx.Node) -> PairsM
     top, (dim, *_) = search.terms.computed[node]
     pieces = (Element.of(x.term).term for x in top.operands)
     lookups = [found for x in pieces if x.holders and (found := as_lookup(search.trace, x.holders[0].node))]
-    if not lookups or dim < -2 or not (read := _element(node, search)):
+    if not lookups or dim < -2 or top.dtype not in CUDA_TYPES or not (read := _element(node, search)):
         return None
     (x, axes), size = read, int(search.trace.meta[lookups[0].table].shape[1])
     batch, count = _real(axes[:dim]), sizes.quotient(extent(axes[dim:]), size)
-    if count is None or _beyond_limits(count, size, 0) or sizes.example(extent(axes)) == 0:
+    if count is None or sizes.example(extent(axes)) == 0:
         return None
     vectors = Vectors(search, node, top, batch, size)
     parts = vectors.parts(x, tuple(axes[dim:-1]), _real(axes[-1:]))
-    if sum(bool(part.lookup) for part in parts) <= _FEW_LOOKUPS or x.dtype not in CUDA_TYPES:
+    if sum(bool(part.lookup) for part in parts) <= _FEW_LOOKUPS or _beyond_limits(count, size, 0):
         return None
     return PairsMatch(pattern, search, node, Products("float32", extent(batch), count, size, (), []), vectors, parts)
 
