@@ -23,6 +23,7 @@ _KINDS = {"sum": "sum", "amax": "max", "amin": "min"}
 class ByIndex(NamedTuple):
     kind: str
     empty: str | None  # the extreme of no rows
+    includes_base: bool  # whether the rows have been compared with that
     wraps: bool | None  # whether a negative place counts from the end
     height: Hashable
 
@@ -134,7 +135,7 @@ def _by_index(
         values = apply_function(terms, dtype, f"{kind}imum", values, filling)
     position, detail = (
         {x: i for i, x in enumerate([*others, dim], 1)},
-        ByIndex(kind, empty, wraps, sizes.symbolic(height)),
+        ByIndex(kind, empty, bool(empty and includes_base), wraps, sizes.symbolic(height)),
     )
     operands = [x.relabelled(position) for x in (values, index)]
     return Indexed(terms.make("index_reduce", operands, [height, *widths], dtype, detail, [length]), (dim, *others))

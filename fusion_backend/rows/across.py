@@ -1,12 +1,12 @@
 """The ops that reduce rows to those of a table, by an index or in groups. A `repeat` reverses the latter."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .ir import ANY, ROWS, Instruction, Value
+from .ir import ANY, ROWS, Instruction, RowProgram, Value
 
 KINDS = ("sum", "max", "min")
 
@@ -35,7 +35,8 @@ def index_fits(each: Instruction, y: Value, *operands: Value) -> bool:
         return (x.shape, index.shape) == shapes and index.dtype == torch.int64
 
     is_table = y.shape == (ANY, y.width) and y.dtype.itemsize >= torch.float32.itemsize and each.get("height") >= 0
-    has_kind = each.get("kind") in KINDS and (each.get("empty") is None) == (each.get("kind") == "sum")
+    is_extreme = each.get("kind") in KINDS and each.get("empty") is not None and len(operands) == 2
+    has_kind = each.get("empty") is None if each.get("kind") == "sum" else is_extreme
     return is_table and has_kind and bool(operands) and all(fits(*pair) for pair in scattered(operands))
 
 
@@ -58,6 +59,20 @@ def index_reduce(each: Instruction, operands: Sequence[Tensor], sizes: Sequence[
     if (kind := each.get("kind")) == "sum":
         return table.index_add(0, places, rows)
     return table.scatter_reduce(0, places[:, None].expand_as(rows), rows, f"a{kind}", include_self=False)
+
+
+def extremes(program: RowProgram) -> dict[Value, Instruction]:
+    """Its maxima and minima by index. A backward pass starts at their rows, whose gradients `to_rows` gives."""
+    return {each.result: each for each in program.find("index_reduce") if each.get("kind") != "sum"}
+
+
+def to_rows(each: Instruction, tensors: Mapping[Value, Tensor], grad: Tensor) -> Tensor:
+    """Equal extremes share the gradient. As in eager, the `empty` value counts among them."""
+    (rows, index), table = map(tensors.__getitem__, each.operands), tensors[each.result]
+    places = index.flatten()
+    hits = (rows.reshape(-1, table.shape[1]) == table[places]).to(grad.dtype)
+    counts = (table == float(each.get("empty"))).to(grad.dtype).index_put([places], hits, accumulate=True)
+    return (hits * (grad / counts)[places]).view_as(rows)
 
 
 def group_reduce(each: Instruction, x: Tensor) -> Tensor:

@@ -126,20 +126,25 @@ class _Differentiated(torch.autograd.Function):
         tracked = [x for x, needed in zip(program.inputs, ctx.needs_input_grad[4:], strict=True) if needed]
         lookups = [each for each in program.find("lookup") if each.operands[0] in tracked]
         looked_up = [each.result for each in lookups]
-        saved = vjp(as_inputs(program), tracked + looked_up, range(len(program.outputs)), available).saved
-        saved += dict.fromkeys(x for each in lookups for x in each.operands[1:] if x not in saved)
+        varying = differentiable(program, tracked)
+        extremes = {y: each for y, each in across.extremes(program).items() if y in varying}
+        ends = tuple(extremes[y].operands[0] if y in extremes else y for y in program.outputs)
+        derived = replace(as_inputs(program), outputs=ends)
+        saved = vjp(derived, tracked + looked_up, range(len(ends)), [*available, *ends]).saved
+        indices = (x for each in lookups for x in each.operands[1:])
+        saved = list(dict.fromkeys([*saved, *indices, *extremes, *(x for y in extremes.values() for x in y.operands)]))
 
         kept = (x for x in saved if x not in tensors and x not in program.outputs)
         keeping = replace(program, outputs=(*program.outputs, *kept)).pruned()
         results = call(ops.forward, [tensors[x] for x in keeping.inputs], sizes, recipe(keeping))
         tensors.update(zip(keeping.outputs, results, strict=True))
 
-        ctx.ops, ctx.program, ctx.sizes = ops, as_inputs(program), sizes
+        ctx.ops, ctx.program, ctx.sizes = ops, derived, sizes
+        ctx.extremes = list(map(extremes.get, program.outputs))
         ctx.tracked, ctx.values, ctx.inputs, ctx.lookups = tracked + looked_up, saved, program.inputs, lookups
         ctx.by_columns = by_columns(program, {x: tensors[x] for x in tracked})
         ctx.shapes = {x: tensors[x].shape for x in tracked} | {x: x.sized(sizes[0]) for x in looked_up}
         ctx.save_for_backward(*(tensors[x] for x in saved))
-        varying = differentiable(program, tracked)
         ctx.mark_non_differentiable(*(tensors[x] for x in program.outputs if x not in varying))
         ctx.set_materialize_grads(False)
         return tuple(tensors[x] for x in program.outputs)
@@ -149,6 +154,8 @@ class _Differentiated(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Sequence[Tensor | None]:
         program: RowProgram = ctx.program
         saved = dict(zip(ctx.values, ctx.saved_tensors, strict=True))
+        pairs = zip(ctx.extremes, grads, strict=True)
+        grads = tuple(across.to_rows(each, saved, grad) if each and grad is not None else grad for each, grad in pairs)
         graded = [i for i, grad in enumerate(grads) if grad is not None]
         backward, found = vjp(program, ctx.tracked, graded, list(saved), ctx.by_columns), dict[Value, Tensor]()
         backward, sizes = with_table_gradients(backward, ctx.lookups, ctx.shapes, ctx.sizes)

@@ -83,7 +83,7 @@ NOT_SCATTERED = {
     "alpha": lambda rows, j: zeros(rows).index_add(0, j, rows, alpha=2),
     "a mean": lambda rows, j: zeros(rows).scatter_reduce(0, spread(j, rows), rows, "mean", include_self=False),
     "a product": lambda rows, j: zeros(rows).scatter_reduce(0, spread(j, rows), rows, "prod", include_self=False),
-    "a maximum with ties": lambda rows, j: zeros(rows).scatter_reduce(
+    "a maximum with the base": lambda rows, j: zeros(rows).scatter_reduce(
         0, spread(j, rows), rows.round() + rows / 9, "amax"
     ),
     "an index for each column": lambda rows, j: zeros(rows).scatter_add(0, spread(j, rows) * (rows > 0), rows),

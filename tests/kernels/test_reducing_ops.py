@@ -11,7 +11,7 @@ COPY = "(x) return x"
 
 
 def check_values(net):
-    """For an extreme, which has no gradient."""
+    """Without gradients."""
     with torch.no_grad():
         (actual,), (expected,) = net.fused(), net.exact()
     torch.testing.assert_close(actual.double(), expected, atol=1e-5, rtol=1e-5, equal_nan=True)
@@ -75,7 +75,7 @@ def test_sums_of_groups(size, sets, setting, width):
 
 @pytest.mark.parametrize("kind", ["max", "min"])
 def test_extremes_after_layers(kind):
-    check_values(make(SOME).messages(20, 32, kind))
+    check(make(SOME).messages(20, 32, kind))
     check_values(make(5 * 48).sets(20, 48, kind))
 
 

@@ -74,7 +74,12 @@ def _extreme(kind, filling=0.0, **keywords):
         base = rows.new_full((HEIGHT, WIDTH), filling)
         return base.scatter_reduce_(0, spread(j, rows), rows, kind, **keywords).clamp(-9, 9)
 
-    return entry(code, grad=False)
+    return entry(code, grad=not keywords.get("include_self", True))
+
+
+def _ties(rows, j):
+    steps = rows + (rows.round() - rows).detach()
+    return zeros(rows).scatter_reduce(0, spread(j % 9, rows), steps, "amax", include_self=False)
 
 
 SCATTERED = {
@@ -92,6 +97,7 @@ SCATTERED = {
     "the rows go on too": lambda rows, j: zeros(rows).index_add(0, j, rows) + rows.amax(0),
     "a maximum": _extreme("amax", include_self=False),
     "a minimum": _extreme("amin", 0.5, include_self=False),
+    "a maximum with ties": _ties,
     "a maximum with the base": _extreme("amax", 0.25),
     "a maximum from -inf": _extreme("amax", -torch.inf),
     "dynamic sizes": entry(lambda rows, j: torch.zeros_like(rows).index_add(0, j % len(rows), rows), dynamic=True),

@@ -30,10 +30,11 @@ def with_reductions(builder: RegionBuilder, late: Set[Term]) -> RegionBuilder:
 
 
 def add_index_reduce(builder: RegionBuilder, y: Indexed) -> None:
-    (values, index), (kind, empty, wraps, _), places = operands_of(y), y.term.detail, y.axes[:1]
+    (values, index), (kind, empty, includes_base, wraps, _), places = operands_of(y), y.term.detail, y.axes[:1]
     if kind == "sum" and torch.are_deterministic_algorithms_enabled():
         raise Outside("a fused sum by index has no fixed order, which deterministic algorithms ask for")
-    _require_derivative(kind, y.term)
+    if includes_base and _is_tracked(y.term):  # eager shares a tie with the base in another way than `maximum` does
+        raise Outside("with `include_self`, an extreme by index is fused only without gradients")
     rows, columns, dtype = index.axes, columns_of(y, places), torch.promote_types(y.term.dtype, torch.float32)
     operands = builder.cast(as_matrix(builder, values, rows, columns), dtype), builder.read(index, [rows, ()], True)
     how = {"kind": kind, "height": builder.place_of(places[0].size), "empty": empty, "wraps": wraps}
@@ -47,7 +48,8 @@ def _add_group_reduce(builder: RegionBuilder, y: Indexed) -> None:
     kept = rows[: len(rows) - len(y.term.summed)]
     if not kept or set(kept + columns) != set(y.axes) or sizes.equal(size := width_of(rows[len(kept) :]), 0):
         raise Outside(MIXES_ROWS)
-    _require_derivative(kind, y.term)
+    if kind != "sum" and _is_tracked(y.term):  # whose backward pass would need all rows, where eager's has their places
+        raise Outside("an extreme over a group of rows is fused only without gradients")
     terms, dtype = builder.arranged(builder.row(x, rows), columns), torch.promote_types(y.term.dtype, torch.float32)
     if mean := _mean_after(y):
         terms = builder.apply("div", [terms, str(mean.term.operands[1].term.detail)], dtype, terms.shape)
@@ -56,10 +58,8 @@ def _add_group_reduce(builder: RegionBuilder, y: Indexed) -> None:
     builder.admit(result, builder.passing(table, [y.term] if mean else []), kept, columns)
 
 
-def _require_derivative(kind: str, term: Term) -> None:
-    """That of an extreme would need the rows in memory, which is all that fusing it spares."""
-    if kind != "sum" and any(holder.meta.requires_grad for holder in term.holders):
-        raise Outside("a maximum or a minimum across the rows is fused only without gradients")
+def _is_tracked(term: Term) -> bool:
+    return any(holder.meta.requires_grad for holder in term.holders)
 
 
 def _mean_after(total: Indexed) -> Indexed | None:
