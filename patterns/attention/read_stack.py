@@ -23,8 +23,11 @@ def readings(root: Root) -> Iterator[Reading]:
     last = read_layer(root.element, root.axes, root.device)
     if last is None or not within(root.axes, root.element.axes):
         return
+    # A layer without a feed-forward block has its tables twice among the kernel's arguments, which have 32 KiB.
+    heads = last.sublayers[0].heads
+    most = MAX_LAYERS // 2 if len(last.sublayers) == 1 and heads and heads.rotation else MAX_LAYERS
     layers = [last]
-    while len(layers) < MAX_LAYERS and (earlier := _before(layers[0], root.device)):
+    while len(layers) < most and (earlier := _before(layers[0], root.device)):
         layers.insert(0, earlier)
     for first in range(len(layers)):
         if pieces := _pieces(layers[first].input):
