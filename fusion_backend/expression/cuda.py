@@ -7,8 +7,7 @@ import numpy
 
 from .expression import Expression, Operand
 from .functions import FUNCTIONS
-from .index_code import INDEX_FUNCTIONS, INTEGER_FUNCTIONS
-from .tracing import lowered, without_division
+from .tracing import lowered
 
 
 def device_function(name: str, expression: Expression, uniform: int = 0) -> str:
@@ -25,7 +24,7 @@ def device_function(name: str, expression: Expression, uniform: int = 0) -> str:
     varying: set[Operand] = set(expression.inputs[uniform:])
 
     def printed(operand: Operand) -> str:
-        return names[operand] if operand in names else _literal(float(operand))
+        return names[operand] if operand in names else literal(float(operand))
 
     outer, inner = [], []
     for i, (called, args) in enumerate(expression.statements):
@@ -53,31 +52,7 @@ def device_function(name: str, expression: Expression, uniform: int = 0) -> str:
     )
 
 
-def index_function(name: str, code: Expression) -> str:
-    """Source for `name()(inputs...) -> Pick`, for index code that gives a place and a weight.
-
-    Each product is rounded by itself, as in eager, since the last bit may decide a place.
-    """
-    names: dict[Operand, str] = {x: x for x in code.inputs}
-    lines = []
-    for i, (called, args) in enumerate(without_division(x, code.inputs) for x in code.statements):
-        function, is_integer = INDEX_FUNCTIONS[called], called in INTEGER_FUNCTIONS
-        printed = (names.get(x) or (f"({int(float(x))}LL)" if is_integer else _literal(float(x))) for x in args)
-        text = "__fmul_rn({0}, {1})" if called == "mul" else str(function.cuda)
-        kind, names[i] = "i64" if is_integer else "bool" if function.boolean else "float", f"t{i}"
-        lines.append(f"    const {kind} t{i} = {text.format(*printed, angles='')};\n")
-    place, weight = (names.get(x) or _literal(float(x)) for x in code.outputs)
-    return (
-        f"__device__ __forceinline__ auto {name}() {{\n"
-        f"  return []({', '.join(f'const auto {x}' for x in code.inputs)}) {{\n"
-        f"{''.join(lines)}"
-        f"    return Pick{{{place}, float({weight})}};\n"
-        "  };\n"
-        "}\n"
-    )
-
-
-def _literal(value: float) -> str:
+def literal(value: float) -> str:
     with numpy.errstate(over="ignore"):
         single = float(numpy.float32(value))
     if math.isfinite(single):

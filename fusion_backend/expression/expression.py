@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from .functions import FUNCTIONS
-from .index_code import INDEX_FUNCTIONS
+from .integer_functions import INDEX_FUNCTIONS
 
 # An input's name, the index of an earlier statement, or the text of a constant.
 Operand = str | int

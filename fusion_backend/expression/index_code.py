@@ -1,38 +1,19 @@
-"""Expressions that compute an index. They may call functions of 64-bit integers, which wrap around as eager's do.
+"""Evaluates and prints expressions that compute an index, from floats and 64-bit integers.
 
 Each value has the type of the function that gave it, and a constant that of the function that takes it. They have no
 derivative, and call only functions with CUDA code of their own.
 """
 
-from __future__ import annotations
-
-import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .functions import FUNCTIONS, Function
-
-if TYPE_CHECKING:
-    from .expression import Expression, Operand
-
-INTEGER_FUNCTIONS = {
-    "long": Function(1, Tensor.long, "i64({0})"),
-    "wrapping_add": Function(2, operator.add, "i64(u64({0}) + u64({1}))"),
-    "wrapping_sub": Function(2, operator.sub, "i64(u64({0}) - u64({1}))"),
-    "wrapping_mul": Function(2, operator.mul, "i64(u64({0}) * u64({1}))"),
-    "bit_and": Function(2, operator.and_, "{0} & {1}"),
-    "bit_or": Function(2, operator.or_, "{0} | {1}"),
-    "bit_xor": Function(2, operator.xor, "{0} ^ {1}"),
-    # These take a constant that is positive, and for a shift below 64.
-    "modulo": Function(1, operator.mod, "{0} % {1} + ({0} % {1} < 0 ? {1} : 0)", constants=1),
-    "floor_divide": Function(1, operator.floordiv, "{0} / {1} - ({0} % {1} < 0)", constants=1),
-    "shift_left": Function(1, operator.lshift, "i64(u64({0}) << {1})", constants=1),
-    "shift_right": Function(1, operator.rshift, "{0} >> {1}", constants=1),
-}
-INDEX_FUNCTIONS = {name: x for name, x in FUNCTIONS.items() if x.cuda} | INTEGER_FUNCTIONS
+from .cuda import literal
+from .expression import Expression, Operand
+from .integer_functions import INDEX_FUNCTIONS, INTEGER_FUNCTIONS
+from .tracing import without_division
 
 
 def evaluate(code: Expression, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -51,3 +32,27 @@ def evaluate(code: Expression, inputs: Sequence[Tensor], dtype: torch.dtype) -> 
         else:
             values[i] = function.eager(*map(real, args[: function.operands]), *map(float, args[function.operands :]))
     return list(torch.broadcast_tensors(*map(real, code.outputs)))
+
+
+def index_function(name: str, code: Expression) -> str:
+    """Source for `name()(inputs...) -> Pick`, for index code that gives a place and a weight.
+
+    Each product is rounded by itself, as in eager, since the last bit may decide a place.
+    """
+    names: dict[Operand, str] = {x: x for x in code.inputs}
+    lines = []
+    for i, (called, args) in enumerate(without_division(x, code.inputs) for x in code.statements):
+        function, is_integer = INDEX_FUNCTIONS[called], called in INTEGER_FUNCTIONS
+        printed = (names.get(x) or (f"({int(float(x))}LL)" if is_integer else literal(float(x))) for x in args)
+        text = "__fmul_rn({0}, {1})" if called == "mul" else str(function.cuda)
+        kind, names[i] = "i64" if is_integer else "bool" if function.boolean else "float", f"t{i}"
+        lines.append(f"    const {kind} t{i} = {text.format(*printed, angles='')};\n")
+    place, weight = (names.get(x) or literal(float(x)) for x in code.outputs)
+    return (
+        f"__device__ __forceinline__ auto {name}() {{\n"
+        f"  return []({', '.join(f'const auto {x}' for x in code.inputs)}) {{\n"
+        f"{''.join(lines)}"
+        f"    return Pick{{{place}, float({weight})}};\n"
+        "  };\n"
+        "}\n"
+    )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusion_backend.expression.cuda import index_function
+from fusion_backend.expression.index_code import index_function
 from fusion_backend.pattern import CUDA_TYPES, Argument, Config, Expression, device_function
 
 from .column_ops import ColumnOp

@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from ...expression.expression import Builder, Expression, Operand, constant
-from ...expression.index_code import INDEX_FUNCTIONS
+from ...expression.integer_functions import INDEX_FUNCTIONS
 from ...graph import sizes
 from ...index.axes import Axes, Axis
 from ...index.integers import EXACT, bound, function_of
