@@ -1,6 +1,6 @@
 """Each field model agrees with eager, and runs as a few fused ops with next to nothing between them.
 
-Runs on the GPU if there is one, with small batches. `GROUPS` are those that row programs can take whole.
+Runs on the GPU if there is one, with small batches.
 """
 
 from collections import Counter
@@ -11,13 +11,7 @@ import torch
 from agreement import assert_agrees
 from support import DEVICE, compiled
 
-GROUPS = ("rows", "loops", "derivatives")
-OTHERS = ("dlrm", "gnn_layer", "hash_grid", "nerf", "pointnet", "tiny_decoder")  # of the models in other groups
-models = [
-    pytest.param(name, id=f"{group}::{name}")
-    for name, (group, _) in fields.GROUPS.items()
-    if group in GROUPS or name in OTHERS
-]
+models = [pytest.param(name, id=f"{group}::{name}") for name, (group, _) in fields.GROUPS.items()]
 
 MOST_OTHER_CALLS = 6  # such as the mean and deviation that PPO takes across its rows
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "linear", "matmul", "convolution", "gru_cell", "lstm_cell"}
