@@ -35,7 +35,7 @@ def violations(terms: Terms, new: Rewritten, hazards: Sequence[Hazard]) -> Itera
                 yield f"both {other.family} and {name} would compute {describe(term.node)}"
         for node in match.nodes & kept:
             term = terms.computed[node].term if node in terms.computed else None
-            if term is None or has_effect(node) or (term in match.claims and not _is_cheap(term)):
+            if term is None or _acts(node) or (term in match.claims and not _is_cheap(term)):
                 yield f"{describe(node)} would run both in {name} and outside it"
     for hazard in hazards:
         yield f"a write could reach {describe(new.origins[hazard.tensor])} where it does not in eager"
@@ -51,10 +51,14 @@ def _kept(new: Rewritten) -> set[fx.Node]:
     """The nodes of the old graph that still run. One that only lends its shape does not."""
     alive = set[fx.Node]()
     for node in reversed(new.graph.nodes):
-        acts = has_effect(node) and node.target is not operator.getitem
-        if node not in new.copied or acts or not alive.isdisjoint(readers_of(node)):
+        if node not in new.copied or _acts(node) or not alive.isdisjoint(readers_of(node)):
             alive.add(node)
     return {new.origins[node] for node in alive if node in new.copied}
+
+
+def _acts(node: fx.Node) -> bool:
+    """Picking one of an op's results does nothing."""
+    return has_effect(node) and node.target is not operator.getitem
 
 
 def _is_cheap(term: Term) -> bool:

@@ -68,7 +68,7 @@ def test_memory_beyond_the_limit_counts_against_a_match(microseconds, megabytes,
 
 @pytest.mark.parametrize(
     ("shortfall", "rest", "taken"),
-    [(1.0, lambda y: y, True), (10.0, lambda y: y, False), (1.0, lambda y: y.cumsum(0), False)],
+    [(1.0, lambda y: y, True), (10.0, lambda y: y, False), (1.0, lambda y: y.logcumsumexp(0), False)],
     ids=["for the direct path", "too slow", "no direct path anyway"],
 )
 def test_a_small_loss_is_taken_to_keep_the_direct_path(shortfall, rest, taken, monkeypatch):

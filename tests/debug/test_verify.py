@@ -297,12 +297,12 @@ def test_a_compiler_may_draw_other_numbers(p, spoil_graphs):
 def test_a_rewrite_that_is_wrong_behind_a_fused_dropout_is_caught(monkeypatch):
     def wrong(*arguments, rewrite=pipeline.splice):
         program = rewrite(*arguments)
-        (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.cumsum.default)
+        (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.logcumsumexp.default)
         node.update_arg(1, 1)
         return program
 
     layers = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Dropout(), nn.Linear(16, 4)).to(DEVICE)
-    step, x = lambda x: layers(x).cumsum(0).sin(), torch.randn(8, 6, device=DEVICE)
+    step, x = lambda x: layers(x).logcumsumexp(0).sin(), torch.randn(8, 6, device=DEVICE)
     assert "dropout" not in " ".join(part.op for part in explain(step, x, fusion_options=VERIFY).coverage.left)
     monkeypatch.setattr(pipeline, "splice", wrong)
     with pytest.raises(VerificationError, match="with the same noise, the result `sin` is off"):
@@ -341,7 +341,7 @@ def test_inputs_may_share_memory_that_is_written():
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_inductor_passes_under_autocast_and_keeps_its_graph_if_asked(dynamic):
     layers = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Dropout(), nn.Linear(16, 4), nn.Softmax(0)).to(DEVICE)
-    run = compiled(lambda x: layers(x).cumsum(0).sin(), {"fuse": "always", "verify": True}, dynamic=dynamic)
+    run = compiled(lambda x: layers(x).logcumsumexp(0).sin(), {"fuse": "always", "verify": True}, dynamic=dynamic)
     with torch.autocast(DEVICE, torch.bfloat16):
         loss = run(torch.randn(8, 6, device=DEVICE)).sum()
     # With dynamic sizes the backward pass is compiled ahead, and never keeps its graph.

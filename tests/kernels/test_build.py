@@ -188,7 +188,9 @@ def test_no_kernel_file_is_left_out_above():
     used |= {launch.kernel.source for launch in conv_norm_inference(GPUS[0]) + convolving_launches(GPUS[0])}
     used |= {x.kernel.source for call in ATTENTION.values() for x in encoders.planned_launches(GPUS[0], call)}
     used.add(totals_launch(1).kernel.source)
-    used |= {"common/snapshot.cu", "rows/pack.cu", "training/feed.cu", "training/update.cu"}  # in tests of their own
+    # These have tests of their own.
+    used |= {"common/snapshot.cu", "rows/pack.cu", "training/feed.cu", "training/update.cu"}
+    used |= {"pairs/forward.cu", "pairs/backward.cu"}
     assert used == {path.relative_to(source_folder()).as_posix() for path in source_folder().rglob("*.cu")}
 
 
