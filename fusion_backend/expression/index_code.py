@@ -13,7 +13,6 @@ from torch import Tensor
 from .cuda import literal
 from .expression import Expression, Operand
 from .integer_functions import INDEX_FUNCTIONS, INTEGER_FUNCTIONS
-from .tracing import without_division
 
 
 def evaluate(code: Expression, inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -41,7 +40,7 @@ def index_function(name: str, code: Expression) -> str:
     """
     names: dict[Operand, str] = {x: x for x in code.inputs}
     lines = []
-    for i, (called, args) in enumerate(without_division(x, code.inputs) for x in code.statements):
+    for i, (called, args) in enumerate(code.statements):
         function, is_integer = INDEX_FUNCTIONS[called], called in INTEGER_FUNCTIONS
         printed = (names.get(x) or (f"({int(float(x))}LL)" if is_integer else literal(float(x))) for x in args)
         text = "__fmul_rn({0}, {1})" if called == "mul" else str(function.cuda)

@@ -193,10 +193,10 @@ def _record(names: Sequence[str], function: Callable[..., Sequence[Tensor]]) -> 
 def lowered(expression: Expression) -> Expression:
     """The same expression, in functions that have CUDA code."""
     recorded = _record(expression.inputs, expression)
-    return replace(recorded, statements=tuple(without_division(x, recorded.inputs) for x in recorded.statements))
+    return replace(recorded, statements=tuple(_without_division(x, recorded.inputs) for x in recorded.statements))
 
 
-def without_division(statement: Statement, inputs: Sequence[str]) -> Statement:
+def _without_division(statement: Statement, inputs: Sequence[str]) -> Statement:
     """Multiplies by a constant's reciprocal, as eager does on a GPU. A division has a branch, and a slow path."""
     function, args = statement
     by_constant = function == "div" and isinstance(args[1], str) and args[1] not in inputs

@@ -18,6 +18,16 @@ def outside_use(term: Term, inside: Set[Term]) -> str | None:
     return describe(users[0]) if users else None
 
 
+def computed_twice(inside: Set[Term], given: Set[Term], read: Set[Term] = frozenset()) -> set[Term]:
+    """The terms `inside` a match that the graph needs too, if it gets the `given` ones and supplies the `read` ones."""
+    lookups, found = {term.node for term in inside if term.op == "leaf"}, set[Term]()
+    for term in sorted(inside - given, key=lambda term: -term.serial):
+        is_needed = any(user in found or user not in inside for user in term.users if user.live)
+        if is_needed or term in read or not lookups.issuperset(term.readers):
+            found.add(term)
+    return found
+
+
 def between(outputs: Iterable[Term], inputs: Set[Term]) -> set[Term]:
     """The terms on the way from `inputs` to `outputs`, without the inputs and constants."""
     found: set[Term] = set()

@@ -18,6 +18,14 @@ from .unsearched import Unsearched
 
 A_VIEW = "it is a view, which costs nothing"
 
+_BY_INDEX = dict.fromkeys(
+    ("embedding", "index", "index_select"),
+    "a read by index is fused only into the one network that uses it, as whole rows of a table or a few columns",
+) | dict.fromkeys(
+    ("index_add", "index_reduce", "scatter_add", "scatter_reduce"),
+    "a reduction by index is fused only at a network's end, from zeros and with one int64 for each row",
+)
+
 
 def reasons_left(
     found: Findings, unsearched: Mapping[fx.Node, Unsearched], patterns: Iterable[object], ruled_out: Sequence[str]
@@ -88,6 +96,8 @@ class _Reasons:
                 return f"it writes in place to a tensor that is visible elsewhere; {cure}"
         if is_random(node):
             return "it draws PyTorch's random numbers"
+        if name in _BY_INDEX:
+            return _BY_INDEX[name]
         if op is None or not (has_rule(name) or torch.Tag.pointwise in op.tags):
             return "no family has this op"
         tensors = filter(None, map(trace.tensor, (node, *node.all_input_nodes)))

@@ -107,7 +107,7 @@ class Pullback(Emitter):
         for each in reversed(self.forward.instructions):
             if any(map(self.has_gradient, each.results)):
                 if each.op not in rules:
-                    raise NotImplementedError(f"a {each.op} has no such derivative")
+                    raise NotImplementedError(f"its `{each.op}` has no such derivative")
                 rules[each.op](self, each)
         for x in filter(self.has_gradient, self.forward.inputs):
             self.targets[self.added_up(x)] = x

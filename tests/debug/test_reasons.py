@@ -111,6 +111,8 @@ def test_a_compilation_that_nobody_reads_about_works_out_no_reasons(layer):
         (lambda h: h.softmax(0), "`softmax` at .*: it works across the rows"),
         (lambda h: h[:, :, None] * h.repeat(1, 3)[:, None], "`mul` at .*: it needs rows of 432 values"),
         (lambda h: h.sort(1).values, "`sort` at .*: no family has this op"),
+        (lambda h: torch.embedding(h, h[:, 0].gt(0).long()).sort(0)[0], "`embedding` at .*: a read by index is"),
+        (lambda h: h.index_add(0, torch.arange(len(h), device=h.device) // 2, h), "`index_add` at .*: a reduction by"),
     ],
 )
 def test_a_network_says_what_ends_it(function, text):

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from casebook import entry, variants
+from casebook import entry, variant, variants
 from expectations import LINEAR, runs
 from tables import HEIGHT, LOOKUPS, SCATTERS, WIDTH, looking_up, scattering, spread, zeros
 
@@ -38,6 +38,11 @@ def _without_grad(net, x, i, j):
     return net.first(rows)
 
 
+def _computed_by_two_regions(net, x, i, j):
+    rows = x * F.embedding(i, net.table).tanh()
+    return net.first(rows) + (rows - x).square().sum()
+
+
 LEFT = {
     "the table is overwritten": _table_overwritten,
     "the index is overwritten": _index_overwritten,
@@ -45,6 +50,10 @@ LEFT = {
     "a hook": _hooked,
     "no_grad": _without_grad,
     "another reader": lambda net, x, i, j: (rows := F.embedding(i, net.table)).sort(0)[0] + net.first(rows),
+    "two regions": _computed_by_two_regions,
+    "code on the rows that PyTorch needs too": lambda net, x, i, j: (
+        net.first(rows := F.embedding(i, net.table).tanh()) + rows.sin().logcumsumexp(0)
+    ),
     "scaled by frequency": lambda net, x, i, j: net.first(F.embedding(i % 3, net.table, scale_grad_by_freq=True)),
     "columns": lambda net, x, i, j: net.first(net.table.T.index_select(1, i).T),
     "a transposed result": lambda net, x, i, j: net.first(F.embedding(i[:WIDTH], net.table).T),
@@ -62,6 +71,15 @@ LEFT = {
 
 @variants(LEFT, runs(LINEAR), runs(LOOKUPS), one_in=3)
 def left_to_pytorch(code):
+    return looking_up(code)
+
+
+@variant(runs(LINEAR))
+def a_lookup_before_a_sum_and_an_outer_product():
+    def code(net, x, i, j):
+        h = x[:1, :4, None] * net.table[:, :1][i[None, :4]].tanh()
+        return net.first((h @ h.mT).view(1, -1)[:, :WIDTH]) + (h * x[1:2, :4, None]).sum(1)
+
     return looking_up(code)
 
 

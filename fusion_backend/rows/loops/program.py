@@ -11,16 +11,18 @@ from ...expression.expression import constant
 from ...graph import sizes
 from ...graph.naming import describe
 from ...index.axes import Axes, Axis, extent
+from ...index.integers import function_of
 from ...index.terms import Indexed, Term
-from ...index.uses import between
+from ...index.uses import between, computed_twice
 from ...match.search import Search
 from ..columns import WIDEST
 from ..ir import Value
 from ..regions import rules
 from ..regions.builder import MIXES_ROWS, Member, Outside, RegionBuilder, width_of
 from ..regions.growth import Growth
-from ..regions.operands import as_matrix
+from ..regions.operands import RULES, as_matrix
 from ..regions.pattern import NetworkPattern
+from ..regions.steps import rounded_twice
 from ..regions.sums import add_sums
 from ..scan import Carry
 from .body import Body
@@ -41,6 +43,7 @@ class BodyProgram(Growth):
         self.body, self._terms, self._followers = body, self._search.terms, followers
         self._rows, self._reasons = self._rows_of_first_layer(), list[str]()
         self.carries: dict[fx.Node, Carry] = {}
+        self.free -= self._should_read()
         # A carry that the program cannot compute stays in the graph, and so does what needs it.
         wanted = [x for x in body.carries if x in self._terms.leaves and self._can_carry(x)]
         while wanted and self._build(wanted) != wanted:
@@ -70,6 +73,11 @@ class BodyProgram(Growth):
             if product.x.term in carried and product.weight.term not in carried and product.has_static_widths:
                 return extent(product.rows)
         raise NoLoop("no layer works on what it carries")
+
+    def _should_read(self) -> set[Term]:
+        """The loop gives what follows from a carry. PyTorch may need the rest for one of the loop's inputs."""
+        inside = {x for x in self.free if function_of(x) or x.op in RULES or self.products(x)}
+        return rounded_twice(inside, computed_twice(inside, self._depending_on(self.body.carries)))
 
     def _depending_on(self, carries: Collection[fx.Node]) -> set[Term]:
         found = {x.term for node in self.body.following(carries) if (x := self._terms.leaves.get(node))}

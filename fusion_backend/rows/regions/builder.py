@@ -86,6 +86,7 @@ class Scope(NamedTuple):
     is_product: Callable[[Term], bool]
     hidden: Set[fx.Node]  # inside other matches
     lookup_of: Callable[[Term], LookedUp | None]
+    inlined: Set[Term]  # what earlier regions compute for themselves
 
 
 class RegionBuilder(Emitter):

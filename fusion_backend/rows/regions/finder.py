@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from ...expression.expression import MAX_EXPRESSION
 from ...graph import sizes
@@ -25,8 +25,7 @@ _LONG_SIDE = 64  # of the rows or the columns, beyond which a kernel gains nothi
 
 
 def find_regions(pattern: NetworkPattern, search: Search) -> list[RegionMatch]:
-    found = _Finder(pattern, search, Growth(pattern, search, search.free_terms())).matches()
-    matches = [match for match in found if not _is_lone_convolution(match)]
+    matches = [match for match in _find(pattern, search, search.free_terms()) if not _is_lone_convolution(match)]
     explain_ends(pattern, search, matches)
     return matches
 
@@ -40,9 +39,16 @@ def layers_of(match: RegionMatch, search: Search) -> list[RegionMatch]:
     """The regions that are left of one that moves columns, if that work goes to Inductor."""
     aside = copy.copy(search)
     aside.declines, aside.misses = functools.cache(lambda _: ""), {}
-    growth = Growth(match.pattern, aside, set(match.inner))
-    growth.moves_columns = False
-    return list(_Finder(match.pattern, aside, growth).matches(need_layers=True))
+    return _find(match.pattern, aside, match.inner, only_layers=True)
+
+
+def _find(pattern: NetworkPattern, search: Search, free: Set[Term], only_layers: bool = False) -> list[RegionMatch]:
+    """It starts again without the terms that a region turns out to need from PyTorch."""
+    growth = Growth(pattern, search, set(free))
+    growth.moves_columns &= not only_layers
+    found = list(_Finder(pattern, search, growth).matches(need_layers=only_layers))
+    read = {term for match in found for term in match.should_read() if term in free}
+    return _find(pattern, search, free - read, only_layers) if read else found
 
 
 class _Finder:
@@ -201,6 +207,7 @@ class _Finder:
         free = self._growth.free
         free -= match.claims
         free -= {term for term in match.inner if not outside_use(term, match.inner)}
+        self._growth.inlined |= match.inside & free
         self._match.cache_clear()
 
 

@@ -69,7 +69,10 @@ class Growth:
         self.moves_columns = set(pattern.ops) >= LAZY  # whether the regions that it grows from now on may
         wanted = self.ends.before_samples | self.ends.before_losses
         lookups = functools.partial(lookup_of, search=search) if self.reads_tables else lambda term: None
-        self._scope = Scope(search.schedule, self.free, wanted, pattern.ops, self._is_product, search.hidden, lookups)
+        self.inlined: set[Term] = set()
+        self._scope = Scope(
+            search.schedule, self.free, wanted, pattern.ops, self._is_product, search.hidden, lookups, self.inlined
+        )
 
     def from_product(self, product: Product, check: Check = accept, limit: int = MAX_EXPRESSION) -> Attempt:
         """A region of one layer, with up to `limit` pointwise terms."""

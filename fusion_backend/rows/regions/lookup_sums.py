@@ -16,6 +16,7 @@ from ...graph import sizes
 from ...index.axes import Axes, Axis
 from ...index.integers import EXACT, bound, function_of
 from ...index.terms import Indexed, Term
+from ...index.uses import between
 from ..columns import WIDEST
 from ..ir import Value
 from ..lookups import Walk
@@ -57,7 +58,8 @@ def lookup_sum(builder: RegionBuilder, y: Indexed, rows: Axes) -> Row | None:
     attributes = {**how, "terms": width_of(summed), **steps, "expression": expression}
     value = builder.emit("lookup", [read, *operands], y.term.dtype, matrix(fields + features), **attributes)
     builder.moves_columns = True
-    return Row(value, fields + features)
+    passed = between([summand.term], {x.term for x in weights}) | code.terms
+    return Row(builder.passing(value, passed), fields + features)
 
 
 def _factors(x: Indexed) -> Iterator[Indexed]:
@@ -83,6 +85,11 @@ def _is_exact(term: Term) -> bool:
     return term.op in ("integer", "slice") and all(_is_exact(x.term) for x in term.operands)
 
 
+def _reciprocal(divisor: str) -> str:
+    with numpy.errstate(all="ignore"):
+        return constant(float(numpy.reciprocal(numpy.float32(divisor))))
+
+
 class _Code(Builder):
     """Index code. What it cannot compute, it reads."""
 
@@ -90,6 +97,7 @@ class _Code(Builder):
         super().__init__()
         self._builder, self._rows, self._visits = builder, rows, 0
         self._inputs: dict[tuple[Value, Walk], str] = {}
+        self.terms: set[Term] = set()  # that it has set out to compute
         shape = width_of(fields), width_of(terms)
         self._zeros = numpy.zeros(shape, int)
         self._grid = dict(zip(fields + terms, numpy.indices(lengths(fields + terms)).reshape(-1, *shape), strict=True))
@@ -134,6 +142,8 @@ class _Code(Builder):
             x, *others = (self.real(*each) for each in self._operands(term, places))
             if function == "clamp":
                 return self.call("clamp_max", self.call("clamp_min", x, others[0]), others[1])
+            if function == "div" and term.operands[1].term.op == "const" and self._builder.device.type == "cuda":
+                return self.call("mul", x, _reciprocal(term.operands[1].term.detail))  # as eager does there
             return self.call(function, x, *others)
         count = sizes.simplified(term.summed[0]) if term.op == "prod" and len(term.summed) == 1 else None
         if not (isinstance(count, int) and 0 < count <= _MOST_FACTORS):
@@ -159,6 +169,7 @@ class _Code(Builder):
         self._visits += 1
         if self._visits > _MOST_VISITS or term not in self._builder.scope.free or term in self._builder.members:
             raise Outside
+        self.terms.add(term)
 
     def _read(self, term: Term, places: _Places) -> Operand:
         pairs = zip(places, term.sizes, strict=True)

@@ -13,7 +13,7 @@ from ...index import layout
 from ...index.axes import Axis, extent
 from ...index.dropout import Noise, draw_seed
 from ...index.terms import Term
-from ...index.uses import between, outside_use, producers
+from ...index.uses import between, computed_twice, outside_use, producers
 from ...match.protocol import Match
 from ...match.search import Search
 from ...match.writer import Writer, Written
@@ -27,6 +27,7 @@ from .ends import is_normal
 from .pattern import NetworkPattern, Region
 from .products import with_axes
 from .repeats import with_repeats
+from .steps import rounded_twice
 from .tables import Tables, with_tables
 
 _LISTED_WIDTHS = 6
@@ -61,7 +62,7 @@ class RegionMatch(Match):
             self._take_repeats(builder, tracked & reached, search)
 
         self.reads = {read.x.term for read in self._inputs.values()}
-        self.inner = between(self._outputs, self.reads)
+        self.inner, self.inside = between(self._outputs, self.reads), builder.members.keys() | builder.passed
         self.claims, self.nodes = self.inner & builder.members.keys(), producers(self.inner)
         self.given = [read.holder.node for read in self._inputs.values()]
         self._holders = {x.node: (i, term, x) for i, term in enumerate(self._outputs) for x in term.producers}
@@ -81,7 +82,8 @@ class RegionMatch(Match):
 
     def _take_lookups(self, builder: RegionBuilder, tracked: set[Value], search: Search) -> None:
         """Likewise."""
-        if not (tables := with_tables(self._tables.program, self._inputs, self.inner, set(self.replaced), search)):
+        own = self.inner - computed_twice(self.inner, self._outputs.keys()) - builder.scope.inlined
+        if not (tables := with_tables(self._tables.program, self._inputs, own, set(self.replaced), search)):
             return
         tracked = {each.operands[0] for each in tables.program.find("lookup") if each.result in tracked} | tracked
         region = self._region(tables.program, builder, tracked - tables.lookups.keys(), search.has_loop)
@@ -108,6 +110,10 @@ class RegionMatch(Match):
     @functools.cached_property
     def family(self) -> str:
         return self.pattern.family_of(self.region)
+
+    def should_read(self) -> set[Term]:
+        """The terms that it must not compute itself."""
+        return rounded_twice(self.inside, computed_twice(self.inside, self._outputs.keys(), self.reads))
 
     @property
     def has_layers(self) -> bool:

@@ -45,7 +45,7 @@ class Tables(NamedTuple):
 def with_tables(
     program: RowProgram, reads: Mapping[Value, Read], inner: Set[Term], replaced: Set[fx.Node], search: Search
 ) -> Tables | None:
-    """For a region that computes the `inner` terms, in the place of the `replaced` nodes."""
+    """For a region that alone computes the `inner` terms, in the place of the `replaced` nodes."""
     found = dict(_lookups(program, reads, search))
     # The rows would be looked up twice if anything else needed them.
     shared = {x.holder.node for value, x in reads.items() if value not in found}
