@@ -1,6 +1,10 @@
 """Helpers that several test files share."""
 
 import importlib.util
+import inspect
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -70,3 +74,15 @@ def launches_on(gpu, call):
 
 def report_on(model, inputs, options=ALWAYS):
     return fusion_backend.explain(model.to(DEVICE), *(x.to(DEVICE) for x in inputs), fusion_options=options)
+
+
+def fails_for_its_index(function, *arguments, error=IndexError):
+    """An assertion leaves a GPU unusable for its process, so there the function runs in another."""
+    if DEVICE == "cpu":
+        with pytest.raises(error, match="out of"):
+            function(*arguments)
+        return
+    paths = [str(Path(inspect.getfile(function)).parent), *sys.path]
+    code = f"import sys; sys.path = {paths}; import {function.__module__} as m; m.{function.__name__}(*{arguments})"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert run.returncode and "device-side assert" in run.stderr and "index out of bounds" in run.stdout + run.stderr

@@ -113,7 +113,7 @@ class _Chooser:
         self._search.replaced.update(match.replaced)
         self._search.hidden |= match.hidden
         self._search.given.update(match.given)
-        self._search.has_loop |= match.is_scan or match.saves_much
+        self._search.saves_much |= match.saves_much
         _note_reads(match)
 
 

@@ -43,8 +43,7 @@ class Match(ABC):
     )  # the calls that it came up against, each with the reason, or ""
     noise: Sequence[Noise] = ()  # that it draws in the place of the model's dropouts
     is_one_loop = False  # whether, if it is slower, Inductor runs it as one kernel, which fusing a part would break up
-    is_scan = False  # whether it stands for the turns of a loop
-    saves_much = False  # whether its backward pass reads so much that the layers around it may as well save theirs
+    saves_much = False  # for its backward pass, as a loop does, so that the layers around it may as well save theirs
     always_pays = False  # whether it needs no estimate
     gives_way = False  # whether a divisible match that can take it along does better
     may_keep_calls = False  # whether its rewrite may make a replaced call itself, as when a convolution stays in cuDNN

@@ -29,7 +29,7 @@ class Search:
         # Of all chosen matches, as in a `Match`.
         self.claimed: set[Term] = set()
         self.replaced, self.hidden, self.given = set[fx.Node](), set[fx.Node](), set[fx.Node]()
-        self.has_loop = False  # whether one of them is a scan, or saves as much
+        self.saves_much = False  # whether one of them does
         self.misses: dict[tuple[str, fx.Node], Miss] = {}
 
     def miss(self, family: str, node: fx.Node, reason: str, overrules: bool = False) -> None:

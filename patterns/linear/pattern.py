@@ -49,7 +49,7 @@ def rewrite(region: Region, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return loop.run(lambda tensors: run(tensors, region.sizes, scan.recipe(loop.scan)), inputs)
     resolved, ops = in_pieces(region.program), VAE if is_vae(region) else LINEAR
     # Beside all that a loop saves, computing a few layers again spares too little to pay for a copy of their biases.
-    arguments = region.sizes, recipe(resolved.program), policy.recomputes(resolved.program) and not region.beside_loop
+    arguments = region.sizes, recipe(resolved.program), policy.recomputes(resolved.program) and not region.may_save
     return resolved.run(lambda tensors: ops.run(tensors, *arguments), inputs)
 
 

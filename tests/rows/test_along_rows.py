@@ -1,14 +1,10 @@
 """Row programs under other batches and precisions, and indices that are out of range."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
 from along_rows import Between, grid, inputs
-from support import DEVICE, check_agrees, compiled, forward_ops, report_on
+from support import DEVICE, check_agrees, compiled, fails_for_its_index, forward_ops, report_on
 
 
 def mixture_loss(net, h, x, label):
@@ -53,11 +49,4 @@ def pick(name, index):
 
 @pytest.mark.parametrize(("name", "index"), [*((name, 12) for name in PICKS), ("gather", -1), ("gather", 2**32)])
 def test_an_index_that_is_out_of_range_fails(name, index):
-    if DEVICE == "cpu":
-        with pytest.raises(RuntimeError, match="out of bounds"):
-            pick(name, index)
-        return
-    # An assertion leaves the GPU unusable for its process.
-    code = f"import sys; sys.path = {[str(Path(__file__).parent), *sys.path]}; from test_along_rows import pick"
-    run = subprocess.run([sys.executable, "-c", f"{code}; pick({name!r}, {index})"], capture_output=True, text=True)
-    assert run.returncode and "device-side assert" in run.stderr and "index out of bounds" in run.stdout + run.stderr
+    fails_for_its_index(pick, name, index, error=RuntimeError)

@@ -1,14 +1,11 @@
 """What a region that reads tables does with bad indices, with writes to a table, and with its gradient."""
 
 import copy
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ALWAYS, DEVICE, check_agrees, compiled, forward_ops, ops_run
+from support import ALWAYS, DEVICE, check_agrees, compiled, fails_for_its_index, forward_ops, ops_run
 from tables import HEIGHT, looking_up
 
 DEFAULT = {"fuse": "always"}
@@ -36,14 +33,7 @@ def look_up(name, index):
     ("name", "index"), [("embedding", -1), ("embedding", 2**32), ("subscript", HEIGHT), ("subscript", -HEIGHT - 1)]
 )
 def test_an_index_that_is_out_of_range_fails(name, index):
-    if DEVICE == "cpu":
-        with pytest.raises(IndexError, match="out of"):
-            look_up(name, index)
-        return
-    # An assertion leaves the GPU unusable for its process.
-    code = f"import sys; sys.path = {[str(Path(__file__).parent), *sys.path]}; from test_lookups import look_up"
-    run = subprocess.run([sys.executable, "-c", f"{code}; look_up({name!r}, {index})"], capture_output=True, text=True)
-    assert run.returncode and "device-side assert" in run.stderr and "index out of bounds" in run.stdout + run.stderr
+    fails_for_its_index(look_up, name, index)
 
 
 @pytest.mark.parametrize("name", CODE)

@@ -1,15 +1,12 @@
 """What the pairwise products do with bad indices, with writes between the passes, and with the tables' gradients."""
 
 import copy
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from interactions import HEIGHT, PAIRS, VECTORS, interacting
-from support import DEVICE, compiled, forward_ops, ops_run
+from support import DEVICE, compiled, fails_for_its_index, forward_ops, ops_run
 
 DEFAULT = {"fuse": "always"}
 
@@ -36,14 +33,7 @@ def interact(name, index):
     ("name", "index"), [("ids", -1), ("ids", HEIGHT), ("ids", 2**32), ("pairs", VECTORS), ("pairs", -VECTORS - 1)]
 )
 def test_an_index_that_is_out_of_range_fails(name, index):
-    if DEVICE == "cpu":
-        with pytest.raises(IndexError, match="out of"):
-            interact(name, index)
-        return
-    # An assertion leaves the GPU unusable for its process.
-    code = f"import sys; sys.path = {[str(Path(__file__).parent), *sys.path]}; from test_pairs import interact"
-    run = subprocess.run([sys.executable, "-c", f"{code}; interact({name!r}, {index})"], capture_output=True, text=True)
-    assert run.returncode and "device-side assert" in run.stderr and "index out of bounds" in run.stdout + run.stderr
+    fails_for_its_index(interact, name, index)
 
 
 def test_the_tables_and_a_vector_may_change_between_the_passes_and_are_not_copied():

@@ -25,7 +25,7 @@ class LoopMatch(Match):
     """Raises `NoLoop` if the program cannot stand for the turns."""
 
     pattern: NetworkPattern
-    is_scan = True
+    saves_much = True
 
     def __init__(
         self, pattern: NetworkPattern, search: Search, program: BodyProgram, totals: Sequence[RunningTotal]

@@ -38,7 +38,8 @@ class RecurrentMatch(Match):
     """A scan for each layer and direction."""
 
     pattern: NetworkPattern
-    is_scan = always_pays = True  # Inductor unrolls such a call, which takes minutes even to trace
+    saves_much = True
+    always_pays = True  # Inductor unrolls such a call, which takes minutes even to trace
 
     def __init__(self, pattern: NetworkPattern, search: Search, node: fx.Node) -> None:
         self.pattern, self.node, self._trace = pattern, node, search.trace

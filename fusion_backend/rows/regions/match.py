@@ -55,7 +55,7 @@ class RegionMatch(Match):
         tracked = {x for x, read in self._inputs.items() if has_grad and read.holder.meta.requires_grad}
         reached = differentiated(program, (x.value for term, x in self._outputs.items() if term.differentiated))
         self.tracked, self._detached = bool(tracked), tracked - reached  # whose gradient is None, and not zeros
-        self.region = self._region(program, builder, tracked & reached, search.has_loop)
+        self.region = self._region(program, builder, tracked & reached, search.saves_much)
         self.moves_columns |= any(ANY in x.shape for x in values)
         self._tables = Tables(program, {}, {})
         if "repeat" in pattern.ops and not builder.ensemble:
@@ -76,7 +76,7 @@ class RegionMatch(Match):
         """Unless the pattern would then refuse the region."""
         program, reads = with_repeats(self._tables.program, self._inputs, tracked | self._detached)
         if program.find("repeat"):
-            region = self._region(program, builder, tracked, search.has_loop)
+            region = self._region(program, builder, tracked, search.saves_much)
             if self.pattern.check(region) is None:
                 self.region, self._tables, self._inputs = region, Tables(program, {}, {}), reads
 
@@ -86,7 +86,7 @@ class RegionMatch(Match):
         if not (tables := with_tables(self._tables.program, self._inputs, own, set(self.replaced), search)):
             return
         tracked = {each.operands[0] for each in tables.program.find("lookup") if each.result in tracked} | tracked
-        region = self._region(tables.program, builder, tracked - tables.lookups.keys(), search.has_loop)
+        region = self._region(tables.program, builder, tracked - tables.lookups.keys(), search.saves_much)
         if self.pattern.check(region) is None:
             self.region, self._tables = region, tables
             self._detached |= {x for x in tables.given if x.dtype.is_floating_point} - tracked
@@ -95,7 +95,7 @@ class RegionMatch(Match):
             self.reads |= {x.term for x in map(search.terms.value, tables.given.values()) if x}
             self.nodes |= {each.node for each in tables.lookups.values()}
 
-    def _region(self, program: RowProgram, builder: RegionBuilder, tracked: set[Value], beside_loop: bool) -> Region:
+    def _region(self, program: RowProgram, builder: RegionBuilder, tracked: set[Value], may_save: bool) -> Region:
         fused = delayed(fuse_maps(program)).renumbered()
         new = dict(zip(program.inputs, fused.inputs, strict=True))
         return Region(
@@ -104,7 +104,7 @@ class RegionMatch(Match):
             self.device,
             frozenset(differentiable(fused, map(new.__getitem__, tracked))),
             frozenset(new[x] for x, read in self._inputs.items() if x in new and is_normal(read.x.term)),
-            beside_loop=beside_loop,
+            may_save=may_save,
         )
 
     @functools.cached_property

@@ -23,7 +23,7 @@ class Region:
     requires_grad: frozenset[Value]
     normal: frozenset[Value]  # the inputs that the model draws from a standard normal distribution
     scan: Scan | None = None  # if the region is a loop. The program is then its body.
-    beside_loop: bool = False  # whether a loop of the same graph is fused, or pairwise products, which save as much
+    may_save: bool = False  # whether the graph saves much anyway, for a fused loop or for pairwise products
 
     @property
     def rows(self) -> Size:
