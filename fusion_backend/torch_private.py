@@ -77,6 +77,8 @@ MODULE_CONTAINERS = ("_modules", "_parameters", "_buffers")
 UNTRACKED_VIEW = "_unsafe_view"
 # Given a list twice, gives a copy of each tensor in it. Inductor makes one kernel of that.
 COPIES_OF_EACH = torch.ops.aten._foreach_copy.default
+# Given two lists, multiplies each tensor of one by that of the other. Inductor makes one kernel of that too.
+PRODUCTS_OF_EACH = torch.ops.aten._foreach_mul.List
 # The dispatch key at which a `torch.func` transform takes its wrappers off an op's arguments.
 UNWRAPPING_KEY = "FuncTorchDynamicLayerBackMode"
 # The reason that Dynamo gives for a graph break after which it leaves the rest of the function to Python.

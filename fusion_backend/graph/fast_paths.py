@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from .. import torch_private as private
 from . import sizes
 from .cells import CELLS
+from .distances import cdist
 
 _PADDING_MASK = 1  # the type of a mask that is [batch, keys]
 _FEW_TOKENS = 32  # no kernel takes a whole layer with more
@@ -48,6 +49,8 @@ def written_out(target: Any) -> Callable[..., Any] | None:
     """A function that takes the call's arguments and gives its result, if we have one."""
     if target is F.glu:
         return _glu
+    if target is torch.cdist:
+        return cdist
     if cell := next((code for call, code in CELLS.items() if target is call), None):
         return cell
     autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))

@@ -1,5 +1,6 @@
 """Names a node for a report: its op, its module and the user's line."""
 
+import operator
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,7 +55,14 @@ def describe(node: fx.Node) -> str:
         return f"the input `{node.name}`"
     if node.op == "output":
         return "the graph's output"
+    node = call_of(node)
     return f"`{op_name(node)}` at {source_of(node)}" if frames_of(node) or module_of(node) else f"`{op_name(node)}`"
+
+
+def call_of(node: fx.Node) -> fx.Node:
+    """For one of the results of an op that has several, that op's node."""
+    is_result = node.target is operator.getitem and isinstance(node.args[1], int)
+    return node.all_input_nodes[0] if is_result and isinstance(node.all_input_nodes[0].target, OpOverload) else node
 
 
 def op_name(node: fx.Node) -> str:

@@ -22,7 +22,7 @@ def _along_all(call: Call, dim: int) -> bool:
     return all(dim in x.indexed.axes for x in call.values())
 
 
-def _without(x: Indexed, dim: int) -> Indexed:
+def without(x: Indexed, dim: int) -> Indexed:
     return x.relabelled({other: other + (other < dim) for other in x.axes})
 
 
@@ -63,7 +63,7 @@ def _cosine(terms: Terms, call: Call) -> Indexed | None:
         raised = apply("add", norm, apply("detach", apply("sub", eps, norm)))
         return apply("div", x, apply("where", apply("lt", norm, eps), raised, norm))
 
-    return _without(terms.sum(apply("mul", unit(a), unit(b)), [dim], dtype), dim) if _along_all(call, dim) else None
+    return without(terms.sum(apply("mul", unit(a), unit(b)), [dim], dtype), dim) if _along_all(call, dim) else None
 
 
 @rule("pairwise_distance")
@@ -71,11 +71,16 @@ def _distance(terms: Terms, call: Call) -> Indexed | None:
     a, b, order, eps, keeps = call.arguments
     if order not in (1, 2) or not _along_all(call, -1):
         return None
-    apply = functools.partial(apply_function, terms, dtype := call.result.dtype)
+    total = distance(terms, a, b, order, eps, call.result.dtype)
+    return total if keeps else without(total, -1)
+
+
+def distance(terms: Terms, a: Value, b: Value, order: float, eps: float, dtype: torch.dtype) -> Indexed:
+    """In the L1 or the L2 norm along the last dim, which stays."""
+    apply = functools.partial(apply_function, terms, dtype)
     gap = apply("add", apply("sub", a, b), eps)
     total = terms.sum(apply("abs", gap) if order == 1 else apply("mul", gap, gap), [-1], dtype)
-    total = total if order == 1 else apply("norm_root", total)
-    return total if keeps else _without(total, -1)
+    return total if order == 1 else apply("norm_root", total)
 
 
 @rule("cross linalg_cross")

@@ -1,4 +1,4 @@
-"""The vocabulary for the calls that autograd writes, where a model takes derivatives, and for a Jacobian's diagonal."""
+"""The vocabulary for the calls that autograd writes, where a model takes derivatives."""
 
 import functools
 
@@ -6,7 +6,7 @@ from ..expression.functions import is_number
 from ..graph import sizes
 from .axis_ops import real_among
 from .terms import Indexed, Terms
-from .vocabulary import Call, apply_function, diagonal, rule
+from .vocabulary import Call, apply_function, rule
 
 
 @rule("gelu_backward")
@@ -56,9 +56,3 @@ def _slice_backward(terms: Terms, call: Call) -> Indexed | None:
     pieces = [(y, n) for y, n in zip((terms.const(0), x, terms.const(0)), lengths, strict=True) if n]
     is_float = call.result.dtype.is_floating_point
     return terms.cat([y for y, _ in pieces], dim, [n for _, n in pieces], call.result.dtype) if is_float else None
-
-
-@rule("diagonal linalg_diagonal")
-def _diagonal(terms: Terms, call: Call) -> Indexed | None:
-    x = call.arguments[0]
-    return diagonal(terms, x, x.dim(call.get("dim1")), x.dim(call.get("dim2"))) if call.get("offset") == 0 else None

@@ -12,11 +12,14 @@ from ..graph import sizes
 from ..graph.effects import Schedule, has_effect, live_nodes
 from ..graph.trace import TensorMeta, Trace, aten_name
 from ..torch_private import OpOverload, reads_data_attribute
-from . import axis_ops, composites, gradient_ops, integers, losses, row_ops, scatters  # noqa: F401  (for their rules)
+from . import axis_ops, composites, gradient_ops, integers, losses, matrices, ordering, row_ops, scatters  # noqa: F401  (for their rules)
 from .terms import Holder, Indexed, Term, Terms
 from .vocabulary import Call, Value, translate
 
 aten = torch.ops.aten
+
+_SPLITS = ("chunk", "split", "split_with_sizes", "unbind", "var_mean", "std_mean", "sort", "topk", "kthvalue")
+_SPLIT_OVERLOADS = (aten.max.dim, aten.min.dim, aten.median.dim, aten.tensor_split.sections)
 
 
 def lift(trace: Trace, schedule: Schedule, trusting: bool = False) -> Terms:
@@ -69,15 +72,10 @@ class _Lifter:
 
     def _is_split(self, node: fx.Node) -> bool:
         """Such a node gives several tensors of its first argument. Each is lifted at its getitem."""
-        names = ("chunk", "split", "split_with_sizes", "unbind")
         if node.target is aten.tensor_split.indices:  # whose pieces may overlap
             cuts: Any = node.args[1]
             return all(isinstance(x, int) for x in cuts) and [0, *cuts] == sorted([0, *cuts])
-        return aten_name(node.target) in names or node.target in (
-            aten.max.dim,
-            aten.min.dim,
-            aten.tensor_split.sections,
-        )
+        return aten_name(node.target) in _SPLITS or node.target in _SPLIT_OVERLOADS
 
     def _as_call(self, node: fx.Node) -> Call | None:
         meta, called, piece = self._trace.tensor(node), node, None

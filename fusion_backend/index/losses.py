@@ -2,17 +2,20 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import torch
 
 from ..expression.functions import ROUNDINGS
 from ..graph import sizes
+from .composites import distance, without
 from .integers import EXACT, integer
 from .row_ops import along, picked
 from .terms import Indexed, Terms
-from .vocabulary import Call, apply_function, averaged, rule
+from .vocabulary import Call, Value, apply_function, averaged, rule
 
 _NONE, _MEAN = 0, 1  # of ATen's reductions; the third is the sum
+_COSINE_EPS = 1e-12  # that ATen adds to each squared norm
 
 
 def _element(terms: Terms, call: Call) -> Indexed:
@@ -50,7 +53,7 @@ def _element(terms: Terms, call: Call) -> Indexed:
 @rule("mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits")
 def _loss(terms: Terms, call: Call) -> Indexed | None:
     x, target, *weights = call.values()
-    shape, dtype, reduction = x.meta.shape, call.result.dtype, call.get("reduction")
+    shape, dtype = x.meta.shape, call.result.dtype
     # Autograd refuses weights that need a gradient, and has to go on doing so.
     if any(each.meta.requires_grad for each in weights) or call.get("full"):
         return None
@@ -59,12 +62,48 @@ def _loss(terms: Terms, call: Call) -> Indexed | None:
     loss = _element(terms, call)
     if weight := call.get("weight"):
         loss = apply_function(terms, dtype, "mul", loss, weight)
-    if reduction == _NONE:
+    return _reduced(terms, call, loss, shape)
+
+
+def _reduced(terms: Terms, call: Call, loss: Indexed, shape: Sequence[sizes.Size]) -> Indexed | None:
+    if (reduction := call.get("reduction")) == _NONE:
         return loss
     if set(loss.axes) != set(sizes.real_dims(shape)):
         return None
-    total = terms.sum(loss, loss.axes, dtype)
+    total = terms.sum(loss, loss.axes, dtype := call.result.dtype)
     return averaged(terms, total, math.prod(shape), dtype) if reduction == _MEAN else total
+
+
+def _are_embeddings(tensors: Sequence[Value]) -> bool:
+    """Whether they have one shape, and vary along its last dim."""
+    return all(-1 in x.indexed.axes and sizes.all_equal(x.meta.shape, tensors[0].meta.shape) for x in tensors)
+
+
+@rule("triplet_margin_loss")
+def _triplet(terms: Terms, call: Call) -> Indexed | None:
+    anchor, positive, negative, margin, order, eps, swaps, _ = call.arguments
+    if order not in (1, 2) or not _are_embeddings(call.values()):
+        return None
+    apply = functools.partial(apply_function, terms, dtype := call.result.dtype)
+    near, far = (distance(terms, anchor, x, order, eps, dtype) for x in (positive, negative))
+    far = apply("minimum", far, distance(terms, positive, negative, order, eps, dtype)) if swaps else far
+    loss = apply("clamp_min", apply("sub", apply("add", near, margin), far), 0)
+    return _reduced(terms, call, without(loss, -1), anchor.meta.shape[:-1])
+
+
+@rule("cosine_embedding_loss", integers=True)
+def _cosine_embedding(terms: Terms, call: Call) -> Indexed | None:
+    a, b, target, margin, _ = call.arguments
+    if not _are_embeddings([a, b]) or a.rank != 2 or not sizes.all_equal(target.meta.shape, a.meta.shape[:1]):
+        return None
+    if not all(x.meta.dtype.is_floating_point for x in (a, b)) or target.meta.dtype == torch.bool:
+        return None
+    apply = functools.partial(apply_function, terms, dtype := call.result.dtype)
+    dot, *squares = (without(terms.sum(apply("mul", x, y), [-1], dtype), -1) for x, y in ((a, b), (a, a), (b, b)))
+    cosine = apply("div", dot, apply("sqrt", apply("mul", *(apply("add", x, _COSINE_EPS) for x in squares))))
+    same, other = (integer(terms, torch.bool, "eq", target, label) for label in (1, -1))
+    pushed = apply("where", other, apply("clamp_min", apply("sub", cosine, margin), 0), 0)
+    return _reduced(terms, call, apply("where", same, apply("sub", 1, cosine), pushed), target.meta.shape)
 
 
 @rule("cross_entropy_loss nll_loss nll_loss_nd", integers=True)

@@ -11,7 +11,7 @@ from ..graph import sizes
 from .axis_ops import real_among, reduced
 from .integers import integer
 from .terms import Indexed, Terms
-from .vocabulary import Call, Value, apply_function, pointwise, reshaped, rule, sliced
+from .vocabulary import Call, Value, apply_function, averaged, pointwise, reshaped, rule, sliced
 
 LONGEST_LIST = 256  # of the places in a "take"
 _PICKED = "picked"  # the label of the axis that an index runs along
@@ -50,17 +50,20 @@ def _place_of_extreme(terms: Terms, call: Call) -> Indexed | None:
     return reduced(terms, call, x, call.get("dim"), call.get("keepdim"), op)
 
 
-@rule("var std")
+@rule("var std var_mean std_mean")
 def _variance(terms: Terms, call: Call) -> Indexed | None:
     """The detail of a "var" is its divisor."""
     x, correction = call.arguments[0], call.get("correction", call.get("unbiased"))
     if not (dims := call.get("dim")) or not x.rank:
         return None
-    divisor = sizes.simplified(math.prod(x.meta.shape[dim] for dim in dims))
-    if not isinstance(divisor, int) or (divisor := divisor - (1 if correction is None else correction)) <= 0:
+    count = sizes.simplified(math.prod(x.meta.shape[dim] for dim in dims))
+    if not isinstance(count, int) or (divisor := count - (1 if correction is None else correction)) <= 0:
         return None
+    if call.earlier_pieces:
+        total = reduced(terms, call, x, dims, call.get("keepdim"), "sum")
+        return total and averaged(terms, total, count, call.result.dtype)
     variance = reduced(terms, call, x, dims, call.get("keepdim"), "var", float(divisor))
-    if variance is None or call.name == "var":
+    if variance is None or call.name.startswith("var"):
         return variance
     return apply_function(terms, call.result.dtype, "norm_root", variance)
 

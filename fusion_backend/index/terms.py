@@ -5,7 +5,7 @@ and their order carries no meaning. So transposes, unsqueezes and expands leave 
 `F.linear(z, w[None])` and `(w * z).sum(-1)` are all the sum of a product. Equal terms are one object.
 
 Ops: "leaf" (anything unknown), "const", "size", "noise", "sum", "stack", "cat", "slice", "reshape",
-"broadcast_reshape", the pointwise ones, and those of axis_ops.py, row_ops.py and integers.py.
+"broadcast_reshape", the pointwise ones, and those that the other files of the vocabulary describe.
 """
 
 from __future__ import annotations
@@ -167,6 +167,22 @@ class Terms:
             op, [x.relabelled(position) for x in operands], list(axes.values()), dtype, (len(over), detail)
         )
         return Indexed(term, tuple(axes))
+
+    def exchange(
+        self,
+        op: str,
+        operands: Sequence[Indexed],
+        over: Sequence[Any],
+        new: Mapping[Any, Size],
+        dtype: torch.dtype,
+        detail: Hashable,
+    ) -> Indexed:
+        """An op that has `new` axes for some of its operands', which stand as its summed ones. Else as `along`."""
+        given = _axes_of(operands)
+        axes = {**new, **{axis: size for axis, size in given.items() if axis not in over}}
+        position, summed = {label: i for i, label in enumerate([*axes, *over])}, [given[axis] for axis in over]
+        labelled = [x.relabelled(position) for x in operands]
+        return Indexed(self.make(op, labelled, list(axes.values()), dtype, (len(new), detail), summed), tuple(axes))
 
     def gather(self, x: Indexed, axis: Any, index: Indexed) -> Indexed:
         """Picks along an axis of `x` that the index lacks. It stands as the term's summed one."""

@@ -7,9 +7,10 @@ import torch
 from torch import fx
 
 from ..graph.effects import is_barrier, is_random, written_arguments
-from ..graph.naming import describe, source_of
+from ..graph.naming import call_of, describe, source_of
 from ..graph.trace import aten_name, aten_op
 from ..index.vocabulary import has_rule
+from ..torch_private import PRODUCTS_OF_EACH
 from .coverage import read_by, readers_of
 from .findings import Findings
 from .protocol import Match
@@ -78,7 +79,8 @@ class _Reasons:
             if name not in pattern.following:
                 return f"{pattern.family} takes it only before one of {', '.join(pattern.following)}"
             return f"{pattern.family} has this op, but not between these neighbours"
-        if value or node in trace.literals:
+        results = (x for x in node.users if call_of(x) is node)
+        if value or node in trace.literals or any(x in self._found.terms.computed for x in results):
             return ""
         if written := written_arguments(node):
             if trace.storages(written) & self._inputs:
@@ -86,6 +88,8 @@ class _Reasons:
             if node in trace.twins:
                 cure = f"use `{name.removesuffix('_')}`, if nothing relies on the write"
                 return f"it writes in place to a tensor that is visible elsewhere; {cure}"
+        if node.target is PRODUCTS_OF_EACH:
+            return "it masks the weights of several layers in one launch, before they run"
         if is_random(node):
             return "it draws PyTorch's random numbers"
         if op is None or not (has_rule(name) or torch.Tag.pointwise in op.tags):

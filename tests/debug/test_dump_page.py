@@ -311,19 +311,19 @@ def test_a_models_page_says_what_is_left_dead_and_broken(tmp_path, visit):
 
     def model(x):
         x.cumsum(0)
-        y = layer(x).tanh().sort().values
+        y = layer(x).tanh().cummax(1).values
         print(end="")
         return y
 
     dump_of(model, tmp_path)
     page = visit(write=False)
     expect(page.locator("#report .note")).to_contain_text("Cure: print outside the model")
-    texts = ["Ends at `sort`", "no family has this op"]
-    expect(page.locator("#report .row", has_text="sort")).to_contain_text(texts)
+    texts = ["Ends at `cummax`", "no family has this op"]
+    expect(page.locator("#report .row", has_text="cummax")).to_contain_text(texts)
     expect(page.locator("#before .dead b")).to_contain_text(["cumsum"])
     for stage in "captured", "normalised":
         page.click(f"#stages >> text={stage}")
-        page.locator("#before .node", has_text="sort").click()
+        page.locator("#before .node", has_text="cummax").click()
         expect(page.locator("#details")).to_contain_text("no family has this op")
     page.locator("#before .node", has_text="linear").click()
     expect(page.locator("#details dt:text-is('Arguments') + dd")).to_have_text("x, layer.weight, layer.bias")

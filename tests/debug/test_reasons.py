@@ -29,10 +29,10 @@ def reasons(function, options=ALWAYS):
 
 
 def test_an_op_names_what_stopped_the_code_around_it():
-    found = reasons(lambda x: x.exp().T.sort().values.sin().cos())
-    assert found["sort"] == "no family has this op"
-    assert found["exp"].startswith(f"it leads to `sort` at {__file__}:")
-    assert found["sin"] == found["cos"] and found["cos"].startswith(f"it follows `sort` at {__file__}:")
+    found = reasons(lambda x: x.exp().T.cummax(1).values.sin().cos())
+    assert found["cummax"] == "no family has this op"
+    assert found["exp"].startswith(f"it leads to `cummax` at {__file__}:")
+    assert found["sin"] == found["cos"] and found["cos"].startswith(f"it follows `cummax` at {__file__}:")
 
 
 def sine_without_autocast(x):
@@ -110,7 +110,8 @@ def test_a_compilation_that_nobody_reads_about_works_out_no_reasons(layer):
         (lambda h: h - h.mean(0), "`mean` at .*: it works across the rows"),
         (lambda h: h.softmax(0), "`softmax` at .*: it works across the rows"),
         (lambda h: h[:, :, None] * h.repeat(1, 3)[:, None], "`mul` at .*: it needs rows of 432 values"),
-        (lambda h: h.sort(1).values, "`sort` at .*: no family has this op"),
+        (lambda h: h.cummax(1).values, "`cummax` at .*: no family has this op"),
+        (lambda h: h.topk(2).indices * h[:, :2], "`topk` at .*: PyTorch leaves the order of equal values open"),
     ],
 )
 def test_a_network_says_what_ends_it(function, text):

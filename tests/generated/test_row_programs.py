@@ -27,6 +27,8 @@ SAME_SHAPE = [
     *("{x} * ({y} > -9).all({d}, keepdim=True)", "assigned({x}, {d}, {y}.sin())"),
     "{x}.scatter_add({d}, {y}.argmin({d}, keepdim=True), {y}.narrow({d}, 0, 1))",
     "{x}.scatter({d}, {y}.argmin({d}, keepdim=True), 0.5)",
+    *("{x}.sort(dim={d}, stable=True).values", "{x} - {y}.detach().median({d}, keepdim=True).values"),
+    *("{x}.unsqueeze(1).tril(1)[:, 0]", "{x} * torch.add(*torch.var_mean({y}, {d}, keepdim=True)).tanh()"),
 ]
 OTHER_SHAPE = [
     *(f"{{x}}.{name}({{d}}, keepdim=True)" for name in ("sum", "mean", "amax", "amin", "logsumexp", "var")),
@@ -38,6 +40,9 @@ OTHER_SHAPE = [
     *("F.cosine_similarity({x}, 2 + {y}.cos(), {d}, eps=0.5)", "F.pairwise_distance({x}, 9 + {y}.cos(), keepdim=True)"),
     "{x}.gather(-1, torch.searchsorted((2 + {y}.cos()).cumsum(-1), 2 + {y}[..., :2].sin()) % {x}.shape[-1])",
     "{x}.gather({d}, {y}.argmin({d}, keepdim=True))",
+    *("{x}[..., :4].diag_embed(1)", "{x}.detach().topk(2, {d}).values * {y}.narrow({d}, 0, 1)"),
+    "torch.linalg.solve_triangular(0.3 * {x}[..., :3, None].sin() + (2 + {y}[..., :3].cos()).diag_embed(), "
+    "{y}[..., :3, None], upper=False)",
     "{x}.flatten(1).gather(1, label[:, None].clamp(0, {x}[0].numel() - 1))",
     "torch.cat([{x}.flatten(1), F.one_hot(label, 3).to({x}.dtype), x], 1)",
 ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import fx
 
 from ...graph.effects import written_arguments
-from ...graph.naming import describe
+from ...graph.naming import call_of, describe
 from ...index.dropout import ATTENTION, probability
 from ...index.terms import Term
 from ...match.search import Search
@@ -37,7 +37,8 @@ def _endings(match: RegionMatch) -> dict[fx.Node, str]:
     for term in sorted(match.claims, key=lambda term: term.serial):
         found |= {node: "" for node in term.readers if node.op != "output" and node is not match.node}
         for user in (user for user in term.users if user.live and user not in match.inner):
-            found[user.node] = _reason(match, user)
+            node = call_of(user.node)
+            found[node] = _reason(match, user) or found.get(node, "")
     return found
 
 

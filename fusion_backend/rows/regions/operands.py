@@ -14,7 +14,7 @@ from ...index.integers import function_of
 from ...index.terms import Indexed, Term
 from ...index.view import View
 from ..ir import Value
-from .builder import Outside, RegionBuilder, Row, lengths, matrix, width_of
+from .builder import MIXES_ROWS, Outside, RegionBuilder, Row, lengths, matrix, width_of
 from .products import in_memory_order
 from .seeds import constant_factor
 
@@ -59,6 +59,14 @@ def operands_of(x: Indexed) -> list[Indexed]:
         later = x.axes[axis + (len(x.axes) == len(base.sizes)) :]
         return [Indexed(base, (*x.axes[:axis], Axis(sizes.simplified(base.sizes[axis])), *later))]
     return x.operands(tuple(Axis(sizes.simplified(size)) for size in term.summed))
+
+
+def exchanged(y: Indexed, rows: Axes, columns: Axes) -> tuple[list[Indexed], Axes, Axes, Axes]:
+    """For a term from `Terms.exchange`: its operands, the columns that they share with it, its own, and theirs."""
+    own, over = y.axes[: y.term.detail[0]], tuple(map(Axis, y.term.summed))
+    if not set(rows).isdisjoint(own):
+        raise Outside(MIXES_ROWS)
+    return y.operands(over), tuple(axis for axis in columns if axis not in own), own, over
 
 
 def axes_before_reshape(term: Term) -> Axes:

@@ -8,6 +8,7 @@ from ...index.axes import Axes, Axis, extent
 from ...index.element import precision_of
 from ...index.terms import Indexed, Term
 from ..ir import Value
+from . import matrices, ordering  # noqa: F401  (for their rules)
 from .along import split_before
 from .builder import MIXES_ROWS, Outside, RegionBuilder, matrix, width_of
 from .operands import (
