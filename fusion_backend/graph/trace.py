@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -41,6 +42,11 @@ class TensorMeta:
     def fake(self) -> Tensor:
         """A tensor of this kind, to trace with."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    @property
+    def is_contiguous(self) -> bool:
+        strides = tuple(math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape)))
+        return self.laid_out_like(replace(self, strides=strides))
 
     def laid_out_like(self, other: TensorMeta) -> bool:
         return (
@@ -86,6 +92,10 @@ class Trace:
     def tensor(self, node: Any) -> TensorMeta | None:
         meta = self.meta.get(node) if isinstance(node, fx.Node) else None
         return meta if isinstance(meta, TensorMeta) else None
+
+    def needs_gradient(self, node: fx.Node) -> bool:
+        """Whether any of its tensors does."""
+        return any(isinstance(x, TensorMeta) and x.requires_grad for x in tree_leaves(self.meta[node]))
 
     def storages(self, nodes: Any) -> set[Hashable]:
         """The memory behind a node, or behind the nodes in a nested argument."""

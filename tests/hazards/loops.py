@@ -1,6 +1,7 @@
 """Code that looks like a loop for one kernel. It keeps its meaning, whether it becomes one or not."""
 
 import torch
+import torch.nn.functional as F
 from casebook import entry, variant, variants
 from expectations import runs, says
 from loops import ROWS, SCAN, TURNS, WIDTH, Looping, last, looping, states
@@ -165,6 +166,13 @@ LOOPS = {
     "stacked transposed": lambda net, h, x: torch.stack([y.T for y in states(net, h, x)]),
     "a transposed state": lambda net, h, x: states(net, h[:WIDTH], x[:, :WIDTH], lambda y, z: net.step(y, z).T)[-1],
     "no carry": lambda net, h, x: torch.stack([net.step(h, each) for each in x]),
+    "no carry, and only the last result": lambda net, h, x: [net.step(h, each) for each in x][-1],
+    "no carry, and one result without a gradient": lambda net, h, x: torch.stack(
+        [y.detach() if t == 3 else y for t, y in enumerate(net.entry(each).tanh() for each in x)]
+    ),
+    "no carry, and a mean over the rows": entry(
+        lambda net, h, x: torch.stack([net.hidden((y := net.entry(each)) - y.mean(0)) for each in x]), expects=UNROLLED
+    ),
 }
 
 
@@ -196,3 +204,20 @@ def wide_state():
 def double_precision():
     model, inputs = looping(lambda net, h, x: states(net, h, x)[-1])
     return model.double(), tuple(x.double() for x in inputs)
+
+
+LOOKUPS = {
+    "a padding index": lambda net, i, t: F.embedding(i, net.table, padding_idx=1),
+    "gradients that are scaled by counts": lambda net, i, t: F.embedding(i, net.table, scale_grad_by_freq=True),
+    "a table for every other turn": lambda net, i, t: F.embedding(i, net.other if t % 2 else net.table),
+    "an offset for each turn": lambda net, i, t: F.embedding(i + t, net.table),
+    "steps that are not even": lambda net, i, t: F.embedding(torch.full_like(i, t * t % 7), net.table),
+}
+
+
+@variants(LOOKUPS, runs(SCAN), one_in=2)
+def looked_up(code):
+    def turn(net, h, x, t):
+        return (net.hidden(net.hidden(h)) + code(net, (x[:, 0] > 0).long(), t)).tanh()
+
+    return looping(last(turn), **{name: nn.Parameter(torch.randn(TURNS + 1, WIDTH)) for name in ("table", "other")})

@@ -100,11 +100,17 @@ WHOLE = {
     "every other input": lambda net, h, x: states(net, h, [x[t] for t in range(0, TURNS, 2)])[-1],
     "inputs out of order": lambda net, h, x: states(net, h, [x[t * 4 % TURNS] for t in range(TURNS)])[-1],
     "inputs against the stack": lambda net, h, x: torch.stack(states(net, h, x.unbind()[::-1])),
-    "a loss in each turn": entry(_total, expects=runs("aten::(mse_loss|addmm|mm)", 0)),
+    "a loss in each turn": entry(_total, expects=runs("aten::(mse_loss|addmm|mm|stack)", 0)),
     "a return for each row": _returns,
     "backwards": entry(_backwards, expects=rolled()),
     "two turns back": entry(_leapfrog, expects=rolled("mul")),
     "no noise in the last turn": entry(_sampler, expects=summaries(f"a loop of {TURNS} turns.*")),
+    "no carry": entry(lambda net, h, x: torch.stack([net.head(net.entry(y).tanh()) for y in x]), expects=rolled()),
+    "no carry, and a sum": lambda net, h, x: sum(net.head(net.entry(y).tanh() * h).square().mean() for y in x),
+    "a gated average": entry(
+        lambda net, h, x: torch.stack(states(net, h, x, lambda h, y: h.lerp(y[:, :1], net.entry(y).sigmoid()))),
+        expects=rolled(),
+    ),
     "a carried mask": _until_done,
     "runge kutta": entry(
         lambda net, h, x: runge_kutta(lambda t, y: net.hidden(y + t).tanh(), h, 5),
@@ -241,6 +247,24 @@ def looked_up_in_each_turn():
         return (net.hidden(h) + net.table((x[:, 0] > 0).long() + t)).tanh()
 
     return looping(last(turn), table=nn.Embedding(TURNS + 1, WIDTH))
+
+
+INDICES = {
+    "tokens": lambda tokens, t: tokens[:, t],
+    "tokens backwards": lambda tokens, t: tokens[:, TURNS - 1 - t] + 1,
+    "a timestep": lambda tokens, t: tokens.new_full((len(tokens),), 2 * (TURNS - t)),
+}
+
+
+@variants(INDICES, runs(SCAN, 1), runs("aten::embedding", 1), runs("aten::stack", 0), one_in=1)
+def one_lookup_for_all_turns(index):
+    def code(net, h, tokens):
+        for t in range(TURNS):
+            h = (net.hidden(h) + net.table(index(tokens, t))).tanh()
+        return h
+
+    model = Looping(code, table=nn.Embedding(2 * TURNS + 1, WIDTH))
+    return model, (torch.randn(ROWS, WIDTH), torch.randint(TURNS, (ROWS, TURNS)))
 
 
 WIDE_TURN = {

@@ -1,6 +1,6 @@
 """Searches a graph for loops, the longest first."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 
 from torch import fx
 
@@ -29,24 +29,33 @@ def find_loops(pattern: NetworkPattern, search: Search) -> Iterator[LoopMatch]:
     wide = {term.node for term in terms if not is_narrow_layer(term)}
     totals, tried = list(running_totals(search, layers)), set[fx.Node]()
     for repeat in (x for x in repeats(search, layers, totals) if tried.isdisjoint(x.calls[x.period : -x.period])):
-        problems = []
+        miss = None
         for turns in (x for x in turns_of(repeat, layers) if tried.isdisjoint(x.places)):
             own, body = [x for x in turns.places if x in layers], Body(search.trace, turns)
             is_tied, is_deep = _is_tied(body, layers), len(own) >= _FEWEST_UNTIED_LAYERS and wide.isdisjoint(own)
-            if len(own) >= _FEWEST_LAYERS and (is_tied or is_deep):
-                try:
-                    yield _match(pattern, search, body, totals)
-                except NoLoop as error:
-                    problems += [
-                        (own[0], f"a loop of {turns.count} turns is not fused as one, since {error}")
-                    ] * is_tied
-                else:
-                    tried.update(turns.places)
-                    break
+            is_loop = (is_tied or is_deep) if body.carries else (is_tied and not _are_tangents(search, own))
+            if len(own) < _FEWEST_LAYERS or not is_loop:
+                continue
+            try:
+                match = _match(pattern, search, body, totals)
+            except NoLoop as error:
+                # Nobody expects a stack of blocks, or calls that hand nothing on, to be one loop.
+                if is_tied and body.carries and not miss:
+                    miss = own[0], f"a loop of {turns.count} turns is not fused as one, since {error}"
+                continue
+            yield match
+            tried.update(turns.places)
+            break
         else:
-            for node, reason in problems[:1]:
+            if miss:
                 tried.update(repeat.calls)
-                search.miss(pattern.family, node, reason)
+                search.miss(pattern.family, *miss)
+
+
+def _are_tangents(search: Search, layers: Sequence[fx.Node]) -> bool:
+    """Whether they belong to one derivative. A region takes those with the layers that they differentiate."""
+    spans = set(map(search.trace.spans.get, layers))
+    return len(spans) == 1 and None not in spans
 
 
 def _is_tied(body: Body, layers: Set[fx.Node]) -> bool:

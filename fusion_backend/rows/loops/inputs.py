@@ -11,8 +11,9 @@ from torch import Tensor, fx
 from ...expression.functions import all_arguments
 from ...graph import sizes
 from ...graph.effects import has_effect
-from ...graph.trace import aten_name
+from ...graph.trace import TensorMeta, aten_name, aten_op
 from ...match.search import Search
+from ...torch_private import tree_leaves
 from .turns import Series
 
 aten = torch.ops.aten
@@ -63,9 +64,84 @@ class Separate(NamedTuple):
         return torch.stack(padded[:: -1 if reverse else 1])
 
 
-def by_turn(search: Search, series: Series, turns: int, has_grad: bool) -> Slices | Separate:
-    """`has_grad` says whether the loop runs in grad mode."""
-    return _slices(search, series, turns, has_grad) or Separate(series, turns)
+class Counted(NamedTuple):
+    """Integers that each turn fills with its place in a range, such as a sampler's timesteps."""
+
+    numbers: range
+    meta: TensorMeta
+
+    @property
+    def nodes(self) -> Sequence[fx.Node]:
+        return []
+
+    def tensor(self, given: Sequence[Tensor], reverse: bool) -> Tensor:
+        numbers, meta = self.numbers[:: -1 if reverse else 1], self.meta
+        counter = torch.arange(numbers.start, numbers.stop, numbers.step, dtype=meta.dtype, device=meta.device)
+        return counter.view(-1, *[1] * len(meta.shape)).expand(-1, *meta.shape)
+
+
+class Batched(NamedTuple):
+    """A call on integers, such as an embedding, that is made once for the `indices` of all turns."""
+
+    call: fx.Node  # the first turn's
+    place: int  # of the indices among its arguments. Only a table comes before them.
+    indices: "ByTurn"
+
+    @property
+    def nodes(self) -> Sequence[fx.Node]:
+        return [*self.call.all_input_nodes[: self.place], *self.indices.nodes]
+
+    def tensor(self, given: Sequence[Tensor], reverse: bool) -> Tensor:
+        op: Any = self.call.target
+        indices = self.indices.tensor(given[self.place :], reverse)
+        return op(*given[: self.place], indices, *self.call.args[self.place + 1 :], **self.call.kwargs)  # type: ignore[no-any-return]
+
+
+ByTurn = Slices | Separate | Counted | Batched
+
+
+def by_turn(search: Search, series: Series, turns: int, start: fx.Node) -> ByTurn:
+    """`start` is the loop's first call."""
+    found: ByTurn | None = _slices(search, series, turns, start not in search.trace.without_grad)
+    if not found and len(series) == turns and _can_be_made_again(search, series, search.schedule.stretch[start]):
+        found = _counted(search, series) or _batched(search, series, start)
+    return found or Separate(series, turns)
+
+
+def _can_be_made_again(search: Search, series: Series, stretch: int) -> bool:
+    """Whether they are calls of one op, which would give the same anywhere in this stretch."""
+    trace, schedule = search.trace, search.schedule
+    are_alike = all(x.target is series[0].target and schedule.stretch[x] == stretch for x in series)
+    memory = trace.storages([[x, *x.all_input_nodes] for x in series])
+    is_seen = any(not trace.hooks.isdisjoint(x.users) for x in series)
+    return are_alike and not (has_effect(series[0]) or is_seen or any(schedule.writes[x] for x in memory))
+
+
+def _counted(search: Search, series: Series) -> Counted | None:
+    meta = search.trace.meta[series[0]]
+    if aten_name(series[0].target) not in ("full", "full_like", "new_full") or meta.dtype != torch.int64:
+        return None
+    numbers: list[Any] = [x.args[-1] for x in series]
+    if any(type(x) is not int for x in numbers) or not (step := numbers[1] - numbers[0]):
+        return None
+    counted = range(numbers[0], numbers[-1] + step, step)
+    return Counted(counted, meta) if len(counted) == len(numbers) and list(counted) == numbers else None
+
+
+def _batched(search: Search, series: Series, start: fx.Node) -> Batched | None:
+    first, op = series[0], aten_op(series[0].target)
+    place = int(op is aten.embedding.default)
+    if op is None or len(first.all_input_nodes) != place + 1 or first.args[place] is not first.all_input_nodes[place]:
+        return None
+    # The last two arguments of an embedding make its gradient sparse, or scale it by counts in one call.
+    is_batchable = not any(all_arguments(op, first.args, first.kwargs)[3:]) if place else torch.Tag.pointwise in op.tags
+    others = [(x.args[:place], x.args[place + 1 :], x.kwargs) for x in series]
+    if not is_batchable or any(x != others[0] for x in others) or first.args[place] in tree_leaves(others[0]):
+        return None
+    indices: Any = tuple(x.args[place] for x in series)
+    if not all((meta := search.trace.tensor(x)) and meta.dtype == torch.int64 for x in indices):
+        return None
+    return Batched(first, place, by_turn(search, indices, len(series), start))
 
 
 def _slices(search: Search, series: Series, turns: int, has_grad: bool) -> Slices | None:

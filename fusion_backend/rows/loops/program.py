@@ -21,6 +21,7 @@ from ..regions.builder import MIXES_ROWS, Member, Outside, RegionBuilder, width_
 from ..regions.growth import Growth
 from ..regions.operands import as_matrix
 from ..regions.pattern import NetworkPattern
+from ..regions.products import Product
 from ..regions.sums import add_sums
 from ..scan import Carry
 from .body import Body
@@ -37,14 +38,20 @@ class BodyProgram(Growth):
         self._search = Search(body.trace, lambda match: "", lambda family: "", thorough=False)
         super().__init__(pattern, self._search, self._search.free_terms())
         self.body, self._terms, self._followers = body, self._search.terms, followers
-        self._rows, self._reasons = self._rows_of_first_layer(), list[str]()
+        self._reasons: list[str] = []
         self.carries: dict[fx.Node, Carry] = {}
+        recurrent = self._first_recurrent_layer()
+        if (layer := recurrent or self._first_layer()) is None:
+            raise NoLoop("no layer works on what it carries")
+        self._rows, self._device = extent(layer.rows), layer.x.term.holders[0].meta.device
         # A carry that the program cannot compute stays in the graph, and so does what needs it.
         wanted = [x for x in body.carries if x in self._terms.leaves and self._can_carry(x)]
-        while wanted and self._build(wanted) != wanted:
+        while (wanted or not recurrent) and self._build(wanted) != wanted:
             wanted = list(self.carries)
-        if not wanted or not self._carries_a_layer():
+        if recurrent and not (wanted and self._carries_a_layer()):
             raise NoLoop(next(iter(self._reasons), "no layer works on the rows that it carries"))
+        if not recurrent and not self._has_all_layers():
+            raise NoLoop("no layer works on what it carries, and it cannot take all the others")
 
     def value_of(self, node: fx.Node) -> Value | None:
         """A result of floats with the elements of one of the calls in their order, if the program computes that."""
@@ -62,12 +69,18 @@ class BodyProgram(Growth):
         value = self._terms.computed.get(node)
         return value is not None and value.term in self.builder.members
 
-    def _rows_of_first_layer(self) -> sizes.Size:
+    @functools.cached_property
+    def _layers(self) -> list[Product]:
+        return [x for term in self._terms.all for x in self.products(term) if x.has_static_widths]
+
+    def _first_recurrent_layer(self) -> Product | None:
         carried = self._depending_on(self.body.carries)
-        for product in (x for term in self._terms.all for x in self.products(term)):
-            if product.x.term in carried and product.weight.term not in carried and product.has_static_widths:
-                return extent(product.rows)
-        raise NoLoop("no layer works on what it carries")
+        return next((x for x in self._layers if x.x.term in carried and x.weight.term not in carried), None)
+
+    def _first_layer(self) -> Product | None:
+        """Of those with the same weight and another input in each turn."""
+        steady = self.body.is_steady
+        return next((x for x in self._layers if steady(x.weight.term.node) and not steady(x.x.term.node)), None)
 
     def _depending_on(self, carries: Collection[fx.Node]) -> set[Term]:
         found = {x.term for node in self.body.following(carries) if (x := self._terms.leaves.get(node))}
@@ -118,9 +131,8 @@ class BodyProgram(Growth):
 
     def _build(self, carries: Collection[fx.Node]) -> list[fx.Node]:
         """Gives those of the carries that it has computed."""
-        body, first = self.body, next(iter(carries))
-        device, start = body.trace.meta[first].device, next(iter(body.trace.graph.nodes))
-        builder = self.builder = RegionBuilder(self._scope, start, device, self._split(first)[1])
+        body, start = self.body, next(iter(self.body.trace.graph.nodes))
+        builder = self.builder = RegionBuilder(self._scope, start, self._device, (Axis(self._rows),))
         builder.widest, builder.takes_any_layer = WIDEST, True
         self._result = functools.cache(builder.cast)
 
@@ -178,3 +190,8 @@ class BodyProgram(Growth):
         leaving = (self._terms.value(self.body.carries[node]) for node in self.carries)
         inside = between((x.term for x in leaving if x), set()) & self._depending_on(self.carries)
         return any(self.products(term) for term in inside)
+
+    def _has_all_layers(self) -> bool:
+        """Otherwise it would cut up what another family takes whole, such as an encoder."""
+        products = (term for term in self._terms.all if term.matrix_product and term.live)
+        return all(term in self.builder.members for term in products if not self.body.is_steady(term.node))

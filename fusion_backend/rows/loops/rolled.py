@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, fx
 
+from ...graph import sizes
 from ...index.dropout import draw_seed
 from ...match.search import Search
 from ..derivatives import differentiable
 from ..fuse import fuse_maps
-from ..ir import RowProgram, Value
+from ..ir import ROWS, RowProgram, Value
 from ..regions.ends import is_normal
 from ..regions.match import arranged
 from ..regions.pattern import Region
@@ -28,13 +29,20 @@ class Rolled:
     def __init__(self, search: Search, program: BodyProgram, results: Results) -> None:
         body, builder, turns = program.body, program.builder, program.body.turns.count
         self._search, self._builder, self._results, self._start = search, builder, results, body.turns.calls[0][0]
-        whole = RowProgram(builder.precision, (*builder.reads, builder.rng), tuple(builder.instructions), ())
-        self._sums = after_sums(whole, [x for x in results.stacks if not x.is_matrix])
-        summands = (each.operands[0] for each in self._sums.find("sum"))
-        stacks = tuple(dict.fromkeys([*(x for x in results.stacks if x.is_matrix), *summands]))
-
         nodes, carries = {x: read.holder.node for x, read in builder.reads.items()}, tuple(program.carries.values())
         numbers = {x: body.numbers[node] for x, node in nodes.items() if node in body.numbers}
+
+        whole = RowProgram(builder.precision, (*builder.reads, builder.rng), tuple(builder.instructions), ())
+        self._sums = after_sums(whole, [x for x in results.stacks if not x.is_matrix])
+        # The scan writes out the numbers that follow the sums, such as discounts. A call for each would fill them.
+        scalars = (
+            x for x in self._sums.inputs if x in numbers and not x.shape and not sizes.equal(builder.sizes[0], 0)
+        )
+        self._written = {x: builder.cast(x, torch.float32, (ROWS, 1)) for x in scalars}
+        whole = replace(whole, instructions=tuple(builder.instructions))
+        summands = (each.operands[0] for each in self._sums.find("sum"))
+        stacks = tuple(dict.fromkeys([*(x for x in results.stacks if x.is_matrix), *summands, *self._written.values()]))
+
         zeroed = tuple(x for x, _ in carries if self._is_zeros(body.series[nodes[x]][0]))
         changing = (x for x, node in nodes.items() if not body.is_steady(node))
         varying = tuple(x for x in changing if x not in numbers and x not in dict(carries))
@@ -43,7 +51,7 @@ class Rolled:
         read = {*scan.inputs, *(self._sums.inputs if self._sums.outputs else ())}.difference(numbers, zeroed)
         self._series = {x: body.series[node] for x, node in nodes.items() if x in read}
         self._has_grad = self._start not in search.trace.without_grad
-        self._by_turn = {x: by_turn(search, self._series[x], turns, self._has_grad) for x in varying if x in read}
+        self._by_turn = {x: by_turn(search, self._series[x], turns, self._start) for x in varying if x in read}
         sources = (self._by_turn[x].nodes if x in self._by_turn else each[:1] for x, each in self._series.items())
         self.given = [node for each in sources for node in each]
 
@@ -92,6 +100,8 @@ class Rolled:
         like = stacks[self._sums.inputs[0]]
 
         def tensor(x: Value) -> Tensor:
+            if x in self._written:
+                return stacks[self._written[x]][:, 0, 0]
             if x in self._numbers:
                 filled = torch.stack([like.new_full((), number, dtype=x.dtype) for number in self._numbers[x]])
                 return filled.view(-1, *[1] * len(x.shape))

@@ -51,10 +51,11 @@ class Turns:
 
     def is_regular(self) -> bool:
         try:
-            sources = [self.source(x) for call in range(len(self.calls)) for x in self.arguments(call)]
+            for series in (x for call in range(len(self.calls)) for x in self.arguments(call)):
+                self.source(series)
         except ValueError:
             return False
-        return any(isinstance(x, Carried) for x in sources) and self._has_harmless_tail()
+        return self._has_harmless_tail()
 
     def _has_harmless_tail(self) -> bool:
         """Whether the calls that the last turn lacks, such as a sampler's noise, only add to what it has computed.
