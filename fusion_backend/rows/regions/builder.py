@@ -99,7 +99,7 @@ class RegionBuilder(Emitter):
         self.passed: set[Term] = set()  # what it computes or looks through, but cannot give
         self.inlined: dict[Hashable, Value] = {}  # the values of code on its inputs alone
         self.reasons: dict[Term, str] = {}  # why a term that follows a member is none
-        self.seeds: set[Term] = set()  # the products of inputs alone in the spans that it has a layer of
+        self.seeds: set[Term] = set()  # products of inputs alone that may join: twins, and those of its derivatives
         self.reads: dict[Value, Read] = {}
         self.drawn: dict[Value, View] = {}  # the noise behind each `rand`
         self.rng = self.value(torch.int64, ())

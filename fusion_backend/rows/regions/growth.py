@@ -14,7 +14,7 @@ from ...graph import sizes
 from ...index.axes import Axes, extent
 from ...index.integers import function_of
 from ...index.terms import Indexed, Term
-from ...index.uses import outside_use
+from ...index.uses import between, outside_use
 from ...match.search import Search
 from ..columns import WIDEST
 from ..ops import LAZY
@@ -72,6 +72,8 @@ class Growth:
             self._scope, start, product.x.term.holders[0].meta.device, product.rows, product.networks
         )
         siblings = self._siblings(product)
+        siblings += (twins := self._twins(product))
+        builder.seeds.update(twins)
         builder.slot.narrow([], [term.node for term in siblings])  # or the first map would read them from outside
         attempt = self._extended(builder, self._with_products([product]), check, limit)
         return attempt._replace(anchors=attempt.anchors + siblings)
@@ -160,6 +162,19 @@ class Growth:
         near = {each for x in inputs for user in x.users for each in (user, *user.users)}
         later = sorted((x for x in near if x in self.free and x.serial > first.serial), key=lambda x: x.serial)
         return [each for each in later if any(other.x.term in inputs for other in self.products(each)[:1])]
+
+    def _twins(self, product: Product) -> list[Term]:
+        """The later uses of the same layer on as many rows of other inputs, as in a siamese network."""
+
+        def is_twin(term: Term) -> bool:
+            is_later = term.serial > product.output.term.serial and term.stretch == product.output.term.stretch
+            uses = (x for x in self.products(term)[:1] if x.weight.term is product.weight.term)
+            alike = (x for x in uses if sizes.equal(extent(x.rows), extent(product.rows)))
+            return is_later and any(not any(map(self._is_product, between([x.x.term], set()))) for x in alike)
+
+        near = {x for user in product.weight.term.users for x in user.users if x in self.free}
+        plain = [x for x in near if self._trace.spans.keys().isdisjoint([x.node, product.output.term.node])]
+        return sorted(filter(is_twin, plain), key=lambda x: x.serial) if self.moves_columns else []
 
     def _with_products(self, choices: list[Product]) -> list[_Way]:
         """A `cat` that is refused in pieces may be taken whole."""
