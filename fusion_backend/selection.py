@@ -7,11 +7,7 @@ from dataclasses import replace
 from .cost.autotune import measured_slower
 from .cost.verdict import Judge, Verdict
 from .finders import AnyPattern, finders_of, is_built_in
-from .graph.assignments import free_assignments
-from .graph.functionalise import functionalise
-from .graph.hoist import hoist_blocks
 from .graph.trace import Trace
-from .index import dropout
 from .match.checks import warn_unfused
 from .match.choose import choose
 from .match.excerpt import Excerpt
@@ -19,6 +15,7 @@ from .match.findings import Findings
 from .match.protocol import Match
 from .match.search import Search
 from .options import Options
+from .preparation import prepare
 from .rows.regions.finder import layers_of
 from .rows.regions.match import RegionMatch
 from .runtime.plan import Gpu
@@ -31,15 +28,7 @@ _TOLERANCE = 0.03  # the share of GPU time that may be given for those
 
 def select(trace: Trace, patterns: Sequence[AnyPattern], options: Options, thorough: bool, build: bool) -> Findings:
     """`thorough` looks harder for misses, and gives each match its times."""
-    redraws = not keeps_eagers_noise(options.inductor)
-    if redraws:
-        dropout.allow_out_of_place(trace)
-    free_assignments(trace)
-    functionalise(trace)
-    if redraws:
-        dropout.free_draws(trace)
-    hoist_blocks(trace)
-
+    prepare(trace, redraws=not keeps_eagers_noise(options.inductor))
     judge = Judge(may_time=build, sealed=options.backward_follows)
     selection = _Selection(trace, options, judge, thorough, build)
     found = selection.findings(patterns)

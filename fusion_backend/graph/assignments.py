@@ -45,9 +45,8 @@ def free_assignments(trace: Trace) -> None:
 
 def _has_narrow_rows(meta: TensorMeta) -> bool:
     """And whether it is contiguous, as the new tensor will be."""
-    strides = tuple(math.prod(meta.shape[dim + 1 :]) for dim in range(len(meta.shape)))
-    is_narrow = len(strides) > 1 and isinstance(width := sizes.simplified(strides[0]), int) and width <= _WIDEST
-    return is_narrow and meta.laid_out_like(replace(meta, strides=strides))
+    width = sizes.simplified(math.prod(meta.shape[1:]))
+    return len(meta.shape) > 1 and isinstance(width, int) and width <= _WIDEST and meta.is_contiguous
 
 
 def _fill_if_empty(node: fx.Node) -> None:
@@ -56,7 +55,7 @@ def _fill_if_empty(node: fx.Node) -> None:
         node.target, node.kwargs = aten.zeros.default, {k: v for k, v in node.kwargs.items() if k != "memory_format"}
 
 
-def _behind_aliases(trace: Trace, node: Any) -> Any:
+def behind_aliases(trace: Trace, node: Any) -> Any:
     """An index of `:` may leave a slice that takes all."""
     while node.target is aten.alias.default or (
         node.target is aten.slice.Tensor and trace.meta[node].laid_out_like(trace.meta[node.args[0]])
@@ -71,9 +70,9 @@ def _place(view: fx.Node) -> list[Any]:
 
 def _assigned_base(trace: Trace, write: fx.Node) -> fx.Node | None:
     """The tensor to some columns of which it writes, if the graph has just made that and reads it by no other name."""
-    if not trace.tensor(write.args[0]) or (view := _behind_aliases(trace, write.args[0])).target not in _SCATTERS:
+    if not trace.tensor(write.args[0]) or (view := behind_aliases(trace, write.args[0])).target not in _SCATTERS:
         return None
-    base: fx.Node = _behind_aliases(trace, view.args[0])
+    base: fx.Node = behind_aliases(trace, view.args[0])
     if not _has_narrow_rows(meta := trace.meta[base]) or _place(view)[0] % len(meta.shape) == 0:
         return None
     nodes = list(trace.graph.nodes)
@@ -109,14 +108,14 @@ def _assigns_back(trace: Trace, write: fx.Node, user: fx.Node) -> bool:
     """`y[:, 0] += 1` goes on to copy the result to where it is."""
     if user.target is not aten.copy_.default or user.args[1] is not write or user.users:
         return False
-    first, second = (_behind_aliases(trace, x.args[0]) for x in (write, user))
+    first, second = (behind_aliases(trace, x.args[0]) for x in (write, user))
     if first.target is not second.target or _place(first) != _place(second):
         return False
-    return _behind_aliases(trace, first.args[0]) is _behind_aliases(trace, second.args[0])
+    return behind_aliases(trace, first.args[0]) is behind_aliases(trace, second.args[0])
 
 
 def _rewrite(trace: Trace, write: fx.Node, base: fx.Node) -> None:
-    view, meta, is_copy = _behind_aliases(trace, write.args[0]), trace.meta[base], write.target is aten.copy_.default
+    view, meta, is_copy = behind_aliases(trace, write.args[0]), trace.meta[base], write.target is aten.copy_.default
     with trace.graph.inserting_after(write):
         arguments = base, write.args[1] if is_copy else write, *_place(view)
         whole = trace.graph.call_function(_SCATTERS[view.target], arguments)

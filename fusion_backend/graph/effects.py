@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from ..expression.functions import all_arguments
-from ..torch_private import OpOverload, schema, tree_leaves
+from ..torch_private import OpOverload, schema
 from .trace import TensorMeta, Trace, aten_op
 
 # These norms update their running statistics, although their schemas do not say so.
@@ -80,8 +80,7 @@ def differentiated_nodes(trace: Trace) -> set[fx.Node]:
     """Those from which tensors that need a gradient lead to a write or a barrier, such as the graph's output."""
     found: set[fx.Node] = set()
     for node in reversed(trace.graph.nodes):
-        tracked = any(isinstance(x, TensorMeta) and x.requires_grad for x in tree_leaves(trace.meta[node]))
-        if is_barrier(trace, node) or (tracked and not found.isdisjoint(node.users)):
+        if is_barrier(trace, node) or (trace.needs_gradient(node) and not found.isdisjoint(node.users)):
             found.add(node)
     return found
 

@@ -1,37 +1,89 @@
-"""Moves a block without gradients in front of the layers that it interrupts, if it needs none of them.
+"""Takes blocks without gradients out from between the layers that they interrupt.
 
-A switch of grad mode is a barrier. So a spectral norm's power iteration would come between each two layers, and a
-target network between a critic and its loss.
+A switch of grad mode is a barrier. So a spectral norm's power iteration would come between each two layers, a
+target network between a critic and its loss, and PPO's statistics between its policy and its loss.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
+import torch
 from torch import fx
 
-from ..torch_private import switches_grad_mode
+from ..torch_private import switches_grad_mode, tree_map_only
+from .editing import call_before
 from .effects import has_effect, is_barrier, is_random, written_arguments
-from .trace import Trace, aten_name
+from .trace import TensorMeta, Trace, aten_name
 
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum")
 
 
+def drop_idle_switches(trace: Trace) -> None:
+    """At inference, those of a `no_grad` block, and of the `enable_grad` around a distribution's lazy properties."""
+    for node in filter(switches_grad_mode, trace.graph.nodes):
+        if node.prev.op != "root" and (node in trace.without_grad) == (node.prev in trace.without_grad):
+            trace.graph.erase_node(node)
+    for opening, *inside, closing in _blocks(trace, with_grad=True):
+        touched = (x for node in inside for x in (node, *node.all_input_nodes))
+        # Autograd would refuse a later write to a view from a block without gradients.
+        views = (x for x in inside if trace.storages(x) & trace.storages(x.all_input_nodes))
+        if not any(map(trace.needs_gradient, touched)) and all(x.users.keys() <= {*inside} for x in views):
+            trace.without_grad.update(inside)
+            trace.graph.erase_node(opening)
+            trace.graph.erase_node(closing)
+
+
 def hoist_blocks(trace: Trace) -> None:
+    """Moves each in front of the layers, if it needs none of them."""
+    for opening, *inside, closing in _blocks(trace):
+        stretch = _since_barrier(trace, opening)
+        held = _needed(trace, stretch, inside)
+        if any(map(_is_product, stretch)) and not any(map(_is_product, held)):
+            for node in reversed(stretch):
+                if node not in held:
+                    closing.append(node)
+
+
+def dissolve_blocks(trace: Trace) -> None:
+    """Has each that still follows a layer, and has none itself, run in grad mode on detached tensors."""
+    for opening, *inside, closing in _blocks(trace):
+        calls = [node for node in inside if node.op == "call_function"]
+        if not any(map(_is_product, _since_barrier(trace, opening))) or not _only_computes(trace, calls):
+            continue
+        trace.without_grad.difference_update(inside)
+        detached: dict[fx.Node, fx.Node] = {}
+        for node in calls:
+            trace.meta[node] = tree_map_only(TensorMeta, lambda x: replace(x, requires_grad=False), trace.meta[node])
+            for x in (x for x in node.all_input_nodes if trace.needs_gradient(x)):
+                if x not in detached:
+                    detached[x] = call_before(trace, node, torch.ops.aten.detach.default, x)
+                node.replace_input_with(x, detached[x])
+        trace.graph.erase_node(opening)
+        trace.graph.erase_node(closing)
+
+
+def _only_computes(trace: Trace, calls: Sequence[fx.Node]) -> bool:
+    inside = set(calls)
+    for node in calls:
+        if _is_product(node) or written_arguments(node) or "example_value" in node.meta:
+            return False
+        # A view of a tracked tensor says that it needs a gradient, and a detached one would not.
+        if trace.needs_gradient(node) and not inside.issuperset(node.users):
+            return False
+        for x in (x for x in node.all_input_nodes if x not in inside and trace.needs_gradient(x)):
+            if not trace.tensor(x) or (x.op != "call_function" and trace.autocast[node]):  # which caches its cast
+                return False
+    return True
+
+
+def _blocks(trace: Trace, with_grad: bool = False) -> Iterator[list[fx.Node]]:
+    """Those in which grad mode is so, and the other way around them. Each comes with its two switches."""
     barriers = [node for node in trace.graph.nodes if is_barrier(trace, node)]
     for opening, closing in pairwise(barriers):
-        if switches_grad_mode(opening) and switches_grad_mode(closing) and _is_block(trace, opening, closing):
-            block = [opening, *_since_barrier(trace, closing), closing]
-            stretch = _since_barrier(trace, opening)
-            held = _needed(trace, stretch, block[1:-1])
-            if any(map(_is_product, stretch)) and not any(map(_is_product, held)):
-                for node in reversed(stretch):
-                    if node not in held:
-                        closing.append(node)
-
-
-def _is_block(trace: Trace, opening: fx.Node, closing: fx.Node) -> bool:
-    """Whether gradients are off between the two, and on around them."""
-    return [x in trace.without_grad for x in (opening.prev, opening, closing)] == [False, True, False]
+        modes = [x not in trace.without_grad for x in (opening.prev, opening, closing)]
+        if all(map(switches_grad_mode, (opening, closing))) and modes == [not with_grad, with_grad, not with_grad]:
+            yield [opening, *_since_barrier(trace, closing), closing]
 
 
 def _is_product(node: fx.Node) -> bool:

@@ -140,7 +140,28 @@ def _reads_a_layer(net, h, x, label):
     return y * target
 
 
+def _gives_a_view(net, h, x, label):
+    with torch.no_grad():
+        part, scale = h[:, :3], net.vector * h
+    return part * h[:, 3:6], h * scale
+
+
+def _writes_to_its_result(net, h, x, label):
+    with torch.no_grad():
+        target = h.exp()
+    return target.mul_(h) + h
+
+
+def _turns_gradients_on(net, h, x, label):
+    with torch.no_grad():
+        y = h.tanh()
+        with torch.enable_grad():
+            scaled = y * net.vector
+        return scaled, scaled * h
+
+
 BLOCKS = (_writes_what_a_layer_has_read, _reads_what_was_written, _reads_a_layer)
+BLOCKS += (_gives_a_view, _writes_to_its_result, _turns_gradients_on)
 
 
 @variants({body.__name__[1:]: body for body in BLOCKS}, runs(LINEAR), one_in=1)
@@ -272,3 +293,36 @@ def ops_along_a_dim_of_a_scalar():
 @variant(runs(LINEAR, 1), never("aten::addmm"))
 def a_layer_that_lends_its_shape_to_code_outside():
     return Between(lambda net, h, x, label: (h.flip(1).tanh(), net.vector.expand_as(h).cumsum(0))), inputs()
+
+
+def _masked_towers(net, x, ends):
+    first, second = (F.linear(F.linear(x, a * net.mask).tanh(), b * net.mask) for a, b in net.towers)
+    return ends(first, second)
+
+
+MASKED = {
+    "an unused tower": lambda a, b: a,
+    "a detached tower": lambda a, b: a * b.detach(),
+    "two results": lambda a, b: (a, b),
+}
+
+
+@variants(MASKED, runs(LINEAR), one_in=1)
+def masks_of_weights_that_get_no_gradient(ends):
+    model = Net(lambda net, x: _masked_towers(net, x, ends))
+    model.mask = torch.nn.Buffer(torch.ones(6, 6).tril())
+    model.towers = torch.nn.ModuleList(torch.nn.ParameterList([*torch.randn(2, 6, 6)]) for _ in range(2))
+    return model, (torch.randn(7, 6),)
+
+
+TWINS = {
+    "on its own result": lambda net, x, y: net.first(x) + net.first(net.first(x).cumsum(0)[:, :1] * y),
+    "without a gradient": lambda net, x, y: net.first(x).tanh() * net.first(y).detach(),
+    "on an input that is written": lambda net, x, y: net.first(x).tanh() * net.first((y * 2).add_(x).add_(1)),
+    "across the rows": lambda net, x, y: net.first(x).tanh() @ net.first(y).T,
+}
+
+
+@variants(TWINS, runs(LINEAR), one_in=2)
+def a_layer_that_is_used_again(body):
+    return Net(body), tuple(torch.randn(2, 7, 6))

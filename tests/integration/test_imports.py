@@ -8,8 +8,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 ORDER = {
     "fusion_backend": """torch_private options report expression graph runtime index match rows finders registry
-        cost selection pipeline kernel_calls building replacing pattern debug backend training testing bench cli
-        __init__""",
+        cost preparation selection pipeline kernel_calls building replacing pattern debug backend
+        training testing bench cli __init__""",
     "fusion_patterns": "__init__ common rows vae linear attention conv_norm planar_flow",
 }
 FOLDERS = {"fusion_backend": "fusion_backend", "fusion_patterns": "patterns"}

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from along_rows import WIDTH, Between, grid, inputs
 from casebook import entry, variant, variants
 from expectations import LINEAR, never, only_views, runs
+from scaffolds import Net
 from torch import distributions as D
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -96,6 +97,8 @@ REDUCING = {
     "argmax": lambda h: h * F.one_hot(h.argmax(1), WIDTH),
     "ties": lambda h: grid(h.relu()).amin(2) + grid(h.relu()).min(2).values,
     "a product with zeros": lambda h: grid(h.relu()).prod(1) + grid(h.relu()).cumprod(2).sum(1),
+    "var_mean": lambda h: (lambda var, mean: (h - mean) * var.rsqrt())(*torch.var_mean(h, 1, keepdim=True)),
+    "std_mean": lambda h: torch.cat(torch.std_mean(grid(h), 2, correction=0), 1),
     "normalize": F.normalize,
     "an L1 norm": lambda h: F.normalize(h, p=1),
     "rms_norm": lambda h: F.rms_norm(h, [WIDTH]),
@@ -346,6 +349,45 @@ def _with_a_target(net, h, x, label):
 @variant(runs(LINEAR, 1), never("aten::mse_loss"))
 def a_target_without_gradients_before_the_loss():
     return Between(_with_a_target), inputs()
+
+
+def _with_statistics(net, h, x, label):
+    ratio = (h.log_softmax(1)[:, 0] - x[:, 0]).exp()
+    with torch.no_grad():
+        divergence, clipped = (ratio - 1 - ratio.log()).mean(), ((ratio - 1).abs() > 0.2).float().mean()
+    return (ratio * x[:, 1]).mean(), divergence, clipped
+
+
+@variant(WHOLE)
+def statistics_without_gradients_before_the_loss():
+    return Between(_with_statistics), inputs()
+
+
+@variants({"no_grad": _with_statistics, "a lazy property": _policy_loss}, WHOLE, grad=False, one_in=1)
+def switches_of_grad_mode_at_inference(body):
+    return Between(body), inputs()
+
+
+@variant(runs(LINEAR, 1), runs("aten::_foreach_mul", 1))
+def many_masks_in_one_call():
+    layers = [Masked(6, 9), nn.Tanh(), Masked(9, 9), nn.Tanh(), Masked(9, 7), nn.Tanh(), Masked(7, 4)]
+    return nn.Sequential(*layers), (torch.randn(21, 6),)
+
+
+SIAMESE = {
+    "preferences": lambda a, b, c: -F.logsigmoid(a - b).mean(),
+    "a triplet loss": F.triplet_margin_loss,
+    "a triplet loss that swaps": lambda *x: F.triplet_margin_loss(*x, margin=0.2, p=1, swap=True, reduction="none"),
+    "a cosine loss": lambda a, b, c: F.cosine_embedding_loss(a, b, c[:, 0].sign().detach(), margin=0.1),
+}
+
+
+@variants(SIAMESE, WHOLE, one_in=2)
+def one_network_on_several_inputs(loss):
+    def body(net, *given):
+        return loss(*(net.second(net.first(x).tanh()) for x in given))
+
+    return Net(body), tuple(torch.randn(3, 7, 6))
 
 
 class Ensemble(nn.Module):

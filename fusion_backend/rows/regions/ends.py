@@ -34,6 +34,8 @@ class Ends:
 
 def is_normal(term: Term) -> bool:
     """Whether the model draws it from a normal distribution, on any device."""
+    if term.op == "slice":
+        return is_normal(term.operands[0].term)
     calls = [term.node, *term.node.all_input_nodes] if aten_name(term.node.target) == "to" else [term.node]
     return term.op == "leaf" and any(aten_name(node.target) in _DRAWS for node in calls)
 
