@@ -31,7 +31,7 @@ def peak(size: int | None) -> dict[str, float]:
 
 def verdict(suite: Suite, task: Task) -> dict[str, Any]:
     """The fields of a result that say what `fuse="auto"` does."""
-    matches, found = explained(task).matches, dict[str, Any]()
+    matches, found = explained(task, suite.is_large).matches, dict[str, Any]()
     if suite.takes:
         found["taken"] = bool(matches) and suite.takes(task, matches)
         timed = [(x.fused_us or 0, x.unfused_us or 0) for x in explained(task, fuse="always").matches if x.gain]
@@ -48,9 +48,10 @@ def _runners(task: Task, variants: Sequence[str], options: dict[str, str]) -> di
     """For a process that holds other rows too, so that Dynamo cannot be reset."""
     # Tasks share code objects, and past a limit Dynamo would run them eagerly.
     torch.compiler.config.recompile_limit = torch.compiler.config.accumulated_recompile_limit = sys.maxsize
+    modes = {name: VARIANTS.get(name, {}) for name in variants}
     arguments = {
-        name: VARIANTS[name] and VARIANTS[name] | {"dynamic": False} | ({"options": options} if name in OURS else {})
-        for name in variants
+        name: mode and mode | {"dynamic": False} | ({"options": options} if name in OURS else {})
+        for name, mode in modes.items()
     }
     return benchmark.checked_runners(task, arguments)
 

@@ -14,14 +14,14 @@ import networkx
 import torch
 from torch import Tensor
 
-from fusion_backend.rows.columns import WIDEST, emit_table
+from fusion_backend.rows.columns import MAX_PIECES, WIDEST, emit_table
 from fusion_backend.rows.fuse import fuse_maps
 from fusion_backend.rows.ir import ROWS, Emitter, Instruction, MapBuilder, RowProgram, Value
 from fusion_backend.rows.ops import LAZY
 
 from ..common.checks import Refusal
+from .sinks import REDUCTIONS
 
-MAX_PIECES = 8  # each is padded to whole fragments, so more are better joined first
 _NARROW = 64  # up to this width, a take costs less than joining the gradients of a weight's parts
 _MOST_GATES = 4
 
@@ -85,12 +85,13 @@ class _Cutter(Emitter):
 
     def output(self, x: Value) -> tuple[Value, ...]:
         pieces = self._pieces_of(x) if x.width > WIDEST else (self._whole(x),)
-        return tuple(y if (self._ops.get(y), y.dtype) == ("map", x.dtype) else self.cast(y, x.dtype) for y in pieces)
+        is_new = (self._ops.get(y) in ("map", *REDUCTIONS) and y.dtype == x.dtype for y in pieces)
+        return tuple(y if yes else self.cast(y, x.dtype) for y, yes in zip(pieces, is_new, strict=True))
 
     def visit(self, each: Instruction) -> None:
-        y, operands = each.result, list(map(self._pieces_of, each.operands))
+        y = each.result
         if each.op == "concat":
-            self._pieces[y] = sum(operands, ())
+            self._pieces[y] = sum(map(self._few_pieces, each.operands), ())
         elif each.op in ("slice", "take"):
             columns = each.get("columns") or range(each.get("start"), each.get("start") + y.width)
             self._pieces[y] = self._whole_pieces(each) or (self._taken(each.operands[0], tuple(columns)),)
@@ -111,6 +112,11 @@ class _Cutter(Emitter):
     def _pieces_of(self, x: Value) -> tuple[Value, ...]:
         return self._pieces.get(x, (x,))
 
+    def _few_pieces(self, x: Value) -> tuple[Value, ...]:
+        """Many are joined. That happens once, even if they are also part of a wider concat, as in a NeRF's skip."""
+        pieces = self._pieces_of(x)
+        return (self._stored(self._whole(x)),) if len(pieces) > MAX_PIECES and x.width <= WIDEST else pieces
+
     def _whole_pieces(self, each: Instruction) -> tuple[Value, ...]:
         """Those that a slice of a wide value is made of, if it cuts none."""
         pieces, start = self._pieces_of(each.operands[0]), each.get("start")
@@ -125,7 +131,8 @@ class _Cutter(Emitter):
 
     def _store(self, x: Value, even_inputs: bool = False) -> Value:
         """As a value that any op can read."""
-        return self.cast(x, x.dtype) if self._ops.get(x) in LAZY or (even_inputs and x not in self._ops) else x
+        is_at_hand = self._ops.get(x) not in (*LAZY, "repeat") and (x in self._ops or not even_inputs)
+        return x if is_at_hand else self.cast(x, x.dtype)
 
     def _take(self, x: Value, columns: tuple[int, ...]) -> Value:
         """The sum of a take from each piece that has some of the columns."""
@@ -143,9 +150,7 @@ class _Cutter(Emitter):
 
     def _multiply(self, each: Instruction) -> None:
         y, (weight, x) = each.result, each.operands
-        joins = len(self._pieces_of(x)) > MAX_PIECES and x.width <= WIDEST
-        pieces = tuple(map(self._stored, (self._whole(x),) if joins else self._pieces_of(x)))
-        pieces = tuple(part for piece in pieces for part in self._narrowed(piece))
+        pieces = tuple(part for piece in self._few_pieces(x) for part in self._narrowed(self._stored(piece)))
         if y in self._sliced:
             weights = self._parts(weight, 0, self._sliced[y])
             self._pieces[y] = tuple(self.emit("matmul", (w, *pieces), y.dtype, (ROWS, w.shape[0])) for w in weights)
@@ -173,8 +178,8 @@ class _Cutter(Emitter):
     def _columns(self, x: Value, widths: tuple[int, ...]) -> tuple[Value, ...]:
         if x in self._inputs:
             return (x,) * len(widths) if x.width == 1 else self._parts(x, len(x.shape) - 1, widths)
-        if self._ops.get(x) == "rand":
-            raise Refusal("a dropout would be needed in pieces")
+        if (op := self._ops.get(x)) in ("rand", "repeat"):
+            raise Refusal(f"{'a dropout' if op == 'rand' else 'repeated rows'} would be needed in pieces")
         return tuple(self._taken(x, tuple(range(*span))) for span in _spans(widths))
 
     def _parts(self, x: Value, dim: int, widths: tuple[int, ...]) -> tuple[Value, ...]:
