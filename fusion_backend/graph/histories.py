@@ -114,8 +114,10 @@ def _reads_last_piece(trace: Trace, part: fx.Node, cat: fx.Node) -> bool:
     """As `found[:, -1]` does."""
     if part.target not in (aten.select.int, aten.slice.Tensor) or (dim := _dim(trace, cat)) != _dim(trace, part):
         return False
-    whole, last, own = (trace.meta[x] for x in (cat, _pieces(cat)[-1], part))
-    if len(last.shape) != len(whole.shape):
+    piece = _pieces(cat)[-1]
+    whole, last, own = (trace.meta[x] for x in (cat, piece, part))
+    may_be_taken_apart = aten_name(piece.target) in _CATS and _dim(trace, piece) == dim
+    if may_be_taken_apart or len(last.shape) != len(whole.shape):
         return False
     length, start = 1 if part.target is aten.select.int else own.shape[dim], part.args[2] if part.args[2:] else None
     is_last = isinstance(start, int) and (sizes.equal(-start, length) or sizes.equal(start + length, whole.shape[dim]))

@@ -47,6 +47,8 @@ def hoist_blocks(trace: Trace) -> None:
 
 def dissolve_blocks(trace: Trace) -> None:
     """Has each that still follows a layer, and has none itself, run in grad mode on detached tensors."""
+    # A tensor may have come to need a gradient by a write to a view of it.
+    written = trace.storages(list(map(written_arguments, trace.graph.nodes)))
     for opening, *inside, closing in _blocks(trace):
         calls = [node for node in inside if node.op == "call_function"]
         if not any(map(_is_product, _since_barrier(trace, opening))) or not _only_computes(trace, calls):
@@ -55,7 +57,8 @@ def dissolve_blocks(trace: Trace) -> None:
         detached: dict[fx.Node, fx.Node] = {}
         for node in calls:
             trace.meta[node] = tree_map_only(TensorMeta, lambda x: replace(x, requires_grad=False), trace.meta[node])
-            for x in (x for x in node.all_input_nodes if trace.needs_gradient(x)):
+            given = (x for x in node.all_input_nodes if trace.tensor(x))
+            for x in [x for x in given if trace.needs_gradient(x) or trace.meta[x].storage in written]:
                 if x not in detached:
                     detached[x] = call_before(trace, node, torch.ops.aten.detach.default, x)
                 node.replace_input_with(x, detached[x])

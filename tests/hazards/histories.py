@@ -81,6 +81,14 @@ def _first_piece_gets_zeros(net, h, x):
     return h * 2
 
 
+def _reads_what_it_had_before(net, h, x):
+    found = h[:, None]
+    for each in x:
+        found = torch.cat([(h := net.step(h, each))[:, None], found], 1)
+        h = h + found[:, 1:].mean(1)
+    return found
+
+
 def _piece_is_written(net, h, x):
     found = state = h * 2
     for each in x:
@@ -108,6 +116,7 @@ HISTORIES = {
     "a read of an earlier piece": growing(lambda cats: cats[-1], lambda found: found[:, 0]),
     "a read of all pieces": growing(lambda cats: cats[-1], lambda found: found.mean(1)),
     "a first piece that gets zeros": _first_piece_gets_zeros,
+    "a read of what it had before": _reads_what_it_had_before,
     "a piece that is written": _piece_is_written,
 }
 

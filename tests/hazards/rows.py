@@ -152,6 +152,14 @@ def _writes_to_its_result(net, h, x, label):
     return target.mul_(h) + h
 
 
+def _reads_a_tensor_that_was_filled(net, h, x, label):
+    y = h.new_zeros(2, *h.shape)
+    y[0] = h
+    with torch.no_grad():
+        target = y.exp().sum(0)
+    return h * target
+
+
 def _turns_gradients_on(net, h, x, label):
     with torch.no_grad():
         y = h.tanh()
@@ -161,7 +169,7 @@ def _turns_gradients_on(net, h, x, label):
 
 
 BLOCKS = (_writes_what_a_layer_has_read, _reads_what_was_written, _reads_a_layer)
-BLOCKS += (_gives_a_view, _writes_to_its_result, _turns_gradients_on)
+BLOCKS += (_gives_a_view, _writes_to_its_result, _reads_a_tensor_that_was_filled, _turns_gradients_on)
 
 
 @variants({body.__name__[1:]: body for body in BLOCKS}, runs(LINEAR), one_in=1)
