@@ -14,7 +14,7 @@ class Between(nn.Module):
         self.body, self.first = body, nn.Linear(6, WIDTH)
         self.vector, self.scalar = nn.Parameter(torch.randn(WIDTH)), nn.Parameter(torch.tensor(0.3))
         self.order, self.weights = nn.Buffer(torch.randperm(WIDTH) - 3), nn.Buffer(torch.rand(WIDTH) + 0.5)
-        self.edges = nn.Buffer(torch.linspace(-1, 1, 7))
+        self.edges, self.pairs = nn.Buffer(torch.linspace(-1, 1, 7)), nn.Buffer(torch.tril_indices(3, 3))
         with torch.no_grad():
             y = body(self, torch.rand(ROWS, WIDTH), *inputs())
         has_rows = isinstance(y, torch.Tensor) and y.dim() > 1

@@ -13,9 +13,9 @@ import torch
 
 from ..expression.functions import is_number
 from ..graph import sizes
-from .row_ops import LONGEST_LIST, from_start, part, taken
+from .row_ops import LONGEST_LIST, by_one_index, from_start, part, taken
 from .terms import Indexed, Terms
-from .vocabulary import Call, Value, apply_function, as_number, rule
+from .vocabulary import Call, Value, apply_function, as_number, reshaped, rule
 
 _KINDS = {"sum": "sum", "amax": "max", "amin": "min"}
 
@@ -72,6 +72,9 @@ def _scatter(terms: Terms, call: Call) -> Indexed | None:
 def _index_put(terms: Terms, call: Call) -> Indexed | None:
     """By one vector, as in `x[:, places] = y`, or in a matrix `x[arange(len(x)), label] = y`."""
     base, (*earlier, index), new, adds = call.arguments
+    if flat := by_one_index(terms, call):
+        y = _index_put(terms, flat)
+        return y and reshaped(terms, y, flat.arguments[0].meta.shape, base.meta.shape)
     if not index or index.rank != 1 or new.rank > base.rank:
         return None
     if index.meta.dtype != torch.int64 or {index.meta.device, new.meta.device} != {base.meta.device}:

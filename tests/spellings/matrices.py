@@ -20,6 +20,12 @@ def _factor(h):
     return _square(h).tril(-1) + torch.diag_embed(F.softplus(_square(h).diagonal(0, 1, 2)))
 
 
+def _from_its_triangle(net, h):
+    factor = h.new_zeros(len(h), 3, 3)
+    factor[:, net.pairs[0], net.pairs[1]] = h[:, :6]
+    return factor @ factor.mT
+
+
 def _solved(h, **keywords):
     matrix = 0.3 * _square(h) + torch.diag_embed(2 + h[:, 9:].cos())
     return torch.linalg.solve_triangular(matrix, grid(h) if keywords.get("left", True) else grid(h).mT, **keywords)
@@ -34,6 +40,8 @@ MATRICES = {
     "triu with an offset": lambda net, h, x: grid(h).mT.triu(-1).exp(),
     "diag_embed": lambda net, h, x: torch.diag_embed(h[:, :3]) @ grid(h),
     "diag_embed in other dims": lambda net, h, x: torch.diag_embed(grid(h), -1, 3, 1),
+    "a triangle that is filled": lambda net, h, x: _from_its_triangle(net, h),
+    "a triangle that is read": lambda net, h, x: (grid(h) @ grid(h).mT)[:, net.pairs[0], net.pairs[1]],
     "a lower system": lambda net, h, x: _solved(h, upper=False),
     "an upper system with a unit diagonal": lambda net, h, x: _solved(h, upper=True, unitriangular=True),
     "a system from the right": lambda net, h, x: _solved(h, upper=True, left=False),
