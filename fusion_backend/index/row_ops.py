@@ -3,8 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -175,7 +174,7 @@ def _index_select(terms: Terms, call: Call) -> Indexed | None:
 @rule("index", integers=True)
 def _index(terms: Terms, call: Call) -> Indexed | None:
     """By one vector or list, as in `x[:, order]` or `x[arange(len(x)), label]`. Negative ones count from the end."""
-    x, (*earlier, index) = (by_one_index(terms, call) or call).arguments
+    x, (*earlier, index) = call.arguments
     dim, y = len(earlier) - x.rank, x.indexed
     size, counters = sizes.simplified(x.meta.shape[dim]), [each for each in earlier if each is not None]
     if isinstance(index, list):
@@ -194,29 +193,6 @@ def _index(terms: Terms, call: Call) -> Indexed | None:
             return None
         y = y.relabelled({other: other for other in y.axes} | {-x.rank: dim, dim: _PICKED})
     return picked(terms, y, _PICKED if counters else dim, from_start(terms, index.labelled([dim]), size))
-
-
-def by_one_index(terms: Terms, call: Call) -> Call | None:
-    """For a call on `x[..., i, j]` of small matrices, as with `tril_indices`: the same on their flattened values."""
-    x, indices, *others = call.arguments
-    if x.rank < 3 or len(indices) != x.rank or any(each is not None for each in indices[:-2]):
-        return None
-    pair, shape = indices[-2:], cast(list[int], [sizes.simplified(size) for size in x.meta.shape[-2:]])
-    if not all(isinstance(n, int) for n in shape) or (count := math.prod(shape)) > LONGEST_LIST:
-        return None
-    kind = (torch.int64, x.meta.device, 1)
-    if not all(isinstance(i, Value) and (i.meta.dtype, i.meta.device, i.rank) == kind for i in pair):
-        return None
-    if not sizes.all_equal(pair[0].meta.shape, pair[1].meta.shape):
-        return None
-    apply = functools.partial(integer, terms, torch.int64)
-    i, j = (from_start(terms, each.indexed, n) for each, n in zip(pair, shape, strict=True))
-    place = apply("add", apply("mul", i, shape[1]), j)
-    for index, size in zip((i, j), shape, strict=True):  # one that is out of range makes the place so
-        place = apply("where", apply("logical_and", apply("ge", index, 0), apply("lt", index, size)), place, count)
-    flat = replace(x.meta, shape=(*x.meta.shape[:-2], count))
-    given = Value(reshaped(terms, x.indexed, x.meta.shape, flat.shape), flat)
-    return replace(call, arguments=[given, [*indices[:-2], Value(place, pair[0].meta)], *others])
 
 
 def from_start(terms: Terms, index: Indexed, size: int) -> Indexed:

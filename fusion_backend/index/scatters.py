@@ -5,15 +5,17 @@ An "index_reduce" does the like with whole rows, by one vector of places, and it
 """
 
 import functools
+import math
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from ..expression.functions import is_number
 from ..graph import sizes
-from .row_ops import LONGEST_LIST, by_one_index, from_start, part, taken
+from .integers import integer
+from .row_ops import LONGEST_LIST, from_start, part, taken
 from .terms import Indexed, Terms
 from .vocabulary import Call, Value, apply_function, as_number, reshaped, rule
 
@@ -73,7 +75,7 @@ def _scatter(terms: Terms, call: Call) -> Indexed | None:
 def _index_put(terms: Terms, call: Call) -> Indexed | None:
     """By one vector, as in `x[:, places] = y`, or in a matrix `x[arange(len(x)), label] = y`."""
     base, (*earlier, index), new, adds = call.arguments
-    if flat := by_one_index(terms, call):
+    if flat := _by_one_index(terms, call):
         y = _index_put(terms, flat)
         return y and reshaped(terms, y, flat.arguments[0].meta.shape, base.meta.shape)
     if not index or index.rank != 1 or new.rank > base.rank:
@@ -93,6 +95,29 @@ def _index_put(terms: Terms, call: Call) -> Indexed | None:
         new = replace(new, indexed=new.labelled([-2]))
         return _written(terms, base, dim, from_start(terms, index.labelled([-2]), size), 1, new, adds)
     return _written(terms, base, dim, from_start(terms, index.labelled([dim]), size), index.meta.shape[0], new, adds)
+
+
+def _by_one_index(terms: Terms, call: Call) -> Call | None:
+    """For `x[..., i, j] = y` in small matrices, as with `tril_indices`: the same on their flattened values."""
+    x, indices, *others = call.arguments
+    if x.rank < 3 or len(indices) != x.rank or any(each is not None for each in indices[:-2]):
+        return None
+    pair, shape = indices[-2:], cast(list[int], [sizes.simplified(size) for size in x.meta.shape[-2:]])
+    if not all(isinstance(n, int) for n in shape) or (count := math.prod(shape)) > LONGEST_LIST:
+        return None
+    kind = (torch.int64, x.meta.device, 1)
+    if not all(isinstance(i, Value) and (i.meta.dtype, i.meta.device, i.rank) == kind for i in pair):
+        return None
+    if not sizes.all_equal(pair[0].meta.shape, pair[1].meta.shape):
+        return None
+    apply = functools.partial(integer, terms, torch.int64)
+    i, j = (from_start(terms, each.indexed, n) for each, n in zip(pair, shape, strict=True))
+    place = apply("add", apply("mul", i, shape[1]), j)
+    for index, size in zip((i, j), shape, strict=True):  # one that is out of range makes the place so
+        place = apply("where", apply("logical_and", apply("ge", index, 0), apply("lt", index, size)), place, count)
+    flat = replace(x.meta, shape=(*x.meta.shape[:-2], count))
+    given = Value(reshaped(terms, x.indexed, x.meta.shape, flat.shape), flat)
+    return replace(call, arguments=[given, [*indices[:-2], Value(place, pair[0].meta)], *others])
 
 
 @rule("index_add index_reduce scatter_reduce", floats=False, integers=True)

@@ -15,6 +15,12 @@ def _diagonal(h):
     return (2 + h.cos()).diag_embed()
 
 
+def _written(x, i, j):
+    y = x.clone(memory_format=torch.contiguous_format)
+    y[:, i, j] = x.flatten(1)[:, : len(j)].sin()
+    return y
+
+
 # As many rows as columns, so that no shape tells the two apart.
 LOOK_ALIKES = {
     "a triangle of the batch": lambda net, h: h.tril(),
@@ -25,9 +31,9 @@ LOOK_ALIKES = {
     "a system of the rows": lambda net, h: _solved(_diagonal(net.vector) + 0.1, h),
     "a system with many unknowns": lambda net, h: _solved(_diagonal(h) + 0.1, h[..., None]),
     "one right-hand side for all rows": lambda net, h: _solved(_diagonal(h[:, :4]) + 0.1, net.vector.view(4, 3)),
-    "pairs across the rows": lambda net, h: grid(h).permute(1, 0, 2)[:, net.pairs[0], net.pairs[1]],
-    "pairs that broadcast": lambda net, h: grid(h)[:, net.pairs[0, :1], net.pairs[1]],
-    "pairs from the end": lambda net, h: grid(h)[:, net.pairs[0] - 3, net.pairs[1] - 4],
+    "places across the rows": lambda net, h: _written(grid(h).permute(1, 0, 2), *net.pairs),
+    "places that broadcast": lambda net, h: _written(grid(h), net.pairs[0, -1:], net.pairs[1, 3:]),
+    "places from the end": lambda net, h: _written(grid(h), net.pairs[0] - 3, net.pairs[1] - 4),
     "distances among the rows": lambda net, h: torch.cdist(h, h.sin() + 3),
     "distances in another norm": lambda net, h: torch.cdist(h, net.vector.expand(2, -1), p=3),
 }

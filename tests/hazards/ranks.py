@@ -2,7 +2,7 @@
 
 import torch
 from along_rows import WIDTH, Between, inputs
-from casebook import variants
+from casebook import variant, variants
 from expectations import LINEAR, runs
 
 inf, nan = torch.inf, torch.nan
@@ -52,3 +52,12 @@ def ties_infinities_and_nan(function):
     model = Between(lambda net, h, x, label: (h,))
     model.body, model.special = body, torch.nn.Buffer(SPECIAL_ROWS.clone())
     return model, inputs(len(SPECIAL_ROWS))
+
+
+@variant(runs(LINEAR))
+def places_that_are_returned_too():
+    def body(net, h, x, label):
+        values, places = h.sort(stable=True)
+        return values, places, h.sin().gather(1, places)
+
+    return Between(body), inputs()

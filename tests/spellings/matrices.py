@@ -41,7 +41,6 @@ MATRICES = {
     "diag_embed": lambda net, h, x: torch.diag_embed(h[:, :3]) @ grid(h),
     "diag_embed in other dims": lambda net, h, x: torch.diag_embed(grid(h), -1, 3, 1),
     "a triangle that is filled": lambda net, h, x: _from_its_triangle(net, h),
-    "a triangle that is read": lambda net, h, x: (grid(h) @ grid(h).mT)[:, net.pairs[0], net.pairs[1]],
     "a lower system": lambda net, h, x: _solved(h, upper=False),
     "an upper system with a unit diagonal": lambda net, h, x: _solved(h, upper=True, unitriangular=True),
     "a system from the right": lambda net, h, x: _solved(h, upper=True, left=False),
