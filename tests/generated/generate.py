@@ -304,7 +304,25 @@ class _Writer:
             mixed = self.let(f"{self.perhaps_dropped(weights, 0.2)} @ {v}", v)
         return self.let(f"{mixed}.transpose(1, 2).flatten(2)", x)
 
+    def decoder(self, x):
+        """Its heads may share their keys. Its rotary tables are made, and written to, as masks are."""
+        size, keys = WIDTH // HEADS, self.rng.choice([1, HEADS])
+        norms = [self.member("norm", f"nn.RMSNorm({WIDTH}, 0.1)", ["weight"]) for _ in range(2)]
+        rotate = f"(lambda y: y * {self.mask()} + y.roll({size // 2}, -1) * {self.mask()})"
+        h = self.let(f"{norms[0]}({x})", x)
+        q, k, v = (
+            f"{self.linear(WIDTH, count * size)}({h}).unflatten(-1, ({count}, -1)).transpose(1, 2)"
+            for count in (HEADS, keys, keys)
+        )
+        mixed = f"F.scaled_dot_product_attention({rotate}({q}), {rotate}({k}), {v}, is_causal=True, enable_gqa=True)"
+        x = self.let(f"{x} + {self.linear()}({mixed}.transpose(1, 2).flatten(2))", x)
+        h = self.let(f"{norms[1]}({x})", x)
+        gate, up = (f"{self.linear(WIDTH, HIDDEN)}({h})" for _ in range(2))
+        return self.let(f"{x} + {self.linear(HIDDEN)}(F.silu({gate}) * {up})", x)
+
     def encoder(self, x):
+        if self.chance(0.4):
+            return self.decoder(x)
         options = f"dropout={self.hidden_dropout}, batch_first=True, norm_first={self.chance(0.5)}"
         parameters = ["self_attn.in_proj_bias", "self_attn.out_proj.bias", "linear1.bias", "linear2.bias"]
         parameters += ["linear1.weight", "norm1.weight", "norm1.bias", "norm2.bias"]

@@ -65,6 +65,7 @@ def attention_calls():
         "norm": lambda: fusion.attention_norm(x, x, x[0, 0, 0], None, 0.1, "float32"),
         "encoder": encoders.Encoder((10, 3, 30), 3, 50, precision="bfloat16", device="meta").fused,
         "gated encoder": encoders.Encoder((999, 19, 32), 2, 50, gate="packed", dropout=0.1, device="meta").fused,
+        "decoder": encoders.Encoder((999, 5, 32), shared=2, rotation=(3, False), centres=False, device="meta").fused,
         "patches": encoders.Patches((99, 3, 8, 8), 4, 64, 24, True, device="meta").fused,
     }
 
@@ -187,7 +188,9 @@ def test_no_kernel_file_is_left_out_above():
     used |= {launch.kernel.source for launch in conv_norm_inference(GPUS[0]) + convolving_launches(GPUS[0])}
     used |= {x.kernel.source for call in ATTENTION.values() for x in encoders.planned_launches(GPUS[0], call)}
     used.add(totals_launch(1).kernel.source)
-    used |= {"common/snapshot.cu", "rows/pack.cu", "training/feed.cu", "training/update.cu"}  # in tests of their own
+    # These have tests of their own.
+    used |= {"common/snapshot.cu", "rows/pack.cu", "training/feed.cu", "training/update.cu"}
+    used |= {"pairs/forward.cu", "pairs/backward.cu"}
     assert used == {path.relative_to(source_folder()).as_posix() for path in source_folder().rglob("*.cu")}
 
 
