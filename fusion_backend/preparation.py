@@ -6,6 +6,7 @@ from .graph.functionalise import functionalise
 from .graph.histories import gather_histories
 from .graph.hoist import dissolve_blocks, drop_idle_switches, hoist_blocks
 from .graph.masks import merge_masks
+from .graph.scatters import split_scatters
 from .graph.trace import Trace
 from .index import dropout
 
@@ -18,6 +19,7 @@ def prepare(trace: Trace, redraws: bool) -> None:
     gather_histories(trace)
     free_assignments(trace)
     functionalise(trace)
+    split_scatters(trace)
     if redraws:
         dropout.free_draws(trace)
     hoist_blocks(trace)

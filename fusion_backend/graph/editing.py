@@ -29,7 +29,7 @@ def result_of(trace: Trace, place: fx.Node, op: Any, *args: Any, **kwargs: Any) 
 
 
 def call_before(trace: Trace, place: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """The call has the source line and the modes of the node at `place`. Its backward pass must read no tensor."""
+    """The call has the source line and the modes of the node at `place`. The caller notes what it saves."""
     with trace.graph.inserting_before(place):
         node = trace.graph.call_function(op, args, kwargs)
     note_call(trace, node, place, result_of(trace, place, op, *args, **kwargs))

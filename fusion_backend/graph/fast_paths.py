@@ -1,6 +1,8 @@
 """PyTorch's calls that stand for a whole layer, written out so that patterns can see into them."""
 
+import inspect
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -49,6 +51,8 @@ def written_out(target: Any) -> Callable[..., Any] | None:
     """A function that takes the call's arguments and gives its result, if we have one."""
     if target is F.glu:
         return _glu
+    if target is F.embedding_bag:
+        return _embedding_bag
     if target is torch.cdist:
         return cdist
     if cell := next((code for call, code in CELLS.items() if target is call), None):
@@ -60,6 +64,24 @@ def written_out(target: Any) -> Callable[..., Any] | None:
 def _glu(input: Tensor, dim: int = -1) -> Tensor:
     value, gate = input.chunk(2, dim)
     return value * gate.sigmoid()
+
+
+def _embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
+    """For bags of one length. With offsets, the sums would take atomics, and eager's do not."""
+    (call := inspect.signature(F.embedding_bag).bind(*args, **kwargs)).apply_defaults()
+    given = SimpleNamespace(**call.arguments)
+    index, table, weights = given.input, given.weight, given.per_sample_weights
+    is_unusual = given.sparse or given.scale_grad_by_freq or given.include_last_offset or given.max_norm is not None
+    is_static = index.dim() == 2 and isinstance(length := sizes.simplified(index.shape[1]), int) and length > 0
+    if is_unusual or not is_static or table.dtype != torch.float32 or given.mode == "max":
+        return F.embedding_bag(*args, **kwargs)
+    rows, count = F.embedding(index, table, given.padding_idx), index.shape[1]
+    if given.padding_idx is not None:
+        is_kept = index != given.padding_idx % table.shape[0]
+        rows, count = rows.where(is_kept[..., None], 0), is_kept.sum(1, keepdim=True).clamp(min=1)
+        weights = None if weights is None else weights.where(is_kept, 0)
+    total = (rows if weights is None else rows * weights[..., None]).sum(1)
+    return total / count if given.mode == "mean" else total
 
 
 def _encoder_layer(

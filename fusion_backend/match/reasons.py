@@ -24,7 +24,7 @@ _BY_INDEX = dict.fromkeys(
     "a read by index is fused only into the one network that uses it, as whole rows of a table or a few columns",
 ) | dict.fromkeys(
     ("index_add", "index_reduce", "scatter_add", "scatter_reduce"),
-    "a reduction by index is fused only at a network's end, from zeros and with one int64 for each row",
+    "a reduction by index is fused only at a network's end, along the first dim and with one int64 for each row",
 )
 
 

@@ -60,11 +60,23 @@ def blend(code):
     return field(blend=code)
 
 
-def _bag(net, x, i, j):
-    words = (i[:, None] + j[:, None] * torch.arange(30, device=i.device)) % HEIGHT
-    return net.first((F.embedding(words, net.table) * (words > 4)[..., None]).sum(1))
+BAGS = {
+    "with a mask": lambda words, table, x: (F.embedding(words, table) * (words > 4)[..., None]).sum(1),
+    "embedding_bag": lambda words, table, x: F.embedding_bag(words, table),
+    "with weights": lambda words, table, x: F.embedding_bag(
+        words, table, mode="sum", per_sample_weights=(words / 99).to(x)
+    ),
+    "with weights that learn": lambda words, table, x: F.embedding_bag(
+        words[:, :4], table, mode="sum", per_sample_weights=x[:, :4], padding_idx=3
+    ),
+    "with padding": lambda words, table, x: F.embedding_bag(words[:, :5] % 2 * (HEIGHT - 1), table, padding_idx=-1),
+}
 
 
-@variants({"a bag of words with a mask": _bag}, runs(LINEAR, 1), runs("aten::embedding", 0), one_in=1)
+@variants(BAGS, runs(LINEAR, 1), runs("aten::_?embedding(_bag.*)?", 0), one_in=1)
 def bag(code):
-    return looking_up(code)
+    def before_a_layer(net, x, i, j):
+        words = (i[:, None] + j[:, None] * torch.arange(30, device=i.device)) % HEIGHT
+        return net.first(code(words, net.table, x))
+
+    return looking_up(before_a_layer)

@@ -109,6 +109,29 @@ def scatter(code):
     return scattering(code)
 
 
+def _few(rows, j, call, *arguments, base=lambda rows: rows[:9].sin(), **keywords):
+    """To nine places, of which the last gets no row."""
+    index = spread(j % 8, rows) if call.startswith("scatter") else j % 8
+    return getattr(base(rows), call)(0, index, rows, *arguments, **keywords)
+
+
+ONTO_A_BASE = {
+    "index_add": lambda rows, j: _few(rows, j, "index_add"),
+    "in place": lambda rows, j: _few(rows, j, "index_add_", base=lambda rows: rows[:9] * 2),
+    "scatter_add": lambda rows, j: _few(rows, j, "scatter_add"),
+    "ones": lambda rows, j: _few(rows, j, "scatter_reduce", "sum", base=lambda rows: rows.new_ones(9, WIDTH)),
+    "a mean": lambda rows, j: _few(rows, j, "scatter_reduce", "mean", include_self=False),
+    "a mean with the base": lambda rows, j: _few(rows, j, "index_reduce", "mean"),
+    "a mean of heads": lambda rows, j: _few(rows.view(-1, 3, 4), j, "index_reduce", "mean").flatten(1),
+    "dynamic sizes": entry(lambda rows, j: _few(rows, j, "scatter_reduce", "mean"), dynamic=True),
+}
+
+
+@variants(ONTO_A_BASE, summaries(".* 1 scatter.*", ".*"), one_in=2)
+def scatter_onto_a_base(code):
+    return scattering(code)
+
+
 def _gin(net, x, i, j):
     sent = net.table.index_select(-2, i)
     return net.first(1.1 * net.table + zeros(x).scatter_add_(0, spread(j, sent), sent))
