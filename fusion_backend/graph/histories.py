@@ -154,7 +154,7 @@ class _Filled:
         trace, order, blank, last = self._trace, self._order, self._blank, self._writes[-1]
         if aten_name(blank.target) not in _BLANKS or order.stretch[blank] != order.stretch[last]:
             return False
-        if not trace.meta[blank].is_contiguous or trace.meta[blank].requires_grad:
+        if not (meta := trace.meta[blank]).is_contiguous or meta.requires_grad or not trace.can_stack(meta.dtype, last):
             return False
         if not all(map(self._note_write, self._writes)) or not sizes.equal(self._length, len(self._writes)):
             return False

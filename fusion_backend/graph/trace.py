@@ -101,6 +101,10 @@ class Trace:
         """The memory behind a node, or behind the nodes in a nested argument."""
         return storages_of([self.meta[node] for node in tree_leaves(nodes) if isinstance(node, fx.Node)])
 
+    def can_stack(self, dtype: torch.dtype, place: fx.Node) -> bool:
+        """The CPU's autocast refuses to join tensors of the other 16-bit type."""
+        return dtype not in (torch.float16, torch.bfloat16) or self.autocast[place].get("cpu", dtype) == dtype
+
     @contextlib.contextmanager
     def modes_at(self, node: fx.Node) -> Iterator[None]:
         """Sets grad mode and autocast as they are when the node runs."""

@@ -14,6 +14,7 @@ import networkx
 import torch
 from torch import Tensor
 
+from fusion_backend.expression.expression import constant
 from fusion_backend.rows.columns import MAX_PIECES, WIDEST, emit_table
 from fusion_backend.rows.fuse import fuse_maps
 from fusion_backend.rows.ir import ROWS, Emitter, Instruction, MapBuilder, RowProgram, Value
@@ -146,6 +147,8 @@ class _Cutter(Emitter):
                         f"beyond a width of {WIDEST}, only a layer reads a cat, and a layer is sliced all or not at all"
                     )
                 takes.append(emit_table(self, self._stored(piece), table))
+        if not takes:
+            return self.cast(constant(0), x.dtype, (ROWS, len(columns)))
         return functools.reduce(lambda a, b: self.apply("add", [a, b], x.dtype, a.shape), takes)
 
     def _multiply(self, each: Instruction) -> None:

@@ -73,3 +73,8 @@ def distances_under_autocast():
             return (torch.cdist(h, net.vector.expand(3, -1)),)
 
     return Between(body), inputs(30)
+
+
+@variant(runs(LINEAR))
+def a_triangle_that_keeps_nothing():
+    return Between(lambda net, h, x, label: (grid(h).triu(WIDTH) + grid(h).tril(-WIDTH)).cos().flatten(1) * h), inputs()

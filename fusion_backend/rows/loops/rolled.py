@@ -17,7 +17,7 @@ from ..regions.match import arranged
 from ..regions.pattern import Region
 from ..scan import Scan
 from .gathering import Run
-from .inputs import Slices, by_turn
+from .inputs import Separate, Slices, by_turn
 from .program import BodyProgram, NoLoop
 from .results import Results
 from .sums import after_sums, evaluate
@@ -52,6 +52,9 @@ class Rolled:
         self._series = {x: body.series[node] for x, node in nodes.items() if x in read}
         self._has_grad = self._start not in search.trace.without_grad
         self._by_turn = {x: by_turn(search, self._series[x], turns, self._start) for x in varying if x in read}
+        stacked = (x for x, each in self._by_turn.items() if isinstance(each, Separate))
+        if not all(search.trace.can_stack(x.dtype, self._start) for x in stacked):
+            raise NoLoop("autocast would refuse to stack its inputs")
         sources = (self._by_turn[x].nodes if x in self._by_turn else each[:1] for x, each in self._series.items())
         self.given = [node for each in sources for node in each]
 
