@@ -16,7 +16,7 @@ from .match.readers.pattern import ReaderPattern, Reading, Root
 from .match.sequences.pattern import Call, CallSequence, SequencePattern
 from .registry import register
 from .replacing import replaces
-from .rows.ir import ROWS, Instruction, RowProgram, Value
+from .rows.ir import ANY, ROWS, Instruction, RowProgram, Value
 from .rows.ops import interpret
 from .rows.regions.pattern import NetworkPattern, Region
 from .rows.text import show
@@ -27,6 +27,7 @@ from .runtime.plan import Argument, Gpu, Launch, Work
 from .runtime.recompute import differentiable_op
 
 __all__ = [
+    "ANY",
     "CUDA_TYPES",
     "ROWS",
     "Argument",

@@ -18,7 +18,9 @@ from ..graph.naming import describe
 from ..graph.trace import aten_name
 from ..runtime.plan import Gpu
 from .axes import Axes, Axis, Index, atoms, extent, unreshaped
+from .steps import is_unsteady
 from .terms import Indexed, Term
+from .uses import between
 from .view import View
 
 VIEWS = ("reshape", "broadcast_reshape", "slice")
@@ -120,6 +122,10 @@ class Element:
     def position(self) -> Axes | None:
         """The axes that the element counts through from zero, as in a causal mask."""
         return self._whole(1) if self.term.op == "position" else None
+
+    def must_be_read(self, product: Element) -> bool:
+        """Whether a kernel with that product, which took a step of its own copy, could disagree with PyTorch."""
+        return is_unsteady(self.term) and product.term not in between([self.term], set())
 
     def follows(self, call: str) -> bool:
         """Whether the model's call is made on the result of that one. This looks behind calls that have no form."""

@@ -94,7 +94,8 @@ def _leaves(x: Element, product: Element, known: dict[Element, list[Element] | N
         elif x.position() is not None:
             known[x] = [x]
         elif x.dtype != torch.float64:
-            inner = [_leaves(each, product, known) for each in x.operands] if len(known) < _MAX_STEPS else []
+            is_computed = len(known) < _MAX_STEPS and not x.must_be_read(product)
+            inner = [_leaves(each, product, known) for each in x.operands] if is_computed else []
             if inner and all(each is not None for each in inner):
                 known[x] = list(dict.fromkeys(leaf for each in inner for leaf in each or ()))
             elif x.stored:

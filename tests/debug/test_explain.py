@@ -86,7 +86,7 @@ def has_an_activation_without_cuda_code(z, w, u, b):
 def switches_grad_mode(z, w, u, b):
     height = z @ w + b
     with torch.no_grad():
-        h = height.tanh()
+        h = (height + z @ u).tanh()
     return z + h[:, None] * u, b
 
 

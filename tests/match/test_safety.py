@@ -156,7 +156,8 @@ def test_a_hook_between_steps_parts_the_chain():
 def test_a_switch_of_grad_mode_between_steps_is_named():
     def step(z, w, u, b):
         with torch.no_grad():
-            u = u / z.std()
+            first = z[0]
+        u = u * first.detach()
         return z + torch.tanh(z @ w + b)[:, None] * u, b
 
     model, inputs = planar(step, steps=2)

@@ -7,13 +7,14 @@ from support import ALWAYS, DEVICE, check_agrees, compiled, report_on
 from torch import nn
 
 from fusion_backend import registry, selection
-from fusion_backend.pattern import ROWS, NetworkPattern, formula, interpret, show
+from fusion_backend.pattern import ANY, ROWS, NetworkPattern, formula, interpret, show
 
 
 def evaluate(region, inputs):
     """Runs the program, and checks that it describes the tensors truly."""
-    described = [(str(x.sized(region.rows)), x.dtype) for x in region.program.inputs]
-    assert [(str(tuple(x.shape)), x.dtype) for x in inputs] == described
+    for x, tensor in zip(region.program.inputs, inputs, strict=True):
+        sizes = zip(x.sized(region.rows), tensor.shape, strict=True)
+        assert x.dtype == tensor.dtype and all(str(size) in (ANY, str(given)) for size, given in sizes)
     return interpret(region.program, inputs, region.sizes)
 
 
@@ -191,8 +192,8 @@ def edited(hidden):
 
 def watched(hidden):
     with torch.no_grad():
-        scale = hidden.abs().max()
-    return hidden / scale
+        first = hidden[:1]
+    return hidden * first.detach()
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from ...graph import sizes
 from ...graph.naming import describe
 from ...index.axes import Axes, Axis, extent
 from ...index.integers import function_of
+from ...index.steps import rounded_twice
 from ...index.terms import Indexed, Term
 from ...index.uses import between, computed_twice
 from ...match.search import Search
@@ -23,7 +24,6 @@ from ..regions.growth import Growth
 from ..regions.operands import RULES, as_matrix
 from ..regions.pattern import NetworkPattern
 from ..regions.products import Product
-from ..regions.steps import rounded_twice
 from ..regions.sums import add_sums
 from ..scan import Carry
 from .body import Body
@@ -40,8 +40,8 @@ class BodyProgram(Growth):
 
     def __init__(self, pattern: NetworkPattern, body: Body, followers: bool) -> None:
         self._search = Search(body.trace, lambda match: "", lambda family: "", thorough=False)
-        super().__init__(pattern, self._search, self._search.free_terms())
         self.body, self._terms, self._followers = body, self._search.terms, followers
+        super().__init__(pattern, self._search, self._search.free_terms(), self._depending_on(body.carries))
         self._reasons: list[str] = []
         self.carries: dict[fx.Node, Carry] = {}
         self.free -= self._should_read()

@@ -13,6 +13,7 @@ from ...index.uses import producers
 from ...match.protocol import Match
 from ...match.search import Search
 from ...match.writer import Writer, Written
+from ..columns import WIDEST
 from ..regions.pattern import NetworkPattern
 from .interaction import Interaction, Piece
 from .vectors import Part, Vectors
@@ -63,6 +64,9 @@ class PairsMatch(Match):
         self.replaced, self.before = [node], [node, *writes]
         self.hidden = (producers(self.claims) | {each.node for each in self._lookups}) - {node}
         self.saves_much = not self._interaction.only_joins
+        takes_all = products.listed is None and not products.picks
+        fits_a_row = sizes.at_most(products.vectors * products.vectors * products.size, WIDEST)
+        self.gives_way = takes_all and fits_a_row and not self._lookups
 
     def _pieces(self, parts: Sequence[Part]) -> tuple[Piece, ...]:
         """The tables are the first sources."""

@@ -87,6 +87,7 @@ class Scope(NamedTuple):
     hidden: Set[fx.Node]  # inside other matches
     lookup_of: Callable[[Term], LookedUp | None]
     inlined: Set[Term]  # what earlier regions compute for themselves
+    positions: Set[Term]  # which only a lookup may compute, if it takes both its places and its weights from them
 
 
 class RegionBuilder(Emitter):

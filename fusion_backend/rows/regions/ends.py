@@ -24,7 +24,7 @@ class Ends:
         self.before_samples = _pointwise_before(self.samples, free)
         self.before_losses = _pointwise_before(self.losses, free)
         # Likewise at a running total of what layers have given, as along a ray's samples.
-        self.running = {term for term in _after(terms, is_product) & free if term.op in ("cumsum", "cumprod")}
+        self.running = {term for term in after(terms, is_product) & free if term.op in ("cumsum", "cumprod")}
 
         ends = (*self.samples, *(term for term in self.sums if term in self.losses or not term.sizes))
         self.near: dict[Term, int] = dict.fromkeys(ends, 0)  # what leads to those, with the products on the way
@@ -69,7 +69,7 @@ def _is_loss(summand: Term) -> bool:
     return tensors == 2
 
 
-def _after(terms: Terms, is_first: Callable[[Term], bool]) -> set[Term]:
+def after(terms: Terms, is_first: Callable[[Term], bool]) -> set[Term]:
     found: set[Term] = set()
     for term in terms.all:
         if is_first(term) or not found.isdisjoint(_operands(term)):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from ...expression.functions import ROUNDINGS
 from ...graph import sizes
 from ...index.axes import Axes, extent
 from ...index.integers import function_of
+from ...index.steps import is_unsteady, takes_cell
 from ...index.terms import Indexed, Term
 from ...index.uses import between, outside_use
 from ...match.search import Search
@@ -22,7 +23,7 @@ from ..ops import LAZY
 from . import rules
 from .across import add_index_reduce, with_reductions
 from .builder import Outside, RegionBuilder, Scope
-from .ends import Ends
+from .ends import Ends, after
 from .operands import JOINS, RULES, operands_of
 from .pattern import NetworkPattern
 from .products import Product, in_memory_order, products, with_axes
@@ -58,12 +59,19 @@ class Growth:
 
     reads_tables = True
 
-    def __init__(self, pattern: NetworkPattern, search: Search, free: set[Term]) -> None:
+    def __init__(
+        self, pattern: NetworkPattern, search: Search, free: set[Term], carried: Set[Term] = frozenset()
+    ) -> None:
+        """The `carried` terms follow from a loop's state."""
         self._trace, self.free = search.trace, free
         self.weights = Weights(search.trace)
         self.products = functools.cache(
             lambda term: self.weights.likely([x for x in products(term) if pattern.ensembles or not x.networks])
         )
+        # The graph may find a position's cell in another spelling, or after a break, so PyTorch computes positions.
+        early = free - carried - after(search.terms, self._is_product)
+        positions = {term for term in early if is_unsteady(term, takes_cell)}
+        self.free -= positions
         self.ends = Ends(search.terms, self.free, self._is_product)
         self._seeds = seeds_by_span(search.trace, search.terms, self._is_product)
         self.moves_columns = set(pattern.ops) >= LAZY  # whether the regions that it grows from now on may
@@ -71,7 +79,15 @@ class Growth:
         lookups = functools.partial(lookup_of, search=search) if self.reads_tables else lambda term: None
         self.inlined: set[Term] = set()
         self._scope = Scope(
-            search.schedule, self.free, wanted, pattern.ops, self._is_product, search.hidden, lookups, self.inlined
+            search.schedule,
+            self.free,
+            wanted,
+            pattern.ops,
+            self._is_product,
+            search.hidden,
+            lookups,
+            self.inlined,
+            positions,
         )
 
     def from_product(self, product: Product, check: Check = accept, limit: int = MAX_EXPRESSION) -> Attempt:

@@ -5,7 +5,7 @@ The kernel computes each place and weight from the region's inputs when it needs
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 import numpy
 import torch
@@ -48,10 +48,13 @@ def lookup_sum(builder: RegionBuilder, y: Indexed, rows: Axes) -> Row | None:
     if _needs_gradient(y.term) and any(_needs_gradient(x.term) for x in weights):
         return None
 
-    code = _Code(builder, rows, fields, summed)
-    place = code.integer(*code.at(index.relabelled(looked_up.axes)))
-    weight = functools.reduce(functools.partial(code.call, "mul"), [code.real(*code.at(x)) for x in weights] or ["1.0"])
-    expression, operands, walks = code.giving(place, weight)
+    for positions in (builder.scope.positions, frozenset[Term]()):
+        code = _Code(builder, rows, fields, summed, positions)
+        place = code.integer(*code.at(index.relabelled(looked_up.axes)))
+        reals = [code.real(*code.at(x)) for x in weights] or ["1.0"]
+        if not (used := code.terms & positions) or code.read <= between(used, set()):
+            break
+    expression, operands, walks = code.giving(place, functools.reduce(functools.partial(code.call, "mul"), reals))
     steps = dict(zip(("starts", "field_steps", "term_steps"), zip(*walks, strict=True), strict=True))
     height = Axis(sizes.simplified(table.term.sizes[table.axes.index(-2)]))
     read = builder.read_table(table.relabelled({-2: height, -1: next(iter(features), None)}), (height,), features)
@@ -93,11 +96,12 @@ def _reciprocal(divisor: str) -> str:
 class _Code(Builder):
     """Index code. What it cannot compute, it reads."""
 
-    def __init__(self, builder: RegionBuilder, rows: Axes, fields: Axes, terms: Axes) -> None:
+    def __init__(self, builder: RegionBuilder, rows: Axes, fields: Axes, terms: Axes, positions: Set[Term]) -> None:
         super().__init__()
-        self._builder, self._rows, self._visits = builder, rows, 0
+        self._builder, self._rows, self._positions, self._visits = builder, rows, positions, 0
         self._inputs: dict[tuple[Value, Walk], str] = {}
         self.terms: set[Term] = set()  # that it has set out to compute
+        self.read: set[Term] = set()  # with rows
         shape = width_of(fields), width_of(terms)
         self._zeros = numpy.zeros(shape, int)
         self._grid = dict(zip(fields + terms, numpy.indices(lengths(fields + terms)).reshape(-1, *shape), strict=True))
@@ -167,7 +171,8 @@ class _Code(Builder):
     def _visit(self, term: Term) -> None:
         """Before it computes the term."""
         self._visits += 1
-        if self._visits > _MOST_VISITS or term not in self._builder.scope.free or term in self._builder.members:
+        is_free = term in self._builder.scope.free or term in self._positions
+        if self._visits > _MOST_VISITS or not is_free or term in self._builder.members:
             raise Outside
         self.terms.add(term)
 
@@ -181,6 +186,7 @@ class _Code(Builder):
         walk = _walk(numpy.ravel_multi_index(own, lengths(columns)) if own else self._zeros)
         groups: Sequence[Axes] = [self._rows, columns] if len(columns) < len(axes) else [columns]
         value = self._builder.read(Indexed(term, axes), groups, by_rows=len(groups) == 2)
+        self.read.update([term] * value.has_rows)
         return self._inputs.setdefault((value, walk), f"a{len(self._inputs)}")
 
 

@@ -12,6 +12,7 @@ from ...graph import sizes
 from ...index import layout
 from ...index.axes import Axis, extent
 from ...index.dropout import Noise, draw_seed
+from ...index.steps import rounded_twice
 from ...index.terms import Term
 from ...index.uses import between, computed_twice, outside_use, producers
 from ...match.protocol import Match
@@ -27,7 +28,6 @@ from .ends import is_normal
 from .pattern import NetworkPattern, Region
 from .products import with_axes
 from .repeats import with_repeats
-from .steps import rounded_twice
 from .tables import Tables, with_tables
 
 _LISTED_WIDTHS = 6

@@ -11,6 +11,7 @@ from ...graph import sizes
 from ...index.axes import Axes, Axis, Index
 from ...index.element import precision_of
 from ...index.integers import function_of
+from ...index.steps import is_step
 from ...index.terms import Indexed, Term
 from ...index.view import View
 from ..ir import Value
@@ -104,7 +105,18 @@ def compute(builder: RegionBuilder, x: Indexed, rows: Axes, columns: Axes, depth
     if (function := function_of(x.term)) is None:
         return RULES[x.term.op](builder, x, rows, columns)
     operands = [operand(builder, y, rows, columns, depth) for y in x.operands()]
+    if is_step(x.term):
+        operands = [_as_stored(builder, value, y.term) for value, y in zip(operands, x.term.operands, strict=True)]
     return Row(builder.apply(function, operands, dtype_of(x.term), matrix(columns)), columns)
+
+
+def _as_stored(builder: RegionBuilder, value: Value | str, term: Term) -> Value | str:
+    """A map computes in float32. A step has to see the 16 bits that eager's does, and that the region gives out."""
+    while term.op == "detach":
+        term = term.operands[0].term
+    if term.dtype not in ROUNDINGS or not isinstance(value, Value) or value in builder.reads:
+        return value
+    return builder.apply(ROUNDINGS[term.dtype], [value], term.dtype, value.shape)
 
 
 def _is_seed(builder: RegionBuilder, term: Term) -> bool:

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from expectations import LINEAR, check, runs
 from loops import SCAN
+from support import DEVICE, compiled, ops_run
 from torch import nn
 
 from fusion_backend.expression.functions import FUNCTIONS
@@ -60,7 +62,25 @@ def recurrence(net, x):
     return h
 
 
+def after_a_break(net, x):
+    index = (x.sigmoid() * CELLS).long()[:, 0]
+    torch._dynamo.graph_break()
+    return net.layers(torch.lerp(net.table[index], net.table[index + 1], x.sigmoid() * CELLS % 1))
+
+
+def attention(net, x):
+    p, tokens = x[:49].view(7, 7).sigmoid() * CELLS, net.table[:56].view(2, 4, 7, 8)
+    bias = torch.lerp(net.table[:, 0][p.long()], net.table[:, 0][p.long() + 1], p - p.floor())
+    return (tokens @ tokens.mT + 9 * bias).softmax(-1) @ tokens
+
+
 CODE = {
+    "two spellings": lambda net, x: net.layers(net.between(x.detach(), lambda _: x.sigmoid() * CELLS % 1)),
+    "a graph break": after_a_break,
+    "attention": attention,
+    "weights in another spelling": lambda net, x: net.layers(
+        net.blend(x, place=lambda _: ((2 * x / 2).sigmoid() * CELLS).int().long() + net.ends)
+    ),
     "a lerp": lambda net, x: net.layers(net.between(x)),
     "a remainder": lambda net, x: net.layers(net.between(x, lambda p: p % 1)),
     "all in the kernel": lambda net, x: net.layers(net.blend(x)),
@@ -73,4 +93,21 @@ CODE = {
 
 @pytest.mark.parametrize("name", CODE)
 def test_a_continuous_model_has_no_jump(name):
-    check(Curve(CODE[name]), (torch.randn(8),), runs(SCAN if name == "a loop" else LINEAR))
+    check(Curve(CODE[name]), (torch.randn(8),), runs({"a loop": SCAN, "attention": ".*attention.*"}.get(name, LINEAR)))
+
+
+@pytest.mark.parametrize("cast", [lambda p: p, torch.Tensor.float], ids=["bfloat16", "float32"])
+def test_steps_are_those_of_the_rounded_value_that_is_returned(cast):
+    layers, x = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4)).to(DEVICE), torch.randn(500, 8)
+
+    def steps(p):
+        return p.floor(), p % 1, (p >= 8).to(p.dtype), p * F.one_hot(p.argmax(1), 4), p.long().to(p.dtype)
+
+    def forward(x):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return (p := cast(layers(x) + 8)), *steps(p)
+
+    run = compiled(forward)
+    p, *found = run(x.to(DEVICE))
+    assert all(map(torch.equal, found, steps(p)))
+    assert "aten::floor" not in ops_run(lambda: run(x.to(DEVICE)))
