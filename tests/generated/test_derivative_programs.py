@@ -5,9 +5,10 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
+import torch.nn.functional as F  # noqa: F401  (for the generated code)
 from support import DEVICE, check_agrees, forward_ops
 from torch import nn
+from torch.func import grad, jacrev, jvp, vjp, vmap  # noqa: F401
 
 SEEDS = int(os.environ.get("SEEDS", 18))
 MANY = int(os.environ.get("MANY", 5003 if DEVICE == "cuda" else 70))  # on a GPU, they take other layouts
@@ -49,8 +50,7 @@ class Generated(nn.Module):
             self.lines += [f"def f{i + 1}(x):", f"    return {derivative.format(f=f'f{i}')}"]
         last = f"f{len(derivatives)}"
         self.lines += [f"y = {f'vmap({last})' if by_sample else last}(x)", f"return {rng.choice(ENDS)}"]
-        known = {**vars(torch.func), "__name__": __name__, "torch": torch, "F": F}
-        exec("\n    ".join(["def body(self, x):", *self.lines]), known)
+        exec("\n    ".join(["def body(self, x):", *self.lines]), globals(), known := {})
         self.body = known["body"]
 
     def forward(self, x):
