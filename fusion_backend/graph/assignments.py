@@ -3,7 +3,6 @@
 `y[:, :3] = a` becomes `y = slice_scatter(y, a, ...)`, as it would later in AOTAutograd.
 """
 
-import math
 from dataclasses import replace
 from itertools import dropwhile
 from typing import Any
@@ -22,7 +21,6 @@ from .trace import TensorMeta, Trace
 
 aten = torch.ops.aten
 
-_WIDEST = 256  # of the rows that a region can rearrange
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
 _TWINS = {
     aten.index_add_.default: aten.index_add.default,
@@ -48,8 +46,7 @@ def free_assignments(trace: Trace) -> None:
 
 def _has_narrow_rows(meta: TensorMeta) -> bool:
     """And whether it is contiguous, as the new tensor will be."""
-    width = sizes.simplified(math.prod(meta.shape[1:]))
-    return len(meta.shape) > 1 and isinstance(width, int) and width <= _WIDEST and meta.is_contiguous
+    return len(meta.shape) > 1 and meta.is_narrow and meta.is_contiguous
 
 
 def _fill_if_empty(node: fx.Node) -> None:

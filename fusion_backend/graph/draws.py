@@ -3,7 +3,6 @@
 The numbers are then no longer eager's, as under Inductor.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
@@ -20,7 +19,6 @@ from .trace import Trace
 aten = torch.ops.aten
 
 _FEWEST = 4  # equal draws, as many as a loop has turns
-_WIDEST = 256  # of the rows. Inductor draws larger noise where it is used, and never holds it for all turns.
 
 
 def merge_draws(trace: Trace) -> None:
@@ -59,8 +57,10 @@ def _factory(node: fx.Node) -> Any:
 
 
 def _is_narrow_and_only_read(trace: Trace, node: fx.Node) -> bool:
+    """Inductor draws larger noise where it is used, and never holds it for all turns."""
     meta, views = trace.meta[node], views_of(trace, node)
-    is_narrow = isinstance(width := sizes.simplified(math.prod(meta.shape[1:])), int) and width <= _WIDEST
     users = [user for x in views for user in x.users]
     is_seen = any(is_barrier(trace, x) or meta.storage in trace.storages(written_arguments(x)) for x in users)
-    return is_narrow and meta.is_contiguous and not (is_seen or meta.requires_grad or any(map(reinterprets, views)))
+    return (
+        meta.is_narrow and meta.is_contiguous and not (is_seen or meta.requires_grad or any(map(reinterprets, views)))
+    )

@@ -18,13 +18,12 @@ from .assignments import behind_aliases
 from .editing import aliases_by_storage, call_before, redirect, result_of, views_of
 from .effects import is_barrier, written_arguments
 from .functionalise import reinterprets
-from .trace import Trace, aten_name, aten_op
+from .trace import CATS, ZEROS, Trace, aten_name, aten_op
 
 aten = torch.ops.aten
 
 _FEWEST = 4  # values, as many as a loop has turns
-_CATS = ("cat", "concat", "concatenate")
-_BLANKS = ("empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros", "ones", "new_ones", "full")
+_BLANKS = ("empty", "empty_like", "new_empty", *ZEROS, "ones", "new_ones", "full")
 
 
 def gather_histories(trace: Trace) -> None:
@@ -57,7 +56,7 @@ class _Order:
     def growing_cats(self) -> list[list[fx.Node]]:
         """Runs of them in which each adds to the one before, and nothing else needs that one whole."""
         chains: dict[fx.Node, list[fx.Node]] = {}  # by their last
-        for node in (x for x in self._trace.graph.nodes if aten_name(x.target) in _CATS):
+        for node in (x for x in self._trace.graph.nodes if aten_name(x.target) in CATS):
             earlier = next((x for x in _pieces(node) if x in chains and self._grows(x, node)), None)
             chains[node] = [*(chains.pop(earlier) if earlier else ()), node]
         return [chain for chain in chains.values() if len(chain) >= _FEWEST]
@@ -106,7 +105,7 @@ def _pieces(cat: fx.Node) -> list[fx.Node]:
 def _dim(trace: Trace, node: fx.Node) -> int:
     """That of a cat, a slice or a select."""
     op: Any = node.target
-    whole = node if aten_name(op) in _CATS else node.all_input_nodes[0]
+    whole = node if aten_name(op) in CATS else node.all_input_nodes[0]
     return int(all_arguments(op, node.args, node.kwargs)[1] % len(trace.meta[whole].shape))
 
 
@@ -116,7 +115,7 @@ def _reads_last_piece(trace: Trace, part: fx.Node, cat: fx.Node) -> bool:
         return False
     piece = _pieces(cat)[-1]
     whole, last, own = (trace.meta[x] for x in (cat, piece, part))
-    may_be_taken_apart = aten_name(piece.target) in _CATS and _dim(trace, piece) == dim
+    may_be_taken_apart = aten_name(piece.target) in CATS and _dim(trace, piece) == dim
     if may_be_taken_apart or len(last.shape) != len(whole.shape):
         return False
     length, start = 1 if part.target is aten.select.int else own.shape[dim], part.args[2] if part.args[2:] else None

@@ -9,13 +9,12 @@ from torch import fx
 from ..expression.functions import all_arguments
 from . import sizes
 from .editing import call_before, redirect
-from .trace import Trace, aten_name
+from .trace import ZEROS, Trace, aten_name
 
 aten = torch.ops.aten
 
 _SUMS = aten.index_add.default, aten.scatter_add.default
 _REDUCTIONS = aten.index_reduce.default, aten.scatter_reduce.two
-_ZEROS = ("zeros", "zeros_like", "new_zeros")
 _FEWEST_ROWS = 2  # for each of the base's, so that one more pass over the base costs little
 
 
@@ -34,7 +33,7 @@ def split_scatters(trace: Trace) -> None:
         if node.target in _SUMS and arguments[4:] not in ([], [1]):  # an alpha
             continue
         each = _Scatter(*(arguments[:4] if node.target in _SUMS else arguments))
-        has_base = each.kind == "sum" and each.includes_base and aten_name(each.base.target) not in _ZEROS
+        has_base = each.kind == "sum" and each.includes_base and aten_name(each.base.target) not in ZEROS
         if (has_base or each.kind == "mean") and _takes_many_rows(trace, each) and trace.meta[node].is_contiguous:
             redirect(trace, node.users, node, _split(trace, node, each))
             trace.graph.erase_node(node)

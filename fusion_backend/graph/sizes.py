@@ -20,6 +20,8 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {  # by the names of sympy's
     "Pow": lambda base, exponent: math.prod([base] * exponent),
 }
 
+WIDEST = 256  # of the rows that a region works along
+
 
 def symbolic(size: Size | torch.SymFloat) -> sympy.Expr:
     return private.expression(size) if isinstance(size, torch.SymInt | torch.SymFloat) else sympy.Integer(size)

@@ -16,6 +16,8 @@ from ..torch_private import FakeTensorMode, OpOverload, is_functorch_wrapper, tr
 from . import sizes
 
 # These read their input in either layout.
+CATS = ("cat", "concat", "concatenate")
+ZEROS = ("zeros", "zeros_like", "new_zeros")
 CONVOLUTIONS = ("convolution", *(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)))
 # In the meta of a node whose tensor holds a layer's weight for each network of an ensemble, as far as a `vmap` tells.
 STACKED_WEIGHT = "fusion_stacked_weight"
@@ -42,6 +44,11 @@ class TensorMeta:
     def fake(self) -> Tensor:
         """A tensor of this kind, to trace with."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether a region could work along all dims after the first."""
+        return isinstance(width := sizes.simplified(math.prod(self.shape[1:])), int) and width <= sizes.WIDEST
 
     @property
     def is_contiguous(self) -> bool:

@@ -7,7 +7,7 @@ from torch import fx
 
 from ..graph import sizes
 from ..graph.naming import describe
-from .terms import Term
+from .terms import Term, Terms
 
 _NARROW = 256
 
@@ -24,6 +24,15 @@ def computed_twice(inside: Set[Term], given: Set[Term], read: Set[Term] = frozen
     for term in sorted(inside - given, key=lambda term: -term.serial):
         is_needed = any(user in found or user not in inside for user in term.users if user.live)
         if is_needed or term in read or not lookups.issuperset(term.readers):
+            found.add(term)
+    return found
+
+
+def after(terms: Terms, is_first: Callable[[Term], bool]) -> set[Term]:
+    """Those first terms, and all that are computed from them."""
+    found: set[Term] = set()
+    for term in terms.all:
+        if is_first(term) or not found.isdisjoint(x.term for x in term.operands):
             found.add(term)
     return found
 

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..graph import sizes
 from .ir import ROWS, Emitter, Instruction, Value
 
 Table = Sequence[Sequence[int]]
 
-WIDEST = 256  # of the values that they read and give
+WIDEST = sizes.WIDEST  # of the values that they read and give
 MAX_PIECES = 8  # of a concat that a layer reads as they are. Each is padded, so more are better joined first.
 NO_COLUMN = -1
 

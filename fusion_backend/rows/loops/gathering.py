@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, fx
 
 from ...expression.functions import all_arguments
-from ...graph.trace import aten_name
+from ...graph.trace import CATS, aten_name
 from ...match.search import Search
 from .totals import RunningTotal
 from .turns import Turns
 
-_JOINS = ("stack", "cat", "concat", "concatenate")
+_JOINS = ("stack", *CATS)
 
 
 class Run(NamedTuple):

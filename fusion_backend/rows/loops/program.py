@@ -14,7 +14,7 @@ from ...index.axes import Axes, Axis, extent
 from ...index.integers import function_of
 from ...index.steps import rounded_twice
 from ...index.terms import Indexed, Term
-from ...index.uses import between, computed_twice
+from ...index.uses import after, between, computed_twice
 from ...match.search import Search
 from ..columns import WIDEST
 from ..ir import Value
@@ -41,7 +41,8 @@ class BodyProgram(Growth):
     def __init__(self, pattern: NetworkPattern, body: Body, followers: bool) -> None:
         self._search = Search(body.trace, lambda match: "", lambda family: "", thorough=False)
         self.body, self._terms, self._followers = body, self._search.terms, followers
-        super().__init__(pattern, self._search, self._search.free_terms(), self._depending_on(body.carries))
+        self._carried = self._depending_on(body.carries)
+        super().__init__(pattern, self._search, self._search.free_terms(), self._carried)
         self._reasons: list[str] = []
         self.carries: dict[fx.Node, Carry] = {}
         self.free -= self._should_read()
@@ -79,7 +80,7 @@ class BodyProgram(Growth):
         return [x for term in self._terms.all for x in self.products(term) if x.has_static_widths]
 
     def _first_recurrent_layer(self) -> Product | None:
-        carried = self._depending_on(self.body.carries)
+        carried = self._carried
         return next((x for x in self._layers if x.x.term in carried and x.weight.term not in carried), None)
 
     def _first_layer(self) -> Product | None:
@@ -90,14 +91,11 @@ class BodyProgram(Growth):
     def _should_read(self) -> set[Term]:
         """The loop gives what follows from a carry. PyTorch may need the rest for one of the loop's inputs."""
         inside = {x for x in self.free if function_of(x) or x.op in RULES or self.products(x)}
-        return rounded_twice(inside, computed_twice(inside, self._depending_on(self.body.carries)))
+        return rounded_twice(inside, computed_twice(inside, self._carried))
 
     def _depending_on(self, carries: Collection[fx.Node]) -> set[Term]:
-        found = {x.term for node in self.body.following(carries) if (x := self._terms.leaves.get(node))}
-        for term in self._terms.all:
-            if not found.isdisjoint(x.term for x in term.operands):
-                found.add(term)
-        return found
+        firsts = {x.term for node in self.body.following(carries) if (x := self._terms.leaves.get(node))}
+        return after(self._terms, firsts.__contains__)
 
     def _split(self, node: fx.Node) -> tuple[Indexed, Axes, Axes]:
         """A tensor whose first dims are the rows, and whose others are the columns."""

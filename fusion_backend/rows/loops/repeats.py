@@ -10,14 +10,13 @@ from torch import fx
 
 from ...graph import sizes
 from ...graph.effects import is_barrier
-from ...graph.trace import TensorMeta, aten_name
+from ...graph.trace import ZEROS, TensorMeta, aten_name
 from ...match.search import Search
 from ...torch_private import is_state, tree_leaves
 from .totals import RunningTotal
 
 FEWEST_TURNS = 4
 _MOST_USES = 16  # of one layer in a turn
-_ZEROS = ("zeros", "zeros_like", "new_zeros")
 
 
 class Repeat(NamedTuple):
@@ -36,7 +35,7 @@ def repeats(search: Search, layers: set[fx.Node], totals: Sequence[RunningTotal]
     long = (total for total, a, b in spans if sum(a < position[x] < b for x in layers) >= FEWEST_TURNS - 1)
     aside = {node for total in long for node in total.additions}
     # Nor are the zeros that a cell starts from if it is given no state.
-    zeros = [x for x in trace.graph.nodes if aten_name(x.target) in _ZEROS]
+    zeros = [x for x in trace.graph.nodes if aten_name(x.target) in ZEROS]
     counts = Counter(kinds := [_kind(search, x) for x in zeros])
     aside.update(x for x, kind in zip(zeros, kinds, strict=True) if counts[kind] < FEWEST_TURNS)
     calls = (x for x in trace.graph.nodes if x.op == "call_function" and x in live and trace.storages(x))

@@ -6,6 +6,7 @@ from ...expression.functions import FUNCTIONS, ROUNDINGS
 from ...graph.trace import aten_name
 from ...index.integers import function_of
 from ...index.terms import Term, Terms
+from ...index.uses import after
 from .operands import RULES
 
 _DRAWS = ("randn", "randn_like", "normal_")
@@ -67,14 +68,6 @@ def _is_loss(summand: Term) -> bool:
             else:
                 tensors += term.op not in ("noise", "const")
     return tensors == 2
-
-
-def after(terms: Terms, is_first: Callable[[Term], bool]) -> set[Term]:
-    found: set[Term] = set()
-    for term in terms.all:
-        if is_first(term) or not found.isdisjoint(_operands(term)):
-            found.add(term)
-    return found
 
 
 def _never_broadcast(terms: Terms) -> set[Term]:

@@ -16,14 +16,14 @@ from ...index.axes import Axes, extent
 from ...index.integers import function_of
 from ...index.steps import is_unsteady, takes_cell
 from ...index.terms import Indexed, Term
-from ...index.uses import between, outside_use
+from ...index.uses import after, between, outside_use
 from ...match.search import Search
 from ..columns import WIDEST
 from ..ops import LAZY
 from . import rules
 from .across import add_index_reduce, with_reductions
 from .builder import Outside, RegionBuilder, Scope
-from .ends import Ends, after
+from .ends import Ends
 from .operands import JOINS, RULES, operands_of
 from .pattern import NetworkPattern
 from .products import Product, in_memory_order, products, with_axes
