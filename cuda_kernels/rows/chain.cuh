@@ -174,6 +174,14 @@ struct Chain {
     return make<Width>([&](int m, int j) { return request(matrix, m, column<Width>(j)).get(); });
   }
 
+  // Reads back what this warp has put in shared memory. Another warp's fragment would need a barrier.
+  template <int Width, class Slot>
+  __device__ auto reload(const Slot& slot) const {
+    using Loaded = decltype(slot.load(0, 0));
+    return make<Width>(
+        [&](int m, int j) { return has_column<Width>(j) ? slot.load(row(m), column<Width>(j)) : Loaded{}; });
+  }
+
   // One of the ops in common/columns.cuh.
   template <int Width, class Op, class... Matrices>
   __device__ Part<float, Width> along_rows(const Op& op, const Matrices&... matrices) const {

@@ -320,7 +320,7 @@ class ChainKernel:
         lags, is_last = self._layout.consumer_warps and self._layout.warp_columns == 1, i + 1 == len(self._chain.steps)
         if self._pending and not is_last:
             self._hand_over()
-        names |= {x: f"c.fetch<{width}>({self._read_slot(x)})" for x in names if (x, 2 * i) in self._slot_reads}
+        names |= {x: f"c.reload<{width}>({self._read_slot(x)})" for x in names if (x, 2 * i) in self._slot_reads}
         if step.row_op:
             values = step.row_op.arguments(*(names[x] for x in step.row_op_inputs))
             body.append(f"y{i} = c.{step.row_op.function}<{width}, {self._row_sums_at}>({values});")
