@@ -78,3 +78,12 @@ def distances_under_autocast():
 @variant(runs(LINEAR))
 def a_triangle_that_keeps_nothing():
     return Between(lambda net, h, x, label: (grid(h).triu(WIDTH) + grid(h).tril(-WIDTH)).cos().flatten(1) * h), inputs()
+
+
+@variants({"lower": False, "upper": True}, runs(LINEAR, 1), one_in=1)
+def a_singular_system(upper):
+    def body(net, x, matrix, given):
+        h = net.first(x)[:, :4, None]
+        return torch.linalg.solve_triangular(matrix, given + (h - h.detach()), upper=upper)
+
+    return Net(body), (torch.randn(40, 6), torch.randint(3, (40, 4, 4)).float(), torch.randint(3, (40, 4, 1)).float())

@@ -1,15 +1,15 @@
 """The rules for small matrices in a row."""
 
 from collections.abc import Sequence
-from itertools import combinations
 
 import torch
 
-from ...index.axes import Axes, Axis
+from ...expression.expression import constant
+from ...index.axes import Axes
 from ...index.matrices import ZERO
 from ...index.terms import Indexed
 from ..columns import emit_table
-from ..ir import Value
+from ..ir import ROWS, Value
 from .builder import Outside, RegionBuilder, Row, width_of
 from .operands import exchanged, row_of, rule
 
@@ -32,7 +32,7 @@ def _arrange(builder: RegionBuilder, y: Indexed, rows: Axes, columns: Axes) -> R
 
 @rule("solve")
 def _solve(builder: RegionBuilder, y: Indexed, rows: Axes, columns: Axes) -> Row:
-    """Eliminates one unknown after another, and divides by the diagonal last."""
+    """By substitution. Each unknown is one quotient for all its uses, so its gradient has eager's NaN and inf."""
     (a, b), kept, own, over = exchanged(y, rows, columns)
     (is_upper, is_unit), size = y.term.detail[1], width_of(own)
     if size > _MOST_UNKNOWNS:
@@ -40,21 +40,16 @@ def _solve(builder: RegionBuilder, y: Indexed, rows: Axes, columns: Axes) -> Row
     matrix, given = row_of(builder, a, rows), row_of(builder, b, rows)
     rest = builder.cast(builder.arranged(given, kept + over[:1]), torch.float32)
     order = range(size)[:: -1 if is_upper else 1]
-    pairs = [(i, j) for j, i in combinations(order, 2)]  # the places in the triangle
-
-    def divided(x: Value, columns: Sequence[int]) -> Value:
-        """By the diagonal's value in each of these columns."""
-        if is_unit:
-            return builder.cast(x, torch.float32)
-        diagonal = _taken(builder, matrix, kept, over, [j * size + j for j in columns])
-        return builder.apply("div", [x, diagonal], torch.float32, x.shape)
-
-    triangle, inside = _taken(builder, matrix, kept, over, [i * size + j for i, j in pairs]), (Axis(len(pairs)),)
-    factors = Row(divided(triangle, [j for _, j in pairs]), kept + inside)
-    for j in order[:-1]:
-        places = [pairs.index((i, j)) if (i, j) in pairs else ZERO for i in range(size)]
-        factor = _taken(builder, factors, kept, inside, places)
-        pivot = _taken(builder, Row(rest, kept + own), kept, own, [ZERO if x == ZERO else j for x in places])
-        share = builder.apply("mul", [factor, pivot], torch.float32, rest.shape)
-        rest = builder.apply("sub", [rest, share], torch.float32, rest.shape)
-    return Row(divided(rest, range(size)), kept + own)
+    diagonal = _taken(builder, matrix, kept, over, range(0, size * size, size + 1))
+    pieces = builder.cast(constant(1), torch.float32, (ROWS, 1)), builder.cast(diagonal, torch.float32)
+    divisors = builder.emit("concat", pieces, torch.float32, (ROWS, 1 + rest.width))
+    for turn, j in enumerate(order, 1):
+        if not is_unit:  # the other columns are divided by one
+            divisor = emit_table(builder, divisors, [[1 + i if i % size == j else 0] for i in range(rest.width)])
+            rest = builder.apply("div", [rest, divisor], torch.float32, rest.shape)
+        if later := order[turn:]:
+            factor = _taken(builder, matrix, kept, over, [i * size + j if i in later else ZERO for i in range(size)])
+            known = _taken(builder, Row(rest, kept + own), kept, own, [j if i in later else ZERO for i in range(size)])
+            share = builder.apply("mul", [factor, known], torch.float32, rest.shape)
+            rest = builder.apply("sub", [rest, share], torch.float32, rest.shape)
+    return Row(rest, kept + own)
