@@ -5,6 +5,7 @@ The trace is taken below autograd. Made again above it, the calls have the gradi
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ def flatten(span: Span, inputs: Mapping[fx.Node, Any], values: Mapping[fx.Node, 
                 raise Refused("ends in another grad mode than it starts in")
         results = [_as_tuples(runner.values[node]) for node in span.outputs]
         if runner.has_unrolled:
-            results = list(map(_ordered_like, results, (node.meta.get("example_value") for node in span.outputs)))
+            results = list(map(_strided_like, results, (node.meta.get("example_value") for node in span.outputs)))
             note_origin(private.running_trace(), span.nodes[-1])
         if not has_grad and any(isinstance(x, Tensor) and x.grad_fn for x in tree_leaves(results)):
             raise Refused("switches grad mode on for its results")
@@ -93,14 +94,29 @@ def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, tuple | list) else value
 
 
-def _ordered_like(value: Any, example: Any) -> Any:
-    """With its dims in the order in which Dynamo saw them lie in memory, which later views rely on."""
+def _strided_like(value: Any, example: Any) -> Any:
+    """With the strides that Dynamo saw. They decide whether a later view works, and whether a `reshape` copies."""
     if isinstance(value, tuple):
-        return tuple(map(_ordered_like, value, example))
-    if not isinstance(value, Tensor) or _memory_order(value) == (order := _memory_order(example)):
+        return tuple(map(_strided_like, value, example))
+    if not isinstance(value, Tensor) or TensorMeta.of(value).laid_out_like(TensorMeta.of(example)):
+        return value
+    if _has_gaps(example):
+        known: list[Any] = [x for x in value.shape if isinstance(x, torch.SymInt)]
+        strides = [sizes.rebuilt(x, known) for x in example.stride()]
+        return torch.empty_strided(value.shape, strides, dtype=value.dtype, device=value.device).slice_scatter(
+            value, -1
+        )
+    if _memory_order(value) == (order := _memory_order(example)):
         return value
     dims = [*(dim for dim in range(-value.dim(), 0) if dim not in order), *order]
     return value.permute(dims).contiguous().permute([dims.index(dim) for dim in sorted(dims)])
+
+
+def _has_gaps(x: Tensor) -> bool:
+    """As a slice of the columns has."""
+    steps = [(sizes.size_hint(x.stride(dim)), sizes.size_hint(x.shape[dim])) for dim in sizes.real_dims(x.shape)]
+    reach = sum(stride * (length - 1) for stride, length in steps)
+    return all(map(all, steps)) and reach >= math.prod(length for _, length in steps)
 
 
 def _memory_order(x: Tensor) -> list[int]:

@@ -43,7 +43,7 @@ def _slice_scatter(terms: Terms, call: Call) -> Indexed | None:
     else:
         places, y = range(size)[slice(*bounds)], new.indexed
     if len(places) in (0, size):
-        return None
+        return y if places and call.name == "slice_scatter" else None
     if places.step == 1:
         before, after = (0, places.start), (places.stop, size - places.stop)
         ends = [[(part(terms, base.indexed, dim, start, n), n)] if n else [] for start, n in (before, after)]

@@ -19,7 +19,7 @@ from .execution import Executable, Interpreted, can_execute, taped
 from .passes import Passes, drop_idle_calls, memory_of
 from .specialise import Values, for_each_size, inline_sizes, with_sizes
 
-_DRAWS = ("empty", "normal_", "randint", "randn")
+_DRAWS = ("empty", "empty_strided", "normal_", "randint", "randn")
 _LAYERS = ("linear", "convolution", *(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (2, 3)))
 _PRODUCTS = ("addmm", "mm")
 _ALIGNMENT = 8  # of a product's sizes, without which Inductor may pad it
@@ -106,7 +106,12 @@ def _versioned(written: Sequence[int], function: _Call) -> _Call:
 
 def _is_plain(node: fx.Node) -> bool:
     gives_size = node.target in _ON_SIZES or aten_name(node.target) in ("sym_size", "sym_numel")
-    return _needs_no_code(node) or aten_name(node.target) in _LAYERS or _counts(node) or gives_size
+    return _needs_no_code(node) or aten_name(node.target) in _LAYERS or _counts(node) or _lays_out(node) or gives_size
+
+
+def _lays_out(node: fx.Node) -> bool:
+    """Whether it only gives a tensor other strides."""
+    return aten_name(node.target) == "slice_scatter" and aten_name(node.all_input_nodes[0].target) == "empty_strided"
 
 
 def _counts(node: fx.Node) -> bool:

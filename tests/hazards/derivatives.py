@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from casebook import entry, variant, variants
 from derivative_models import ROWS, Around, gradient, points, scalar
 from expectations import never, runs
+from support import DEVICE, compiled
 from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 from torch.utils.checkpoint import checkpoint
@@ -177,6 +178,32 @@ def viewed_in_eagers_order(net, x):
 @variant(runs(FORWARD))
 def a_view_that_needs_the_layout_of_vmap():
     return Around(viewed_in_eagers_order, outputs=2), points()
+
+
+def _by_state_and_action(net, x):
+    return vmap(jacrev(lambda state, action: net(torch.cat([state, action])), (0, 1)))(x[:, :2], x[:, 2:])
+
+
+def _copied_and_changed(net, x):
+    jacobian = _by_state_and_action(net, x)[0]
+    return jacobian.contiguous().mul_(2) + jacobian
+
+
+def _has_eagers_strides(outcome):
+    model, x = outcome.model.to(DEVICE), outcome.inputs[0].to(DEVICE)
+    assert [y.stride() for y in compiled(model)(x)] == [y.stride() for y in model(x)]
+
+
+GAPS = {
+    "a slice": entry(lambda net, x: (vmap(jacfwd(lambda row: net(row)[:2]))(x),), expects=_has_eagers_strides),
+    "two arguments": entry(_by_state_and_action, expects=_has_eagers_strides),
+    "a contiguous copy": _copied_and_changed,
+}
+
+
+@variants(GAPS, runs(FORWARD, 1), one_in=1)
+def a_jacobian_with_gaps_in_its_memory(function):
+    return Around(function, outputs=4), points()
 
 
 def under_autocast(net, x):
