@@ -18,8 +18,6 @@ from .trace import Trace
 
 aten = torch.ops.aten
 
-_FEWEST = 4  # equal draws, as many as a loop has turns
-
 
 def merge_draws(trace: Trace) -> None:
     draws, stretch = defaultdict[Hashable, list[fx.Node]](list), 0
@@ -28,7 +26,7 @@ def merge_draws(trace: Trace) -> None:
         if (op := _factory(node)) and _is_narrow_and_only_read(trace, node):
             meta = trace.meta[node]
             draws[stretch, op, meta.dtype, meta.device, *map(sizes.symbolic, meta.shape)].append(node)
-    for equal in (x for x in draws.values() if len(x) >= _FEWEST):
+    for equal in (x for x in draws.values() if len(x) >= sizes.FEWEST_TURNS):
         first, meta, op = equal[0], trace.meta[equal[0]], _factory(equal[0])
         shape: Any = (first if first.target is op else first.all_input_nodes[0]).args[0]
         whole = call_before(trace, first, op, [len(equal), *shape], dtype=meta.dtype, device=meta.device)

@@ -1,7 +1,7 @@
 """PyTorch's calls that stand for a whole layer, written out so that patterns can see into them."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,10 +21,10 @@ private.let_dynamo_capture_encoder_fast_path()
 
 
 class TokenHistory:
-    """Remembers the first number of tokens of each frame's encoder layers.
+    """Remembers the first number of tokens of each frame's encoder layers and bags.
 
     Under `dynamic=True` that number is symbolic even if only the batch size ever changes, but a kernel for a whole
-    layer takes it as a constant. So it is held until it is seen to change, as in Dynamo's default mode.
+    layer or a bag takes it as a constant. So it is held until it is seen to change, as in Dynamo's default mode.
     """
 
     def __init__(self) -> None:
@@ -34,10 +34,9 @@ class TokenHistory:
         if private.static_by_default():  # then a size is symbolic because it has changed
             return
         frame = private.compile_id().partition("/")[0]
-        layers = (node for node in module.graph.nodes if written_out(node.target) is _encoder_layer)
-        for i, layer in enumerate(layers):
-            tokens = sizes.simplified(layer.meta["example_value"].shape[1])
-            if not isinstance(tokens, torch.SymInt) or not 0 < (sizes.example(tokens) or 0) <= _FEW_TOKENS:
+        for i, (count, most) in enumerate(_token_counts(module.graph)):
+            tokens = sizes.simplified(count)
+            if not isinstance(tokens, torch.SymInt) or not 0 < (sizes.example(tokens) or 0) <= most:
                 continue
             symbols = private.symbols_in(tokens)  # such as an image's height and width
             values = set(map(sizes.example, symbols))
@@ -45,6 +44,16 @@ class TokenHistory:
             if self._first.setdefault((frame, i), values) == values and not is_marked:
                 for symbol in symbols:
                     int(symbol)  # adds the guard
+
+
+def _token_counts(graph: fx.Graph) -> Iterator[tuple[sizes.Size, int]]:
+    """Each with the most that a kernel takes."""
+    for node in graph.nodes:
+        if written_out(node.target) is _encoder_layer:
+            yield node.meta["example_value"].shape[1], _FEW_TOKENS
+        elif node.target is F.embedding_bag:
+            index: Any = node.args[0] if node.args else node.kwargs["input"]
+            yield from ((length, sizes.LONGEST_BAG) for length in index.meta["example_value"].shape[1:])
 
 
 def written_out(target: Any) -> Callable[..., Any] | None:

@@ -22,7 +22,6 @@ from .trace import CATS, ZEROS, Trace, aten_name, aten_op
 
 aten = torch.ops.aten
 
-_FEWEST = 4  # values, as many as a loop has turns
 _BLANKS = ("empty", "empty_like", "new_empty", *ZEROS, "ones", "new_ones", "full")
 
 
@@ -31,7 +30,7 @@ def gather_histories(trace: Trace) -> None:
         _join_at_once(trace, chain)
     order = _Order(trace)
     for storage, writes in list(order.writes.items()):
-        if len(writes) >= _FEWEST and (filled := _Filled(trace, order, storage)).is_a_stack():
+        if len(writes) >= sizes.FEWEST_TURNS and (filled := _Filled(trace, order, storage)).is_a_stack():
             filled.rewrite()
             order = _Order(trace)
 
@@ -59,7 +58,7 @@ class _Order:
         for node in (x for x in self._trace.graph.nodes if aten_name(x.target) in CATS):
             earlier = next((x for x in _pieces(node) if x in chains and self._grows(x, node)), None)
             chains[node] = [*(chains.pop(earlier) if earlier else ()), node]
-        return [chain for chain in chains.values() if len(chain) >= _FEWEST]
+        return [chain for chain in chains.values() if len(chain) >= sizes.FEWEST_TURNS]
 
     def _grows(self, inner: fx.Node, outer: fx.Node) -> bool:
         trace, given = self._trace, [inner, *_pieces(inner)]

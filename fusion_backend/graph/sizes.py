@@ -21,6 +21,8 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {  # by the names of sympy's
 }
 
 WIDEST = 256  # of the rows that a region works along
+LONGEST_BAG = 64  # of the looked-up rows that a region sums
+FEWEST_TURNS = 4  # of a loop
 
 
 def symbolic(size: Size | torch.SymFloat) -> sympy.Expr:

@@ -150,6 +150,17 @@ def test_tokens_that_are_an_images_pixels_and_a_class_token():
         assert STACK in ops_run(lambda: run(x))  # noqa: B023
 
 
+@torch.no_grad()
+def test_the_length_of_a_bag_is_held_until_it_changes():
+    model = nn.Sequential(nn.EmbeddingBag(50, 8), nn.Linear(8, 16), nn.Tanh()).to(DEVICE)
+    run = compiled(model, dynamic=True)
+    for shape, compiles in ((7, 5), True), ((9, 5), False), ((9, 6), True), ((3, 4), False):
+        words = torch.randint(50, shape, device=DEVICE)
+        with torch.compiler.set_stance("default" if compiles else "fail_on_recompile"):
+            torch.testing.assert_close(run(words), model(words), rtol=1e-4, atol=1e-4)
+        assert any("embedding" in name for name in ops_run(lambda: run(words))) == (shape[1] != 5)  # noqa: B023
+
+
 def test_a_derived_size_that_is_one():
     model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8)).to(DEVICE)
 

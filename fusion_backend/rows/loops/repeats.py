@@ -10,12 +10,12 @@ from torch import fx
 
 from ...graph import sizes
 from ...graph.effects import is_barrier
+from ...graph.sizes import FEWEST_TURNS
 from ...graph.trace import ZEROS, TensorMeta, aten_name
 from ...match.search import Search
 from ...torch_private import is_state, tree_leaves
 from .totals import RunningTotal
 
-FEWEST_TURNS = 4
 _MOST_USES = 16  # of one layer in a turn
 
 

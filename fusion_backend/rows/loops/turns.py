@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from torch import fx
 
+from ...graph.sizes import FEWEST_TURNS
 from ...graph.trace import aten_name
-from .repeats import FEWEST_TURNS, Repeat
+from .repeats import Repeat
 
 _LONGEST_TAIL = 8  # the calls that the last turn may lack
 _LONGEST_DELAY = 4  # the turns that a value may be carried over

@@ -22,7 +22,6 @@ from ..ir import Value
 from ..lookups import Walk
 from .builder import Outside, RegionBuilder, Row, lengths, matrix, width_of
 
-_MOST_TERMS = 64  # of a sum
 _MOST_VISITS = 256  # of terms, for one lookup
 _MOST_FACTORS = 4  # of a product that is written out
 
@@ -43,7 +42,7 @@ def lookup_sum(builder: RegionBuilder, y: Indexed, rows: Axes) -> Row | None:
     fields = tuple(axis for axis in y.axes if axis not in rows + features)
     if not set(features) <= set(y.axes) - set(rows) or any(set(features) & set(x.axes) for x in weights):
         return None
-    if width_of(fields + features) > WIDEST or not 0 < width_of(summed) <= _MOST_TERMS:
+    if width_of(fields + features) > WIDEST or not 0 < width_of(summed) <= sizes.LONGEST_BAG:
         return None
     if _needs_gradient(y.term) and any(_needs_gradient(x.term) for x in weights):
         return None
