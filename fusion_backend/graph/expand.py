@@ -61,6 +61,7 @@ def expand(
         expander.run(*fakes)
     given = zip(expander.trace.graph.find_nodes(op="placeholder"), inputs, strict=True)
     expander.trace.inference_inputs = {node for node, x in given if isinstance(x, Tensor) and x.is_inference()}
+    expander.trace.ends_in_break = private.graph_break_after(module) is not None
     return expander.trace
 
 

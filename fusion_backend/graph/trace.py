@@ -87,6 +87,8 @@ class Trace:
     saved: dict[fx.Node, list[fx.Node]] = field(default_factory=dict)
     # The inputs that were made in inference mode.
     inference_inputs: set[fx.Node] = field(default_factory=set)
+    # Whether Dynamo ended the graph at a break, so that another goes on from its outputs.
+    ends_in_break: bool = False
     # Calls that may hook the gradients of their arguments.
     hooks: set[fx.Node] = field(default_factory=set)
     # The nodes of Dynamo's graph that are in a span which stays as it is, each with the reason.

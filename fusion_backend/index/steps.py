@@ -4,17 +4,23 @@ If PyTorch computes such a value too, the two may differ in their last bits, and
 An interpolation would then weigh the corners of one cell by its place in the next.
 """
 
-from collections.abc import Callable, Set
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Set
 
 import torch
 
+from ..graph.trace import aten_name
 from .integers import function_of
-from .terms import Term
+from .terms import Term, Terms
 
 _CELLS = ("floor", "ceil", "round", "trunc", "remainder", "fmod")
 _JUMPS = (*_CELLS, "sign", "threshold", "hardshrink", "atan2")
 _MOVES = ("cat", "stack", "reshape", "broadcast_reshape", "slice", "take")
 _CHOICES = ("abs", "neg", "detach", "real", "where", "clamp", "clamp_min", "clamp_max", "maximum", "minimum")
+_RANKS = ("ranked", "amax", "amin", "max", "min", "sort", "topk", "kthvalue", "median")
+_LOOKUPS = ("gather", "index", "index_select", "embedding", "select", "narrow", "flip", "roll", "repeat_interleave")
+_PICKS = (*_MOVES, *_RANKS, *_LOOKUPS, "repeat", "detach")  # terms and calls that give values of their first operand
 _MOST_OPS = 6  # one after another, in a value that counts as reproducible
 
 
@@ -41,6 +47,56 @@ def rounded_twice(inside: Set[Term], twice: Set[Term]) -> set[Term]:
         elif is_step(term) or (term in stepped and not term.matrix_product):
             stepped.update(x.term for x in term.operands)
     return found
+
+
+def respellings(terms: Terms) -> list[set[Term]]:
+    """Terms before steps that eager gives the same bits, as it does `h.exp()` and `h[i].exp()`, and compilers may not.
+
+    It compares their formulas, and ignores which of a tensor's values each picks.
+    """
+    firsts, first_like = dict[Hashable, Term](), dict[Term, Term]()
+    for term in terms.all:
+        alike = [first_like.get(x, x) for x in _sources(terms, term)]
+        if alike and term.op in ("leaf", *_PICKS):
+            first_like[term] = alike[0]
+        elif alike:
+            first_like[term] = firsts.setdefault((term.op, term.dtype, frozenset(alike)), term)
+    found = defaultdict[Term, set[Term]](set)
+    for term in _rounded_before(terms, is_step):
+        found[first_like[term]].add(term)
+    return [each for each in found.values() if len(each) > 1]
+
+
+def repeatable_after_break(terms: Terms) -> set[Term]:
+    """The terms on the way from the graph's outputs to a position, whose cell the next graph may find again."""
+    known, later = {term for term in terms.all if any(x.op == "output" for x in term.readers)}, set[Term]()
+    for term in terms.all:
+        if any(x in known or x in later for x in _sources(terms, term)):
+            later.add(term)
+    return later.intersection(_rounded_before(terms, takes_cell))
+
+
+def _rounded_before(terms: Terms, steps: Callable[[Term], bool]) -> Iterator[Term]:
+    """The terms that lead to one of those steps, and that two compilers could give different bits."""
+    stepped = set[Term]()
+    for term in reversed(terms.all):
+        if term in stepped or (term.live and steps(term)):
+            stepped.update(sources := _sources(terms, term))
+            if sources and term.op not in _PICKS and _may_round(term) and not _is_reproducible(term):
+                yield term
+
+
+def _sources(terms: Terms, term: Term) -> list[Term]:
+    """Its operands, or what a leaf is picked from. A sum has none, since its order depends on its shape."""
+    if term.op != "leaf":
+        return [] if term.matrix_product or term.op == "sum" else [x.term for x in term.operands]
+    node = term.node
+    while not (value := terms.computed.get(node)) and (
+        node.target is operator.getitem or aten_name(node.target) in _PICKS
+    ):
+        node = node.all_input_nodes[0]
+    value = value or terms.leaves.get(node)
+    return [value.term] if value and value.term.serial < term.serial else []
 
 
 def _may_round(term: Term) -> bool:

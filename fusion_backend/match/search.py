@@ -9,6 +9,7 @@ from ..graph.effects import Schedule, live_nodes
 from ..graph.naming import source_of
 from ..graph.trace import Trace
 from ..index.lift import lift
+from ..index.steps import respellings
 from ..index.terms import Term, Terms
 from ..report import Miss
 from .protocol import Match
@@ -48,6 +49,10 @@ class Search:
     @functools.cached_property
     def live(self) -> set[fx.Node]:
         return live_nodes(self.trace)
+
+    @functools.cached_property
+    def respellings(self) -> list[set[Term]]:
+        return respellings(self.terms)
 
     @functools.cached_property
     def trusting_terms(self) -> Terms:

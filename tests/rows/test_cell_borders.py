@@ -96,6 +96,49 @@ def test_a_continuous_model_has_no_jump(name):
     check(Curve(CODE[name]), (torch.randn(8),), runs({"a loop": SCAN, "attention": ".*attention.*"}.get(name, LINEAR)))
 
 
+def _rows_picked(h, order):
+    return (h.sigmoid() * 2**20).floor(), (h[order].sigmoid() * 2**20).long()[order]
+
+
+def _largest_of_each_column(h, order):
+    return (h.sigmoid() >= h.amax(0).sigmoid()).float(), h == h.amax(0)
+
+
+def _sorted_columns(h, order):
+    return (h.sigmoid() * 2**20).floor(), (h.sort(0)[0].sigmoid() * 2**20).floor().gather(0, h.argsort(0).argsort(0))
+
+
+@pytest.mark.parametrize("code", [_rows_picked, _largest_of_each_column, _sorted_columns])
+@torch.no_grad()
+def test_two_spellings_of_a_value_after_a_layer_take_the_same_step(code):
+    layers = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16)).to(DEVICE)
+    x, order = torch.randn(300, 8, device=DEVICE), torch.arange(300, device=DEVICE).flip(0)
+
+    @compiled
+    def run(x):
+        one, other = code(layers(x), order)
+        return one, other, layers[2](one)
+
+    one, other, _ = run(x)
+    assert torch.equal(one, other.float())
+    assert "fusion::linear_forward" in ops_run(lambda: run(x))
+
+
+@torch.no_grad()
+def test_a_position_after_a_layer_has_the_same_cell_after_a_break():
+    layers = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16)).to(DEVICE)
+    x = torch.randn(300, 8, device=DEVICE)
+
+    @compiled
+    def run(x):
+        cells = ((h := layers(x)).sigmoid() * 2**20).floor()
+        torch._dynamo.graph_break()
+        return cells, (h.sigmoid() * 2**20).floor()
+
+    assert torch.equal(*run(x))
+    assert "fusion::linear_forward" in ops_run(lambda: run(x))
+
+
 @pytest.mark.parametrize("cast", [lambda p: p, torch.Tensor.float], ids=["bfloat16", "float32"])
 def test_steps_are_those_of_the_rounded_value_that_is_returned(cast):
     layers, x = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4)).to(DEVICE), torch.randn(500, 8)

@@ -47,7 +47,7 @@ def _find(pattern: NetworkPattern, search: Search, free: Set[Term], only_layers:
     growth = Growth(pattern, search, set(free))
     growth.moves_columns &= not only_layers
     found = list(_Finder(pattern, search, growth).matches(need_layers=only_layers))
-    read = {term for match in found for term in match.should_read() if term in free}
+    read = {term for match in found for term in match.should_read(search.respellings) if term in free}
     return _find(pattern, search, free - read, only_layers) if read else found
 
 

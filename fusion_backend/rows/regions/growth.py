@@ -14,7 +14,7 @@ from ...expression.functions import ROUNDINGS
 from ...graph import sizes
 from ...index.axes import Axes, extent
 from ...index.integers import function_of
-from ...index.steps import is_unsteady, takes_cell
+from ...index.steps import is_unsteady, repeatable_after_break, takes_cell
 from ...index.terms import Indexed, Term
 from ...index.uses import after, between, outside_use
 from ...match.search import Search
@@ -72,6 +72,8 @@ class Growth:
         early = free - carried - after(search.terms, self._is_product)
         positions = {term for term in early if is_unsteady(term, takes_cell)}
         self.free -= positions
+        if search.trace.ends_in_break:
+            self.free -= repeatable_after_break(search.terms)
         self.ends = Ends(search.terms, self.free, self._is_product)
         self._seeds = seeds_by_span(search.trace, search.terms, self._is_product)
         self.moves_columns = set(pattern.ops) >= LAZY  # whether the regions that it grows from now on may

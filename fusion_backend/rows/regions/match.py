@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -111,9 +111,11 @@ class RegionMatch(Match):
     def family(self) -> str:
         return self.pattern.family_of(self.region)
 
-    def should_read(self) -> set[Term]:
-        """The terms that it must not compute itself."""
-        return rounded_twice(self.inside, computed_twice(self.inside, self._outputs.keys(), self.reads))
+    def should_read(self, respellings: Iterable[set[Term]]) -> set[Term]:
+        """The terms that it must not compute itself. Of several spellings of one value, it computes all or none."""
+        twice = computed_twice(self.inside, self._outputs.keys(), self.reads)
+        shared = (each & self.inside for each in respellings if each & twice or not each <= self.inside)
+        return rounded_twice(self.inside, twice).union(*shared)
 
     @property
     def has_layers(self) -> bool:
