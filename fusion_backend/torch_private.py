@@ -6,7 +6,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CellType, CodeType
 from typing import Any, Protocol
 
 import sympy
@@ -68,6 +68,7 @@ Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 # Cuts the graph of both passes into a forward and a backward graph.
 Partitioner = Callable[..., tuple[fx.GraphModule, fx.GraphModule]]
+Hooks = dict[int, Callable[..., Any]]  # by their handles' numbers
 
 # Where the C++ bindings behind torch.linalg, torch.nn.functional and torch.special say that they live.
 BINDING_MODULES = ("torch._C._linalg", "torch._C._nn", "torch._C._special")
@@ -693,18 +694,28 @@ def has_gradient_hooks(leaves: Sequence[torch.Tensor]) -> bool:
     return any(map(_TENSOR_HOOKS, leaves)) or any(map(_ACCUMULATION_HOOKS, leaves))
 
 
-@dataclass(frozen=True)
-class _UnlessNone:
-    hook: Callable[[torch.Tensor], Any]
-
-    def __call__(self, grad: torch.Tensor | None) -> Any:
-        return None if grad is None else self.hook(grad)
+def leaf_hooks(leaf: torch.Tensor) -> tuple[Hooks, Hooks]:
+    """Those of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
+    return _TENSOR_HOOKS(leaf) or {}, _ACCUMULATION_HOOKS(leaf) or {}
 
 
-def spare_hooks_none(leaf: torch.Tensor) -> None:
-    """Keeps its hooks from being called with a missing gradient. Their handles still remove them."""
-    hooks = _TENSOR_HOOKS(leaf) or {}
-    hooks.update({key: _UnlessNone(hook) for key, hook in hooks.items() if not isinstance(hook, _UnlessNone)})
+def node_hooks(node: torch.autograd.graph.Node) -> tuple[Hooks, Hooks]:
+    """Those in Python that run before it, and after it. Later ones join these tables, which only a handle leads to."""
+    with node.register_prehook(print) as before, node.register_hook(print) as after:
+        return before.hooks_dict_ref(), after.hooks_dict_ref()  # type: ignore[return-value]
+
+
+def multi_grad_callback(hook: Any) -> CellType | None:
+    """Where the user's function is, if this is a hook by which `register_multi_grad_hook` waits for all gradients."""
+    if getattr(hook, "__qualname__", "").startswith("register_multi_grad_hook."):
+        return hook.__closure__[hook.__code__.co_freevars.index("fn")]  # type: ignore[no-any-return]
+    return None
+
+
+def zeros_for(node: torch.autograd.graph.Node, place: int) -> torch.Tensor:
+    """Like the gradient that it takes there."""
+    like = node._input_metadata[place]
+    return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -2,9 +2,6 @@
 
 A compiled graph is one node of autograd's, which takes zeros for the outputs that the loss does not read. An optimizer
 decays a parameter whose gradient is zero, and moves it by its momentum. It leaves one without a gradient alone.
-
-Eager never reaches the nodes that lead only to such outputs. Autograd does here, and calls their tensors' hooks, which
-cannot be found and do not take None. So those nodes get zeros, which are followed, and dropped in front of the leaves.
 """
 
 import operator
@@ -13,17 +10,16 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.autograd.graph import Node
 
 from .. import torch_private as private
 from ..graph.gradient_flow import Edge, edge_to, reached_by_outputs, tracked_inputs
+from .idle import Gradients, real_places, without
 
 _Call = Callable[..., Any]
-_Gradients = tuple[Tensor | None, ...]
 
 _COMPILED = ("CompiledFunctionBackward", "FusedGraphBackward")  # AOTAutograd's node, and the direct path's
-_ZEROS = "fusion_zeros"  # in a node's metadata: those on their way to it, by backward pass and by their place
 
 
 def sparing_untrained(module: fx.GraphModule, compiler: Callable[[], _Call]) -> _Call:
@@ -74,47 +70,11 @@ class _Watch:
                 node.register_hook(self._drop_zeros)
         return outputs
 
-    def _drop_zeros(self, given: _Gradients, taken: _Gradients) -> _Gradients | None:
-        trained = _trained(taken)
+    def _drop_zeros(self, given: Gradients, taken: Gradients) -> Gradients | None:
+        trained = real_places(taken)
         if len(trained) == len(taken) or not trained <= self._reached.keys():
             return None
-        return _without(given, self._known.difference(*(self._reached[i] for i in trained)))
-
-
-def _trained(taken: _Gradients) -> set[int]:
-    """The places of the running node's real gradients. Zeros that met another gradient are a new tensor, and count."""
-    zeros, task = _metadata(private.running_autograd_node()).get(_ZEROS, {}), private.running_backward_pass()
-    return {i for i, x in enumerate(taken) if x is not None and x is not zeros.get((task, i))}
-
-
-def _without(gradients: _Gradients, idle: Set[int]) -> _Gradients:
-    edges = private.running_autograd_node().next_functions
-    return tuple(_stand_in(x, *edges[i]) if i in idle and x is not None else x for i, x in enumerate(gradients))
-
-
-def _stand_in(gradient: Tensor, node: Node | None, place: int) -> Tensor | None:
-    """What the node gets for a gradient that eager does not have."""
-    if node is None:
-        return None
-    if node.name() == "torch::autograd::AccumulateGrad":
-        private.spare_hooks_none(node.variable)  # type: ignore[attr-defined]
-        return None
-    if _ZEROS not in _metadata(node):
-        node.register_hook(_pass_zeros_on)
-    zeros, key = _metadata(node).setdefault(_ZEROS, {}), (private.running_backward_pass(), place)
-    if key in zeros:  # a sum of two would not be recognised
-        return gradient if gradient is zeros[key] else None
-    return zeros.setdefault(key, torch.zeros_like(gradient))
-
-
-def _pass_zeros_on(given: _Gradients, taken: _Gradients) -> _Gradients | None:
-    is_trained = _trained(taken)
-    _metadata(private.running_autograd_node())[_ZEROS].clear()
-    return None if is_trained else _without(given, set(range(len(given))))
-
-
-def _metadata(node: Node) -> dict[str, Any]:
-    return node.metadata  # type: ignore[return-value]  # PyTorch declares a method
+        return without(given, self._known.difference(*(self._reached[i] for i in trained)))
 
 
 def _is_compiled(node: Node | None) -> bool:

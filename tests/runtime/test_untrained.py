@@ -1,9 +1,12 @@
 """What only an untrained output depends on gets no gradient, and all else gets eager's."""
 
+from collections import Counter
+
 import pytest
 import torch
 from support import DEVICE, compiled, ops_run
 from torch import nn
+from torch.autograd.graph import get_gradient_edge, register_multi_grad_hook
 from torch.utils.checkpoint import checkpoint
 
 PATHS = {
@@ -227,3 +230,72 @@ def test_passes_through_a_retained_graph_do_not_affect_each_other(net):
     assert net.extra.weight.grad is None
     value.sum().backward()
     assert net.extra.weight.grad.any() and seen == [False, True]
+
+
+def on_each(register):
+    return lambda leaves, note: [register(x, lambda *_, x=x: note(x)) for x in leaves]
+
+
+def on_each_node(method):
+    def register(leaves, note):
+        nodes = [get_gradient_edge(x).node for x in leaves]
+        return nodes, [getattr(node, method)(lambda *_, x=x: note(x)) for node, x in zip(nodes, leaves)]
+
+    return register
+
+
+def on_several(which, mode="all"):
+    def register(leaves, note):
+        def hook(grads):
+            note(tuple(x is None for x in grads) if mode == "all" else grads is None)
+
+        return register_multi_grad_hook(leaves[which], hook, mode=mode)
+
+    return register
+
+
+HOOKS = {
+    "on a tensor": on_each(torch.Tensor.register_hook),
+    "after accumulating": on_each(torch.Tensor.register_post_accumulate_grad_hook),
+    "before a node": on_each_node("register_prehook"),
+    "after a node": on_each_node("register_hook"),
+    "on all": on_several(slice(None)),
+    "on all of one head": on_several(slice(4, 6)),
+    "on any": on_several(slice(2, 6), "any"),
+}
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_a_parameters_hooks_are_called_when_eager_calls_them(net, name):
+    def forward(x):
+        return two_heads(net, net.trunk(x).tanh())
+
+    def seen(function, loss):
+        calls.clear()
+        loss(*function(torch.ones(16, 8, device=DEVICE))).backward()  # which adds to the earlier gradients
+        return Counter(calls)
+
+    calls, run = [], compiled(forward, PATHS["direct"])
+    kept = HOOKS[name](list(net.parameters()), calls.append)
+    losses = (lambda a, b: a.sum(), lambda a, b: b.sum(), lambda a, b: a.sum() + net.critic.bias.sum())
+    expected = [seen(forward, loss) for loss in losses]
+    assert [seen(run, loss) for loss in 2 * losses] == 2 * expected and any(expected) and kept
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_an_optimizer_in_the_backward_pass_leaves_an_untrained_head_alone(net, path):
+    def update(x):
+        x.data.mul_(0.5).sub_(x.grad)
+        x.grad = None
+
+    before = net.critic.weight.clone()
+    handles = [x.register_post_accumulate_grad_hook(update) for x in net.parameters()]
+    run, x = compiled(lambda x: two_heads(net, net.trunk(x).tanh()), PATHS[path]), torch.ones(16, 8, device=DEVICE)
+    run(x)[0].sum().backward()
+    assert torch.equal(net.critic.weight, before)
+    run(x)[1].sum().backward()
+    assert not torch.equal(net.critic.weight, before) and net.critic.weight.grad is None
+    for handle in handles:
+        handle.remove()
+    run(x)[1].sum().backward()
+    assert net.critic.weight.grad is not None

@@ -1,0 +1,102 @@
+"""Hides that autograd runs the nodes behind an **idle** input of a compiled node, to which eager gives no gradient.
+
+Eager never reaches those nodes. Here autograd does, since it fixes its path before it knows the gradients, and calls
+hooks that do not take None. A leaf's hooks can be found, and are passed by. Those of other tensors cannot. So their
+nodes get zeros, which are followed, and dropped in front of the leaves.
+"""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from .. import torch_private as private
+
+Gradients = tuple[Tensor | None, ...]
+
+# In a node's metadata:
+_ZEROS = "fusion_zeros"  # those on their way to it, by backward pass and by their place
+_HOOKS = "fusion_hooks"  # its tables of hooks, which take microseconds to find
+
+
+def real_places(taken: Sequence[Tensor | None]) -> set[int]:
+    """Those of the running node's real gradients. Zeros that met another gradient are a new tensor, and count."""
+    zeros, task = metadata(private.running_autograd_node()).get(_ZEROS, {}), private.running_backward_pass()
+    return {i for i, x in enumerate(taken) if x is not None and x is not zeros.get((task, i))}
+
+
+def without(given: Gradients, idle: Container[int]) -> Gradients:
+    """What the running node gives in the end. A hook may not put a tensor in the place of None."""
+    edges = private.running_autograd_node().next_functions
+    return tuple(stand_in(*edges[i], x) if i in idle and x is not None else x for i, x in enumerate(given))
+
+
+def stand_in(node: Node | None, place: int, gradient: Tensor | None = None) -> Tensor | None:
+    """What the node gets for a gradient that eager does not have. `gradient` is what it would have got."""
+    if node is None:
+        return None
+    if node.name() == "torch::autograd::AccumulateGrad":
+        _pass_by_hooks(node)
+        return None
+    if _ZEROS not in metadata(node):
+        node.register_hook(_pass_zeros_on)
+    zeros, key = metadata(node).setdefault(_ZEROS, {}), (private.running_backward_pass(), place)
+    if key in zeros:  # a sum of two would not be recognised
+        return gradient if gradient is zeros[key] else None
+    return zeros.setdefault(key, private.zeros_for(node, place) if gradient is None else torch.zeros_like(gradient))
+
+
+def _pass_zeros_on(given: Gradients, taken: Gradients) -> Gradients | None:
+    is_real = real_places(taken)
+    metadata(private.running_autograd_node())[_ZEROS].clear()
+    return None if is_real else without(given, range(len(given)))
+
+
+def _pass_by_hooks(node: Any) -> None:
+    """Has a leaf's hooks run only when it gets a gradient, as it still may from elsewhere. Handles keep working."""
+    if _HOOKS not in metadata(node):
+        metadata(node)[_HOOKS] = private.node_hooks(node)
+    (on_tensor, on_sum), (before, after) = private.leaf_hooks(node.variable), metadata(node)[_HOOKS]
+    for hooks in (on_tensor, before):  # nothing runs earlier that could set these aside
+        hooks.update({key: _unless_none(hook) for key, hook in hooks.items()})
+    if (on_sum or after) and _set_later_hooks_aside not in before.values():
+        node.register_prehook(_set_later_hooks_aside)
+
+
+def _set_later_hooks_aside(taken: Gradients) -> None:
+    """While the node runs without a gradient."""
+    if taken[0] is not None:
+        return
+    node: Any = private.running_autograd_node()
+    tables = [(hooks, dict(hooks)) for hooks in (private.leaf_hooks(node.variable)[1], metadata(node)[_HOOKS][1])]
+    for hooks, _ in tables:
+        hooks.clear()
+
+    def restore(*_: Any) -> None:
+        handle.remove()
+        for hooks, kept in tables:
+            hooks.update(kept)
+
+    handle = node.register_hook(restore)
+
+
+@dataclass(frozen=True)
+class _UnlessNone:
+    hook: Callable[[Any], Any]
+
+    def __call__(self, grads: Any) -> Any:
+        return self.hook(grads) if any(x is not None for x in private.tree_leaves(grads)) else None
+
+
+def _unless_none(hook: Callable[..., Any]) -> Callable[..., Any]:
+    if callback := private.multi_grad_callback(hook):  # such a hook counts its calls, and takes None
+        callback.cell_contents = _unless_none(callback.cell_contents)
+        return hook
+    return hook if isinstance(hook, _UnlessNone) or hook is _set_later_hooks_aside else _UnlessNone(hook)
+
+
+def metadata(node: Node) -> dict[str, Any]:
+    return node.metadata  # type: ignore[return-value]  # PyTorch declares a method
