@@ -1,5 +1,6 @@
 """The plain training loop, which defines what a step means."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..torch_private import tree_map_only
+from ..torch_private import tree_leaves, tree_map, tree_map_only
 
 
 class CannotCapture(RuntimeError):
@@ -26,6 +27,35 @@ def loss_in(results: Any) -> Tensor:
 
 def detached(results: Any) -> Any:
     return results.detach() if isinstance(results, Tensor) else tree_map_only(Tensor, Tensor.detach, results)
+
+
+def detached_throughout(results: Any) -> Any:
+    """Also inside objects that pytree does not know, such as a dataclass. Dynamo finds those tensors by itself."""
+    found: dict[int, Any] = {}
+
+    def visit(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return x.detach() if x.grad_fn else x
+        if id(x) not in found:
+            found[id(x)] = x  # for an object that refers to itself
+            if changed := {name: new for name, old in _attributes(x).items() if (new := inside(old)) is not old}:
+                found[id(x)] = copy.copy(x)
+                for name, new in changed.items():
+                    object.__setattr__(found[id(x)], name, new)  # it may be frozen
+        return found[id(x)]
+
+    def inside(tree: Any) -> Any:
+        return tree if all(visit(x) is x for x in tree_leaves(tree)) else tree_map(visit, tree)
+
+    return results.detach() if isinstance(results, Tensor) else inside(detached(results))
+
+
+def _attributes(x: Any) -> dict[str, Any]:
+    """Those in its `__dict__` and its slots. Code and models are no results, and are not copied."""
+    if callable(x) or inspect.ismodule(x) or isinstance(x, Optimizer):
+        return {}
+    state: Any = object.__getstate__(x)
+    return {name: y for part in (state if isinstance(state, tuple) else [state]) for name, y in (part or {}).items()}
 
 
 @dataclass
@@ -54,7 +84,7 @@ class Loop:
             self.trained = [parameter for parameter in self.parameters() if parameter.grad is not None]
             if self.max_grad_norm is not None:
                 torch.nn.utils.clip_grad_norm_(self.trained, self.max_grad_norm)
-            found.append(detached(results))
+            found.append(detached_throughout(results))
             return loss
 
         if closure:

@@ -4,6 +4,7 @@ import gc
 import warnings
 import weakref
 from collections import namedtuple
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -54,6 +55,38 @@ def test_results_are_detached_and_stay_valid():
         assert isinstance(ours, Results) and ours.extras.pop("name") == eager.extras.pop("name")
         assert not ours.loss.requires_grad and not ours.extras["y"].requires_grad
         assert_close(ours, eager)
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    first: object
+    second: object
+
+
+class Prediction:
+    def __init__(self, y):
+        self.y = y
+
+
+def test_objects_that_pytree_does_not_know_as_arguments_and_results(graphs):
+    def loss(model, data):
+        y = model(data.first)
+        return F.mse_loss(y, data.second), Pair(y, [Prediction(y[:, ::2].sin()), "text"])
+
+    twins = Twins(loss=loss)
+    found = [[side.step(data)[1] for side in twins] for data in [Pair(*batch()) for _ in range(4)]]
+    for ours, eager in found:
+        tensors = [(x.first, x.second[0].y) for x in (ours, eager)]
+        assert not any(y.requires_grad for y in tensors[0]) and ours.second[1] == "text"
+        assert_close(*tensors)
+    assert graphs() == ((1, 3) if ON_GPU else (0, 0))
+
+
+def test_results_that_hold_nothing_of_the_step_are_not_copied():
+    model, cycle = mlp(8, 32, 4), Prediction(None)
+    cycle.y = [cycle, model, torch, DEVICE, object(), range(3), torch.float32, model[0].weight]
+    step = train_step(lambda x, y: (squared_error(model, x, y), cycle), adam(model), options=OPTIONS)
+    assert step(*batch())[1] is cycle
 
 
 def test_a_parameter_that_only_another_result_depends_on_gets_no_gradient(graphs):
