@@ -80,7 +80,7 @@ class _Backend:
             on_cuda = any(match.device.type == "cuda" for match in outcome.applied)
 
             def make() -> Callable[..., Any]:
-                if settings.plain and (direct := direct_call(module, inputs, on_cuda)):
+                if settings.plain and (direct := direct_call(module, outcome.captured, inputs, on_cuda)):
                     return direct
                 return remainder(module, inputs)
 

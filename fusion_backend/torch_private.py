@@ -1,6 +1,7 @@
 """Every private PyTorch name that the project uses, so that a move between releases breaks one file."""
 
 import contextlib
+import functools
 import inspect
 import operator
 from collections import Counter
@@ -712,10 +713,16 @@ def multi_grad_callback(hook: Any) -> CellType | None:
     return None
 
 
-def zeros_for(node: torch.autograd.graph.Node, place: int) -> torch.Tensor:
-    """Like the gradient that it takes there."""
+def saved_by_node(node: torch.autograd.graph.Node) -> dict[str, Any]:
+    """What it holds for its backward pass, by name. A leaf is there itself, and a result is detached."""
+    found = {name: getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")}
+    return {name.removeprefix("_raw_saved_"): getattr(saved, "data", None) for name, saved in found.items()}
+
+
+def zeros_maker(node: torch.autograd.graph.Node, place: int) -> Callable[[], torch.Tensor]:
+    """For zeros like the gradient that it takes there."""
     like = node._input_metadata[place]
-    return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+    return functools.partial(torch.zeros, tuple(like.shape), dtype=like.dtype, device=like.device)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -4,6 +4,7 @@ Dynamo ran the calls on its examples under autograd, whose own graph knows of vi
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import Tensor, fx
 from torch.autograd.graph import Node
@@ -12,6 +13,36 @@ from .. import torch_private as private
 from .trace import examples, is_strided
 
 Edge = tuple[Node | None, int]
+
+# Autograd's nodes that save their result. These derivatives read it pointwise, as those of a row program do:
+_POINTWISE = ("Exp", "Expm1", "Reciprocal", "Relu", "Rsqrt", "Sigmoid", "Sqrt", "Tan", "Tanh")
+_EXTREMES = ("Amax", "Amin", "Max", "Min")  # and these only compare with it
+
+
+class Reads(NamedTuple):
+    """The inputs and outputs that eager's derivatives read themselves, and not through a view or a copy.
+
+    A higher derivative then depends on their state: on a leaf's `requires_grad`, and on an output's hooks.
+    """
+
+    leaves: list[int]  # by their places among the inputs that are tensors
+    pointwise: list[int]  # outputs, such as a sigmoid's
+    others: list[int]  # outputs, such as a softmax's
+
+    @staticmethod
+    def of(graph: fx.Graph) -> "Reads":
+        inputs = [x for node in graph.find_nodes(op="placeholder") for x in examples(node)]
+        outputs = enumerate(private.tree_leaves(graph.output_node().args))
+        makers = {i: y.grad_fn for i, node in outputs for y in examples(node) if y.grad_fn}
+        saved = [x for node in _behind(makers.values()) for x in private.saved_by_node(node).values()]
+        names = {
+            i: x.name().partition("Backward")[0] for i, x in makers.items() if "result" in private.saved_by_node(x)
+        }
+        return Reads(
+            [i for i, x in enumerate(inputs) if x.is_leaf and any(x is y for y in saved)],
+            [i for i, name in names.items() if name in _POINTWISE],
+            [i for i, name in names.items() if name not in _POINTWISE + _EXTREMES],
+        )
 
 
 def tracked_inputs(graph: fx.Graph) -> list[fx.Node]:
@@ -39,12 +70,16 @@ def edge_to(x: Tensor) -> Edge:
 
 def ends_behind(nodes: Iterable[Node | None]) -> set[Node]:
     """The last nodes on autograd's paths from these."""
+    return {node for node in _behind(nodes) if not node.next_functions}
+
+
+def _behind(nodes: Iterable[Node | None]) -> set[Node]:
     pending, seen = list(nodes), set[Node]()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += (x for x, _ in node.next_functions)
-    return {node for node in seen if not node.next_functions}
+    return seen
 
 
 def _leaves(nodes: Iterable[fx.Node]) -> set[Node]:

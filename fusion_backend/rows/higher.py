@@ -4,7 +4,7 @@ A derivative is kept as one program with everything that came before it, so that
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -35,9 +35,12 @@ class Derivative(NamedTuple):
     gradients: dict[Value, Total]  # of the inputs that get one
 
 
-def derivative(program: RowProgram, tracked: Collection[Value], graded: Sequence[Total]) -> Derivative:
+def derivative(
+    program: RowProgram, tracked: Collection[Value], graded: Sequence[Total], aliases: Mapping[Value, Value]
+) -> Derivative:
     """The gradients of the `tracked` inputs. `program` has its residuals, and so has the result.
 
+    `aliases` has inputs that equal some values. They are read in their places, so the next derivative ends there.
     Raises a `NotImplementedError` for an op whose derivative could not be differentiated again.
     """
     pull = _Again(program, differentiable(program, tracked))
@@ -51,7 +54,8 @@ def derivative(program: RowProgram, tracked: Collection[Value], graded: Sequence
     parts = defaultdict(list)
     for y, x in pull.targets.items():
         parts[x].append(y)
-    inputs, instructions = (*program.inputs, *given), (*program.instructions, *pull.instructions)
+    added = (replace(each, operands=tuple(aliases.get(x, x) for x in each.operands)) for each in pull.instructions)
+    inputs, instructions = (*program.inputs, *given), (*program.instructions, *added)
     whole = replace(program, inputs=inputs, instructions=instructions, outputs=tuple(pull.targets))
     return Derivative(with_residuals(whole), given, {x: Total(x, tuple(some)) for x, some in parts.items()})
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from .. import torch_private as private
 from ..graph import sizes
 from ..graph.effects import written_by
-from ..graph.gradient_flow import ends_behind
+from ..graph.gradient_flow import Reads, ends_behind
 from ..graph.trace import TensorMeta, aten_name
 from .execution import Executable, Interpreted, can_execute, taped
 from .passes import Passes, drop_idle_calls, memory_of
@@ -31,7 +31,7 @@ _Executor = Callable[[fx.Graph], Executable]
 _Traced = tuple[Sequence[fx.Graph], Callable[[Values], _Call]]  # the forward graph is first
 
 
-def direct_call(module: fx.GraphModule, inputs: Sequence[Any], on_cuda: bool) -> _Call | None:
+def direct_call(module: fx.GraphModule, captured: fx.Graph, inputs: Sequence[Any], on_cuda: bool) -> _Call | None:
     """A function that makes the graph's calls, or None if it has more than fused ops, views, noise and plain layers."""
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     if not all(isinstance(x, Tensor | torch.SymInt) for x in examples) or not all(map(_is_plain, module.graph.nodes)):
@@ -42,7 +42,9 @@ def direct_call(module: fx.GraphModule, inputs: Sequence[Any], on_cuda: bool) ->
         if torch.is_grad_enabled() and tracked:
             for fake in tracked:
                 fake.requires_grad_()
-            traced = _training(module, fakes, taped if on_cuda else Interpreted, _tracks_data(inputs))
+            traced = _training(
+                module, Reads.of(captured), fakes, taped if on_cuda else Interpreted, _tracks_data(inputs)
+            )
         else:
             traced = _inference(module, fakes, taped if on_cuda else Interpreted)
     if traced is None:
@@ -59,8 +61,10 @@ def _tracks_data(inputs: Sequence[Any]) -> bool:
     return any(type(x) is Tensor and x.is_leaf for x in (*tracked, *earlier))
 
 
-def _training(module: fx.GraphModule, fakes: Sequence[Any], executable: _Executor, tracks_data: bool) -> _Traced | None:
-    if (passes := Passes.traced(module, fakes)) is None:
+def _training(
+    module: fx.GraphModule, reads: Reads, fakes: Sequence[Any], executable: _Executor, tracks_data: bool
+) -> _Traced | None:
+    if (passes := Passes.traced(module, fakes, reads)) is None:
         return None
     # Higher derivatives may follow then. They need this path, which is worth a few more small launches.
     lenient = tracks_data and not passes.refusal

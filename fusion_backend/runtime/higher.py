@@ -11,7 +11,7 @@ import functools
 import operator
 from collections.abc import Mapping, Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -54,6 +54,18 @@ def _operands(node: fx.Node) -> list[fx.Node]:
     return [x for x in private.tree_leaves((node.args, node.kwargs)) if isinstance(x, fx.Node)]
 
 
+def reshaped_result(node: fx.Node) -> fx.Node | None:
+    """The result of an op with a pullback that this is, apart from its shape and from copies."""
+    if aten_name(node.target) in _RESHAPES:
+        return reshaped_result(node.all_input_nodes[0])
+    if node.target is not operator.getitem:
+        return None
+    call, place = cast(tuple[fx.Node, int], node.args)
+    if call.target is snapshot.forward_op:
+        return reshaped_result(_operands(call)[place])
+    return node if pullback_of(call.target) else None
+
+
 class _Call(NamedTuple):
     node: fx.Node
     operands: Sequence[fx.Node]
@@ -79,13 +91,17 @@ class _Call(NamedTuple):
 
 
 class ForwardCalls:
-    """Those that gradients pass through. The graph gives so many `outputs`, and then what is saved."""
+    """Those that gradients pass through. The graph gives so many `outputs`, and then what is saved.
 
-    def __init__(self, graph: fx.Graph, values: Values, outputs: int) -> None:
+    The `kept` outputs are saved too. A derivative that reads one depends on that output, as the caller has it.
+    """
+
+    def __init__(self, graph: fx.Graph, values: Values, outputs: int, kept: Sequence[int]) -> None:
         graph, self.values = with_sizes(graph, values), values
         results: Any = graph.output_node().args[0]
         nodes = [x.args[0] if aten_name(x.target) == "detach" else x for x in results]
         self.inputs, self.outputs, self.saved = graph.find_nodes(op="placeholder"), nodes[:outputs], nodes[outputs:]
+        self.kept = {reshaped_result(nodes[i]): nodes[i] for i in kept}
         tracked = (x for x in graph.nodes if any(x.meta.get(_TRACKED, ())) and x.target is not operator.getitem)
         self.calls = list(map(_Call.of, tracked))
         self.makers = {y: call for call in self.calls for y in call.results}
@@ -135,7 +151,9 @@ class Walk:
 
     def _pull(self, call: _Call, grads: Sequence[Any], wanted: Sequence[bool]) -> Tensors:
         if call.pullback:
-            return pulled(call.pullback, self._known(call), self._sources_of(call), grads, wanted)
+            outputs = list(map(self._output, call.results))
+            known, sources = [*self._known(call), *outputs], [*self._sources_of(call), *outputs]
+            return pulled(call.pullback, known, sources, grads, [*wanted, *[False] * len(outputs)])[: len(wanted)]
         if _copies(call):
             return grads
         if aten_name(call.node.target) in _RESHAPES:
@@ -149,6 +167,12 @@ class Walk:
         inputs = list(compress(operands, wanted))
         found = iter(torch.autograd.grad(results, inputs, given, create_graph=True, allow_unused=True))
         return [next(found) if is_wanted else None for is_wanted in wanted]
+
+    def _output(self, result: fx.Node) -> Tensor | None:
+        """The kept output that has this result's values, in its shape."""
+        if (output := self._forward.kept.get(result)) is None:
+            return None
+        return self._saved[output] if output is result else self._saved[output].reshape(self._forward.layout(result)[0])
 
     def _known(self, call: _Call) -> Tensors:
         return [*map(self._saved.get, call.operands), *map(self._saved.get, call.results)]
@@ -172,8 +196,9 @@ class Walk:
             if _copies(call):
                 return self._source(call.operands[call.results.index(node)])
             if call.pullback:
-                values = [y and self._value(y) for y in call.results]
-                results = attached(values, call.pullback, self._known(call), self._sources_of(call))
+                values, outputs = [y and self._value(y) for y in call.results], [None] * len(call.results)
+                known, sources = [*self._known(call), *outputs], [*self._sources_of(call), *outputs]
+                results = attached(values, call.pullback, known, sources)
             else:
                 results = call.run(self._operands_of(call))
             self._sources.update(zip(call.results, results, strict=True))

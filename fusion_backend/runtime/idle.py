@@ -9,7 +9,6 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -26,6 +25,19 @@ def real_places(taken: Sequence[Tensor | None]) -> set[int]:
     """Those of the running node's real gradients. Zeros that met another gradient are a new tensor, and count."""
     zeros, task = metadata(private.running_autograd_node()).get(_ZEROS, {}), private.running_backward_pass()
     return {i for i, x in enumerate(taken) if x is not None and x is not zeros.get((task, i))}
+
+
+def only_real(taken: Sequence[Tensor | None]) -> Gradients:
+    real = real_places(taken)
+    return tuple([x if i in real else None for i, x in enumerate(taken)])
+
+
+def with_stand_ins(
+    given: Sequence[Tensor | None], needed: Sequence[bool], edges: Sequence[tuple[Node | None, int]]
+) -> Gradients:
+    """What a node gives whose backward pass has None for the idle inputs."""
+    rows = zip(given, needed, edges, strict=True)
+    return tuple([stand_in(*edge) if x is None and is_needed else x for x, is_needed, edge in rows])
 
 
 def without(given: Gradients, idle: Container[int]) -> Gradients:
@@ -46,7 +58,7 @@ def stand_in(node: Node | None, place: int, gradient: Tensor | None = None) -> T
     zeros, key = metadata(node).setdefault(_ZEROS, {}), (private.running_backward_pass(), place)
     if key in zeros:  # a sum of two would not be recognised
         return gradient if gradient is zeros[key] else None
-    return zeros.setdefault(key, private.zeros_for(node, place) if gradient is None else torch.zeros_like(gradient))
+    return zeros.setdefault(key, private.zeros_maker(node, place)())
 
 
 def _pass_zeros_on(given: Gradients, taken: Gradients) -> Gradients | None:

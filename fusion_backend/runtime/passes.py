@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress, takewhile
@@ -13,11 +14,13 @@ import torch
 from torch import Tensor, fx
 
 from .. import torch_private as private
+from ..graph.gradient_flow import Reads
 from ..graph.sizes import symbolic
 from ..graph.trace import TensorMeta, aten_name
 from .execution import Executable
-from .higher import ForwardCalls, Walk, mark_tracked, why_only_first
-from .pullback import are_needed, check_histories, final, history_of
+from .higher import ForwardCalls, Walk, mark_tracked, reshaped_result, why_only_first
+from .idle import Gradients, only_real, with_stand_ins
+from .pullback import Tensors, are_needed, final, histories, history_of, mark_read, refuse_hooks
 from .specialise import Values, evaluated, inline_sizes, with_sizes
 
 # Without autograd these do nothing, unless they change the layout.
@@ -31,9 +34,10 @@ class Passes:
     gradients: Sequence[Sequence[Any] | None]  # the strides that it expects for each output's
     tracked: Sequence[bool]  # whether each input needs a gradient
     refusal: str  # why it has only a first derivative, or ""
+    reads: Reads  # its `pointwise` outputs are saved, so that a higher derivative can pass through them
 
     @staticmethod
-    def traced(module: fx.GraphModule, inputs: Sequence[Any]) -> Passes | None:
+    def traced(module: fx.GraphModule, inputs: Sequence[Any], reads: Reads) -> Passes | None:
         """None unless the outputs are new tensors, and some have a gradient. Call it inside `faking`, with fakes."""
         gradients: list[TensorMeta | None] = []
 
@@ -54,9 +58,14 @@ class Passes:
         inline_sizes(graph)
         mark_tracked(graph, tracked := [x.requires_grad for x in inputs if isinstance(x, Tensor)])
         drop_idle_calls(graph)
+        if not gradients:
+            return None
         results: Any = graph.output_node().args[0]
         strides = [None if x is None else tuple(map(symbolic, x.strides)) for x in gradients]
-        return Passes(*_split(graph, *results), strides, tracked, why_only_first(module.graph)) if gradients else None
+        (outputs, given, grads), refusal = results, why_only_first(module.graph)
+        kept = [i for i in reads.pointwise if not refusal and reshaped_result(outputs[i])]
+        reads = Reads(reads.leaves, kept, [i for i in reads.pointwise + reads.others if i not in kept and not refusal])
+        return Passes(*_split(graph, outputs, given, grads, kept), strides, tracked, refusal, reads)
 
     def function(self, executable: Callable[[fx.Graph], Executable], values: Values) -> Callable[..., Any]:
         forward = executable(with_sizes(self.forward, values)).run
@@ -64,11 +73,18 @@ class Passes:
         count, graded = len(self.gradients), [x is not None for x in self.gradients]
         constant, strides = [not x for x in graded], [x for x in evaluated(self.gradients, values) if x is not None]
 
-        def first(saved: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Any]:
-            return backward([*saved, *map(_with_strides, compress(grads, graded), strides)])
+        makers: dict[int, Callable[[], Tensor]] = {}  # which take microseconds to find
 
-        again = _Again(self, values, first)
-        unsaved = again.unsaved
+        def zeros(ctx: Any, i: int) -> Tensor:
+            return (makers.get(i) or makers.setdefault(i, private.zeros_maker(ctx, i)))()
+
+        def arguments(ctx: Any, saved: Sequence[Tensor], grads: Sequence[Any]) -> list[Tensor]:
+            if count > 1:
+                grads = [zeros(ctx, i) if x is None and graded[i] else x for i, x in enumerate(grads)]
+            return [*saved, *map(_with_strides, compress(grads, graded), strides)]
+
+        again = _Again(self, values, lambda *given: backward(arguments(*given)))
+        unsaved, watched = again.unsaved, self.reads.others
 
         class FusedGraph(torch.autograd.Function):
             @staticmethod
@@ -77,6 +93,10 @@ class Passes:
                 ctx.save_for_backward(*results[count:])
                 ctx.mark_non_differentiable(*compress(results, constant))
                 ctx.unsaved = [history_of(inputs[i]) for i in unsaved]
+                if count > 1:  # a higher derivative leaves out what only the other outputs depend on
+                    ctx.set_materialize_grads(False)
+                if watched:
+                    ctx.watched = [weakref.ref(results[i]) for i in watched]
                 return tuple(results[:count])
 
             @staticmethod
@@ -84,7 +104,7 @@ class Passes:
             def backward(ctx: Any, *grads: Tensor) -> Any:
                 if torch.is_grad_enabled():
                     return again.gradients(ctx, grads)
-                tensors = [*ctx.saved_tensors, *map(_with_strides, compress(grads, graded), strides)]
+                tensors = arguments(ctx, ctx.saved_tensors, grads)
                 private.release_saved_tensors(ctx)
                 if not private.retains_graph():
                     ctx.unsaved = None
@@ -102,23 +122,34 @@ class _Again:
         places = {x: i for i, x in enumerate(results[count:])}
         self._saved = {i: places[x] for i, x in enumerate(inputs) if x in places}
         self.unsaved = [i for i, is_tracked in enumerate(passes.tracked) if is_tracked and i not in self._saved]
-        self._first, self._refusal, self._graded = first, passes.refusal, passes.gradients
-        self._calls = functools.cache(lambda: ForwardCalls(passes.forward, values, count))
+        self._first, self._refusal, self._reads = first, passes.refusal, passes.reads
+        self._calls = functools.cache(lambda: ForwardCalls(passes.forward, values, count, passes.reads.pointwise))
 
-    def gradients(self, ctx: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    def gradients(self, ctx: Any, grads: Tensors) -> Gradients:
         saved, nodes = ctx.saved_tensors, [node for node, _ in ctx.next_functions]
         found = {i: saved[at] for i, at in self._saved.items()} | dict(zip(self.unsaved, ctx.unsaved, strict=True))
         sources = list(map(found.get, range(len(nodes))))
         if not self._refusal:
-            check_histories(sources, nodes)
-            given = [None if strides is None else grad for grad, strides in zip(grads, self._graded, strict=True)]
             try:
-                return tuple(Walk(self._calls(), sources, saved).gradients(given, are_needed(sources, nodes)))
+                return self._walk(ctx, saved, sources, nodes, only_real(grads))
             except NotImplementedError as error:
                 self._refusal = str(error)
         with torch.no_grad():
-            gradients = self._first(saved, grads)
+            gradients = self._first(ctx, saved, grads)
         return final(gradients, self._refusal, [*sources, *grads])
+
+    def _walk(
+        self, ctx: Any, saved: Sequence[Tensor], sources: Tensors, nodes: Sequence[Any], grads: Tensors
+    ) -> Gradients:
+        mark_read(nodes[i] for i in self._reads.leaves)
+        needed = are_needed(sources, nodes)
+        gradients = Walk(self._calls(), histories(sources, nodes), saved).gradients(grads, needed)
+        if self._reads.others:
+            outputs = (
+                output() for i, output in zip(self._reads.others, ctx.watched, strict=True) if grads[i] is not None
+            )
+            refuse_hooks(gradients, [y for y in outputs if y is not None])
+        return with_stand_ins(gradients, needed, ctx.next_functions)
 
 
 def _with_strides(x: Tensor, strides: Sequence[int]) -> Tensor:
@@ -141,19 +172,24 @@ def drop_idle_calls(graph: fx.Graph, kept: Iterable[fx.Node] = ()) -> None:
 
 
 def _split(
-    graph: fx.Graph, outputs: Sequence[fx.Node], given: Sequence[fx.Node], grads: Sequence[fx.Node | None]
+    graph: fx.Graph,
+    outputs: Sequence[fx.Node],
+    given: Sequence[fx.Node],
+    grads: Sequence[fx.Node | None],
+    kept: Sequence[int],
 ) -> tuple[fx.Graph, fx.Graph]:
-    """The backward pass begins where the outputs' gradients are `given`."""
+    """The backward pass begins where the outputs' gradients are `given`. The `kept` outputs are saved in any case."""
     earlier = list(takewhile(lambda node: node is not given[0], graph.nodes))
     later = [node for node in list(graph.nodes)[len(earlier) : -1] if node not in given]
-    read = {*grads, *(x for node in later for x in node.all_input_nodes)}
+    read = {*grads, *(outputs[i] for i in kept), *(x for node in later for x in node.all_input_nodes)}
     saved = [node for node in earlier if node in read]
 
     forward, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in earlier:
         copies[node] = forward.node_copy(node, copies.__getitem__)
     # Autograd forbids writes to a view that a `Function` returns, and has an obscure error for one that it saves.
-    forward.output(tuple(_detached(copies[x]) if _is_view(x) else copies[x] for x in (*outputs, *saved)))
+    results = {x: _detached(copies[x]) if _is_view(x) else copies[x] for x in dict.fromkeys((*outputs, *saved))}
+    forward.output(tuple(results[x] for x in (*outputs, *saved)))
 
     backward = fx.Graph()
     copies = {node: backward.placeholder(node.name) for node in (*saved, *given)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -10,23 +10,30 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from .. import torch_private as private
+from .idle import metadata, only_real, with_stand_ins
 
 Tensors = Sequence[Tensor | None]
 
 _HELD_BYTES = 1 << 20  # of an input that is no leaf. A stand-in for it takes a call about 10 µs.
+_READ = "fusion_read"  # in the metadata of a leaf's node: whether eager's derivatives read the leaf itself
 
 
 class Pullback(Protocol):
-    """The derivative of a call. It knows nothing of autograd."""
+    """The derivative of a call. It knows nothing of autograd.
+
+    That of a kernel op knows the operands, the results and the outputs. Its sources are the operands and the outputs.
+    An output is None, or a tensor with a result's values, which the derivative then reads in that result's place.
+    """
 
     def __call__(
         self, known: Tensors, sources: Tensors, grads: Tensors, needed: Sequence[bool], again: bool
-    ) -> tuple[Tensors, tuple[Pullback, Tensors] | None]:
+    ) -> tuple[Tensors, tuple[Pullback, Tensors, Tensors] | None]:
         """Gives a gradient for each of the `sources` that is `needed`, from the `grads` of the call's results.
 
         It reads the `known` values, and of a source only the shape and the dtype. With `again`, it also gives the
-        gradients' own pullback and what that knows. Its sources are these sources and then these `grads`.
-        It raises a `NotImplementedError` with the reason if there is no such derivative.
+        gradients' own pullback, what that knows, and its sources. Those are these sources and then these `grads`, with
+        None for each that no gradient depends on. It raises a `NotImplementedError` with the reason if there is no such
+        derivative.
         """
 
 
@@ -36,7 +43,7 @@ def pulled(pullback: Pullback, known: Tensors, sources: Tensors, grads: Tensors,
         return pullback(known, sources, grads, needed, False)[0]
     with torch.no_grad():
         gradients, following = pullback(known, sources, grads, needed, True)
-    return attached(gradients, *following, [*sources, *grads]) if following else gradients
+    return attached(gradients, *following) if following else gradients
 
 
 def attached(results: Tensors, pullback: Pullback, known: Tensors, sources: Tensors) -> Tensors:
@@ -59,14 +66,17 @@ class _FusedDerivative(torch.autograd.Function):
         known, sources = ctx.saved_tensors, ctx.sources
         if not private.retains_graph():
             del ctx.sources
-        edges = iter(ctx.next_functions)  # one for each tensor
-        nodes = [None if x is None else next(edges)[0] for x in sources]
+        remaining = iter(ctx.next_functions)  # one for each tensor
+        edges = [(None, 0) if x is None else next(remaining) for x in sources]
+        nodes = [node for node, _ in edges]
+        needed = are_needed(sources, nodes)
         if torch.is_grad_enabled():
-            check_histories(sources, nodes)
+            sources = histories(sources, nodes)
         try:
-            return None, None, None, *pulled(ctx.pullback, known, sources, grads, are_needed(sources, nodes))
+            gradients = pulled(ctx.pullback, known, sources, only_real(grads), needed)
         except NotImplementedError as error:
             raise no_derivative(str(error)) from error
+        return None, None, None, *with_stand_ins(gradients, needed, edges)
 
 
 def are_needed(sources: Tensors, nodes: Sequence[Node | None]) -> list[bool]:
@@ -80,13 +90,55 @@ def are_needed(sources: Tensors, nodes: Sequence[Node | None]) -> list[bool]:
     ]
 
 
-def check_histories(sources: Tensors, nodes: Sequence[Node | None]) -> None:
-    """That they still lead to the nodes that they led to in the forward pass."""
+def histories(sources: Sequence[Any], nodes: Sequence[Node | None]) -> Tensors:
+    """The sources, such that they lead to the nodes that they led to in the forward pass."""
     if not all(node is None or _leads_to(x, node) for x, node in zip(sources, nodes, strict=True)):
         raise RuntimeError(
             "fusion-backend: an input of a compiled graph was changed in place before a derivative with "
             "create_graph=True. Pass a clone of it."
         )
+    return [x if node is None or x.requires_grad else _thawed(x, node) for x, node in zip(sources, nodes, strict=True)]
+
+
+def mark_read(nodes: Iterable[Node | None]) -> None:
+    """Says that eager's derivatives read these nodes' leaves themselves."""
+    for node in filter(None, nodes):
+        metadata(node)[_READ] = True
+
+
+def _thawed(leaf: Tensor, node: Node) -> Tensor:
+    """For one that was frozen since. Eager reads a linear layer's weight through a view, which keeps its history."""
+
+    def refuse(_: Tensor) -> None:
+        if leaf.requires_grad:
+            raise RuntimeError(
+                "fusion-backend: a parameter of a compiled graph was frozen for a derivative with create_graph=True, "
+                "and is now trained through that. Eager would drop a part of its gradient. Leave its requires_grad as "
+                "it is."
+            )
+
+    try:
+        result = with_value(leaf.requires_grad_(), leaf)
+    finally:
+        leaf.requires_grad_(False)
+    if _READ in metadata(node):
+        result.register_hook(refuse)
+    return result
+
+
+def refuse_hooks(gradients: Tensors, outputs: Sequence[Tensor]) -> None:
+    """Eager's next derivative would pass through the outputs. Ours does not, and so raises if that could be seen."""
+
+    def refuse(_: Tensor) -> None:
+        if private.has_gradient_hooks(outputs) or any(y.retains_grad for y in outputs):
+            raise RuntimeError(
+                "fusion-backend: an output of a compiled graph has a hook or retains its gradient, and a higher "
+                "derivative would pass it by. Apply the last function, such as a softmax, outside the compiled one."
+            )
+
+    for x in gradients:
+        if outputs and x is not None and x.grad_fn:
+            x.register_hook(refuse)
 
 
 def _leads_to(x: Any, node: Node) -> bool:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fusion_backend.pattern import RowProgram, Value
 from fusion_backend.rows.higher import Total, derivative, inputs_behind
+from fusion_backend.rows.ir import Emitter
 from fusion_backend.rows.residuals import with_residuals
 from fusion_backend.rows.text import parse, recipe
 
@@ -39,6 +40,7 @@ class _Order:
     results: tuple[Total | None, ...]
     known: tuple[Value, ...]
     reach: tuple[frozenset[Value], ...]  # for each result, the sources that get a gradient from it, if only zeros
+    aliases: tuple[tuple[Value, Value], ...] = ()  # a result, and the source that stands for it where that is known
 
 
 class _Pass(NamedTuple):
@@ -61,7 +63,7 @@ class RowPullback(NamedTuple):
 
     def __call__(
         self, known: _Tensors, sources: _Tensors, grads: _Tensors, needed: Sequence[bool], again: bool
-    ) -> tuple[_Tensors, tuple[RowPullback, _Tensors] | None]:
+    ) -> tuple[_Tensors, tuple[RowPullback, _Tensors, _Tensors] | None]:
         tracked = tuple([x is not None and x.requires_grad for x in (*sources, *grads)]) if again else None
         has_value, graded = tuple([x is not None for x in known]), tuple([x is not None for x in grads])
         stages, given, gradients, following = _derived(self.order, has_value, graded, tuple(needed), tracked)
@@ -70,7 +72,10 @@ class RowPullback(NamedTuple):
             results = self.run(stage, text, [tensors[x] for x in stage.inputs])
             tensors.update(zip(stage.outputs, results, strict=True))
         found = [total and _added(total, x, tensors) for total, x in zip(gradients, sources, strict=True)]
-        return found, (RowPullback(self.run, following), [tensors[x] for x in following.known]) if following else None
+        if not following:
+            return found, None
+        read = [x if value else None for x, value in zip((*sources, *grads), following.sources, strict=True)]
+        return found, (RowPullback(self.run, following), [tensors[x] for x in following.known], read)
 
 
 def _added(total: Total, source: Tensor, tensors: dict[Value, Tensor]) -> Tensor:
@@ -84,15 +89,20 @@ def _added(total: Total, source: Tensor, tensors: dict[Value, Tensor]) -> Tensor
 @functools.lru_cache(maxsize=256)
 def _forward(text: str) -> _Order:
     program = parse(text)
-    results, known = tuple(Total(y, (y,)) for y in program.outputs), (*program.inputs, *program.outputs)
-    return _Order(with_residuals(program), program.inputs, results, known, (frozenset(),) * len(results))
+    results, whole = tuple(Total(y, (y,)) for y in program.outputs), with_residuals(program)
+    emitter = Emitter(whole.values)
+    aliases = [emitter.value(y.dtype, y.shape) for y in program.outputs]
+    sources, known = (*program.inputs, *aliases), (*program.inputs, *program.outputs, *aliases)
+    pairs = tuple(zip(program.outputs, aliases, strict=True))
+    return _Order(replace(whole, inputs=sources), sources, results, known, (frozenset(),) * len(results), pairs)
 
 
 @functools.lru_cache(maxsize=1024)
 def _derived(order: _Order, has_value: _Flags, graded: _Flags, needed: _Flags, tracked: _Flags | None) -> _Pass:
     """With `tracked`, which is for the sources and then for the gradients, it prepares for the next order."""
     wanted = set(filter(None, compress(order.sources, needed)))
-    whole, new, found = derivative(order.program, wanted, list(filter(None, compress(order.results, graded))))
+    aliases = {y: alias for y, alias in order.aliases if alias in compress(order.known, has_value)}
+    whole, new, found = derivative(order.program, wanted, list(filter(None, compress(order.results, graded))), aliases)
     remaining = iter(new)
     given = [next(remaining) if is_graded else None for is_graded in graded]
     reached = frozenset[Value]().union(*compress(order.reach, graded))
@@ -101,10 +111,10 @@ def _derived(order: _Order, has_value: _Flags, graded: _Flags, needed: _Flags, t
     known, following = (*compress(order.known, has_value), *new), None
 
     if tracked is not None:
-        sources = (*order.sources, *given)
         reach = tuple(
             frozenset(inputs_behind(whole, x.parts) if x and x.parts else {*reached, *new}) for x in gradients
         )
+        sources = tuple(x if any(x in each for each in reach) else None for x in (*order.sources, *given))
         following = _Order(whole, sources, tuple(gradients), known, reach)
         following = replace(following, known=(*known, *_worth_keeping(following, tracked)))
         whole = replace(whole, outputs=(*whole.outputs, *following.known[len(known) :]))
@@ -120,7 +130,7 @@ def _derived(order: _Order, has_value: _Flags, graded: _Flags, needed: _Flags, t
 def _worth_keeping(order: _Order, tracked: _Flags) -> list[Value]:
     """The results of its maps that its whole derivative reads. The caller may write to its outputs."""
     wanted, results = set(filter(None, compress(order.sources, tracked))), list(filter(None, order.results))
-    whole = derivative(order.program, wanted, results).program
+    whole = derivative(order.program, wanted, results, {}).program
     computed = [y for each in order.program.find("map") for y in each.results]
     others = [y for y in computed if y not in order.known and y not in order.program.outputs]
     read = set(replace(whole, inputs=(*whole.inputs, *order.known, *others)).pruned().inputs)

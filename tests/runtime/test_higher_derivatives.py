@@ -121,6 +121,7 @@ BODIES = {
     "a gate": lambda m, x, t: m.c((h := m.b(hidden(m, x, t))).flip(1) * h.sigmoid()),
     "a largest value": lambda m, x, t: m.b(hidden(m, x, t)).sin().amax(1, keepdim=True),
     "an ensemble": ensemble,
+    "a last sigmoid": lambda m, x, t: TANH(m, x, t).sigmoid(),
 }
 
 
@@ -214,6 +215,140 @@ def test_an_input_that_is_changed_in_place_is_an_error():
         grad(u, x)
 
 
+def two_heads(m, x, t):
+    return m.c(h := hidden(m, x, t)), m.b(h)
+
+
+def penalised(u, x, model, order=1):
+    """The gradients of a loss on a derivative."""
+    for _ in range(order):
+        (u,) = grad(u, x)
+    u.square().sum().backward()
+    return [x.grad, *(p.grad for p in model.parameters())]
+
+
+@pytest.mark.parametrize("width", [12, 264], ids=["one op", "an op for each layer"])
+@pytest.mark.parametrize("head", [0, 1])
+def test_the_other_head_gets_no_gradient(head, width):
+    check(net(two_heads, width), points(), observe=lambda run, model, x, t, _: penalised(run(x, t)[head], x, model))
+
+
+def test_the_other_outputs_infinite_slope_does_not_matter():
+    model = net(lambda m, x, t: (m.c(h := hidden(m, x, t)), ((y := m.b(h)) * (y > 0)).sqrt()))
+    check(model, points(), observe=lambda run, model, x, t, _: penalised(run(x, t)[0], x, model))
+
+
+@pytest.mark.parametrize("body", [TANH, two_heads])
+@pytest.mark.parametrize("first_order", [False, True])
+def test_a_parameters_hooks_are_called_only_with_a_gradient(body, first_order):
+    def hooked(run, model, x, t, order):
+        calls = torch.zeros(len(leaves := list(model.parameters())), device=DEVICE)
+        for count, p in zip(calls, leaves):
+            p.register_hook(lambda g: g.clamp(-0.5, 0.5))
+            p.register_post_accumulate_grad_hook(
+                lambda p, count=count: (count.add_(1 + p.grad.detach().norm()), None)[1]
+            )
+        u = run(x, t) if body is TANH else run(x, t)[0]
+        if first_order:
+            return [*torch.autograd.grad(u.sum(), leaves, create_graph=True, allow_unused=True), calls]
+        return [*penalised(u, x, model), calls]
+
+    check(net(body), points(), observe=hooked)
+
+
+def test_an_input_that_the_derivative_does_not_depend_on_is_not_reached():
+    def hooked(run, model, x, t, order):
+        (shift := 2 * t).register_hook(lambda g: g.clamp(-1, 1))
+        return [*penalised(run(x, shift), x, model), t.grad]
+
+    check(net(lambda m, x, t: TANH(m, x, x[:, :1]) + t), points(), observe=hooked)
+
+
+def test_a_hook_on_an_input_that_only_another_derivative_depends_on_gets_a_tensor():
+    def hooked(run, model, x, t, order):
+        (later := 2 * t).register_hook(lambda g: seen.append(g.norm()))
+        slope, _ = grad(run(x, later), x, later)
+        slope.square().sum().backward()
+        return [x.grad, t.grad]
+
+    seen = []
+    check(net(lambda m, x, t: TANH(m, x, x[:, :1]) + t.sin()), points(), observe=hooked)
+
+
+def frozen_meanwhile(first, thaw=True):
+    """From the derivative of that order on."""
+
+    def observe(run, model, x, t, order):
+        u = run(x, t)
+        for i in range(1, order + 1):
+            model.requires_grad_(i < first)
+            (u,) = grad(u, x)
+        return penalised(u, x, model.requires_grad_(thaw), 0)
+
+    return observe
+
+
+@pytest.mark.parametrize("width", [12, 264])
+@pytest.mark.parametrize("first", [1, 2])
+def test_layers_that_are_frozen_while_a_derivative_is_taken(first, width):
+    check(net(TANH, width), points(), observe=frozen_meanwhile(first))
+
+
+def test_a_frozen_parameter_of_which_eager_would_lose_a_part_of_the_gradient_is_an_error():
+    check(net(BODIES["a learnt scale"]), points(), 1, observe=frozen_meanwhile(1, thaw=False))
+    with pytest.raises(RuntimeError, match=r"was frozen.*Leave its requires_grad"):
+        check(net(BODIES["a learnt scale"]), points(), 1, observe=frozen_meanwhile(1))
+
+
+def through_the_output(run, model, x, t, order):
+    u = slope = run(x, t)
+    for _ in range(order):
+        (slope,) = grad(slope, x)
+    u.register_hook(lambda g: g.flip(0))
+    u.retain_grad()
+    (100 * slope.square().sum() + u.sum()).backward()
+    return [u.grad, x.grad, *(p.grad for p in model.parameters())]
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "reciprocal", "relu", "rsqrt", "sigmoid", "sqrt", "tan", "tanh", "sin"]
+)
+def test_a_derivative_that_reads_the_output_passes_through_its_hooks(name):
+    model = net(lambda m, x, t: getattr(torch, name)(TANH(m, x, t) / 4 + 0.75))
+    check(model, points(), observe=through_the_output)
+
+
+ENDINGS = {
+    "leading axes": lambda: (net(lambda m, x, t: TANH(m, x, t).sigmoid()), [x.view(3, 4, -1) for x in points(12)]),
+    "an op for each layer": lambda: (net(lambda m, x, t: m.b(hidden(m, x, t)).tanh(), 264), points()),
+    "a squeezed result": lambda: (net(lambda m, x, t: TANH(m, x, t).squeeze(1).tanh()), points()),
+    "a view of the result": lambda: (net(lambda m, x, t: TANH(m, x, t).tanh().squeeze(1)), points()),
+    "a loss": lambda: (net(lambda m, x, t: TANH(m, x, t).square().mean().sqrt()), points()),
+    "an ensemble": lambda: (net(lambda m, x, t: ensemble(m, x, t).tanh()), points()),
+}
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("name", ENDINGS)
+def test_the_hooks_of_other_outputs(name):
+    check(*ENDINGS[name](), observe=through_the_output)
+
+
+def test_the_hooks_of_an_output_under_autocast():
+    def observe(run, model, x, t, order):
+        return through_the_output(torch.autocast(DEVICE, torch.bfloat16)(run), model, x, t, order)
+
+    check(net(lambda m, x, t: TANH(m, x, t).sigmoid()), points(64), 1, observe=observe, tolerance=0.05)
+
+
+def test_a_hook_on_a_softmax_that_a_higher_derivative_would_pass_by_is_an_error():
+    run = compiled(model := net(lambda m, x, t: m.b(hidden(m, x, t)).softmax(1)), FUSED)
+    check(model, points(), run=run)
+    with pytest.raises(RuntimeError, match=r"has a hook.*outside the compiled"):
+        check(model, points(), 1, run, through_the_output)
+
+
 REFUSED = {
     "fusion::conv_norm has only a first": lambda: (ConvBlock(lambda m, x: m.bn(x).tanh()), images(3, 8, 4, 4), FUSED),
     "a product along a row": lambda: (net(lambda m, x, t: m.b(hidden(m, x, t)).prod(1)), points(), FUSED),
@@ -235,7 +370,7 @@ def test_where_it_cannot_work_the_first_derivative_is_right_and_the_second_says_
 @needs_cuda_build
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [100, 1 << 16])
-@pytest.mark.parametrize("name", ["a tied layer", "a mean", "a layer norm", "an ensemble"])
+@pytest.mark.parametrize("name", ["a tied layer", "a mean", "a layer norm", "an ensemble", "a last sigmoid"])
 def test_the_kernels_compile_and_fit_the_device(name, rows, monkeypatch):
     gpu, launches = Gpu(90, 132, 227 << 10), []
 
