@@ -99,16 +99,32 @@ __device__ __forceinline__ auto pointwise(F expression, const Fragment<T>&... in
   if constexpr (kHasAngles<F, sizeof...(T)>) {
     SmallAngles small;
     compute(small);
-    if (!small.are_right()) compute(AnyAngles{});
+    if (__builtin_expect(!small.are_right(), 0)) compute(AnyAngles{});
   } else {
     compute();
   }
   return outputs;
 }
 
+// An expression of which a kernel has only one copy, which it calls for each fragment. That keeps its code short.
+template <class F>
+struct Outlined {
+  F expression;
+};
+
+template <class F>
+__device__ Outlined<F> outlined(F expression) {
+  return {expression};
+}
+
+template <class F, class... T>
+__device__ __noinline__ auto pointwise(Outlined<F> f, const Fragment<T>... inputs) {
+  return pointwise(f.expression, inputs...);
+}
+
 template <class F, int M, int N, class... T>
 __device__ __forceinline__ auto pointwise(F expression, const Tile<T, M, N>&... inputs) {
-  constexpr int kOutputs = sizeof(expression(Floats<sizeof...(T)>{})) / sizeof(float);
+  constexpr int kOutputs = sizeof(pointwise(expression, inputs.at[0][0]...)) / sizeof(Fragment<float>);
   Array<Tile<float, M, N>, kOutputs> outputs;
   repeat<M, N>([&](int m, int n) {
     const auto results = pointwise(expression, inputs.at[m][n]...);

@@ -43,6 +43,22 @@ __device__ Fragment<float> along_rows_fragment(const Op& op, int m, int n, const
   return op(n, min(rows, i64(kFragment)), columns_of(first, m), columns_of(others, m)...);
 }
 
+// A lane's part of the sums of a left factor's rows. Beside a weight's gradient, those are its bias's.
+struct LeftSums {
+  Floats<2> at = {};
+
+  template <class T>
+  __device__ Fragment<T> add(const Fragment<T>& x) {
+    repeat<2>([&](int h) { at[h] += (x(h, 0) + x(h, 1)) + (x(h, 2) + x(h, 3)); });
+    return x;
+  }
+
+  // The warp's sums, in each column.
+  __device__ Fragment<float> total() const {
+    return row_sums(Fragment<float>::from([&](int h, int i) { return i == 0 ? at[h] : -0.0f; }));
+  }
+};
+
 // A product of any size, cut into a tile for each thread block. Its warps form a grid with M x N fragments each, and
 // those that the grid leaves over split the sum's terms. `Batch` fragments of terms are in flight at a time.
 //
@@ -53,6 +69,7 @@ struct Gemm {
 
   int first_row, first_column, split, splits, buffer = 0;
   Tile<float, M, N> sums = {};
+  Array<LeftSums, M> left_sums;  // which cost nothing unless they are stored
 
   // The result is `across` tiles wide. Thread blocks split the terms too, `splits` ways.
   __device__ Gemm(unsigned block, unsigned across, unsigned splits)
@@ -74,8 +91,10 @@ struct Gemm {
         return request_factors<M, N>([&](int m) { return a.request(first_row + m, k); },
                                      [&](int n) { return b.request(first_column + n, k); });
       };
-      pipeline<Batch>(ceil_div(depth - first, stride), factors,
-                      [&](int, const auto& x) { x.template add_to<Precision>(sums); });
+      pipeline<Batch>(ceil_div(depth - first, stride), factors, [&](int, const auto& x) {
+        repeat<M>([&](int m) { left_sums[m].add(x.left[m].get()); });
+        x.template add_to<Precision>(sums);
+      });
     }
   }
 
@@ -105,6 +124,22 @@ struct Gemm {
     }
   }
 
+  // To a matrix of one column, after `finish`.
+  template <class Matrix>
+  __device__ void store_left_sums(const Matrix& column) const {
+    if (first_column != column_in_tile()) return;
+    auto totals = array<M>([&](int m) { return left_sums[m].total(); });
+    if constexpr (kShares > 1) {
+      const Shared<float, 0, M> shares;
+      __syncthreads();
+      repeat<M>([&](int m) { shares.store(gemm_warp(), m, totals[m]); });
+      __syncthreads();
+      if (gemm_warp() >= kGrid) return;
+      repeat<kShares - 1, M>([&](int other, int m) { totals[m] += shares.load((other + 1) * kGrid + gemm_warp(), m); });
+    }
+    if (first_column == 0) repeat<M>([&](int m) { column.store(first_row + m, 0, totals[m]); });
+  }
+
  private:
   __device__ static int row_in_tile() { return gemm_warp() % kGrid / WarpColumns * M; }
   __device__ static int column_in_tile() { return gemm_warp() % WarpColumns * N; }
@@ -126,8 +161,9 @@ struct Gemm {
       right = Right::request(b, start, k);
       __syncthreads();
       repeat<Batch>([&](int i) {
-        ::multiply_add<Precision>(sums, [&](int m) { return Left::load(buffer, row_in_tile() + m, i); },
-                                  [&](int n) { return Right::load(buffer, column_in_tile() + n, i); });
+        ::multiply_add<Precision>(
+            sums, [&](int m) { return left_sums[m].add(Left::load(buffer, row_in_tile() + m, i)); },
+            [&](int n) { return Right::load(buffer, column_in_tile() + n, i); });
       });
     }
   }

@@ -2,6 +2,7 @@
 // They then come from the L2 cache by bulk copies, into a ring of `Slots` batches, and cost the warps no work.
 #pragma once
 
+#include "common/ring.cuh"
 #include "gemm/wide.cuh"
 
 // Casts one term's weights, a fragment in each warp. `cast` has `batches` for each column of tiles, and the term's are
@@ -11,24 +12,19 @@ __device__ void cast_weights(unsigned block, const Weights& weights, void* cast,
   const int depth = ceil_div(fragments_in(*weights.columns), Batch) * Batch;
   const int n = (block * kGemmWarps + gemm_warp()) / depth, k = (block * kGemmWarps + gemm_warp()) % depth;
   if (n >= ceil_div(fragments_in(*weights.rows), N) * N) return;
-  auto& batch = static_cast<RightBatch<Precision, N, Batch>*>(cast)[n / N * batches + first + k / Batch];
-  batch.store(k % Batch, n % N, weights.load(n, k));
+  static_cast<Strip<Precision, N>*>(cast)[i64(n / N * batches + first) * Batch + k].store(n % N, weights.load(n, k));
 }
 
-template <class Precision, int N, int Batch, class Instructions, int Slots, int Ahead>
-struct StreamedGemm : WideTile<Precision, N, Batch, Instructions> {
-  using Right = RightBatch<Precision, N, Batch>;
+template <class Precision, int N, int Batch, int Slots, int Ahead>
+struct StreamedGemm : WideTile<Precision, N, Batch> {
+  using Right = Array<Strip<Precision, N>, Batch>;
 
   __device__ StreamedGemm(unsigned block, unsigned across, const void* cast, int batches)
       : StreamedGemm::WideTile(block, across),
         weights(static_cast<const Right*>(cast) + block % across * batches),
         batches(batches) {
     if (threadIdx.x == 0) {
-      repeat<Slots>([&](int slot) {
-        filled(slot).init(1);
-        emptied(slot).init(kGemmWarps);
-      });
-      publish_to_products();
+      ring().init();
       repeat<Slots - kLag>([&](int batch) { fetch(batch); });
     }
     __syncthreads();
@@ -46,11 +42,8 @@ struct StreamedGemm : WideTile<Precision, N, Batch, Instructions> {
         auto factors = this->cast_left(pending[i]);
         pending[i] = this->request_left(a, (first + i + Ahead) * Batch);
         if (threadIdx.x == 0) fetch(next + Slots - kLag);
-        filled(next % Slots).wait(next / Slots);
-        __syncwarp();
-        this->add_product(factors, Right::shared()[next % Slots], [] {});
-        if (lane() == 0) emptied(next % Slots).arrive();
-        ++next;
+        multiply_add_together(this->sums, factors, static_cast<Right*>(ring().acquire(next))->at, [] {});
+        ring().release(next++);
       });
     }
   }
@@ -64,12 +57,9 @@ struct StreamedGemm : WideTile<Precision, N, Batch, Instructions> {
   int batches;
   unsigned next = 0;
 
-  __device__ static Barrier& filled(int slot) { return reinterpret_cast<Barrier*>(Right::shared() + Slots)[slot]; }
-  __device__ static Barrier& emptied(int slot) { return filled(Slots + slot); }
+  __device__ static auto& ring() { return *reinterpret_cast<Ring<Slots, sizeof(Right), kGemmWarps>*>(shared_memory()); }
 
   __device__ void fetch(unsigned batch) const {
-    if (batch >= batches) return;
-    if (batch >= Slots) emptied(batch % Slots).wait(batch / Slots - 1);
-    filled(batch % Slots).copy(Right::shared()[batch % Slots], weights[batch]);
+    if (batch < batches) ring().fetch(batch, weights + batch, sizeof(Right));
   }
 };

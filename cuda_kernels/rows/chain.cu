@@ -19,18 +19,19 @@ extern "C" __global__ void CLUSTER __launch_bounds__(Layout::kWarps* kWarpSize, 
   const Tensors& tensors = arguments.own();
   Program program;
   program.stage_weights(tensors);
-  const auto each_tile = [&](auto run) {
-    const int clusters = gridDim.x / Layout::kBlocks;
-    for (int tile = blockIdx.x / Layout::kBlocks; i64(tile) * Layout::kTileRows < rows; tile += clusters) {
-      run(Layout{tile, rows});
+  // A lambda around `run` would not always be inlined, and a warpgroup's products then wait for one another.
+  const int first = blockIdx.x / Layout::kBlocks, clusters = gridDim.x / Layout::kBlocks;
+  if (Layout::in_grid()) {
+    for (int tile = first; i64(tile) * Layout::kTileRows < rows; tile += clusters) {
+      program.run(tensors, Layout{tile, rows});
       __syncwarp();  // or the compiler would load all weights before the loop, into more registers than there are
     }
-  };
-  if (Layout::in_grid()) {
-    each_tile([&](Layout tile) { program.run(tensors, tile); });
     if (Layout::kWarps > Layout::kGridWarps) return;
   } else {
-    each_tile([&](Layout) { program.run_consumer_warp(); });
+    for (int tile = first; i64(tile) * Layout::kTileRows < rows; tile += clusters) {
+      program.run_consumer_warp();
+      __syncwarp();
+    }
   }
   program.store_weight_grads(tensors);
 }

@@ -9,6 +9,8 @@
 // With few rows, the columns of warps go on through a cluster of `Blocks`, which then has one tile. Each thread block
 // reads only its own part of the weights, and sends its results to the others. Any further warps only stage weights.
 // Where that leaves schedulers idle, each warp has `Twins` that do the same, but for their shares of a product's terms.
+//
+// With many rows on Hopper, four warps of a column of the grid may multiply `Together`, as a warpgroup.
 #pragma once
 
 #include "common/cluster.cuh"
@@ -19,13 +21,24 @@
 #include "common/row_reduce.cuh"
 #include "common/row_sum.cuh"
 #include "rows/weight_stream.cuh"
+#include "rows/weight_strips.cuh"
 
 template <class>
 constexpr bool kIsTile = false;
 template <class T, int M, int N>
 constexpr bool kIsTile<Tile<T, M, N>> = true;
 
-template <class Precision, int WarpRows, int WarpColumns, int RowFragments, int ConsumerWarps, int Blocks, int Twins>
+// A matrix in global memory with the rows of one tile for each thread block, for a value that shared memory cannot hold.
+template <class Matrix>
+struct Parked : Matrix {};
+
+template <class Matrix>
+__device__ Parked<Matrix> parked(const Matrix& matrix) {
+  return {matrix};
+}
+
+template <class Precision, int WarpRows, int WarpColumns, int RowFragments, int ConsumerWarps, int Blocks, int Twins,
+          bool Together>
 struct Chain {
   static constexpr int kGridWarps = WarpRows * WarpColumns * Twins, kWarps = kGridWarps + ConsumerWarps;
   static constexpr int kGradWarps = ConsumerWarps ? ConsumerWarps : kWarps;
@@ -45,6 +58,9 @@ struct Chain {
   mutable Exchange<Blocks, kGridWarps> exchange;
 
   __device__ static bool in_grid() { return block_warp() < kGridWarps; }
+
+  // Those that this thread block takes of so many rows. It is not part of a cluster.
+  __device__ static int own_tiles(i64 rows) { return ((rows - 1) / kTileRows - blockIdx.x) / gridDim.x + 1; }
 
   // A barrier for all warps, after the weights are staged.
   __device__ static void start() { Exchange<Blocks, kGridWarps>::start(); }
@@ -118,6 +134,26 @@ struct Chain {
     }
   }
 
+  // The same by a warpgroup, `Batch` fragments of terms at a time. weight_strips.cuh has the kinds of weight.
+  template <int Width, int Depth, int Batch, class Value, class Weight>
+  __device__ void multiply_add_together(Part<float, Width>& y, const Value& value, Weight&& weight) const {
+    static_assert(Together && WarpRows % kWarpgroup == 0 && RowFragments == 1);
+    constexpr int kRest = fragments_in(Depth) % Batch, kWhole = fragments_in(Depth) - kRest;
+    const auto terms = [&](int first) { return array<Batch>([&](int i) { return request(value, 0, first + i); }); };
+    auto pending = terms(0);
+    const auto cast = [&](int i) { return left_planes<Precision>(pending[i].get()); };
+#pragma unroll(kIsTile<Value> ? 16 : 1)
+    for (int k = 0; k < kWhole; k += Batch) {
+      auto left = array<Batch>(cast);
+      pending = terms(k + Batch);
+      weight.multiply_add(y, left, k, owner());
+    }
+    if constexpr (kRest > 0) {
+      auto left = array<kRest>(cast);
+      weight.multiply_add(y, left, kWhole, owner());
+    }
+  }
+
   // Gives each twin the sum of all their `y`. Two calls in a row need different buffers, here from byte `Offset` on.
   template <int Width, int Offset>
   __device__ static void add_twins(Part<float, Width>& y) {
@@ -174,12 +210,12 @@ struct Chain {
     return make<Width>([&](int m, int j) { return request(matrix, m, column<Width>(j)).get(); });
   }
 
-  // Reads back what this warp has put in shared memory. Another warp's fragment would need a barrier.
+  // Reads back what this warp has put in a slot. Another warp's fragment would need a barrier.
   template <int Width, class Slot>
   __device__ auto reload(const Slot& slot) const {
     using Loaded = decltype(slot.load(0, 0));
     return make<Width>(
-        [&](int m, int j) { return has_column<Width>(j) ? slot.load(row(m), column<Width>(j)) : Loaded{}; });
+        [&](int m, int j) { return has_column<Width>(j) ? request(slot, m, column<Width>(j)).get() : Loaded{}; });
   }
 
   // One of the ops in common/columns.cuh.
@@ -323,7 +359,13 @@ struct Chain {
  private:
   __device__ int rows_in_tile() const { return min(rows - i64(tile) * kTileRows, i64(kTileRows)); }
   __device__ static int block_warp() { return threadIdx.x / kWarpSize % kWarps; }
-  __device__ static int warp() { return block_warp() % (WarpRows * WarpColumns); }
+
+  // Its place in the grid, row by row. The warps of a warpgroup have the same columns.
+  __device__ static int warp() {
+    if constexpr (Together) return block_warp() % WarpRows * WarpColumns + block_warp() / WarpRows;
+    return block_warp() % (WarpRows * WarpColumns);
+  }
+
   __device__ static int twin() { return block_warp() / (WarpRows * WarpColumns) % Twins; }
   __device__ static int row(int m) { return warp() / WarpColumns * RowFragments + m; }
   __device__ static int owner() { return Cluster<Blocks>::rank() * WarpColumns + warp() % WarpColumns; }
@@ -382,6 +424,11 @@ struct Chain {
   template <class Matrix>
   __device__ int first_fragment(const Matrix&) const {
     return tile * kTileFragments;
+  }
+
+  template <class Matrix>
+  __device__ int first_fragment(const Parked<Matrix>&) const {
+    return blockIdx.x * kTileFragments;
   }
 
   template <class T, int Offset, int Columns, Side Use>

@@ -11,17 +11,20 @@ from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, Work
 
 from ..common.sizes import RESERVED_BYTES, WARP, ceil_div, fragments_in
 from ..common.tensors import scratch
+from . import warpgroup
 from .layout import Layout, patch_shape
 from .precision import FRAGMENT_BYTES, Precision
 from .sinks import Sink
 from .slots import BY_COLUMNS, Slots
 from .source import Source
 from .steps import Factors, Step, WeightGrad
+from .strips import ResidentStrips, StreamedStrips
 from .turns import Loop, TurnWriter
 from .weights import Given, Resident, Streamed, Weights
-from .work import ChainSizes, chain_work, loop_work
+from .work import ChainSizes, chain_work, loop_work, warpgroup_work
 
 _REGISTER_LIFE = 2  # a value that is read more steps later than this waits in shared memory
+_SMALL_SHARE = 4  # fragments. A warpgroup keeps a larger value in registers only for the next step.
 _EXCHANGE_BYTES = 128  # at the start of a cluster's shared memory
 
 
@@ -73,11 +76,13 @@ class ChainKernel:
         self._pending: list[tuple[int, list[int]]] = []  # steps, with their values that are only in registers yet
         self._slot_reads = self._plan_slot_reads()
         self._prefetched: set[int] = set()
+        self._parked: list[int] = []
         self._cast: set[int] = set()  # to factors in registers, on their way to shared memory
         self.partials: list[Partials] = []
         self._grad_registers = 0
         self._blocks, self._typical_blocks = (layout.blocks(gpu, n) for n in (chain.rows, chain.typical or chain.rows))
 
+        self._batches = {x: self._batch(step, x) for step in chain.steps for x in step.products if layout.batch}
         self._weights = self._place_weights()
         limit = (gpu.shared_bytes + RESERVED_BYTES) // layout.blocks_per_sm - RESERVED_BYTES
         self._twins_at = cycle([self._weights.end, self._weights.end + layout.twins_bytes])
@@ -96,7 +101,7 @@ class ChainKernel:
         layout, loop = self._layout, self._chain.loop
         others = layout.consumer_warps + layout.staging_warps
         shape = layout.warp_rows, layout.warp_columns, layout.row_fragments, others, layout.cluster, layout.twins
-        barrier = ["Layout::start();"] * (layout.resident or layout.cluster > 1)
+        barrier = ["Layout::start();"] * bool(self._weights.staging or layout.cluster > 1)
         body = self._turns.around(self._body) if self._turns else self._body
         methods = {
             "stage_weights(const Tensors& t)": [*self._weights.staging, *barrier],
@@ -106,16 +111,18 @@ class ChainKernel:
         }
         config = self._source.config(self._chain.rows)
         config.define(
-            Layout=f"Chain<{self._chain.precision.type}, {', '.join(map(str, shape))}>",
+            Layout=f"Chain<{self._chain.precision.type}, {', '.join(map(str, shape))}, {int(layout.batch > 0)}>",
             kBlocksPerSm=layout.blocks_per_sm,
         )
         if layout.cluster > 1:
             config.macros(CLUSTER=f"__cluster_dims__({layout.cluster}, 1, 1)")
+        shares = dict.fromkeys(layout.share(step.width) for step in self._chain.steps if step.products and layout.batch)
+        config.write(*(x for share in shares for x in warpgroup.instructions(self._chain.precision, share)))
         with config.struct("Program"):
-            config.write(*self._members)
+            config.write(*self._weights.members, *self._members)
             for head, body in methods.items():
                 config.function(f"void {head}", body)
-        kernel = config.kernel("rows/chain.cu", "linear_chain")
+        kernel = config.kernel("rows/chain.cu", "linear_chain", native=layout.batch > 0)
         sizes = (self._blocks, loop.parallel_turns) if loop else (self._blocks,), layout.warps * WARP
         own = Launch(kernel, *sizes, config.arguments, self._slots.end, self.work(), self._source.checks_index)
         return [*self._weights.launches(), own]
@@ -129,7 +136,10 @@ class ChainKernel:
         outside = {x for step in chain.steps for x in step.reads}.difference(self._born)
         moved = (x for x in (*outside, *self._born.keys() & chain.stored) if chain.values[x].dim() == 2)
         reduced = sum(sink.stores(self._gpu) * fragments_in(sink.value.width) for sink in chain.sinks)
-        sizes = ChainSizes(depths, weight_bytes, gradients, reduced + sum(fragments_in(self._width(x)) for x in moved))
+        fragments = reduced + sum(fragments_in(self._width(x)) for x in (*moved, *self._parked))
+        sizes = ChainSizes(depths, weight_bytes, gradients, fragments)
+        if self._layout.batch:
+            return warpgroup_work(self._gpu, chain.precision, self._layout, chain.rows, chain.steps, sizes)
         once = chain_work(self._gpu, chain.precision, self._layout, chain.rows, chain.steps, sizes)
         if not (chain.loop and chain.loop.carries):
             return once
@@ -167,7 +177,8 @@ class ChainKernel:
                 has_room = (
                     self._layout.latency_bound and self._layout.row_fragments * self._layout.share(self._width(x)) == 1
                 )
-                is_late = i - self._born[x] > (1 if x in self._summed else _REGISTER_LIFE) and not has_room
+                is_large = self._layout.batch and self._layout.share(self._width(x)) > _SMALL_SHARE
+                is_late = i - self._born[x] > (1 if x in self._summed or is_large else _REGISTER_LIFE) and not has_room
                 if across_warps or x in step.column_sources or is_late:
                     reads.add((x, 2 * i))
         return reads
@@ -196,8 +207,17 @@ class ChainKernel:
     def _place_weights(self) -> Weights:
         layout, products = self._layout, [product for step in self._chain.steps for product in step.products]
         kind, start = self._factor_type(layout.split_weights), _EXCHANGE_BYTES * (layout.cluster > 1)
-        place = Resident if layout.resident else Streamed if layout.packed else Weights
-        return place(Given(layout, products, self._chain.values, kind, self._source, self._matrix, start))
+        given = Given(layout, products, self._chain.values, kind, self._source, self._matrix, start)
+        if not layout.batch:
+            return (Resident if layout.resident else Streamed if layout.packed else Weights)(given)
+        if layout.resident:
+            return ResidentStrips(given, self._chain.precision)
+        return StreamedStrips(given, self._chain.precision, self._batches, self._chain.rows)
+
+    def _batch(self, step: Step, product: Factors) -> int:
+        """The fragments of terms that a warpgroup multiplies at a time. From memory, as many more are on their way."""
+        most = self._layout.batch if product.value in self._born else ceil_div(self._layout.batch, 2)
+        return min(most, fragments_in(self._width(product.value)))
 
     def _declare_weight_grad(self, grad: WeightGrad, result: Tensor) -> Iterator[str]:
         """Gives, for each piece of the weight gradient, the start of the call that adds a tile to it."""
@@ -255,6 +275,10 @@ class ChainKernel:
         value_bytes = 0 if x in self._born else self._chain.values[x].itemsize
         weight = self._chain.values[product.weight]
         factor = self._weights.factor(product)
+        if self._layout.batch:
+            sizes = f"{step.width}, {depth}, {self._batches[product]}"
+            self._body.append(f"c.multiply_add_together<{sizes}>(y{i}, {value}, {factor});")
+            return
         ahead = self._layout.ahead(step.width, value_bytes, weight.itemsize)
         shares = self._layout.twins if self._layout.shares_terms(self._depth(step)) else 1
         ahead = min(ahead, ceil_div(fragments_in(depth), shares))
@@ -265,8 +289,24 @@ class ChainKernel:
         """Rows beyond the last must add nothing to a sum. Branchless code zeros them before the slot, not in it."""
         return f"c.without_tail<{self._width(x)}>({value})" if self._layout.branchless and x in self._summed else value
 
+    def _is_read_across_warps(self, x: int) -> bool:
+        return any(x in _across_warps(step) for step in self._chain.steps)
+
+    def _park(self, x: int) -> None:
+        """Has the value wait in global memory, where it may be stored anyway."""
+        width = self._width(x)
+        self._parked.append(x)
+        if x in self._chain.stored:
+            return self._slots.park(x, self._global(x, width))
+        room = scratch(self._blocks * self._layout.tile_rows, width, dtype=self._chain.values[x].dtype)
+        self._slots.park(x, matrix := f"parked({self._source.matrix(room, batch=0)})")
+        self._body.append(f"c.put<{width}>({matrix}, v{x});")
+
     def _write_to_slot(self, x: int) -> None:
         kind, width, value = self._slot_type(x), self._width(x), f"v{x}"
+        is_own = kind != BY_COLUMNS and not (self._layout.owners > 1 and self._is_read_across_warps(x))
+        if self._layout.batch and is_own and not self._slots.has_room(kind, width):
+            return self._park(x)
         # Beyond the last row, an input reads as zeros unless it repeats one row.
         if x in self._loaded and self._chain.values[x].expand(self._chain.rows, width).stride(0) == 0:
             value = self._without_tail(x, value)
@@ -278,7 +318,7 @@ class ChainKernel:
         )  # a weight gradient reads its factors transposed
         slot = self._slots.write(x, kind, width, left)
         self._body.append(f"c.put<{width}>({slot}, s{x});")
-        if self._layout.cluster > 1 and any(x in _across_warps(step) for step in self._chain.steps):
+        if self._layout.cluster > 1 and self._is_read_across_warps(x):
             self._body.append(f"c.send<{width}>({slot});")
         if not self._layout.branchless:
             self._body.append("__syncwarp();")
@@ -290,7 +330,9 @@ class ChainKernel:
         loaded = [x for x, first_use in self._loaded.items() if first_use == i]
         body.append(f"// step {i}")
 
-        # Loads from global memory start before the product, which hides their latency.
+        # Loads from global memory start before the product, which hides their latency. A warpgroup has no registers
+        # for them until afterwards, and leaves the hiding to the others.
+        late: list[str] = []
         for x in loaded:
             body.append(f"const auto v{x} = c.fetch<{self._width(x)}>({self._global(x, self._width(x))});")
         names = {x: f"v{x}" for x in (*step.row_op_inputs, *step.plain_operands)}
@@ -304,7 +346,8 @@ class ChainKernel:
                 names[x] = code
             else:
                 names[x] += f"_{i}"
-                body.append(f"const auto {names[x]} = c.fetch<{width}>({self._operand(step, x)});")
+                line = f"const auto {names[x]} = c.fetch<{width}>({self._operand(step, x)});"
+                (late if self._layout.batch else body).append(line)
 
         if self._pending and step.column_ops:
             self._hand_over()
@@ -313,6 +356,7 @@ class ChainKernel:
         body.append(f"auto y{i} = Layout::zero<{width}>();")
         for product in step.products:
             self._write_product(i, step, product)
+        body += late
         if self._layout.shares_terms(self._depth(step)):
             body.append(f"c.add_twins<{width}, {next(self._twins_at)}>(y{i});")
         # Values that go on in registers are handed over one product late. The consumer warps then lag by as much, and
@@ -330,7 +374,9 @@ class ChainKernel:
         for op in step.column_ops:
             matrices = (self._read_slot(x) if x in self._born else self._global(x, self._width(x)) for x in op.sources)
             names[op.result] = f"c.along_rows<{width}>({', '.join([self._source.column_op(op), *matrices])})"
-        arguments = [self._source.function(step.expression), f"y{i}", *(names[x] for x in step.operands)]
+        function = self._source.function(step.expression)
+        function = f"outlined({function})" if self._layout.outlines(step) else function
+        arguments = [function, f"y{i}", *(names[x] for x in step.operands)]
         body.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
         body += self._turns.fetches() if self._turns else []
         for k, (x, dtype) in enumerate(zip(step.results, step.dtypes, strict=True)):

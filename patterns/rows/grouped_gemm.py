@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch
+from fusion_backend.pattern import CUDA_TYPES, Config, Gpu, Launch
 
 from ..common.config import indented
 from ..common.sizes import FRAGMENT, WARP, ceil_div, fragments_in, power_of_two
 from ..common.tensors import scratch
 from .groups import Group
 from .precision import Precision
-from .source import Source
+from .source import Fields, Source
 from .steps import Factors, Step
 from .tiling import WARPS, Tiling, choose_tiling
+from .warpgroup import instructions
 from .wide import INCLUDE, WideTiling, wide_tiling
 from .work import Block, gemm_work, tiled_block, waiting_block, wide_block
 
@@ -31,17 +33,19 @@ _SHORT_LANES, _STRIDED_LANES = 16, 4  # along a row whose packets are short, or 
 
 @dataclass(frozen=True)
 class _Problem:
+    fields: Fields
     blocks: int
-    lines: Sequence[str]
+    lines: tuple[str, ...]
     shared_bytes: int
     block: Block
-    duration: int = 0  # of one thread block, in no unit
+    duration: int  # of one thread block, in no unit
 
 
 class _Epilogue(NamedTuple):
     operands: Mapping[str, str]  # the name of each fragment that it loads, and the matrix
     lines: Sequence[str]
     steps: Sequence[Step] = ()
+    last: Sequence[str] = ()  # the lines after those for each fragment
 
     def _parts(self) -> tuple[list[str], list[str]]:
         """All loads come first, since the compiler would not move one in front of a store."""
@@ -131,7 +135,7 @@ class GroupedGemm:
         source, (down, across) = self._source, tiling.grid(group.rows, step.width)
         cast = self._earlier.cast_weights(step.products, group.values, tiling)
         (kind, shared_bytes), epilogue = tiling.problem(streamed=True), self._epilogue(group, [step])
-        self._instructions[tiling.instructions()] = None
+        self._instructions |= dict.fromkeys([INCLUDE, *instructions(self._precision, tiling.across)])
         lines = [
             f"{kind} gemm(block, {across}, {source.matrix(cast)}.data, {len(cast) // across});",
             *(
@@ -142,7 +146,7 @@ class GroupedGemm:
         ]
         depth = len(cast) // across * tiling.batch * FRAGMENT
         block = wide_block(tiling, depth, group.steps, streamed=True)
-        self._problems.append(_Problem(down * across, lines, shared_bytes, block, depth * tiling.across))
+        self._add(down * across, lines, shared_bytes, block, depth * tiling.across)
 
     def cast_weights(self, products: tuple[Factors, ...], values: Mapping[int, Tensor], tiling: WideTiling) -> Tensor:
         """Gives the batches that a `StreamedGemm` reads, one in each row."""
@@ -155,7 +159,7 @@ class GroupedGemm:
                 arguments = f"{self._source.matrix(x)}, {self._source.matrix(cast)}.data, {first}, {sum(counts)}"
                 blocks = ceil_div(across * tiling.across * count * tiling.batch, WARPS)
                 call = f"cast_weights<{tiling.batch_type}>(block, {arguments});"
-                self._problems.append(_Problem(blocks, [call], 0, waiting_block(1)))
+                self._add(blocks, [call], 0, waiting_block(1))
         return self._cast[products, tiling]
 
     def _epilogue(self, group: Group, layers: Sequence[Step]) -> _Epilogue:
@@ -194,15 +198,19 @@ class GroupedGemm:
         return _Epilogue(operands, lines, group.steps)
 
     def outer_product(
-        self, left: Tensor, right: Tensor, result: Tensor, tiling: Tiling | WideTiling, stride: int
+        self, left: Tensor, right: Tensor, result: Tensor, tiling: Tiling | WideTiling, stride: int, sums: Tensor | None
     ) -> None:
-        """`result = left.T @ right`. Each of the tiling's splits writes a part of it, `stride` after the one before."""
+        """`result = left.T @ right`. Each of the tiling's splits writes a part of it, `stride` after the one before.
+
+        It also writes its part of `left.sum(0)` to a row of the contiguous `sums`.
+        """
         factors = self._factor(left.T, tiling, batch=1), self._factor(right.T, tiling, batch=1)
         store = f"{self._source.matrix(result)}.shifted(i64(gemm.split) * {stride}).store(m, n, y[0]);"
-        sizes = len(result), result.shape[1], len(left)
-        self._product(
-            tiling, *sizes, [factors], max(left.itemsize, right.itemsize), _Epilogue({}, [store]), tuned=self._typical
-        )
+        epilogue, sizes = _Epilogue({}, [store]), (len(result), result.shape[1], len(left))
+        if sums is not None:
+            column = f"{self._source.matrix(sums[:1].T)}.shifted(i64(gemm.split) * {len(result)})"
+            epilogue = epilogue._replace(last=[f"gemm.store_left_sums({column});"])
+        self._product(tiling, *sizes, [factors], max(left.itemsize, right.itemsize), epilogue, tuned=self._typical)
 
     def sum_rows(self, matrix: Tensor, sums: Tensor, own_rows: int) -> None:
         """Sums the rows of `matrix` in as many parts as the contiguous `sums` has rows, of about `own_rows` each."""
@@ -217,7 +225,7 @@ class GroupedGemm:
         arguments = self._source.number(splits), self._source.matrix(matrix, batch=0), self._source.matrix(sums[:1])
         call = f"sum_rows<{CUDA_TYPES[matrix.dtype]}, {pack}, {lanes}, {ahead}>(block, {', '.join(arguments)});"
         block = waiting_block(ceil_div(len(matrix) * lanes, splits * _THREADS * ahead))
-        self._problems.append(_Problem(splits * ceil_div(width, lanes * pack), [call], 4 * pack * _THREADS, block))
+        self._add(splits * ceil_div(width, lanes * pack), [call], 4 * pack * _THREADS, block)
 
     def _product(
         self,
@@ -234,7 +242,7 @@ class GroupedGemm:
         """A `tuned` depth decides the order of the problems, so that the kernel is the same for any real one."""
         down, across = tiling.grid(rows, columns)
         if isinstance(tiling, WideTiling):
-            self._instructions[tiling.instructions()] = None
+            self._instructions |= dict.fromkeys([INCLUDE, *instructions(self._precision, tiling.across)])
             kind, shared_bytes = tiling.problem(streamed=False)
             duration, finish = tiling.across * ceil_div(tuned or depth, tiling.splits), epilogue.of_wide_tile()
             block = wide_block(tiling, depth, epilogue.steps, streamed=False)
@@ -247,23 +255,43 @@ class GroupedGemm:
             f"{kind} gemm(block, {across}, {self._source.number(tiling.splits) if tiling.splits > 1 else 1});",
             *(f"gemm.multiply_add({a}, {b});" for a, b in factors),
             *finish,
+            *epilogue.last,
         ]
-        self._problems.append(_Problem(down * across * tiling.splits, lines, shared_bytes, block, duration))
+        self._add(down * across * tiling.splits, lines, shared_bytes, block, duration)
+
+    def _add(self, blocks: int, lines: Sequence[str], shared_bytes: int, block: Block, duration: int = 0) -> None:
+        self._problems.append(_Problem(self._source.take_fields(), blocks, tuple(lines), shared_bytes, block, duration))
 
     def launches(self) -> list[Launch]:
         if not any(problem.blocks for problem in self._problems):
             return []
-        body = []
+        # Problems that differ only in their arguments share their code, or it would outgrow the instruction cache.
+        kinds = defaultdict[Hashable, list[_Problem]](list)
         for problem in sorted(self._problems, key=lambda problem: -problem.duration):  # short ones then fill the gaps
-            count = self._source.number(problem.blocks)
-            body += [f"if (block < {count}) {{", *indented([*problem.lines, "return;"]), "}", f"block -= {count};"]
-        config = self._source.config()
+            kinds[problem.fields.declarations, problem.lines].append(problem)
+        problems = [problem for alike in kinds.values() for problem in alike]
+        starts = accumulate((problem.blocks for problem in problems[:-1]), initial=0)
+        config = self._source.definitions(*starts, *(x for problem in problems for x in problem.fields.arguments))
         config.write(*self._instructions)
-        config.function("void run_problem(const Tensors& t, unsigned block)", body)
+        _write_problems(config, list(kinds.values()))
         kernel = config.kernel("gemm/grouped.cu", "linear_jobs", native=bool(self._instructions))
         grid, shared_bytes = sum(x.blocks for x in self._problems), max(x.shared_bytes for x in self._problems)
         work = gemm_work(self._gpu, self._precision, [(x.blocks, x.block) for x in self._problems])
         return [Launch(kernel, (grid,), _THREADS, config.arguments, shared_bytes, work, self._source.checks_index)]
+
+
+def _write_problems(config: Config, kinds: Sequence[Sequence[_Problem]]) -> None:
+    members, body, first = [], [], 0
+    for i, (problem, *others) in enumerate(kinds):
+        with config.struct(f"Problem{i}"):
+            config.write(*problem.fields.declarations)
+        members.append(f"Problem{i} kind{i}[{1 + len(others)}];")
+        lines = [f"const auto t = problem_at(all.kind{i}, problem - {first});", *problem.lines, "return;"]
+        first += 1 + len(others)
+        body += [f"if (problem < {first}) {{", *indented(lines), "}"]
+    with config.struct("Tensors"):
+        config.write(f"i64 starts[{first}];", *members)
+    config.function("void run_problem(const Tensors& all, int problem, unsigned block)", body)
 
 
 def _pack(x: Tensor, *multiples: int) -> int:

@@ -10,6 +10,7 @@ from fusion_backend.pattern import Gpu
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in, power_of_two
 from .precision import FRAGMENT_BYTES, Precision
 from .steps import Step
+from .warpgroup import WARPGROUP, has_warpgroups, strip_bytes
 
 _WARPS = 8
 SCHEDULERS = 4  # of a multiprocessor
@@ -19,9 +20,17 @@ _FEWEST_SHARED_TERMS = 4  # such fragments, that twins divide
 _RING_BYTES = 64 << 10
 _LONG_WAIT = 3  # steps
 
+# Warpgroups pay from so many pairs of fragments on: for a fragment of rows, and for those of a scheduler.
+_FEWEST_PAIRS, _FEWEST_PAIRS_IN_ALL = 48, 128
+_VALUE_REGISTERS = 64  # the most that one value may take, beside a product and its sum
+_SLOT_BYTES = 64 << 10  # the most for one batch of their weights
+
 # A tile's code is unrolled. Beyond this many instructions, warps wait for them to come from L2.
 CACHED_INSTRUCTIONS = 6000
 _NORM_INSTRUCTIONS = 40  # for each fragment that it reads
+_CALL_INSTRUCTIONS = 26  # of an outlined expression
+_LONG_EXPRESSION = 100  # instructions for a fragment, from which on that pays
+_BATCH_INSTRUCTIONS = 60  # of a warpgroup, beside those for each fragment
 _COLUMN_INSTRUCTIONS = 8  # for each of a lane's reads along a row
 _CHEAP_FUNCTIONS = {
     *("add", "sub", "mul", "neg", "abs", "where", "eq", "ne", "lt", "le", "gt", "ge", "detach", "real"),
@@ -47,6 +56,9 @@ class Layout:
     cluster: int = 1  # the thread blocks that share a tile's columns
     twins: int = 1  # the warps that share the terms of a product, and all hold its result
     latency_bound: bool = False  # whether a scheduler has so little to do that a warp's own products have to overlap
+    batch: int = 0  # if warpgroups multiply together, the most fragments of terms that they take at a time
+    ring_bytes: int = 0  # for their weights, unless those are resident
+    short: bool = False  # whether long expressions are called, so that the code fits the instruction cache
 
     @property
     def owners(self) -> int:
@@ -75,6 +87,11 @@ class Layout:
     def share(self, width: int) -> int:
         """The fragments of a row that a warp has."""
         return ceil_div(fragments_in(width), self.owners)
+
+    def outlines(self, step: Step) -> bool:
+        """With few fragments in a warp, calls would save little code."""
+        has_many = self.row_fragments * self.share(step.width) >= 4
+        return self.short and has_many and not step.column_ops and _expression_instructions(step) >= _LONG_EXPRESSION
 
     @property
     def warps(self) -> int:
@@ -149,25 +166,45 @@ def _roomy_then_tight(*layouts: Layout) -> Iterator[Layout]:
         yield replace(layout, tight=tight, split_weights=weights, split_values=values)
 
 
+def _expression_instructions(step: Step) -> float:
+    return 8 * sum(_FUNCTION_INSTRUCTIONS.get(function, 12) for function, _ in step.expression.statements)
+
+
 def pointwise_instructions(step: Step) -> float:
     """An estimate, for one fragment of its results."""
-    element = sum(_FUNCTION_INSTRUCTIONS.get(function, 12) for function, _ in step.expression.statements)
     column_ops = _COLUMN_INSTRUCTIONS * sum(op.reads for op in step.column_ops)
     lookup = step.lookup.instructions if step.lookup else 0
-    return 8 * element + _NORM_INSTRUCTIONS * len(step.row_op_inputs) + column_ops + lookup
+    return _expression_instructions(step) + _NORM_INSTRUCTIONS * len(step.row_op_inputs) + column_ops + lookup
+
+
+def _depth(step: Step) -> int:
+    """In fragments. A transposed product does not say how deep it is, so its weight is taken to be square."""
+    return sum(fragments_in(step.width if x.transposed else x.stop - x.start) for x in step.products)
 
 
 def _instructions(layout: Layout, precision: Precision, step: Step) -> int:
     """An estimate of the step's code."""
-    # A transposed product does not say how deep it is, so its weight is taken to be square.
-    depth = sum(fragments_in(step.width if x.transposed else x.stop - x.start) for x in step.products)
-    fragment: float = depth * precision.product_instructions + len(step.results) * precision.cast_instructions
-    fragment += pointwise_instructions(step)
-    return int(layout.row_fragments * layout.share(step.width) * fragment)
+    fragment, depth, batches = (
+        len(step.results) * precision.cast_instructions + pointwise_instructions(step),
+        _depth(step),
+        0,
+    )
+    if layout.outlines(step):
+        fragment += _CALL_INSTRUCTIONS - _expression_instructions(step)
+    if layout.batch:  # of which a loop holds one, unless the terms are in registers
+        batches = ceil_div(depth, layout.batch) if layout.owners == 1 else len(step.products)
+        fragment += 8 * batches * precision.is_split
+    else:
+        fragment += depth * precision.product_instructions
+    return int(layout.row_fragments * layout.share(step.width) * fragment) + batches * _BATCH_INSTRUCTIONS
 
 
 def tile_instructions(layout: Layout, precision: Precision, steps: Sequence[Step]) -> int:
     return sum(_instructions(layout, precision, step) for step in steps)
+
+
+def shortened(layout: Layout, precision: Precision, steps: Sequence[Step]) -> Layout:
+    return replace(layout, short=tile_instructions(layout, precision, steps) > CACHED_INSTRUCTIONS)
 
 
 def _resident(precision: Precision, steps: Sequence[Step], shapes: Iterable[tuple[int, int, int, int]]) -> list[Layout]:
@@ -230,6 +267,43 @@ def plain_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Ste
         spread = next((x for x in _spread(gpu, rows, steps) if x.warp_columns <= SCHEDULERS), None)
         yield from _roomy_then_tight(spread) if spread and spread.cluster > 2 else ()
     yield from _roomy_then_tight(*_streamed(gpu, precision, rows, steps))
+
+
+def _value_registers(step: Step) -> int:
+    """Of a lane, for a whole row of one of its results."""
+    return 2 * fragments_in(step.width) * (4 if step.row_op else max(x.itemsize for x in step.dtypes))
+
+
+def warpgroup_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:
+    """For a chain without weight gradients whose time goes to products, the fastest first."""
+    columns, groups = fragments_in(max(step.width for step in steps)), ceil_div(fragments_in(rows), WARPGROUP)
+    pairs = sum(fragments_in(step.width) * _depth(step) for step in steps)
+    pointwise = sum(fragments_in(step.width) * pointwise_instructions(step) for step in steps)
+    is_large = pairs >= _FEWEST_PAIRS and pairs * groups >= _FEWEST_PAIRS_IN_ALL * gpu.multiprocessors
+    if (
+        not has_warpgroups(gpu)
+        or has_few_rows(gpu, rows)
+        or not is_large
+        or 2 * pairs * precision.product_cycles < pointwise
+    ):
+        return
+
+    def rounds(count: int) -> int:
+        return ceil_div(groups, count * gpu.multiprocessors)
+
+    registers = max(map(_value_registers, steps))
+    if registers <= _VALUE_REGISTERS and groups > gpu.multiprocessors * (1 if columns > 4 else 1.5):
+        has_room = 2 * registers <= _VALUE_REGISTERS and 6 * rounds(3) <= 5 * rounds(2)  # and fills it
+        shape = Layout(WARPGROUP * (3 if has_room else 2), 1, 1, persistent=True)
+    elif columns > 4:  # two warpgroups share their rows
+        shape = Layout(WARPGROUP, 2, 1, persistent=True)
+    else:
+        return
+    term_bytes = shape.owners * strip_bytes(precision, ceil_div(columns, shape.owners))
+    batch = min(8 if precision.is_half and columns <= 8 else 4, _SLOT_BYTES // term_bytes)
+    rings = [(batch, 3 * _SLOT_BYTES), (batch, 2 * _SLOT_BYTES), (ceil_div(batch, 2), _SLOT_BYTES + term_bytes)]
+    for (terms, ring), split, tight in product([(batch, 0), *rings], (True, False), (False, True)):
+        yield replace(shape, resident=not ring, batch=terms, ring_bytes=ring, split_values=split, tight=tight)
 
 
 def _spread(gpu: Gpu, rows: int, steps: Sequence[Step]) -> list[Layout]:

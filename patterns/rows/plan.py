@@ -13,7 +13,7 @@ from fusion_backend.rows.ops import SOURCES, broadcast
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in
 from ..common.tensors import scratch
 from . import epilogue, layout
-from .chain import Chain, ChainKernel, Partials, fitting
+from .chain import Chain, ChainKernel, fitting
 from .ensemble import Ensemble
 from .grouped_gemm import GroupedGemm
 from .groups import Group, grouped
@@ -21,13 +21,10 @@ from .policy import moves_much
 from .precision import PLAIN_FLOAT32, Precision, choose_precision
 from .sinks import REDUCTIONS, RowSum, Sink
 from .steps import MAX_WIDTH, Body, Step, WeightGrad, lower
+from .weight_grads import CHUNK_ROWS, GradProblems, WeightGrads, adding_up, zeroing
 
 WEIGHTS_PER_LAUNCH = 24_000  # that one multiprocessor reads in the time that a small launch takes
-_CHUNK_ROWS = 1 << 15
 _MAX_CHUNKS = 8
-_ROWS_PER_SUM = 1024  # that one thread block adds up for a bias
-
-_WeightGrads = Sequence[tuple[WeightGrad, Tensor]]  # the uses of a weight have the same result
 
 
 class _TooLarge(Exception):
@@ -87,12 +84,12 @@ def _body(
     rows: int,
     typical: int | None,
     values: Mapping[int, Tensor],
-    weight_grads: _WeightGrads,
+    weight_grads: WeightGrads,
     sinks: Sequence[Sink],
 ) -> list[Launch]:
     precision = choose_precision(body, values, typical or rows, layout.has_few_rows(gpu, typical or rows))
     if rows == 0:
-        return _zeroing(gpu, precision, weight_grads)
+        return zeroing(gpu, precision, weight_grads)
     chained = _chained(gpu, body, values, typical or rows)
     # Summing on the chip takes short tiles, and long code would be fetched again for each.
     is_long = moves_much(body.steps) and layout.has_few_rows(gpu, typical or rows)
@@ -140,24 +137,8 @@ def _summing_on_chip(gpu: Gpu, chain: Chain) -> list[Launch]:
     """Launches in which no gradient of a layer reaches global memory, or none if the weights are too large."""
     layouts = layout.accumulating_layouts(gpu, chain.precision, chain.typical or chain.rows, chain.steps)
     if kernel := fitting(gpu, chain, layouts):
-        return [*kernel.launches(), *_adding_up(gpu, chain.precision, kernel.partials)]
+        return [*kernel.launches(), *adding_up(gpu, chain.precision, kernel.partials)]
     return []
-
-
-def _adding_up(gpu: Gpu, precision: Precision, partials: Iterable[Partials]) -> list[Launch]:
-    gemm = GroupedGemm(gpu, precision, None)
-    for stack, typical, result in partials:
-        gemm.sum_rows(stack, _flat(result), typical)
-    return gemm.launches()
-
-
-def _zeroing(gpu: Gpu, precision: Precision, weight_grads: _WeightGrads) -> list[Launch]:
-    results = dict.fromkeys(result for _, result in weight_grads)
-    return _adding_up(gpu, precision, (Partials(_flat(result)[:0], 0, result) for result in results))
-
-
-def _flat(result: Tensor) -> Tensor:
-    return result.as_strided((1, result.numel()), (result.numel(), 1))
 
 
 class _Schedule:
@@ -174,7 +155,7 @@ class _Schedule:
         typical: int | None,
         precision: Precision,
         values: Mapping[int, Tensor],
-        weight_grads: _WeightGrads,
+        weight_grads: WeightGrads,
         sinks: Sequence[Sink],
         chained: Sequence[Step],
     ) -> None:
@@ -206,12 +187,14 @@ class _Schedule:
         read = self._stored.union(*(step.reads for step in body.steps)).difference(tables)
         self._by_rows = {x for x in read if values[x].dim() == 2 and len(values[x]) == self._rows}
         handed_on = self._stored.intersection(self._stages).difference(body.outputs)
-        chunks = min(_MAX_CHUNKS, self._rows // _CHUNK_ROWS, len(handed_on)) or 1
+        chunks = min(_MAX_CHUNKS, self._rows // CHUNK_ROWS, len(handed_on)) or 1
         if any(product.weight in self._by_rows for step in body.steps for product in step.products):
             chunks = 1
         self._chunk_rows = min(self._rows, FRAGMENT * fragments_in(ceil_div(self._rows, chunks)))
         self._buffers = {x: scratch(self._chunk_rows, values[x].shape[1], dtype=values[x].dtype) for x in handed_on}
-        self._partials: dict[Tensor, Partials] = {}  # of the weight gradients that have any
+        lefts = dict.fromkeys(grad.left for grad, _ in weight_grads)
+        exact = [x for x in lefts if not precision.is_half or values[x].itemsize == 2]
+        self._grads = GradProblems(weight_grads, exact, ceil_div(rows, self._chunk_rows), self._chunk_rows, typical)
 
     def _delay_light_steps(self) -> None:
         """If the first stage's chain has no product, its steps join later ones where they can, to spare a launch."""
@@ -228,7 +211,7 @@ class _Schedule:
             rows = min(self._chunk_rows, self._rows - start)
             for stage in range(max(self._stages.values(), default=0) + 2):
                 found += self._stage(stage, chunk, slice(start, start + rows))
-        return self._casting.launches() + found + _adding_up(self._gpu, self._precision, self._partials.values())
+        return self._casting.launches() + found + adding_up(self._gpu, self._precision, self._grads.partials.values())
 
     def _stage(self, stage: int, chunk: int, span: slice) -> list[Launch]:
         gpu, body, rows = self._gpu, self._body, span.stop - span.start
@@ -247,51 +230,26 @@ class _Schedule:
         groups = {x: 0 if gemm.streamed_tiling(x) else sum(_work(step, values) for step in x.steps) for x in due}
         # Weight gradients wait for the last stage in which there is anything to do, and so share one launch.
         last = max((self._stages.get(x, -1) + 1 for t, _ in self._weight_grads for x in t.values), default=0)
-        weight_grads = list(enumerate(self._weight_grads)) if stage == last else []
-        work = sum(groups.values()) + sum(_work(grad, values) for _, (grad, _) in weight_grads)
+        weight_grads = self._grads.own if stage == last else {}
+        work = sum(groups.values()) + sum(_work(grad, values) for grad in weight_grads.values())
 
         def share(part: int) -> int:
             return max(1, gpu.multiprocessors * part // work) if part else gpu.multiprocessors
 
-        for i, (grad, _) in weight_grads:
-            self._add_weight_grad(gemm, i, chunk, values, share(_work(grad, values)))
+        for i, grad in weight_grads.items():
+            self._grads.add(gemm, i, chunk, values, share(_work(grad, values)))
         for group, part in groups.items():
             gemm.steps(group, share(part))
         return found + gemm.launches()
 
     def _chain(self, chain: Chain) -> list[Launch]:
         gpu, rows = self._gpu, self._typical or self._chunk_rows
-        layouts = list(layout.plain_layouts(gpu, chain.precision, rows, chain.steps))
+        given = gpu, chain.precision, rows, chain.steps
+        layouts = [*layout.warpgroup_layouts(*given), *layout.plain_layouts(*given)]
+        layouts = [layout.shortened(x, chain.precision, chain.steps) for x in layouts]
         if kernel := _without_tensor_cores(gpu, chain, layouts) or fitting(gpu, chain, layouts):
             return kernel.launches()
         raise _TooLarge
-
-    def _add_weight_grad(
-        self, gemm: GroupedGemm, index: int, chunk: int, values: Mapping[int, Tensor], multiprocessors: int
-    ) -> None:
-        grad, result = self._weight_grads[index]
-        uses = {i: use for i, (use, its) in enumerate(self._weight_grads) if its is result}
-        left, pieces = values[grad.left], [values[x] for x in grad.right]
-        rows, chunks = self._typical or self._chunk_rows, ceil_div(self._rows, self._chunk_rows)
-        splits, typical_splits = ceil_div(self._chunk_rows, _ROWS_PER_SUM), ceil_div(rows, _ROWS_PER_SUM)
-        tilings = []
-        if pieces:
-            itemsize = max(values[x].itemsize for use in uses.values() for x in use.values)
-            sizes = len(result), tuple(x.shape[1] for x in pieces), rows, itemsize
-            tilings = gemm.weight_grad_tilings(*sizes, multiprocessors, grad.most_splits or multiprocessors)
-            splits = typical_splits = tilings[0].splits
-        # The kernels for the most rows serve calls with several chunks too.
-        typical_chunks = chunks if self._typical is None else 1 + (self._typical >= _CHUNK_ROWS)
-        target = _flat(result)
-        if (copies := typical_splits * typical_chunks * len(uses)) > 1 or splits * chunks > 1:
-            partials = Partials(scratch(splits * chunks * len(uses), result.numel()), copies, result)
-            first = (list(uses).index(index) * chunks + chunk) * splits
-            target = self._partials.setdefault(result, partials).stack[first : first + splits]
-        if not pieces:
-            return gemm.sum_rows(left, target, ceil_div(self._typical or len(left), typical_splits))
-        parts = target.as_strided(result.shape, result.stride()).split([x.shape[1] for x in pieces], 1)
-        for piece, part, tiling in zip(pieces, parts, tilings, strict=True):
-            gemm.outer_product(left, piece, part, tiling, result.numel())
 
 
 def _work(problem: Step | WeightGrad, values: Mapping[int, Tensor]) -> int:

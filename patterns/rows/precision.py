@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fusion_backend.expression.expression import Operand
+
 from .steps import Body
 
-PERIODIC_FUNCTIONS = {"sin", "cos", "tan"}
+_PERIODIC_FUNCTIONS = {"sin", "cos", "tan"}
 _LATENCY_BOUND_PRODUCTS = 1 << 28
 _PRODUCTS = {"Split<float>": (3, 0), "Split<__nv_bfloat16>": (1, 2), "Tf32": (1, 0), "float": (0, 0)}
 
@@ -61,5 +63,21 @@ def choose_precision(body: Body, values: Mapping[int, Tensor], rows: int, few_ro
         sum(widths[grad.left] * widths[x] for uses in body.weight_grads.values() for grad in uses for x in grad.right),
     )
     is_free = few_rows and rows * weights <= _LATENCY_BOUND_PRODUCTS
-    functions = {function for step in body.steps for function, _ in step.expression.statements}
-    return FINE_FLOAT32 if is_free or functions & PERIODIC_FUNCTIONS else PRECISIONS["float32"]
+    return FINE_FLOAT32 if is_free or _computes_an_angle(body) else PRECISIONS["float32"]
+
+
+def _computes_an_angle(body: Body) -> bool:
+    """Whether a product leads to the argument of a periodic function."""
+    multiplied: set[int] = set()
+    for step in body.steps:
+        first, *names = step.expression.inputs
+        reached: set[Operand] = {name for name, x in zip(names, step.operands, strict=True) if x in multiplied}
+        if step.products or multiplied.intersection(step.whole_rows):
+            reached |= {first, *(name for name, x in zip(names, step.operands, strict=True) if x not in step.reads)}
+        for i, (function, arguments) in enumerate(step.expression.statements):
+            if reached.intersection(arguments):
+                if function in _PERIODIC_FUNCTIONS:
+                    return True
+                reached.add(i)
+        multiplied.update(step.results if reached else ())
+    return False

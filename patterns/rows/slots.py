@@ -30,8 +30,15 @@ class Slots:
         self._touched: list[range] = []
         self._held_another_tile = repeats
 
+    def has_room(self, kind: str, width: int) -> bool:
+        return self._first_free(self._size(kind, width), [x for _, x in self._live.values()]).stop <= self._room.stop
+
+    def park(self, value: int, matrix: str) -> None:
+        """The value is in that matrix in global memory, where each warp may read only what it has written."""
+        self._live[value] = matrix, range(0)
+
     def write(self, value: int, kind: str, width: int, left: bool) -> str:
-        size = self._layout.tile_rows // FRAGMENT * fragments_in(width) * _BYTES[kind]
+        size = self._size(kind, width)
         live = [span for _, span in self._live.values()]
         # Bytes that other warps may still be using cost a barrier.
         span = self._first_free(size, live + self._touched)
@@ -61,8 +68,11 @@ class Slots:
     def keep_only(self, values: Collection[int]) -> None:
         self._live = {value: slot for value, slot in self._live.items() if value in values}
 
+    def _size(self, kind: str, width: int) -> int:
+        return self._layout.tile_rows // FRAGMENT * fragments_in(width) * _BYTES[kind]
+
     def _first_free(self, size: int, taken: Sequence[range]) -> range:
-        starts = sorted([self._room.start, *(span.stop for span in taken)])
+        starts = sorted([self._room.start, *(span.stop for span in taken if span)])
         return next(span for span in (range(x, x + size) for x in starts) if not _overlaps(span, taken))
 
     def _barrier(self) -> None:

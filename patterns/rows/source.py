@@ -20,12 +20,17 @@ class Repeat(NamedTuple):
     period: int | None
 
 
+class Fields(NamedTuple):
+    declarations: tuple[str, ...]
+    arguments: Sequence[Argument]
+
+
 class Source:
     """Collects a kernel's arguments. The code that reads them calls the struct `t`."""
 
     def __init__(self, dynamic: bool) -> None:
         self._dynamic = dynamic  # whether the kernel must serve any number of rows
-        self.arguments: list[Argument] = []
+        self._arguments: list[Argument] = []
         self._fields: list[str] = []
         self._functions: dict[str, tuple[str, Expression]] = {}
         self._index_functions: dict[Expression, str] = {}
@@ -36,7 +41,7 @@ class Source:
         """A further argument of that type."""
         name = f"a{len(self._fields)}"
         self._fields.append(f"{kind} {name};")
-        self.arguments += fields
+        self._arguments += fields
         return f"t.{name}"
 
     def number(self, value: int) -> str:
@@ -110,9 +115,19 @@ class Source:
 
     def config(self, *first: Argument) -> Config:
         """With all that was collected. The kernel takes the `first` arguments before the struct."""
-        config = Config(*first, *self.arguments)
+        config = self.definitions(*first, *self._arguments)
         with config.struct("Tensors"):
             config.write(*self._fields)
+        return config
+
+    def take_fields(self) -> Fields:
+        """Those that were collected, for a struct of their own. Then `t` stands for a new one."""
+        fields, self._fields, self._arguments = Fields(tuple(self._fields), self._arguments), [], []
+        return fields
+
+    def definitions(self, *arguments: Argument) -> Config:
+        """Of the functions and the tables alone."""
+        config = Config(*arguments)
         config.define(**dict(self._functions.values()))
         config.write(*(index_function(name, code) for code, name in self._index_functions.items()))
         for words, name in self._tables.items():

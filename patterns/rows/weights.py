@@ -1,4 +1,4 @@
-"""Where a chain kernel reads its weights from: their tensors, a copy in shared memory, or a stream for each warp."""
+"""Where a chain kernel reads its weights from: their tensors, a copy in shared memory, or a stream."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import Launch, Work
+from fusion_backend.pattern import Config, Launch, Work
 
 from ..common.sizes import WARP, fragments_in
 from ..common.tensors import scratch
@@ -36,6 +36,7 @@ class Weights:
 
     def __init__(self, given: Given) -> None:
         self._given, self._values, self._layout, self.end = given, given.values, given.layout, given.start
+        self.members: list[str] = []  # of the program, which last from tile to tile
         self.staging: list[str] = []  # code for all warps, before the first tile
         self.opening: list[str] = []  # and for those of the grid, before each
 
@@ -94,18 +95,24 @@ class Streamed(Weights):
 
     def launches(self) -> list[Launch]:
         source, lines, places = Source(dynamic=False), [], list[int]()
+        streams = source.pointer(self._streams, "uint4")
         for i, weight in enumerate(self._factors):
             share, first = self._layout.share(len(weight)), len(places)
             owners = (owner for owner in range(self._layout.owners) if self._fragments(weight, owner))
             places += (self._firsts[owner] + self._starts[owner][i] + j for owner in owners for j in range(share))
-            arguments = f"streams, {source.matrix(weight)}, block - {first}, kPlaces[block], {share}"
+            arguments = f"{streams}, {source.matrix(weight)}, block - {first}, kPlaces[block], {share}"
             lines.append(f"if (block < {len(places)}) return pack<{self._given.kind}, {weight.shape[1]}>({arguments});")
-        config = source.config(self._streams)
+        config = source.config()
         config.table("kPlaces", places)
-        config.function("void pack_weights(uint4* streams, const Tensors& t, int block)", lines)
-        kernel = config.kernel("rows/pack.cu", "linear_pack")
-        return [Launch(kernel, (len(places),), _PACKING_WARPS * WARP, config.arguments, work=Work(_PACKING_CYCLES))]
+        return [packing(config, lines, len(places))]
 
     def _fragments(self, weight: Tensor, owner: int) -> int:
         share = self._layout.share(len(weight))
         return share * fragments_in(weight.shape[1]) * (owner * share < fragments_in(len(weight)))
+
+
+def packing(config: Config, lines: Sequence[str], blocks: int) -> Launch:
+    """Of cuda_kernels/rows/pack.cu. The lines deal its thread blocks out to the weights."""
+    config.function("void pack_weights(const Tensors& t, int block)", lines)
+    kernel = config.kernel("rows/pack.cu", "linear_pack")
+    return Launch(kernel, (blocks,), _PACKING_WARPS * WARP, config.arguments, work=Work(_PACKING_CYCLES))

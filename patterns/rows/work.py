@@ -12,6 +12,7 @@ from .layout import CACHED_INSTRUCTIONS, SCHEDULERS, Layout, pointwise_instructi
 from .precision import Precision
 from .steps import Step
 from .tiling import Tiling
+from .warpgroup import strip_bytes
 from .wide import WideTiling
 
 _BRANCHING = {"tan", "log1p", "div", "sqrt", "pow", "power"}
@@ -28,6 +29,12 @@ _STAGED = 57.0  # for a fragment of resident weights
 _STREAMED_CAST, _STREAMED_BYTE = 0.28, 0.009  # of other weights, for each tile. The first is for each of `cast_cycles`.
 _TRANSPOSED = 1.3  # how much longer those take in a backward pass
 _PARTIAL = 71.0  # for a fragment of a weight's gradient
+
+# Those of warpgroups. Their products and their other instructions hardly overlap.
+_PLANE = 8.0  # for each of a pair of fragments
+_SPLIT_TERM = 25.0  # beside its cast, for a fragment of terms
+_RING_BYTE = 0.028  # of weights from L2, which is a lower bound on a tile
+_MISSED, _HELD_INSTRUCTIONS = 12.0, 8000  # for each instruction beyond so many
 
 # The cycles of a warp in a loop over few rows.
 _ALONE = 2.1  # for each instruction, and for each of a precision's cycles
@@ -86,6 +93,23 @@ def chain_work(
     cycles += _PARTIAL * its.gradients + (_STAGED * weights if layout.resident else streamed) / layout.cluster
     moving = tile_instructions(layout, precision, [step for step in steps if step.column_ops and not step.products])
     return work_of(precision, cycles + _FETCHED * moving * (tiles if uncached else 1), pairs / layout.cluster)
+
+
+def warpgroup_work(
+    gpu: Gpu, precision: Precision, layout: Layout, rows: int, steps: Sequence[Step], its: ChainSizes
+) -> Work:
+    tiles, (tf32, half) = ceil_div(ceil_div(rows, layout.tile_rows), gpu.multiprocessors), precision.products
+    weights = sum(layout.owners * layout.share(x.width) * depth for x, depth in zip(steps, its.depths, strict=True))
+    casts = sum(its.depths) * layout.owners * (precision.cast_instructions + _SPLIT_TERM * precision.is_split)
+    pointwise = sum(fragments_in(step.width) * _pointwise([step]) for step in steps)
+    issued = weights * _PLANE * (2 * tf32 + half) + casts + _POINTWISE * pointwise + _MOVED * its.moved
+    tile = issued * layout.warp_rows / SCHEDULERS + _STEP * len(steps) * (layout.owners > 1)
+    tile += _MISSED * max(0, tile_instructions(layout, precision, steps) - _HELD_INSTRUCTIONS)
+    if layout.resident:
+        cycles = tiles * tile + _STAGED * weights
+    else:
+        cycles = tiles * max(tile, _RING_BYTE * strip_bytes(precision, weights)) + 2 * _ROUND
+    return work_of(precision, cycles, tiles * layout.warp_rows * weights)
 
 
 def loop_work(
