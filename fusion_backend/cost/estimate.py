@@ -82,7 +82,8 @@ def in_parts(unfused: Estimate, parts: Sequence[tuple[Estimate, Estimate]]) -> E
 def _part(step: Step, joint: Joint, card: Card) -> Part:
     if step.call is None:
         time = _generated(step, card)
-        folded = max((_stored_bytes(x) for x in (*step.reads, *step.writes) if x in joint.foldable), default=None)
+        ends = (x for x in (*step.reads, *step.writes) if x in joint.foldable and not _reduces_a_part(step, x))
+        folded = max(map(_stored_bytes, ends), default=None)
         if folded is not None:  # into a neighbour, which then takes no launch of its own and stores nothing
             time = max(0.0, time - card.rates.spending(LAUNCH_CYCLES) - card.rates.moving(2 * folded))
         return Part(time, _GENERATED_ERROR * time)
@@ -93,6 +94,11 @@ def _part(step: Step, joint: Joint, card: Card) -> Part:
         return Part(time, 0.0)  # which is mostly the same call in both forms
     # Attention is not timed: its backward pass is only defined on what its forward pass saved.
     return Part(time, _LIBRARY_ERROR * time, step.call if libraries.multiplies(step.call) else None)
+
+
+def _reduces_a_part(step: Step, node: fx.Node) -> bool:
+    """That takes a loop of its own. PyTorch 2.11 differentiates a `cumprod` with two for each of its columns."""
+    return bool(step.sums) and step.elements < sum(x.numel() for x in tensors_of(node))
 
 
 def _kernel_op(call: fx.Node, planner: Planner, card: Card) -> Part:
