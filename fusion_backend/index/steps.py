@@ -6,7 +6,7 @@ An interpolation would then weigh the corners of one cell by its place in the ne
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Set
 
 import torch
 
@@ -58,13 +58,19 @@ def respellings(terms: Terms) -> list[set[Term]]:
     for term in terms.all:
         alike = [first_like.get(x, x) for x in _sources(terms, term)]
         if alike and term.op in ("leaf", *_PICKS):
-            first_like[term] = alike[0]
+            first_like[term] = next((x for x in alike if x.op != "const"), alike[0])  # which passes by a padding
         elif alike:
             first_like[term] = firsts.setdefault((term.op, term.dtype, frozenset(alike)), term)
-    found = defaultdict[Term, set[Term]](set)
-    for term in _rounded_before(terms, is_step):
-        found[first_like[term]].add(term)
-    return [each for each in found.values() if len(each) > 1]
+
+    def several(some: Iterable[Term]) -> list[set[Term]]:
+        found = defaultdict[Term, set[Term]](set)
+        for term in some:
+            found[first_like.get(term, term)].add(term)
+        return [each for each in found.values() if len(each) > 1]
+
+    # Spellings that part again before their steps, as a spline's widths and heights do, have nothing to agree on.
+    ends = set[Term]().union(*several(x for y in terms.all if y.live and is_step(y) for x in _sources(terms, y)))
+    return several(_rounded_before(terms, lambda y: is_step(y) and not ends.isdisjoint(_sources(terms, y))))
 
 
 def repeatable_after_break(terms: Terms) -> set[Term]:
