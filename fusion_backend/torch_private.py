@@ -700,6 +700,12 @@ def leaf_hooks(leaf: torch.Tensor) -> tuple[Hooks, Hooks]:
     return _TENSOR_HOOKS(leaf) or {}, _ACCUMULATION_HOOKS(leaf) or {}
 
 
+def tensor_hooks(x: torch.Tensor) -> Hooks:
+    """Those of `register_hook`. Later ones join this table."""
+    with x.register_hook(print) as handle:
+        return handle.hooks_dict_ref()  # type: ignore[no-any-return]
+
+
 def node_hooks(node: torch.autograd.graph.Node) -> tuple[Hooks, Hooks]:
     """Those in Python that run before it, and after it. Later ones join these tables, which only a handle leads to."""
     with node.register_prehook(print) as before, node.register_hook(print) as after:

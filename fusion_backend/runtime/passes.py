@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress, takewhile
@@ -20,7 +19,7 @@ from ..graph.trace import TensorMeta, aten_name
 from .execution import Executable
 from .higher import ForwardCalls, Walk, mark_tracked, reshaped_result, why_only_first
 from .idle import Gradients, only_real, with_stand_ins
-from .pullback import Tensors, are_needed, final, histories, history_of, mark_read, refuse_hooks
+from .pullback import Tensors, Watched, are_needed, final, histories, history_of, mark_read, refuse_hooks
 from .specialise import Values, evaluated, inline_sizes, with_sizes
 
 # Without autograd these do nothing, unless they change the layout.
@@ -95,8 +94,6 @@ class Passes:
                 ctx.unsaved = [history_of(inputs[i]) for i in unsaved]
                 if count > 1:  # a higher derivative leaves out what only the other outputs depend on
                     ctx.set_materialize_grads(False)
-                if watched:
-                    ctx.watched = [weakref.ref(results[i]) for i in watched]
                 return tuple(results[:count])
 
             @staticmethod
@@ -110,7 +107,13 @@ class Passes:
                     ctx.unsaved = None
                 return tuple(backward(tensors))
 
-        return FusedGraph.apply
+        def watching(*inputs: Tensor) -> Any:
+            outputs = FusedGraph.apply(*inputs)
+            if node := outputs[watched[0]].grad_fn:
+                node.watched = {i: Watched(outputs[i]) for i in watched}
+            return outputs
+
+        return watching if watched else FusedGraph.apply
 
 
 class _Again:
@@ -145,10 +148,7 @@ class _Again:
         needed = are_needed(sources, nodes)
         gradients = Walk(self._calls(), histories(sources, nodes), saved).gradients(grads, needed)
         if self._reads.others:
-            outputs = (
-                output() for i, output in zip(self._reads.others, ctx.watched, strict=True) if grads[i] is not None
-            )
-            refuse_hooks(gradients, [y for y in outputs if y is not None])
+            refuse_hooks(gradients, [y for i, y in ctx.watched.items() if grads[i] is not None])
         return with_stand_ins(gradients, needed, ctx.next_functions)
 
 

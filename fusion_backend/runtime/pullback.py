@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -126,11 +127,23 @@ def _thawed(leaf: Tensor, node: Node) -> Tensor:
     return result
 
 
-def refuse_hooks(gradients: Tensors, outputs: Sequence[Tensor]) -> None:
+class Watched:
+    """An output of a graph. Its hooks outlive it."""
+
+    def __init__(self, output: Tensor) -> None:
+        self._output, self._hooks = weakref.ref(output), private.tensor_hooks(output)
+
+    @property
+    def is_observed(self) -> bool:
+        output = self._output()
+        return bool(self._hooks) or (output is not None and output.retains_grad)
+
+
+def refuse_hooks(gradients: Tensors, outputs: Sequence[Watched]) -> None:
     """Eager's next derivative would pass through the outputs. Ours does not, and so raises if that could be seen."""
 
     def refuse(_: Tensor) -> None:
-        if private.has_gradient_hooks(outputs) or any(y.retains_grad for y in outputs):
+        if any(y.is_observed for y in outputs):
             raise RuntimeError(
                 "fusion-backend: an output of a compiled graph has a hook or retains its gradient, and a higher "
                 "derivative would pass it by. Apply the last function, such as a softmax, outside the compiled one."

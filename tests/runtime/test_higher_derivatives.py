@@ -349,6 +349,16 @@ def test_a_hook_on_a_softmax_that_a_higher_derivative_would_pass_by_is_an_error(
         check(model, points(), 1, run, through_the_output)
 
 
+def test_so_it_is_after_the_softmax_was_freed():
+    run = compiled(net(lambda m, x, t: m.b(hidden(m, x, t)).softmax(1)).to(DEVICE), FUSED)
+    x, t = (x.to(DEVICE).requires_grad_() for x in points())
+    u = run(x, t)
+    u.register_hook(lambda g: 2 * g)
+    u = u[:, 0].sum()
+    with pytest.raises(RuntimeError, match=r"has a hook.*outside the compiled"):
+        grad(u, x)[0].square().sum().backward()
+
+
 REFUSED = {
     "fusion::conv_norm has only a first": lambda: (ConvBlock(lambda m, x: m.bn(x).tanh()), images(3, 8, 4, 4), FUSED),
     "a product along a row": lambda: (net(lambda m, x, t: m.b(hidden(m, x, t)).prod(1)), points(), FUSED),
