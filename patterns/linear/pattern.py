@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusion_backend.pattern import Gpu, NetworkPattern, Region
+from fusion_backend.pattern import Gpu, NetworkPattern, Region, size_hint
 from fusion_backend.rows import scan
 from fusion_backend.rows.derivatives import differentiated
 from fusion_backend.rows.text import recipe
@@ -49,7 +49,9 @@ def rewrite(region: Region, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return loop.run(lambda tensors: run(tensors, region.sizes, scan.recipe(loop.scan)), inputs)
     resolved, ops = in_pieces(region.program), VAE if is_vae(region) else LINEAR
     # Beside all that a loop saves, computing a few layers again spares too little to pay for a copy of their biases.
-    arguments = region.sizes, recipe(resolved.program), policy.recomputes(resolved.program) and not region.may_save
+    gpu, rows = Gpu.for_reports(region.device), size_hint(region.sizes[0])
+    recomputes = not region.may_save and policy.recomputes(gpu, resolved.program, rows)
+    arguments = region.sizes, recipe(resolved.program), recomputes
     return resolved.run(lambda tensors: ops.run(tensors, *arguments), inputs)
 
 

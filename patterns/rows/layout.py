@@ -19,6 +19,7 @@ _UNROLLED = 16  # fragments along a product's sum
 _FEWEST_SHARED_TERMS = 4  # such fragments, that twins divide
 _RING_BYTES = 64 << 10
 _LONG_WAIT = 3  # steps
+_FEWEST_PACKED_PAIRS = 800  # from which on, with few rows, packed weights make up for their launch
 
 # Warpgroups pay from so many pairs of fragments on: for a fragment of rows, and for those of a scheduler.
 _FEWEST_PAIRS, _FEWEST_PAIRS_IN_ALL = 48, 128
@@ -182,13 +183,15 @@ def _depth(step: Step) -> int:
     return sum(fragments_in(step.width if x.transposed else x.stop - x.start) for x in step.products)
 
 
+def _pairs(steps: Sequence[Step]) -> int:
+    """Of fragments, that are multiplied for one fragment of rows."""
+    return sum(fragments_in(step.width) * _depth(step) for step in steps)
+
+
 def _instructions(layout: Layout, precision: Precision, step: Step) -> int:
     """An estimate of the step's code."""
-    fragment, depth, batches = (
-        len(step.results) * precision.cast_instructions + pointwise_instructions(step),
-        _depth(step),
-        0,
-    )
+    fragment = len(step.results) * precision.cast_instructions + pointwise_instructions(step)
+    depth, batches = _depth(step), 0
     if layout.outlines(step):
         fragment += _CALL_INSTRUCTIONS - _expression_instructions(step)
     if layout.batch:  # of which a loop holds one, unless the terms are in registers
@@ -262,11 +265,14 @@ def plain_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Ste
         shapes = [(n, columns, 2, 0) for n in (warp_rows, min(warp_rows, _WARPS // columns))]
         if columns == 1:
             shapes.append((warp_rows, 1, 1, 0))
-        yield from _roomy_then_tight(*_resident(precision, steps, shapes))
-    else:  # with a scheduler for each fragment of the columns. Two thread blocks do not make up for their barriers.
-        spread = next((x for x in _spread(gpu, rows, steps) if x.warp_columns <= SCHEDULERS), None)
-        yield from _roomy_then_tight(spread) if spread and spread.cluster > 2 else ()
-    yield from _roomy_then_tight(*_streamed(gpu, precision, rows, steps))
+        yield from _roomy_then_tight(*_resident(precision, steps, shapes), *_streamed(gpu, precision, rows, steps))
+        return
+    # With a scheduler for each fragment of the columns. Two thread blocks do not make up for their barriers.
+    spread = next((x for x in _spread(gpu, rows, steps) if x.warp_columns <= SCHEDULERS), None)
+    layouts = [*([spread] if spread and spread.cluster > 2 else []), *_streamed(gpu, precision, rows, steps)]
+    if _pairs(steps) >= _FEWEST_PACKED_PAIRS:
+        yield from _roomy_then_tight(replace(layouts[0], packed=True))
+    yield from _roomy_then_tight(*layouts)
 
 
 def _value_registers(step: Step) -> int:
@@ -274,18 +280,18 @@ def _value_registers(step: Step) -> int:
     return 2 * fragments_in(step.width) * (4 if step.row_op else max(x.itemsize for x in step.dtypes))
 
 
+def fills_warpgroups(gpu: Gpu, rows: int, pairs: int) -> bool:
+    """Whether the GPU has those, and so many pairs of fragments for each fragment of rows make up for their start."""
+    groups = ceil_div(fragments_in(rows), WARPGROUP)
+    is_large = pairs >= _FEWEST_PAIRS and pairs * groups >= _FEWEST_PAIRS_IN_ALL * gpu.multiprocessors
+    return has_warpgroups(gpu) and is_large and not has_few_rows(gpu, rows)
+
+
 def warpgroup_layouts(gpu: Gpu, precision: Precision, rows: int, steps: Sequence[Step]) -> Iterator[Layout]:
     """For a chain without weight gradients whose time goes to products, the fastest first."""
     columns, groups = fragments_in(max(step.width for step in steps)), ceil_div(fragments_in(rows), WARPGROUP)
-    pairs = sum(fragments_in(step.width) * _depth(step) for step in steps)
     pointwise = sum(fragments_in(step.width) * pointwise_instructions(step) for step in steps)
-    is_large = pairs >= _FEWEST_PAIRS and pairs * groups >= _FEWEST_PAIRS_IN_ALL * gpu.multiprocessors
-    if (
-        not has_warpgroups(gpu)
-        or has_few_rows(gpu, rows)
-        or not is_large
-        or 2 * pairs * precision.product_cycles < pointwise
-    ):
+    if not fills_warpgroups(gpu, rows, _pairs(steps)) or 2 * _pairs(steps) * precision.product_cycles < pointwise:
         return
 
     def rounds(count: int) -> int:

@@ -17,7 +17,7 @@ from .chain import Chain, ChainKernel, fitting
 from .ensemble import Ensemble
 from .grouped_gemm import GroupedGemm
 from .groups import Group, grouped
-from .policy import moves_much
+from .policy import sums_apart
 from .precision import PLAIN_FLOAT32, Precision, choose_precision
 from .sinks import REDUCTIONS, RowSum, Sink
 from .steps import MAX_WIDTH, Body, Step, WeightGrad, lower
@@ -91,9 +91,9 @@ def _body(
     if rows == 0:
         return zeroing(gpu, precision, weight_grads)
     chained = _chained(gpu, body, values, typical or rows)
-    # Summing on the chip takes short tiles, and long code would be fetched again for each.
-    is_long = moves_much(body.steps) and layout.has_few_rows(gpu, typical or rows)
-    if weight_grads and chained and len(chained) == len(body.steps) and not is_long:
+    is_one_chain = chained and len(chained) == len(body.steps)
+    shapes = tuple((len(result), result.shape[1]) for grad, result in weight_grads if grad.right)
+    if weight_grads and is_one_chain and not sums_apart(gpu, typical or rows, chained, shapes):
         chain = Chain(precision, rows, typical, chained, values, body.outputs, weight_grads, sinks)
         if found := _summing_on_chip(gpu, chain):
             return found

@@ -28,6 +28,7 @@ _FETCHED = 3.5  # for each instruction of a step that moves columns, each time t
 _STAGED = 57.0  # for a fragment of resident weights
 _STREAMED_CAST, _STREAMED_BYTE = 0.28, 0.009  # of other weights, for each tile. The first is for each of `cast_cycles`.
 _TRANSPOSED = 1.3  # how much longer those take in a backward pass
+_PACKED_SHARE = 0.5  # of that time, which packed weights take
 _PARTIAL = 71.0  # for a fragment of a weight's gradient
 
 # Those of warpgroups. Their products and their other instructions hardly overlap.
@@ -87,7 +88,8 @@ def chain_work(
     issued += down * (_POINTWISE * pointwise + _MOVED * its.moved * (1 + _UNCACHED * uncached))
 
     streamed = tiles * (_STREAMED_CAST * weights * precision.cast_cycles + _STREAMED_BYTE * its.weight_bytes)
-    streamed *= _TRANSPOSED ** any(product.transposed for step in steps for product in step.products)
+    is_backward = any(product.transposed for step in steps for product in step.products)
+    streamed *= _PACKED_SHARE if layout.packed else _TRANSPOSED**is_backward
     schedulers = layout.cluster * min(SCHEDULERS, layout.warps - layout.staging_warps)
     cycles = issued / schedulers + ceil_div(tiles, layout.blocks_per_sm) * _STEP * len(steps)
     cycles += _PARTIAL * its.gradients + (_STAGED * weights if layout.resident else streamed) / layout.cluster
