@@ -37,10 +37,9 @@ class Sine(nn.Module):
         return x.sin()
 
 
-@pytest.mark.parametrize(("activation", "fused"), [(Sine, False), (nn.ReLU, True)])
-def test_an_activation_with_branches_loses_on_many_wide_rows(activation, fused):
-    model = layers(3, 128, 128, 128, 128, activation=activation)
-    assert reason(model, (1 << 18, 3)) == ("" if fused else AS_FAST)
+@pytest.mark.parametrize("activation", [Sine, nn.ReLU])
+def test_many_wide_rows_win_with_a_long_activation_too(activation):
+    assert reason(layers(3, 128, 128, 128, 128, activation=activation), (1 << 18, 3)) == ""
 
 
 def test_a_layer_gets_no_credit_for_an_activation_that_inductor_folds_into_what_follows():

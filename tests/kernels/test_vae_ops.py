@@ -76,7 +76,7 @@ def test_sums_of_no_rows_are_zero():
 
 
 def test_sums_span_the_chunks_of_a_long_batch():
-    with mock.patch.object(plan, "_CHUNK_ROWS", 40), torch.no_grad():
+    with mock.patch.object(plan, "CHUNK_ROWS", 40), torch.no_grad():
         for kept in (("", "rows"), ("columns", "")):
             net = make(131).vae(*WIDE, kept)
             torch.testing.assert_close(net.fused(), net.exact(), check_dtype=False, rtol=1e-5, atol=1e-5)
