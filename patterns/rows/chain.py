@@ -12,6 +12,7 @@ from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, Work
 from ..common.sizes import RESERVED_BYTES, WARP, ceil_div, fragments_in
 from ..common.tensors import scratch
 from . import warpgroup
+from .code_size import is_outlined
 from .layout import Layout, patch_shape
 from .precision import FRAGMENT_BYTES, Precision
 from .sinks import Sink
@@ -375,7 +376,7 @@ class ChainKernel:
             matrices = (self._read_slot(x) if x in self._born else self._global(x, self._width(x)) for x in op.sources)
             names[op.result] = f"c.along_rows<{width}>({', '.join([self._source.column_op(op), *matrices])})"
         function = self._source.function(step.expression)
-        function = f"outlined({function})" if self._layout.outlines(step) else function
+        function = f"outlined({function})" if is_outlined(self._layout, step) else function
         arguments = [function, f"y{i}", *(names[x] for x in step.operands)]
         body.append(f"const auto r{i} = pointwise({', '.join(arguments)});")
         body += self._turns.fetches() if self._turns else []

@@ -12,11 +12,13 @@ from fusion_backend.rows.ops import SOURCES, broadcast
 
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in
 from ..common.tensors import scratch
-from . import epilogue, layout
+from . import choices, epilogue
 from .chain import Chain, ChainKernel, fitting
+from .code_size import shortened
 from .ensemble import Ensemble
 from .grouped_gemm import GroupedGemm
 from .groups import Group, grouped
+from .layout import Layout
 from .policy import sums_apart
 from .precision import PLAIN_FLOAT32, Precision, choose_precision
 from .sinks import REDUCTIONS, RowSum, Sink
@@ -87,7 +89,7 @@ def _body(
     weight_grads: WeightGrads,
     sinks: Sequence[Sink],
 ) -> list[Launch]:
-    precision = choose_precision(body, values, typical or rows, layout.has_few_rows(gpu, typical or rows))
+    precision = choose_precision(body, values, typical or rows, choices.has_few_rows(gpu, typical or rows))
     if rows == 0:
         return zeroing(gpu, precision, weight_grads)
     chained = _chained(gpu, body, values, typical or rows)
@@ -105,7 +107,7 @@ def _body(
 
 def _chained(gpu: Gpu, body: Body, values: Mapping[int, Tensor], rows: int) -> list[Step]:
     """The steps for the chain kernel. It gives a tile of rows to one multiprocessor, where a GEMM can use all."""
-    few_rows = layout.has_few_rows(gpu, rows)
+    few_rows = choices.has_few_rows(gpu, rows)
     weights = {product.weight for step in body.steps for product in step.products}
     # In a chain, warps that split the columns each read all of the first layer's input.
     splits_columns = not body.weight_grads and all(step.width > 4 * FRAGMENT for step in body.steps)
@@ -125,7 +127,7 @@ def _chained(gpu: Gpu, body: Body, values: Mapping[int, Tensor], rows: int) -> l
     return [] if len(suited) > 1 and len(grouped(suited, values)) == 1 else suited
 
 
-def _without_tensor_cores(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layout]) -> ChainKernel | None:
+def _without_tensor_cores(gpu: Gpu, chain: Chain, layouts: Iterable[Layout]) -> ChainKernel | None:
     """Where those are slow, the plain cores win if each weight that a warp reads serves two fragments of rows."""
     if not (gpu.slow_tensor_cores and chain.precision.is_split):
         return None
@@ -135,7 +137,7 @@ def _without_tensor_cores(gpu: Gpu, chain: Chain, layouts: Iterable[layout.Layou
 
 def _summing_on_chip(gpu: Gpu, chain: Chain) -> list[Launch]:
     """Launches in which no gradient of a layer reaches global memory, or none if the weights are too large."""
-    layouts = layout.accumulating_layouts(gpu, chain.precision, chain.typical or chain.rows, chain.steps)
+    layouts = choices.accumulating_layouts(gpu, chain.precision, chain.typical or chain.rows, chain.steps)
     if kernel := fitting(gpu, chain, layouts):
         return [*kernel.launches(), *adding_up(gpu, chain.precision, kernel.partials)]
     return []
@@ -245,8 +247,8 @@ class _Schedule:
     def _chain(self, chain: Chain) -> list[Launch]:
         gpu, rows = self._gpu, self._typical or self._chunk_rows
         given = gpu, chain.precision, rows, chain.steps
-        layouts = [*layout.warpgroup_layouts(*given), *layout.plain_layouts(*given)]
-        layouts = [layout.shortened(x, chain.precision, chain.steps) for x in layouts]
+        layouts = [*choices.warpgroup_layouts(*given), *choices.plain_layouts(*given)]
+        layouts = [shortened(x, chain.precision, chain.steps) for x in layouts]
         if kernel := _without_tensor_cores(gpu, chain, layouts) or fitting(gpu, chain, layouts):
             return kernel.launches()
         raise _TooLarge

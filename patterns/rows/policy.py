@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from fusion_backend.pattern import Gpu, RowProgram, Value
 
 from ..common.sizes import fragments_in
-from .layout import fills_warpgroups, has_few_rows
+from .choices import fills_warpgroups, has_few_rows
 from .steps import MAX_WIDTH, Step, lower
 
 FRAGMENTS_TO_FILL_GPU = 256

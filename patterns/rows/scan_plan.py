@@ -12,8 +12,9 @@ from fusion_backend.rows.scan_parts import hoisted, sunk
 from ..common.checks import Refusal
 from ..common.sizes import fragments_in
 from ..common.tensors import scratch
-from . import layout
+from . import choices
 from .chain import Chain, ChainKernel, fitting
+from .layout import Layout
 from .precision import FINE_FLOAT32, PRECISIONS
 from .steps import MAX_WIDTH, Body, lower
 from .turns import Loop
@@ -64,7 +65,7 @@ def _parts(gpu: Gpu, scan: Scan, rows: int) -> list[Scan]:
         return sum(fragments_in(widths[product.value]) for step in steps for product in step.products)
 
     def pays(whole: Scan, loop: Scan) -> bool:
-        return layout.has_few_rows(gpu, rows) and scan.turns * (depth(whole) - depth(loop)) > _LAUNCH_FRAGMENTS
+        return choices.has_few_rows(gpu, rows) and scan.turns * (depth(whole) - depth(loop)) > _LAUNCH_FRAGMENTS
 
     first, loop = cut if scan.carries and (cut := hoisted(scan)) and pays(scan, cut[1]) else (None, scan)
     loop, last = cut if loop.carries and (cut := sunk(loop)) and pays(loop, cut[0]) else (loop, None)
@@ -99,11 +100,11 @@ def _launches(
     chain = Chain(precision, rows, typical, body.steps, values, {x.number for x in scan.stacks}, loop=loop)
     is_tied = all(product.weight not in loop.strides for step in body.steps for product in step.products)
 
-    def first(layouts: Iterable[layout.Layout]) -> ChainKernel | None:
+    def first(layouts: Iterable[Layout]) -> ChainKernel | None:
         return fitting(own, chain, (x for x in layouts if is_tied or not (x.resident or x.packed)))
 
-    kinds = layout.looping_layouts(own, tuned, body.steps) if scan.carries and layout.has_few_rows(own, tuned) else ()
+    kinds = choices.looping_layouts(own, tuned, body.steps) if scan.carries and choices.has_few_rows(own, tuned) else ()
     fastest = min(filter(None, map(first, kinds)), key=lambda kernel: kernel.work().cycles, default=None)
-    if kernel := fastest or first(layout.plain_layouts(own, precision, tuned, body.steps)):
+    if kernel := fastest or first(choices.plain_layouts(own, precision, tuned, body.steps)):
         return kernel.launches()
     raise Refusal("a turn has more values alive at once than shared memory holds")

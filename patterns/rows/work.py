@@ -8,7 +8,8 @@ from fusion_backend.expression.tracing import lowered
 from fusion_backend.pattern import Expression, Gpu, Work
 
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in
-from .layout import CACHED_INSTRUCTIONS, SCHEDULERS, Layout, pointwise_instructions, tile_instructions
+from .code_size import CACHED_INSTRUCTIONS, pointwise_instructions, tile_instructions
+from .layout import SCHEDULERS, Layout
 from .precision import Precision
 from .steps import Step
 from .tiling import Tiling
