@@ -10,7 +10,7 @@ from fusion_backend.expression.expression import Operand
 from .steps import Body
 
 _PERIODIC_FUNCTIONS = {"sin", "cos", "tan"}
-_LATENCY_BOUND_PRODUCTS = 1 << 28
+_LATENCY_BOUND_PRODUCTS, _NEGLIGIBLE_PRODUCTS = 1 << 28, 1 << 24  # with few rows, and with any
 _PRODUCTS = {"Split<float>": (3, 0), "Split<__nv_bfloat16>": (1, 2), "Tf32": (1, 0), "float": (0, 0)}
 
 
@@ -62,7 +62,7 @@ def choose_precision(body: Body, values: Mapping[int, Tensor], rows: int, few_ro
         sum(step.width * widths[product.value] for step in body.steps for product in step.products),
         sum(widths[grad.left] * widths[x] for uses in body.weight_grads.values() for grad in uses for x in grad.right),
     )
-    is_free = few_rows and rows * weights <= _LATENCY_BOUND_PRODUCTS
+    is_free = rows * weights <= (_LATENCY_BOUND_PRODUCTS if few_rows else _NEGLIGIBLE_PRODUCTS)
     return FINE_FLOAT32 if is_free or _computes_an_angle(body) else PRECISIONS["float32"]
 
 
