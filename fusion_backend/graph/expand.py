@@ -304,7 +304,9 @@ class _Expander(fx.Interpreter):
             return self._traces[key, tracked]
 
         # Which kernel attention takes, and so the strides that later views rely on, depends on what needs a gradient.
-        if traced().find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        # So does whether a bag is written out.
+        attends = traced().find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default)
+        if attends or node.target is torch.nn.functional.embedding_bag:
             return traced(tuple(isinstance(x, Tensor) and x.requires_grad for x in values))
         return traced()
 

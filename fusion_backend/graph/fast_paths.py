@@ -76,13 +76,14 @@ def _glu(input: Tensor, dim: int = -1) -> Tensor:
 
 
 def _embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
-    """For bags of one length. With offsets, the sums would take atomics, and eager's do not."""
+    """For bags of one length. With offsets, or for the table's gradient, we would take atomics. PyTorch does not."""
     (call := inspect.signature(F.embedding_bag).bind(*args, **kwargs)).apply_defaults()
     given = SimpleNamespace(**call.arguments)
     index, table, weights = given.input, given.weight, given.per_sample_weights
     is_unusual = given.sparse or given.scale_grad_by_freq or given.include_last_offset or given.max_norm is not None
     is_static = index.dim() == 2 and isinstance(length := sizes.simplified(index.shape[1]), int) and length > 0
-    if is_unusual or not is_static or table.dtype != torch.float32 or given.mode == "max":
+    is_trained = table.requires_grad and torch.is_grad_enabled()
+    if is_unusual or is_trained or not is_static or table.dtype != torch.float32 or given.mode == "max":
         return F.embedding_bag(*args, **kwargs)
     rows, count = F.embedding(index, table, given.padding_idx), index.shape[1]
     if given.padding_idx is not None:

@@ -85,6 +85,7 @@ def a_lookup_before_a_sum_and_an_outer_product():
 
 BAGS = {
     "by offsets": lambda net, words: F.embedding_bag(words[:, 0], net.table, torch.arange(3, device=words.device)),
+    "a table that is trained": lambda net, words: F.embedding_bag(words, net.table),
     "a maximum": lambda net, words: F.embedding_bag(words, net.table, mode="max"),
     "scaled by frequency": lambda net, words: F.embedding_bag(words % 3, net.table, scale_grad_by_freq=True),
 }

@@ -62,14 +62,16 @@ def blend(code):
 
 BAGS = {
     "with a mask": lambda words, table, x: (F.embedding(words, table) * (words > 4)[..., None]).sum(1),
-    "embedding_bag": lambda words, table, x: F.embedding_bag(words, table),
+    "embedding_bag": lambda words, table, x: F.embedding_bag(words, table.detach()),
     "with weights": lambda words, table, x: F.embedding_bag(
-        words, table, mode="sum", per_sample_weights=(words / 99).to(x)
+        words, table.detach(), mode="sum", per_sample_weights=(words / 99).to(x)
     ),
     "with weights that learn": lambda words, table, x: F.embedding_bag(
-        words[:, :4], table, mode="sum", per_sample_weights=x[:, :4], padding_idx=3
+        words[:, :4], table.detach(), mode="sum", per_sample_weights=x[:, :4], padding_idx=3
     ),
-    "with padding": lambda words, table, x: F.embedding_bag(words[:, :5] % 2 * (HEIGHT - 1), table, padding_idx=-1),
+    "with padding": lambda words, table, x: F.embedding_bag(
+        words[:, :5] % 2 * (HEIGHT - 1), table.detach(), padding_idx=-1
+    ),
 }
 
 
