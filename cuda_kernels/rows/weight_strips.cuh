@@ -52,7 +52,7 @@ class StripStream {
 
   __device__ static Slots& ring() { return *reinterpret_cast<Slots*>(shared_memory() + Offset); }
 
-  // It waits for all others, so the last warpgroup falls behind them. Its products then overlap their epilogues.
+  // It waits for all others, so the last warpgroup is the one that falls behind.
   __device__ static bool is_fetcher() { return threadIdx.x == blockDim.x - 1; }
 
   __device__ void fetch(unsigned batch) const {

@@ -15,9 +15,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..torch_private import FakeTensorMode, OpOverload, is_functorch_wrapper, tree_leaves
 from . import sizes
 
-# These read their input in either layout.
 CATS = ("cat", "concat", "concatenate")
 ZEROS = ("zeros", "zeros_like", "new_zeros")
+# These read their input in either layout.
 CONVOLUTIONS = ("convolution", *(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)))
 # In the meta of a node whose tensor holds a layer's weight for each network of an ensemble, as far as a `vmap` tells.
 STACKED_WEIGHT = "fusion_stacked_weight"

@@ -151,8 +151,7 @@ class Walk:
 
     def _pull(self, call: _Call, grads: Sequence[Any], wanted: Sequence[bool]) -> Tensors:
         if call.pullback:
-            outputs = list(map(self._output, call.results))
-            known, sources = [*self._known(call), *outputs], [*self._sources_of(call), *outputs]
+            known, sources = self._given(call, outputs := list(map(self._output, call.results)))
             return pulled(call.pullback, known, sources, grads, [*wanted, *[False] * len(outputs)])[: len(wanted)]
         if _copies(call):
             return grads
@@ -174,8 +173,10 @@ class Walk:
             return None
         return self._saved[output] if output is result else self._saved[output].reshape(self._forward.layout(result)[0])
 
-    def _known(self, call: _Call) -> Tensors:
-        return [*map(self._saved.get, call.operands), *map(self._saved.get, call.results)]
+    def _given(self, call: _Call, outputs: Tensors) -> tuple[Tensors, Tensors]:
+        """What its pullback knows, and its sources."""
+        known = map(self._saved.get, (*call.operands, *call.results))
+        return [*known, *outputs], [*self._sources_of(call), *outputs]
 
     def _sources_of(self, call: _Call) -> Tensors:
         return [self._source(x) if tracked else None for x, tracked in zip(call.operands, call.tracked, strict=True)]
@@ -196,9 +197,8 @@ class Walk:
             if _copies(call):
                 return self._source(call.operands[call.results.index(node)])
             if call.pullback:
-                values, outputs = [y and self._value(y) for y in call.results], [None] * len(call.results)
-                known, sources = [*self._known(call), *outputs], [*self._sources_of(call), *outputs]
-                results = attached(values, call.pullback, known, sources)
+                values = [y and self._value(y) for y in call.results]
+                results = attached(values, call.pullback, *self._given(call, [None] * len(values)))
             else:
                 results = call.run(self._operands_of(call))
             self._sources.update(zip(call.results, results, strict=True))

@@ -48,8 +48,8 @@ def rewrite(region: Region, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         loop, run = scan_in_pieces(region.scan), (VAE_SCAN if is_vae(region) else LINEAR_SCAN).run
         return loop.run(lambda tensors: run(tensors, region.sizes, scan.recipe(loop.scan)), inputs)
     resolved, ops = in_pieces(region.program), VAE if is_vae(region) else LINEAR
-    # Beside all that a loop saves, computing a few layers again spares too little to pay for a copy of their biases.
     gpu, rows = Gpu.for_reports(region.device), size_hint(region.sizes[0])
+    # Beside all that a loop saves, computing a few layers again spares too little to pay for a copy of their biases.
     recomputes = not region.may_save and policy.recomputes(gpu, resolved.program, rows)
     arguments = region.sizes, recipe(resolved.program), recomputes
     return resolved.run(lambda tensors: ops.run(tensors, *arguments), inputs)

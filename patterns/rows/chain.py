@@ -83,7 +83,7 @@ class ChainKernel:
         self._grad_registers = 0
         self._blocks, self._typical_blocks = (layout.blocks(gpu, n) for n in (chain.rows, chain.typical or chain.rows))
 
-        self._batches = {x: self._batch(step, x) for step in chain.steps for x in step.products if layout.batch}
+        self._batches = {x: self._batch(x) for step in chain.steps for x in step.products if layout.batch}
         self._weights = self._place_weights()
         limit = (gpu.shared_bytes + RESERVED_BYTES) // layout.blocks_per_sm - RESERVED_BYTES
         self._twins_at = cycle([self._weights.end, self._weights.end + layout.twins_bytes])
@@ -215,7 +215,7 @@ class ChainKernel:
             return ResidentStrips(given, self._chain.precision)
         return StreamedStrips(given, self._chain.precision, self._batches, self._chain.rows)
 
-    def _batch(self, step: Step, product: Factors) -> int:
+    def _batch(self, product: Factors) -> int:
         """The fragments of terms that a warpgroup multiplies at a time. From memory, as many more are on their way."""
         most = self._layout.batch if product.value in self._born else ceil_div(self._layout.batch, 2)
         return min(most, fragments_in(self._width(product.value)))

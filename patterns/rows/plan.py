@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby, repeat
+from itertools import groupby, repeat, tee
 from typing import Any
 
 from torch import Tensor
@@ -248,8 +248,8 @@ class _Schedule:
         gpu, rows = self._gpu, self._typical or self._chunk_rows
         given = gpu, chain.precision, rows, chain.steps
         layouts = [*choices.warpgroup_layouts(*given), *choices.plain_layouts(*given)]
-        layouts = [shortened(x, chain.precision, chain.steps) for x in layouts]
-        if kernel := _without_tensor_cores(gpu, chain, layouts) or fitting(gpu, chain, layouts):
+        plain, others = tee(shortened(x, chain.precision, chain.steps) for x in layouts)  # as far as they are tried
+        if kernel := _without_tensor_cores(gpu, chain, plain) or fitting(gpu, chain, others):
             return kernel.launches()
         raise _TooLarge
 

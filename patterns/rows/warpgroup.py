@@ -24,13 +24,8 @@ def has_warpgroups(gpu: Gpu) -> bool:
     return gpu.architecture == _ARCHITECTURE
 
 
-def planes(precision: Precision) -> int:
-    """Of a fragment. Each takes four registers of a left factor."""
-    return len(_PLANES[precision.type])
-
-
 def strip_bytes(precision: Precision, across: int) -> int:
-    return planes(precision) * across * _PLANE_BYTES
+    return len(_PLANES[precision.type]) * across * _PLANE_BYTES
 
 
 def ring_bytes(slots: int, slot_bytes: int) -> int:

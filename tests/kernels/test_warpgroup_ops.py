@@ -17,10 +17,10 @@ from networks import (
     planned_launches,
 )
 from support import DEVICE, check_agrees, forward_ops, needs_cuda_build
+from test_build import check_compiles
 from torch import nn
 
 from fusion_backend.pattern import ROWS, Gpu
-from fusion_backend.runtime.nvrtc import compile_kernel
 
 H100 = Gpu(90, 132, 227 << 10)
 SINE = "(y, b) t0 = add(y, b); t1 = sin(t0); return t1"
@@ -71,7 +71,7 @@ def test_each_network_has_its_layout(name):
 def test_the_kernels_compile_and_fit(name):
     build, rows, _ = NETWORKS[name]
     for launch in planned_launches(H100, build(Net(rows * H100.multiprocessors, device="meta")), False):
-        assert compile_kernel(launch.kernel, H100.architecture) and launch.shared_bytes <= H100.shared_bytes
+        check_compiles(H100, launch)
 
 
 @pytest.mark.parametrize("setting", ["float32", "autocast"])
