@@ -1,7 +1,6 @@
 """Under max-autotune, decides whether to rewrite a network by timing it against Inductor on the user's GPU."""
 
 import json
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,7 @@ from ..runtime.cache import cached
 from ..runtime.driver import DriverError
 from ..runtime.plan import Gpu
 from ..runtime.toolchain import BuildError
-from .stopwatch import random_like
-
-_CALLS_IN_A_GRAPH = 8  # so that the launch of the graph itself does not count
-_REPLAYS = 9
+from .stopwatch import gpu_microseconds, random_like
 
 
 def measured_slower(match: RegionMatch, excerpt: Excerpt, options: Mapping[str, Any]) -> str | None:
@@ -89,26 +85,3 @@ def _step(
             torch.autograd.grad(outputs, leaves, gradients, allow_unused=True)
 
     return step
-
-
-def gpu_microseconds(step: Callable[[], None], device: torch.device) -> float:
-    """The median time of a step in a CUDA graph, which leaves out the host."""
-    with torch.cuda.device(device):
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()  # kernels are built and tuned on their first call
-            step()
-        # The calls of other threads, such as a data loader's, must not spoil the capture.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            for _ in range(_CALLS_IN_A_GRAPH):
-                step()
-        times = []
-        for _ in range(_REPLAYS):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            times.append(1000 * start.elapsed_time(end) / _CALLS_IN_A_GRAPH)
-    return statistics.median(times)

@@ -72,6 +72,12 @@ def call_microseconds(node: fx.Node, launches: int, expected: float, card: Card,
     return max(whole - first - (launches - 1) * later, launches * launch)
 
 
+def gpu_microseconds(step: Callable[[], object], device: torch.device) -> float:
+    """The time of its kernels and the gaps between them, which leaves out the host."""
+    with torch.cuda.device(device):
+        return _microseconds(step, 1)
+
+
 def random_like(meta: TensorMeta, generator: torch.Generator, offset: int = 0) -> Tensor:
     """Small numbers, or zeros if it has integers."""
     span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(meta.shape, meta.strides, strict=True))

@@ -12,10 +12,12 @@ from .capture import Capture, why_not_leaves
 from .loop import CannotCapture, Loop
 from .loss_graph import LossGraph
 from .memory import Memory
+from .threads import busy_thread
 
 _COPIED_BYTES = 1 << 24  # a larger argument, such as a whole data set, is read in place until it is seen to move
 _FEW_REPLAYS = 4
 _MAX_SHORT_LIVES = 8  # captures in a row that had few replays
+_QUIET_DELAYS = 16  # steps for which a capture waits for another thread, before a warning says so
 
 
 class GuardedStep:
@@ -28,7 +30,7 @@ class GuardedStep:
         self._graph, self._forward, self._loop, self._memory = graph, forward, loop, memory
         self._capture: Capture | None = None
         self._moved: set[int] = set()  # the inputs that have been seen at two addresses
-        self._short_lives = 0
+        self._short_lives = self._delays = 0
         self._refusal = ""
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -53,6 +55,8 @@ class GuardedStep:
             return outputs
         try:
             self._retire(inputs)
+            if self._waits():
+                return outputs
             copied = {i for i, x in enumerate(inputs) if self._is_copied(i, x)}
             self._capture = Capture(self._graph, self._forward, inputs, copied, written, self._loop, self._memory)
         except (CannotCapture, BuildError, DriverError) as error:
@@ -69,6 +73,16 @@ class GuardedStep:
             raise CannotCapture(
                 "a parameter's memory, the optimizer's state or a number on the CPU is replaced at nearly every step"
             )
+
+    def _waits(self) -> bool:
+        """Whether the capture is left to a later step."""
+        self._delays = self._delays + 1 if (thread := busy_thread()) else 0
+        if self._delays == _QUIET_DELAYS:
+            self._loop.warn(
+                f"the thread {thread!r} is running, and a capture would break its random draws and its synchronize(). "
+                "Have it wait on a queue or an event, with no timeout, for one step"
+            )
+        return self._delays > 0
 
     def _is_copied(self, place: int, x: Tensor) -> bool:
         """Into memory of the graph's own, before each replay. The other inputs are read where they lie."""

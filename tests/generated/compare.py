@@ -21,6 +21,7 @@ REFUSAL = "modified by an inplace operation"
 _ROUNDING = {False: 2e-5, True: 2**-7}
 _SHAKES = 12
 _MARGIN = 4
+_ATOMIC_REPEATS = 32  # since atomics often add in the same order twice
 _STEP = 2e-3  # short enough to cross few kinks, and long enough for the change of a loss to show in float32
 
 # Inductor still partitions the graph, runs its passes and reuses memory, but calls PyTorch's kernels.
@@ -208,16 +209,16 @@ def _wrong_draws(program, script, found):
             yield Difference("output", (name,), f"has a share of {ours:.2f} kept or positive, and eager {theirs:.2f}")
 
 
-def _unrepeated(program, script, compiler, found, expected):
-    again = script.train(*script.build(), compiler)
+def _unrepeated(program, script, compiler, found, expected, repeats):
+    later = [script.train(*script.build(), compiler) for _ in range(repeats)]
     names = [name for name in found if not (program.compiled_step and name.startswith("final"))]
-    if changed := [name for name in names if not _identical(found[name], again[name])]:
+    if changed := [name for name in names if not all(_identical(found[name], again[name]) for again in later)]:
         second = _eager(script, found)
         if all(_identical(expected[name], second[name]) for name in names):
             yield from (Difference("repeat", (name,), "changes in a second, equal run") for name in changed)
 
 
-def _differences(program, backend, options=None):
+def _differences(program, backend, options=None, repeats=1):
     def compiler(function):
         return torch.compile(function, backend=backend, options=options)
 
@@ -245,7 +246,7 @@ def _differences(program, backend, options=None):
                 *_wrong_forms(found, expected),
                 *_wrong_sharing(found, expected),
                 *_wrong_draws(program, script, found),
-                *_unrepeated(program, script, model_only, found, expected),
+                *_unrepeated(program, script, model_only, found, expected, repeats),
             ]
     alarms = [x for x in caught if x.category.__name__ == "SafetyWarning" or "does not build" in str(x.message)]
     return differences + [Difference("warning", (x.category.__name__,), str(x.message)) for x in alarms[:1]]
@@ -266,9 +267,9 @@ def blamed(program, trial):
     if all(x.kind in ("twice", "warning") for x in trial.differences):
         return trial
     options = {key: value for key, value in trial.options.items() if key in _WITHOUT_CODEGEN}
-    theirs = {
-        x[:2] for x in _differences(program, "aot_eager" if trial.path == "eager" else "inductor", options or None)
-    }
+    backend = "aot_eager" if trial.path == "eager" else "inductor"
+    repeats = _ATOMIC_REPEATS if any(x.kind == "repeat" for x in trial.differences) else 1
+    theirs = {x[:2] for x in _differences(program, backend, options or None, repeats)}
     # Whether `contiguous` copies follows the strides that PyTorch infers, which are wrong after a CPU's group norm.
     if trial.path != "eager" and not torch.cuda.is_available() and any(x.kind == "memory" for x in trial.differences):
         theirs |= {x[:2] for x in _differences(program, "aot_eager") if x.kind == "memory"}
