@@ -243,6 +243,11 @@ def running_autograd_node() -> torch.autograd.graph.Node:
     return torch._C._current_autograd_node()
 
 
+def in_compiled_autograd() -> bool:
+    """Whether a backward pass runs as one traced graph, in which hooks have no node."""
+    return torch._dynamo.compiled_autograd.in_compiled_autograd_region
+
+
 def wrap_backward(node: torch.autograd.graph.Node, wrap: Callable[[Any], Any]) -> None:
     """Replaces the backward pass of the `autograd.Function` that made this node."""
     function = node._forward_cls  # type: ignore[attr-defined]

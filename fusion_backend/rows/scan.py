@@ -30,7 +30,8 @@ class Scan:
     """It takes a tensor for each of the `inputs`. That of a carry is for the first turn, and that of a `varying` one
     has a further first dim for the turns. It gives the `finals` of the last turn, and then the `stacks` of all.
 
-    With `reverse`, the turns run from the last place along that dim to the first.
+    With `reverse`, the turns run from the last place along that dim to the first. If the body is an ensemble's, every
+    tensor has a dim for the networks, after any for the turns.
     """
 
     body: RowProgram

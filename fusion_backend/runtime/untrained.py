@@ -71,6 +71,8 @@ class _Watch:
         return outputs
 
     def _drop_zeros(self, given: Gradients, taken: Gradients) -> Gradients | None:
+        if private.in_compiled_autograd():  # its graph is fixed, with a tensor for each of these gradients
+            return None
         trained = real_places(taken)
         if len(trained) == len(taken) or not trained <= self._reached.keys():
             return None

@@ -26,7 +26,12 @@ def loss_in(results: Any) -> Tensor:
 
 
 def detached(results: Any) -> Any:
-    return results.detach() if isinstance(results, Tensor) else tree_map_only(Tensor, Tensor.detach, results)
+    return results.detach() if isinstance(results, Tensor) else tree_map_only(Tensor, Tensor.detach, results, _is_size)
+
+
+def _is_size(x: Any) -> bool:
+    """Pytree would make a plain tuple of it."""
+    return isinstance(x, torch.Size)
 
 
 def detached_throughout(results: Any) -> Any:
@@ -45,7 +50,7 @@ def detached_throughout(results: Any) -> Any:
         return found[id(x)]
 
     def inside(tree: Any) -> Any:
-        return tree if all(visit(x) is x for x in tree_leaves(tree)) else tree_map(visit, tree)
+        return tree if all(visit(x) is x for x in tree_leaves(tree)) else tree_map(visit, tree, is_leaf=_is_size)
 
     return results.detach() if isinstance(results, Tensor) else inside(detached(results))
 

@@ -124,7 +124,7 @@ class ChainKernel:
             for head, body in methods.items():
                 config.function(f"void {head}", body)
         kernel = config.kernel("rows/chain.cu", "linear_chain", native=layout.batch > 0)
-        sizes = (self._blocks, loop.parallel_turns) if loop else (self._blocks,), layout.warps * WARP
+        sizes = (self._blocks, 1, loop.parallel_turns) if loop else (self._blocks,), layout.warps * WARP
         own = Launch(kernel, *sizes, config.arguments, self._slots.end, self.work(), self._source.checks_index)
         return [*self._weights.launches(), own]
 
@@ -175,14 +175,18 @@ class ChainKernel:
         for i, step in enumerate(self._chain.steps):
             for x in filter(self._born.__contains__, step.reads):
                 across_warps = self._layout.owners > 1 and any(product.value == x for product in step.products)
-                has_room = (
-                    self._layout.latency_bound and self._layout.row_fragments * self._layout.share(self._width(x)) == 1
-                )
                 is_large = self._layout.batch and self._layout.share(self._width(x)) > _SMALL_SHARE
-                is_late = i - self._born[x] > (1 if x in self._summed or is_large else _REGISTER_LIFE) and not has_room
-                if across_warps or x in step.column_sources or is_late:
+                is_late = i - self._born[x] > (1 if x in self._summed or is_large else _REGISTER_LIFE)
+                if across_warps or x in step.column_sources or (is_late and not self._is_held(x)):
                     reads.add((x, 2 * i))
         return reads
+
+    def _is_held(self, x: int) -> bool:
+        """Whether a warp keeps its part in registers for as long as it is an operand."""
+        return self._layout.latency_bound and self._layout.row_fragments * self._layout.share(self._width(x)) == 1
+
+    def _reloads(self, x: int, step: int) -> bool:
+        return (x, 2 * step) in self._slot_reads and not self._is_held(x)
 
     def _read_after(self, time: int) -> set[int]:
         return {x for x, when in self._slot_reads if when > time}
@@ -196,7 +200,7 @@ class ChainKernel:
         chain = self._chain
         if any(value in step.column_sources for step in chain.steps):
             return BY_COLUMNS
-        operands = [step for i, step in enumerate(chain.steps) if (value, 2 * i) in self._slot_reads]
+        operands = [step for i, step in enumerate(chain.steps) if self._reloads(value, i)]
         if chain.precision.fragment_bytes < FRAGMENT_BYTES["float"]:
             whole = any(value in step.operands for step in operands)
             whole |= any(grad.left == value and not grad.right for grad, _ in chain.weight_grads)
@@ -365,7 +369,7 @@ class ChainKernel:
         lags, is_last = self._layout.consumer_warps and self._layout.warp_columns == 1, i + 1 == len(self._chain.steps)
         if self._pending and not is_last:
             self._hand_over()
-        names |= {x: f"c.reload<{width}>({self._read_slot(x)})" for x in names if (x, 2 * i) in self._slot_reads}
+        names |= {x: f"c.reload<{width}>({self._read_slot(x)})" for x in names if self._reloads(x, i)}
         if step.row_op:
             values = step.row_op.arguments(*(names[x] for x in step.row_op_inputs))
             body.append(f"y{i} = c.{step.row_op.function}<{width}, {self._row_sums_at}>({values});")

@@ -52,7 +52,7 @@ class Ensemble:
         return replace(
             launch,
             kernel=replace(launch.kernel, config=config),
-            grid=(*launch.grid, self._count),
+            grid=(launch.grid[0], self._count, *launch.grid[2:]),
             arguments=[*arguments, *strides.values()],
             work=Work(*(waves * x for x in launch.work)),
         )

@@ -20,6 +20,8 @@ def scan_obstacle(gpu: Gpu, scan: Scan, requires_grad: Set[Value]) -> str | None
     """It plans both passes for one thread block, which has the most to hold."""
     if reason := obstacle(scan.body):
         return reason
+    if scan.body.ensemble and requires_grad:
+        return "the loop of an ensemble has no derivative"
     try:
         resolved, _, body = scan_in_pieces(scan)
         passes = [resolved]
@@ -28,7 +30,7 @@ def scan_obstacle(gpu: Gpu, scan: Scan, requires_grad: Set[Value]) -> str | None
             kept = saving(resolved, tracked)
             passes.append(scan_vjp(kept.scan, tracked, range(len(scan.outputs)), kept.available).scan)
         for each in (each for each in passes if each.outputs):
-            shapes = ((each.turns,) * (x in each.varying) + x.sized(FRAGMENT) for x in each.inputs)
+            shapes = (scan_plan.shape_of(each, x, FRAGMENT, x in each.varying) for x in each.inputs)
             inputs = [scratch(*shape, dtype=x.dtype) for x, shape in zip(each.inputs, shapes, strict=True)]
             outputs = scan_plan.empty_outputs(each, inputs[0], FRAGMENT)
             scan_plan.launches(replace(gpu, multiprocessors=1), each, inputs, FRAGMENT, outputs, None)

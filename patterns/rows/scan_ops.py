@@ -17,6 +17,7 @@ from ..common.checks import requirement
 from ..common.sizes import typical_rows
 from ..common.tensors import needs_grad
 from . import scan_plan
+from .ensemble import is_aligned
 from .gradients import by_columns, summed_to
 from .ops import ARGUMENTS, LINEAR, VAE, RowOps, aligned, call
 from .scan_saving import Saving, saving
@@ -42,9 +43,16 @@ class ScanOps:
         self.run = composite_op(f"{family}_scan({ARGUMENTS}) -> Tensor[]", self._run)
 
     def _run(self, inputs: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:
+        scan = parse(text)
         if needs_grad(*inputs):
-            return list(_Differentiated.apply(self, parse(text), sizes, *inputs))
-        return call(self.forward, inputs, sizes, text)
+            _require(not scan.body.ensemble, "the loop of an ensemble has no derivative")
+            return list(_Differentiated.apply(self, scan, sizes, *inputs))
+        dense = [y if _is_aligned(scan, x, y) else y.contiguous() for x, y in zip(scan.inputs, inputs, strict=True)]
+        return call(self.forward, dense, sizes, text)
+
+
+def _is_aligned(scan: Scan, x: Value, tensor: Tensor) -> bool:
+    return not scan.body.ensemble or is_aligned(x, tensor[0] if x in scan.varying else tensor)
 
 
 def _empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dynamic: bool = False) -> list[Tensor]:
@@ -52,10 +60,11 @@ def _empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dy
     scan_plan.lowered(scan := parse(text))
     _require(len(inputs) == len(scan.inputs) and bool(sizes), f"expected {len(scan.inputs)} tensors, and the rows")
     for x, tensor in zip(scan.inputs, inputs, strict=True):
-        shape = (scan.turns,) * (x in scan.varying) + x.sized(sizes[0])
+        shape = scan_plan.shape_of(scan, x, sizes[0], x in scan.varying)
         has_dtype = tensor.dtype == x.dtype or {tensor.dtype, x.dtype} <= CUDA_TYPES.keys()
         if not has_dtype or tuple(tensor.shape) != shape:
             _require(False, f"{x.name} must be {x.dtype} {shape}, and is {tensor.dtype} {tensor.shape}")
+        _require(_is_aligned(scan, x, tensor), f"the networks' parts of {x.name} are not aligned alike")
     return scan_plan.empty_outputs(scan, inputs[0], sizes[0])
 
 

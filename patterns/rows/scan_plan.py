@@ -14,13 +14,14 @@ from ..common.sizes import fragments_in
 from ..common.tensors import scratch
 from . import choices
 from .chain import Chain, ChainKernel, fitting
+from .ensemble import Ensemble
 from .layout import Layout
 from .precision import FINE_FLOAT32, PRECISIONS
 from .steps import MAX_WIDTH, Body, lower
 from .turns import Loop
 
 _MOST_NUMBERS = 12_000  # that fit in constant memory beside a kernel's other tables
-_MOST_TURNS = 65535  # of a grid's second dim
+_MOST_TURNS = 65535  # of a grid's third dim
 _LAUNCH_FRAGMENTS = 200  # along the sums of products, that one warp works through in the time of a launch
 
 
@@ -31,17 +32,24 @@ def lowered(scan: Scan) -> Body:
         raise Refusal(f"width {width} is above the limit of {MAX_WIDTH} for a loop")
     if scan.turns > _MOST_TURNS or scan.turns * len(scan.constants) > _MOST_NUMBERS:
         raise Refusal(f"a loop has at most {_MOST_TURNS} turns, and {_MOST_NUMBERS} numbers that differ by turn")
+    if scan.body.ensemble and scan.body.find("rand"):
+        raise Refusal("the loop of an ensemble draws no noise")
     for each in scan.body.instructions:
         is_widened = any(x in each.operands and x.shape != each.result.shape for x, _ in scan.carries)
-        if not each.result.has_rows or not each.result.is_matrix or scan.body.ensemble:
+        if not each.result.has_rows or not each.result.is_matrix:
             raise Refusal("in a scan, each value is one matrix with rows")
         if is_widened or (each.op != "map" and not on_chip.isdisjoint(each.operands)):
             raise Refusal("only a map of its own width reads a carry, and only a map a constant")
     return body
 
 
+def shape_of(scan: Scan, x: Value, rows: int, by_turn: bool) -> tuple[int, ...]:
+    """In an ensemble, each network has a part of every tensor."""
+    return (scan.turns,) * by_turn + scan.body.networks(x) + x.sized(rows)
+
+
 def empty_outputs(scan: Scan, like: Tensor, rows: int) -> list[Tensor]:
-    shapes = [*(x.sized(rows) for x in scan.finals), *((scan.turns, *x.sized(rows)) for x in scan.stacks)]
+    shapes = (shape_of(scan, x, rows, by_turn=i >= len(scan.finals)) for i, x in enumerate(scan.outputs))
     return [like.new_empty(shape, dtype=x.dtype) for x, shape in zip(scan.outputs, shapes, strict=True)]
 
 
@@ -49,12 +57,21 @@ def launches(
     gpu: Gpu, scan: Scan, inputs: Sequence[Tensor], rows: int, outputs: Sequence[Tensor], typical: int | None
 ) -> list[Launch]:
     """`typical` is as for a row program."""
-    finals = dict(zip(scan.finals, outputs, strict=False))
-    tensors = dict(zip((*scan.inputs, *scan.stacks), (*inputs, *outputs[len(finals) :]), strict=True))
-    parts = _parts(gpu, scan, typical or rows) if rows else []
+    ensemble = Ensemble(scan.body.ensemble)
+
+    def first(x: Value, tensor: Tensor, by_turn: bool) -> Tensor:
+        return ensemble.first(
+            tensor.transpose(0, 1) if by_turn and scan.body.ensemble else tensor, len(x.shape) + by_turn
+        )
+
+    finals = {x: first(x, tensor, False) for x, tensor in zip(scan.finals, outputs, strict=False)}
+    given = zip((*scan.inputs, *scan.stacks), (*inputs, *outputs[len(finals) :]), strict=True)
+    tensors = {x: first(x, tensor, x in scan.varying or x in scan.stacks) for x, tensor in given}
+    own = ensemble.share_of(gpu)
+    parts = _parts(own, scan, typical or rows) if rows else []
     for x in (x for part in parts for x in part.stacks if x not in tensors):
         tensors[x] = scratch(scan.turns, *x.sized(rows), dtype=x.dtype)
-    return [x for part in parts for x in _launches(gpu, part, tensors, finals, rows, typical)]
+    return ensemble.launches(gpu, [x for part in parts for x in _launches(own, part, tensors, finals, rows, typical)])
 
 
 def _parts(gpu: Gpu, scan: Scan, rows: int) -> list[Scan]:

@@ -19,7 +19,7 @@ _AHEAD_REGISTERS = 64
 class Loop:
     """The chain's `values` are those of the turn at place 0, and for a carry the one that it starts from.
 
-    Without carries, each turn has thread blocks of its own, along the grid's second dim.
+    Without carries, each turn has thread blocks of its own, along the grid's third dim.
     """
 
     turns: int
@@ -46,7 +46,7 @@ class TurnWriter:
 
     def around(self, turn: Sequence[str]) -> list[str]:
         if not self._loop.carries:
-            return ["const int turn = blockIdx.y;", *turn]
+            return ["const int turn = blockIdx.z;", *turn]
         first, last = (f"int({self._turns}) - 1", "0")[:: 1 if self._loop.reverse else -1]
         step = "turn - 1" if self._loop.reverse else "turn + 1"
         leaving = (f"carry{a.number} = v{b.number};" for a, b in self._loop.carries)

@@ -1,5 +1,7 @@
 """The scan ops against float64. On a GPU, the sizes take the kernel through each of its layouts."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from fusion_patterns.rows.scan_pieces import scan_in_pieces
@@ -99,6 +101,25 @@ def test_two_hundred_turns_are_nearly_as_exact_as_eager(layer):
     with torch.no_grad():
         true, eager = exact(scan, inputs), interpret_scan(scan, inputs, [32])
         assert (fused(scan, inputs)[0] - true[0]).norm() <= 4 * (eager[0] - true[0]).norm()
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("size", ["one warp", "a cluster of eight", "an uneven cluster"])
+def test_each_network_of_an_ensemble_has_its_own_result(size, precision):
+    scans, inputs = zip(*(make(*SIZES[size], precision, turns=20) for _ in range(3)), strict=True)
+    scan, rows = scans[0], SIZES[size][1]
+    resolved = scan_in_pieces(replace(scan, body=replace(scan.body, ensemble=3)))
+    stacked = [torch.stack(parts, int(x in scan.varying)) for x, *parts in zip(scan.inputs, *inputs, strict=True)]
+
+    def run():
+        return resolved.run(lambda x: torch.ops.fusion.linear_scan(x, [rows], recipe(resolved.scan)), stacked)
+
+    with pytest.raises(ValueError, match="has no derivative"):
+        run()
+    with torch.no_grad():
+        for y, *parts in zip(run(), *(exact(scan, x) for x in inputs), strict=True):
+            true = torch.stack(parts, -3)
+            assert (y - true).norm() <= SETTINGS[precision][1] * true.norm()
 
 
 def test_the_kernel_does_not_depend_on_the_turns():

@@ -8,7 +8,9 @@ from loops import ROWS, SCAN, WIDTH, Looping, last, looping, states
 from support import DEVICE, compiled, forward_ops
 from torch import nn
 
+from fusion_backend.rows.loops import wavefront
 from fusion_backend.rows.regions import finder
+from fusion_backend.runtime.plan import Gpu
 
 
 @pytest.fixture
@@ -45,6 +47,32 @@ def test_a_built_in_rnn_is_a_scan_for_each_layer_and_direction(name):
     make, shapes, scans = RNNS[name]
     inputs = torch.randn(6, 3, 5), *map(torch.randn, shapes)
     check(Sequences(rnn := make()), inputs, runs(SCAN, scans), summaries(".* turns.*"), grad=rnn.training)
+
+
+STACKS = {  # with the states that it is given, and the shape of its input
+    "lstm": (lambda: nn.LSTM(5, 24, 4), [(4, 3, 24)] * 2, (12, 3, 5)),
+    "turns beyond the last chunk": (lambda: nn.GRU(9, 9, 5, batch_first=True), [], (3, 29, 9)),
+    "a wider input": (lambda: nn.LSTM(30, 20, 6, proj_size=7, bias=False), [(6, 2, 7), (6, 2, 20)], (8, 2, 30)),
+}
+
+
+@pytest.mark.usefixtures("whole_rnns")
+@pytest.mark.filterwarnings("ignore:RNN module weights")
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", STACKS)
+def test_the_layers_of_a_long_rnn_run_side_by_side_at_inference(name, monkeypatch):
+    monkeypatch.setattr(wavefront, "_STAGE_MICROSECONDS", 1)  # Dynamo takes minutes for a sequence that is really long
+    make, shapes, shape = STACKS[name]
+    inputs = torch.randn(shape), *map(torch.randn, shapes)
+    check(Sequences(make().requires_grad_(False)), inputs, summaries(".* side by side.*"), grad=False)
+
+
+@pytest.mark.parametrize(
+    ("layers", "turns", "rows", "pays"),
+    [(6, 512, 10, True), (1, 512, 10, False), (6, 20, 10, False), (6, 512, 500, False)],
+)
+def test_a_wavefront_needs_many_turns_and_idle_multiprocessors(layers, turns, rows, pays):
+    assert bool(wavefront.chunk_turns(Gpu(90, 132, 227 << 10), layers, turns, rows, 256)) == pays
 
 
 @pytest.mark.usefixtures("whole_rnns")

@@ -299,3 +299,21 @@ def test_an_optimizer_in_the_backward_pass_leaves_an_untrained_head_alone(net, p
         handle.remove()
     run(x)[1].sum().backward()
     assert net.critic.weight.grad is not None
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("heads", [1, 2])
+def test_compiled_autograd_takes_a_graph_with_two_heads(path, heads):
+    trunk, actor, critic = (nn.Linear(8, 8).to(DEVICE) for _ in range(3))
+    x = torch.randn(12, 8, device=DEVICE)
+
+    def both(x):
+        return actor(h := trunk(x).tanh()), critic(h)
+
+    def loss(run):
+        return sum(y.sin().mean() for y in run(x)[:heads])
+
+    ours = loss(torch.compile(both, backend="fusion", options=PATHS[path]))
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        ours.backward()
+    torch.testing.assert_close(trunk.weight.grad, torch.autograd.grad(loss(both), trunk.weight)[0])

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,6 +23,10 @@ from ..cell_scans import KINDS, Layer, cell_scan
 from ..derivatives import differentiable
 from ..regions.pattern import NetworkPattern, Region
 from ..scan import show
+from .wavefront import chunk_turns, wavefront
+
+_ByLayer = Sequence[Sequence[Tensor]]
+_Results = tuple[Tensor, list[Sequence[Tensor]]]  # those of the last layer, and each layer's final states
 
 
 def find_recurrent(pattern: NetworkPattern, search: Search) -> Iterator[Match]:
@@ -79,6 +84,20 @@ class RecurrentMatch(Match):
             found.append(Region(scan.body, (rows,), self.device, requires_grad, frozenset(), scan))
         return found
 
+    @functools.cached_property
+    def _ensemble(self) -> Region | None:
+        """The layers that run as a wavefront, for one chunk. Those are all but a first one with a wider input."""
+        last, drops = self._regions[-1], self._training and self._dropout
+        if last.requires_grad or drops or self._directions > 1 or sizes.symbols([last.rows]):
+            return None
+        x, h = self._regions[0].program.inputs[:2]
+        layers, turns = self._layers - (x.width > h.width), int(self._trace.meta[self._x].shape[self._batch_first])
+        hidden = int(self._trace.meta[self._states[-1]].shape[2])
+        if not (chunk := chunk_turns(Gpu.for_reports(self.device), layers, turns, int(last.rows), hidden)):
+            return None
+        region = _with_turns(replace(last, program=replace(last.program, ensemble=layers)), chunk)
+        return region if self.pattern.ensembles and not self.pattern.check(region) else None
+
     @property
     def listing(self) -> str:
         return "\n\n".join(dict.fromkeys(show(x.scan) for x in self._regions if x.scan))
@@ -88,6 +107,7 @@ class RecurrentMatch(Match):
         first, name = self._regions[0], aten_name(self.node.target)
         assert first.scan is not None
         layers = f"{self._layers} layer{'s' * (self._layers > 1)}" + ", both ways" * (self._directions > 1)
+        layers += " side by side" * bool(self._ensemble)
         widths = " → ".join(str(x.width) for x in first.scan.inputs[:2])
         return f"{name} of {first.scan.turns} turns, {layers}, {widths}, {first.rows} rows"
 
@@ -98,19 +118,37 @@ class RecurrentMatch(Match):
         def replacement(*tensors: Tensor) -> Sequence[Tensor]:
             given, each = dict(zip(self.given, tensors, strict=True)), len(self._parameters) // len(self._regions)
             x = given[self._x].transpose(0, 1) if self._batch_first else given[self._x]
-            starts, finals, results = [given[y].unbind() for y in self._states], [], []
-            for i, region in enumerate(self._regions):
-                parameters = map(given.__getitem__, self._parameters[i * each : (i + 1) * each])
-                *last, result = self.pattern.rewrite(region, [x, *(y[i] for y in starts), *parameters])
-                finals.append(last)
-                results.append(result)
-                if len(results) == self._directions:
-                    x, results = torch.cat(results, 2) if results[1:] else result, []
-                    drops = self._training and self._dropout and region is not self._regions[-1]
-                    x = F.dropout(x, self._dropout) if drops else x
+            starts = list(zip(*(given[y].unbind() for y in self._states), strict=True))
+            parameters = [[given[y] for y in self._parameters[i * each : (i + 1) * each]] for i in range(len(starts))]
+            x, finals = (self._side_by_side if self._ensemble else self._in_turn)(x, starts, parameters, self._regions)
             return [x.transpose(0, 1) if self._batch_first else x, *map(torch.stack, zip(*finals, strict=True))]
 
         return writer.splice(replacement, list(map(writer.source, self.given)), self.node, self._regions[0].sizes)
+
+    def _in_turn(self, x: Tensor, starts: _ByLayer, parameters: _ByLayer, regions: Sequence[Region]) -> _Results:
+        finals, results = list[Sequence[Tensor]](), []
+        for region, states, weights in zip(regions, starts, parameters, strict=True):
+            *last, result = self.pattern.rewrite(region, [x, *states, *weights])
+            finals.append(last)
+            results.append(result)
+            if len(results) == self._directions:
+                x, results = torch.cat(results, 2) if results[1:] else result, []
+                drops = self._training and self._dropout and region is not regions[-1]
+                x = F.dropout(x, self._dropout) if drops else x
+        return x, finals
+
+    def _side_by_side(self, x: Tensor, starts: _ByLayer, parameters: _ByLayer, regions: Sequence[Region]) -> _Results:
+        ensemble = self._ensemble
+        assert ensemble and ensemble.scan and ensemble.program.ensemble
+        n, chunk, dtype = len(regions) - ensemble.program.ensemble, ensemble.scan.turns, ensemble.scan.finals[0].dtype
+        x, early = self._in_turn(x, starts[:n], parameters[:n], regions[:n])
+        whole, states = len(x) - len(x) % chunk, [[state.to(dtype) for state in each] for each in starts[n:]]
+        run = functools.partial(self.pattern.rewrite, ensemble)
+        y, finals = wavefront(run, x[:whole].to(dtype).split(chunk), states, parameters[n:])
+        if rest := len(x) - whole:
+            end, finals = self._in_turn(x[whole:], finals, parameters[n:], [_with_turns(z, rest) for z in regions[n:]])
+            y = torch.cat([y, end])
+        return y, [*early, *finals]
 
     def deliver(self, writer: Writer, node: fx.Node, results: Sequence[Written]) -> None:
         if node is self.node:
@@ -120,6 +158,11 @@ class RecurrentMatch(Match):
         writer.replace(
             node, *writer.splice(lambda x: [untracked_view(layout.conform(x, meta))], [results[place]], node)
         )
+
+
+def _with_turns(region: Region, turns: int) -> Region:
+    assert region.scan is not None
+    return replace(region, scan=replace(region.scan, body=region.program, turns=turns))
 
 
 def _precision(dtype: torch.dtype, device: torch.device) -> str:
