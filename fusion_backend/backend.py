@@ -69,7 +69,13 @@ class _Backend:
         if patterns and can_run:
             self._tokens.hold_unchanged(module)
         fixed = self._floats.unchanged(module)
-        outcome = transform(module, inputs, patterns, settings, fixed)
+        try:
+            outcome = transform(module, inputs, patterns, settings, fixed)
+        except Exception as error:
+            if settings.fuse == "always" or isinstance(error, torch_private.RestartAnalysis):
+                raise
+            warn_unfused(f"its search failed ({type(error).__name__}: {error})")
+            return remainder(module, inputs)
         log.info("graph %s: %s", torch_private.compile_id(), outcome.whole_report)
         verifier = Verifier(outcome) if settings.verify else None
         with dumping(settings.dump, outcome, self._breaks.after(module)) if settings.dump else contextlib.nullcontext():

@@ -32,7 +32,7 @@ def with_kernels(module: fx.GraphModule, outcome: Outcome, make: Callable[[], _C
     if not check:
         with registry.tagged_caches(), _cache_policy(outcome):
             return make()
-    key, kernels = _key(module), KernelCalls()
+    key, kernels = _key(module), KernelCalls(begins_builds=True)
     known = cache.find(_TAG, key)
     tag = known.content.decode() if known else uuid.uuid4().hex
     with watching(kernels.add), registry.tagged_caches(tag), _cache_policy(outcome):

@@ -13,7 +13,7 @@ from torch import Tensor
 from . import torch_private as private
 from .graph import sizes
 from .runtime import driver
-from .runtime.nvrtc import Kernel, compile_kernels
+from .runtime.nvrtc import Kernel, begin_kernels, compile_kernels
 from .runtime.ops import Planner
 from .runtime.plan import Gpu, Launch
 
@@ -34,44 +34,51 @@ class _Layout:
         return memory.as_strided(self.shape, self.strides, self.offset)
 
 
-class KernelCalls:
-    """The calls of kernel ops in a trace, forward and backward, with the present sizes and with later ones."""
+_Planned = list[tuple[Launch, torch.device]]
 
-    def __init__(self) -> None:
-        self._calls: dict[tuple[Planner, str], Sequence[Any]] = {}
-        self._later_calls: dict[tuple[Planner, str], Sequence[Any]] = {}
+
+class KernelCalls:
+    """The calls of kernel ops in a trace, forward and backward, with the present sizes and with later ones.
+
+    With `begins_builds`, NVRTC starts on a call's kernels at once, and so works beside Inductor.
+    """
+
+    def __init__(self, begins_builds: bool = False) -> None:
+        self._begins_builds, self._calls = begins_builds, dict[tuple[Planner, str], _Planned]()
 
     def add(self, planner: Planner, arguments: Sequence[Any]) -> None:
         present = _examples(arguments, sizes.size_hint)
-        if (planner, repr(present)) in self._calls:
+        if (key := (planner, repr(present))) in self._calls:
             return
-        self._calls[planner, repr(present)] = present
+        planned = self._calls[key] = _launches(planner, present)
         for values in _other_values(planner.rows(*arguments)) if planner.rows else ():
             later = _examples(arguments, functools.partial(sizes.size_with, values))
-            self._later_calls[planner, repr(later)] = later
+            with contextlib.suppress(ValueError):  # the op refuses sizes that the graph's guards keep from it
+                planned += _launches(planner, later)
+        if self._begins_builds:
+            begin_kernels(_targets([(launch, device) for launch, device in planned if device.type == "cuda"]))
 
     def kernels(self) -> list[Kernel]:
         return list(dict.fromkeys(launch.kernel for launch, _ in self._planned()))
 
     def build(self) -> None:
         """Compiles them side by side into the cache, and then asks the driver whether it takes each launch."""
-        planned = self._planned()
-        compile_kernels((launch.kernel, Gpu.for_reports(device).architecture) for launch, device in planned)
+        compile_kernels(_targets(planned := self._planned()))
         for launch, device in planned:
             if device.type == "cuda":
                 driver.require_launch(launch, device.index)
 
-    def _planned(self) -> list[tuple[Launch, torch.device]]:
-        found = [x for (planner, _), arguments in self._calls.items() for x in _launches(planner, arguments)]
-        for (planner, _), arguments in self._later_calls.items():
-            with contextlib.suppress(ValueError):  # the op refuses sizes that the graph's guards keep from it
-                found += _launches(planner, arguments)
-        return found
+    def _planned(self) -> _Planned:
+        return [x for planned in self._calls.values() for x in planned]
 
 
-def _launches(planner: Planner, arguments: Sequence[Any]) -> list[tuple[Launch, torch.device]]:
+def _targets(planned: _Planned) -> list[tuple[Kernel, int]]:
+    return [(launch.kernel, Gpu.for_reports(device).architecture) for launch, device in planned]
+
+
+def _launches(planner: Planner, arguments: Sequence[Any]) -> _Planned:
     device = next(x.device for x in private.tree_leaves(arguments) if isinstance(x, _Layout))
-    with private.unset_fake_temporarily():
+    with private.unset_fake_temporarily(), private.without_dispatch_modes():
         launches = planner(Gpu.for_reports(device), *private.tree_map_only(_Layout, _Layout.on_meta, arguments))
     return [(launch, device) for launch in launches if all(launch.grid)]
 

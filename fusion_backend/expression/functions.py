@@ -125,6 +125,7 @@ FUNCTIONS: dict[str, Function] = {
 COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "eq", "ne", "logical_and", "logical_or"})
 
 _ALIASES = {
+    "_prelu_kernel": "prelu",
     "absolute": "abs",
     "arctan2": "atan2",
     "clip": "clamp",

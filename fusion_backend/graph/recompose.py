@@ -14,6 +14,7 @@ from .trace import aten_name, aten_op
 aten = torch.ops.aten
 
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "mm")
+_MEAN = 1  # among ATen's reductions
 
 
 def recomposed(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -52,6 +53,41 @@ def _layer_norm_backward(
     y, grad = mul(sub(x, mean), scale), grad if weight is None else mul(grad, weight)
     along, offset = (aten.mean.dim(each, _last_dims(shape), True) for each in (mul(grad, y), grad))
     return aten.contiguous.default(mul(sub(grad, add(mul(y, along), offset)), scale)), None, None
+
+
+def _log_sigmoid(node: fx.Node, x: Any) -> Any:
+    """Only its derivative reads the second result."""
+    return (aten.log_sigmoid.default(x), None) if _is_float32(node) else None
+
+
+def _log_sigmoid_backward(node: fx.Node, grad: Any, x: Any, buffer: Any) -> Any:
+    return aten.mul.Tensor(grad, aten.sigmoid.default(aten.neg.default(x))) if buffer is None else None
+
+
+def _prelu_backward(node: fx.Node, grad: Any, x: Any, slope: Any) -> Any:
+    if any(user.args[1] and user.users for user in node.users):  # the slope's gradient is read
+        return None
+    passed = aten.threshold_backward.default(grad, x, 0)  # which gives x a gradient of zeros, as in eager
+    return aten.where.self(aten.gt.Scalar(x, 0), passed, aten.mul.Tensor(slope, grad)), None
+
+
+def _glu(node: fx.Node, x: Any, dim: int, grad: Any = None) -> Any:
+    """With a `grad`, its derivative."""
+    half, mul = sizes.simplified(node.all_input_nodes[-1].meta["val"].shape[dim] // 2), aten.mul.Tensor
+    if not _is_float32(node) or not isinstance(half, int) or not has_plain_strides(node.meta["val"]):
+        return None
+    value, gate = aten.slice.Tensor(x, dim, 0, half), aten.sigmoid.default(aten.slice.Tensor(x, dim, half, 2 * half))
+    if grad is None:
+        return aten.contiguous.default(mul(value, gate))
+    both = [mul(grad, gate), aten.sigmoid_backward.default(mul(grad, value), gate)]
+    return aten.contiguous.default(aten.cat.default(both, dim))
+
+
+def _mse_backward(node: fx.Node, grad: Any, x: Any, target: Any, reduction: int) -> Any:
+    count = sizes.simplified(node.meta["val"].numel()) if reduction == _MEAN else 1
+    if not (_is_float32(node) and isinstance(count, int) and count and has_plain_strides(node.meta["val"])):
+        return None
+    return aten.contiguous.default(aten.mul.Tensor(aten.mul.Tensor(aten.sub.Tensor(x, target), 2 / count), grad))
 
 
 def _fill(node: fx.Node, x: Any, value: Any) -> Any:
@@ -96,10 +132,16 @@ def _is_zeros(node: Any) -> bool:
 
 
 _RULES: dict[str, Callable[..., Any]] = {
+    "_prelu_kernel_backward": _prelu_backward,
     "bmm": _product,
     "copy_": _copy,
     "fill_": _fill,
+    "glu": _glu,
+    "glu_backward": lambda node, grad, x, dim: _glu(node, x, dim, grad),
+    "log_sigmoid_backward": _log_sigmoid_backward,
+    "log_sigmoid_forward": _log_sigmoid,
     "mm": _product,
+    "mse_loss_backward": _mse_backward,
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
 }

@@ -23,6 +23,7 @@ aten = torch.ops.aten
 
 EXACT = 1 << 24  # float32 has all integers below this
 _EXACT_IN_HALF = 256
+_EXACT_QUOTIENTS = 1 << 20
 _LEAST = -(2.0**63)  # what NaN becomes
 _CHOICES = ("where", "maximum", "minimum", "clamp_min", "clamp_max", "abs", "real")
 _ARITHMETIC: dict[str, Any] = {"add": sum, "sub": sum, "neg": sum, "mul": math.prod}
@@ -90,10 +91,26 @@ def _pointwise(terms: Terms, call: Call) -> Indexed | None:
         return integer(terms, torch.int64, name, *operands, most=_bound_of(name, bounds))
 
     try:
-        spelled = spell(call.name, list(map(as_number, call.arguments)), dtype == torch.bool, apply)
+        spelled = None if in_floats else _quotient(terms, call)
+        spelled = spelled or spell(call.name, list(map(as_number, call.arguments)), dtype == torch.bool, apply)
     except _Inexact:
         spelled = None
     return spelled or (_wrapping(terms, call) if given == {dtype} == {torch.int64} else None)
+
+
+def _divides(call: Call) -> bool:
+    return call.name == "floor_divide" or (call.name == "div" and call.get("rounding_mode") == "floor")
+
+
+def _quotient(terms: Terms, call: Call) -> Indexed | None:
+    """Of a small integer and a positive number."""
+    if not _divides(call) or not isinstance(x := call.arguments[0], Value):
+        return None
+    divisor, most = as_number(call.arguments[1]), bound(x.indexed.term)
+    if not (is_number(divisor) and 0 < divisor < _EXACT_QUOTIENTS and most < _EXACT_QUOTIENTS):
+        return None
+    middle = integer(terms, torch.float32, "add", x, 0.5)  # so that no rounding takes the quotient past an integer
+    return integer(terms, torch.int64, "floor", integer(terms, torch.float32, "div", middle, divisor), most=most)
 
 
 def _wrapping(terms: Terms, call: Call) -> Indexed | None:
@@ -109,7 +126,7 @@ def _wrapping(terms: Terms, call: Call) -> Indexed | None:
         function = _SHIFTS[name]
     elif name == "remainder" and is_positive:
         function, y = ("modulo", y) if int(y) & int(y - 1) else ("bit_and", y - 1)
-    elif is_positive and (name == "floor_divide" or (name, *options) == ("div", "floor")):
+    elif is_positive and _divides(call):
         function = "floor_divide"
     operands = [z.indexed if isinstance(z, Value) else terms.const(z) for z in (x, y)]
     # A result that repeats its values could not be read as an index.

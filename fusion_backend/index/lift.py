@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..expression.functions import all_arguments
+from ..expression.functions import all_arguments, is_number
 from ..graph import sizes
 from ..graph.effects import Schedule, has_effect, live_nodes
 from ..graph.trace import TensorMeta, Trace, aten_name
@@ -83,6 +83,8 @@ class _Lifter:
         meta, called, piece = self._trace.tensor(node), node, None
         if meta and node in self._trace.literals:
             return Call(aten.scalar_tensor.default, [self._trace.literals[node], *[None] * 4], meta, None)
+        if meta and node.target is aten._to_copy.default and is_number(node.args[0]):  # as `vmap` writes a number
+            return Call(aten.scalar_tensor.default, [node.args[0], *[None] * 4], meta, None)
         if node.target is operator.getitem and node in self._trace.pure and _is_known(meta):
             x = self._trace.tensor(node.args[0])
             if meta and x and _is_known(x) and (indices := row_ops.listed_index(len(x.shape), node.args[1])):

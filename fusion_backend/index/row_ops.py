@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,11 @@ from .vocabulary import Call, Value, apply_function, averaged, pointwise, reshap
 
 LONGEST_LIST = 256  # of the places in a "take"
 _PICKED = "picked"  # the label of the axis that an index runs along
+_PADDINGS: dict[str, Callable[[int, int], int]] = {  # the place that fills place i, in a row of n
+    "circular": lambda i, n: i % n,
+    "reflect": lambda i, n: n - 1 - abs(n - 1 - abs(i)),
+    "replicate": lambda i, n: min(max(i, 0), n - 1),
+}
 
 
 def along(terms: Terms, op: str, x: Value, dim: Any, dtype: torch.dtype) -> Indexed | None:
@@ -132,16 +137,20 @@ def listed_index(rank: int, index: Any) -> list[Any] | None:
 
 @rule("pad constant_pad_nd")
 def _pad(terms: Terms, call: Call) -> Indexed | None:
-    """Of the last dim, it is a "cat" with constants."""
+    """Of the last dim. With constants it is a "cat", and in the other modes a "take"."""
     if not call.get("pad"):
         return None
     x, (before, after, *others) = call.arguments[0], call.get("pad")
-    lengths, value = (before, x.meta.shape[-1], after), call.get("value") or 0
-    if call.get("mode", "constant") != "constant" or not isinstance(value, int | float) or any(others):
+    lengths, value = (before, width := x.meta.shape[-1], after), call.get("value") or 0
+    if any(others) or not all(isinstance(n, int) and n >= 0 for n in lengths) or not (width and before + after):
         return None
-    if not all(isinstance(n, int) and n >= 0 for n in lengths) or not (lengths[1] and before + after):
+    if source := _PADDINGS.get(call.get("mode")):
+        places = [source(i, width) for i in range(-before, width + after)]
+        return taken(terms, x.indexed, -1, places) if len(places) <= LONGEST_LIST else None
+    if not isinstance(value, int | float | Value):  # the last is a number that differs by turn
         return None
-    pieces = [(y, n) for y, n in zip((terms.const(value), x.indexed, terms.const(value)), lengths, strict=True) if n]
+    filling = value.indexed if isinstance(value, Value) else terms.const(value)
+    pieces = [(y, n) for y, n in zip((filling, x.indexed, filling), lengths, strict=True) if n]
     is_float = x.meta.dtype.is_floating_point
     return terms.cat([y for y, _ in pieces], -1, [n for _, n in pieces], x.meta.dtype) if is_float else None
 

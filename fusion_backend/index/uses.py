@@ -81,6 +81,22 @@ def mixes_layers(terms: Set[Term]) -> bool:
     return any(term.op == "stack" and len(term.users) == 1 and is_narrow_stack(term) for term in terms)
 
 
+def weighs_columns(inside: Set[Term]) -> bool:
+    """Whether these terms take the softmax of a narrow layer's results, and weigh nothing larger, as a mixture does."""
+
+    def layer_before(term: Term) -> Term:
+        while not term.matrix_product and (term.pointwise or term.op in ("reshape", "slice")):
+            term = term.operands[0].term
+        return term
+
+    def size(term: Term) -> int:
+        return math.prod(map(sizes.size_hint, term.sizes))
+
+    layers = (layer_before(term.operands[0].term) for term in inside if term.op == "softmax")
+    narrow = (x for x in layers if x.matrix_product and is_narrow_layer(x))
+    return any(all(size(y) <= size(x) for y in inside if y is not x.operands[0].term) for x in narrow)
+
+
 def is_narrow_layer(product: Term) -> bool:
     """One factor, the weight, has few and static inputs and outputs."""
     factors = (product.operands[0].term if product.op == "sum" else product).operands

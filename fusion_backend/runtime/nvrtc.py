@@ -4,6 +4,8 @@ import functools
 import logging
 import os
 import re
+import threading
+import weakref
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ CUDA_TYPES = {torch.float32: "float", torch.float16: "__half", torch.bfloat16: "
 
 _BUILDERS = 8
 _INCLUDE = re.compile(r'^#(?:include "(.*)"|pragma once)\n', re.MULTILINE)
+_building = weakref.WeakValueDictionary[object, threading.Lock]()
 _log = logging.getLogger(__name__)
 
 
@@ -99,7 +102,14 @@ def compile_kernel(kernel: Kernel, architecture: int) -> bytes:
             nvrtc.nvrtcDestroyProgram(program)
 
     ingredients = [source, repr(headers), *flags, repr(check(*nvrtc.nvrtcVersion()))]
-    return cached(f"{path.stem}.cubin", ingredients, build).content
+    with _building.setdefault((kernel, architecture), threading.Lock()):  # a second thread then finds it in the cache
+        return cached(f"{path.stem}.cubin", ingredients, build).content
+
+
+def begin_kernels(targets: Iterable[tuple[Kernel, int]]) -> None:
+    """In the background. A kernel that fails here fails again for whoever asks for it."""
+    for target in dict.fromkeys(targets):
+        _builders().submit(compile_kernel, *target)
 
 
 def compile_kernels(targets: Iterable[tuple[Kernel, int]], seconds: float | None = None) -> None:
@@ -107,8 +117,9 @@ def compile_kernels(targets: Iterable[tuple[Kernel, int]], seconds: float | None
 
     After those `seconds` it raises `TimeoutError`. Builds that have begun cannot be stopped, and end in the background.
     """
-    pool = ThreadPoolExecutor(min(_BUILDERS, len(os.sched_getaffinity(0))))
-    try:
-        list(pool.map(lambda target: compile_kernel(*target), dict.fromkeys(targets), timeout=seconds))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    list(_builders().map(lambda target: compile_kernel(*target), dict.fromkeys(targets), timeout=seconds))
+
+
+@functools.cache
+def _builders() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(_BUILDERS, len(os.sched_getaffinity(0))), "fusion-nvrtc")

@@ -17,6 +17,7 @@ INPUTS = 3
 # Each works on the last dim, so on one sample too. `h` has an even width, and `x` is the network's input.
 ACTIVATIONS = [
     *("h.tanh()", "h.tanh()", "h.sigmoid()", "h.sin()", "F.softplus(h, 5)", "F.gelu(h)", "F.elu(h)", "F.hardswish(h)"),
+    *("F.logsigmoid(h)", "F.glu(torch.cat([h, h.cos()], -1))"),
     *("h.relu() * h", "F.hardtanh(h) * h", "h.softmax(-1)", "h.log_softmax(-1)", "h * h.detach().cos()"),
     *("h / h.norm(dim=-1, keepdim=True)", "F.layer_norm(h, h.shape[-1:], eps=0.1)", "(h + h.flip(-1)).cos()"),
     *("h.sin() * x[..., :1]", "torch.cat([h[..., 3:].tanh(), x], -1)", "h.tanh() - h.mean(-1, keepdim=True)"),

@@ -35,6 +35,7 @@ OTHER_SHAPE = [
     *("{x}.cos().prod({d})", "{x}.max({d}).values", "{x}.select({d}, {n} // 2)", "{x}.narrow({d}, 1, {n} - 1)"),
     *("{x}[..., ::2]", "{x}.chunk(2, {d})[1]", "torch.cat([{x}, {y}.sin()], {d})", "torch.stack([{x}, {y}], {d})"),
     *("F.pad({x}, (1, 2), value=0.5)", "{x}.flatten(1)", "{x}.transpose(1, -1)", "{x}.unflatten({d}, (2, -1))"),
+    *("F.pad({x}.flatten(1), (1, 1), 'circular')", "{x} * (({y}.argmin({d}, keepdim=True) - 2) // 2)"),
     *("{x}.repeat_interleave(2, {d})", "{x}.unsqueeze(-1) * {y}[..., None, :2]"),
     *("{x}.diff(dim={d})", "{x}[..., [-1, 0, 0]]", "{x}.take_along_dim({y}.argmax({d}, keepdim=True), {d})"),
     *("F.cosine_similarity({x}, 2 + {y}.cos(), {d}, eps=0.5)", "F.pairwise_distance({x}, 9 + {y}.cos(), keepdim=True)"),

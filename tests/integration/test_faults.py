@@ -21,6 +21,7 @@ from torch._dynamo.utils import counters
 from fusion_backend import building, registry, selection
 from fusion_backend.debug.doctor import doctor
 from fusion_backend.kernel_calls import KernelCalls
+from fusion_backend.match.checks import SafetyWarning
 from fusion_backend.runtime import cache, driver, launcher, nvrtc, support, toolchain
 from fusion_backend.runtime.launcher import build_launcher
 from fusion_backend.runtime.plan import Gpu
@@ -204,6 +205,13 @@ def test_a_failed_build_costs_only_its_own_graph_the_cache(on_a_gpu, monkeypatch
             fused.append("fusion::linear_forward" in ops_run(partial(run, x)))
     assert fused == [True, False, True, False, True]
     assert asked == [True, True, False, True, True]
+
+
+def test_a_search_that_fails_leaves_the_graph_to_inductor(on_a_gpu, monkeypatch):
+    monkeypatch.setattr("fusion_backend.pipeline.select", mock.Mock(side_effect=KeyError("a slip")))
+    model, x = nn.Sequential(nn.Linear(6, 8), nn.Tanh()).to(DEVICE), torch.randn(5, 6, device=DEVICE)
+    with pytest.warns(SafetyWarning, match="its search failed .*a slip"):
+        torch.testing.assert_close(compiled(model, {"remainder": "eager"})(x), model(x))
 
 
 @pytest.mark.gpu

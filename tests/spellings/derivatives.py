@@ -61,6 +61,8 @@ def by_parameters(net, x):
 
 OF_A_SCALAR = {
     "vmap": lambda net, x: vmap(net)(x),
+    "numbers under vmap": lambda net, x: vmap(lambda row: 6 * (u := net(row)[0]) + (u + 1) / 2.5 - 0.5)(x),
+    "the gradient of a squared error": lambda net, x: grad(lambda y: F.mse_loss(net(y), x[:, :1].detach()))(x),
     "vmap along columns": lambda net, x: vmap(net, 1, 1)(x.t()),
     "grad": gradient,
     "an eikonal loss": lambda net, x: eikonal(gradient(net, x)),
@@ -125,6 +127,9 @@ ACTIVATIONS = {
     **{
         x.__name__: x for x in (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Sigmoid, nn.Softplus, Sine)
     },
+    "PReLU": nn.PReLU,
+    "LogSigmoid": nn.LogSigmoid,
+    "GLU": lambda: nn.Sequential(nn.Linear(WIDTH, 2 * WIDTH), nn.GLU()),
     "a steep softplus": lambda: nn.Softplus(100),
     "GELU with tanh": lambda: nn.GELU("tanh"),
     "ReLU in place": lambda: nn.ReLU(inplace=True),
@@ -148,7 +153,7 @@ def a_hessian_through(name):
     return Around(lambda net, x: vmap(hessian(scalar(net)))(x), 2, activation=ACTIVATIONS[name]), points(width=2)
 
 
-@variants(["ELU", "GELU", "SiLU", "Mish", "Sine", "a steep softplus"], WHOLE, one_in=8)
+@variants(["ELU", "GELU", "SiLU", "Mish", "Sine", "a steep softplus", "LogSigmoid", "GLU"], WHOLE, one_in=8)
 def a_second_gradient_through(name):
     return Around(
         lambda net, x: grad(lambda x: gradient(net, x)[:, 0].sum())(x), activation=ACTIVATIONS[name]

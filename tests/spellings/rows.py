@@ -62,6 +62,10 @@ REARRANGING = {
     "a cat of many": lambda h: torch.cat([h[:, i : i + 2] * i for i in range(10)], 1),
     "a cat inside": lambda h: torch.cat([grid(h).tanh(), grid(h)[..., :1]], -1),
     "pad": lambda h: F.pad(h, (2, 1), value=0.25).exp(),
+    **{
+        f"{mode} pad": lambda h, mode=mode: F.pad(h, (3, 2), mode).exp()
+        for mode in ("reflect", "replicate", "circular")
+    },
     "flip": lambda h: h.flip(1) * h,
     "flip of two dims": lambda h: grid(h).flip(1, 2) - grid(h),
     "roll": lambda h: h.roll(5, 1) * h,
@@ -95,6 +99,9 @@ REDUCING = {
     "max": lambda h: grid(h).max(2).values,
     "min with its index": lambda h: (lambda found: found.values * found.indices)(grid(h).min(1)),
     "argmax": lambda h: h * F.one_hot(h.argmax(1), WIDTH),
+    "a quotient of integers": lambda h: h * ((h.argmax(1, keepdim=True) - 5) // 3),
+    "a mixture's mean": lambda h: (h[:, :3].softmax(1)[..., None] * h[:, 3:].view(-1, 3, 3)).sum(1),
+    "expected returns": lambda h: (grid(h).softmax(2) * h[:, None, :4].detach()).sum(2),
     "ties": lambda h: grid(h.relu()).amin(2) + grid(h.relu()).min(2).values,
     "a product with zeros": lambda h: grid(h.relu()).prod(1) + grid(h.relu()).cumprod(2).sum(1),
     "var_mean": lambda h: (lambda var, mean: (h - mean) * var.rsqrt())(*torch.var_mean(h, 1, keepdim=True)),

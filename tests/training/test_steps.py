@@ -82,6 +82,12 @@ def test_objects_that_pytree_does_not_know_as_arguments_and_results(graphs):
     assert graphs() == ((1, 3) if ON_GPU else (0, 0))
 
 
+def test_a_shape_among_the_results_stays_a_size():
+    model = mlp(8, 16, 4)
+    step = train_step(lambda x, y: (squared_error(model, x, y), {"shape": x.shape}), adam(model), options=OPTIONS)
+    assert [type(step(*batch())[1]["shape"]) for _ in range(2)] == [torch.Size] * 2
+
+
 def test_results_that_hold_nothing_of_the_step_are_not_copied():
     model, cycle = mlp(8, 32, 4), Prediction(None)
     cycle.y = [cycle, model, torch, DEVICE, object(), range(3), torch.float32, model[0].weight]

@@ -11,7 +11,7 @@ from ...index import layout
 from ...index.dropout import draw_seed
 from ...index.element import CHEAP, VIEWS
 from ...index.terms import Holder, Term
-from ...index.uses import between, is_between_layers, mixes_layers, producers
+from ...index.uses import between, is_between_layers, mixes_layers, producers, weighs_columns
 from ...index.view import View
 from ..protocol import Match
 from ..writer import Writer, Written
@@ -36,7 +36,8 @@ class ReaderMatch(Match):
         self.claims = frozenset(heavy.union(view.term for view in self.outputs))
         self.nodes = producers(self.inner)
         is_norm = all(term.pointwise or term.op in (*CHEAP, "layer_norm") for term in heavy)
-        self.gives_way = (is_norm and is_between_layers(self.inner)) or mixes_layers(self.inner | self.reads)
+        is_mixture = mixes_layers(self.inner | self.reads) or weighs_columns(self.inner)
+        self.gives_way = is_mixture or (is_norm and is_between_layers(self.inner))
 
         self.after, writes = schedule.around(root.term.stretch, (view.holder for view in reading.inputs))
         self.given = [view.holder.node for view in reading.inputs]

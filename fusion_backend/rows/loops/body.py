@@ -14,7 +14,7 @@ from ...torch_private import tree_leaves, tree_map, unset_fake_temporarily
 from .turns import Carried, Series, Turns
 
 _FILLS = ("full", "full_like", "new_full", "scalar_tensor")
-_ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "lerp", "clamp", "clamp_min", "clamp_max", "pad")
 _MODEL = 1  # the turn that is copied. Unlike the first, it has values that need gradients if any turn does.
 
 
