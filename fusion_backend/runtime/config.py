@@ -62,9 +62,9 @@ class Config:
         """Defines it as `device_function` does."""
         self.write(self._static + device_function(name, expression, uniform))
 
-    def function(self, signature: str, body: Iterable[str], called_once: bool = False) -> None:
-        """One that is `called_once` is inlined anyway. Forcing that takes NVRTC half as long again on a long body."""
-        with self._braces(f"__device__ {'inline' if called_once else '__forceinline__'} {signature}", "}"):
+    def function(self, signature: str, body: Iterable[str], forced: bool = True) -> None:
+        """Unless its inlining is `forced`, NVRTC is a third faster on a long body, but may call a very long one."""
+        with self._braces(f"__device__ {'__forceinline__' if forced else 'inline'} {signature}", "}"):
             self.write(*body)
 
     def struct(self, name: str) -> contextlib.AbstractContextManager[None]:

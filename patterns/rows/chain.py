@@ -122,7 +122,8 @@ class ChainKernel:
         with config.struct("Program"):
             config.write(*self._weights.members, *self._members)
             for head, body in methods.items():
-                config.function(f"void {head}", body, called_once=True)
+                # In a call, a warpgroup's products would wait for one another, and members would lie in memory.
+                config.function(f"void {head}", body, forced=bool(layout.batch or self._members))
         kernel = config.kernel("rows/chain.cu", "linear_chain", native=layout.batch > 0)
         sizes = (self._blocks, 1, loop.parallel_turns) if loop else (self._blocks,), layout.warps * WARP
         own = Launch(kernel, *sizes, config.arguments, self._slots.end, self.work(), self._source.checks_index)
