@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..torch_private import tree_map_only
+from ..torch_private import tree_leaves, tree_map_only
+from . import sizes
 
 _Bias = Tensor | None
 
@@ -50,9 +51,30 @@ def _with_autocast(cell: Callable[..., Any]) -> Callable[..., Any]:
     return cast
 
 
+def _if_one_turn(whole: Callable[..., Any], cell: Callable[..., Any]) -> Callable[..., Any]:
+    """A built-in RNN on one turn is its cell. A rollout that resets the state calls it so, and is then a loop."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or not isinstance(args[3], bool):  # its sequences are packed
+            return whole(*args, **kwargs)
+        x, hx, parameters, has_biases, *_, batch_first = args
+        is_one_cell = len(parameters) == 2 + 2 * has_biases  # of one layer and direction, with no projection
+        is_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled(x.device.type)
+        if not (is_one_cell and is_float32 and sizes.equal(x.shape[time := int(batch_first)], 1)):
+            return whole(*args)
+        states = tree_leaves(cell(x.squeeze(time), tree_map_only(Tensor, lambda h: h[0], hx), *parameters))
+        return states[0].unsqueeze(time), *(torch.stack([h]) for h in states)
+
+    return run
+
+
+_KINDS: dict[str, Callable[..., Any]] = {
+    "lstm": _lstm,
+    "gru": _gru,
+    "rnn_tanh": _plain(torch.tanh),
+    "rnn_relu": _plain(torch.relu),
+}
 CELLS: dict[Any, Callable[..., Any]] = {
-    torch.lstm_cell: _with_autocast(_lstm),
-    torch.gru_cell: _with_autocast(_gru),
-    torch.rnn_tanh_cell: _with_autocast(_plain(torch.tanh)),
-    torch.rnn_relu_cell: _with_autocast(_plain(torch.relu)),
+    **{getattr(torch, f"{kind}_cell"): _with_autocast(cell) for kind, cell in _KINDS.items()},
+    **{getattr(torch, kind): _if_one_turn(getattr(torch, kind), cell) for kind, cell in _KINDS.items()},
 }

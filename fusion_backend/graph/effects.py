@@ -16,7 +16,7 @@ from torch import fx
 
 from ..expression.functions import all_arguments
 from ..torch_private import OpOverload, schema
-from .trace import TensorMeta, Trace, aten_op
+from .trace import TensorMeta, Trace, aten_name, aten_op
 
 # These norms update their running statistics, although their schemas do not say so.
 RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -31,7 +31,8 @@ def written_arguments(node: fx.Node) -> list[Any]:
 def written_by(op: OpOverload, node: fx.Node) -> list[Any]:
     """The arguments that this call of `op` writes to."""
     arguments = list(zip(schema(op).arguments, all_arguments(op, node.args, node.kwargs), strict=True))
-    evaluates = any(declared.name == "training" and value is False for declared, value in arguments)
+    evaluates = any(declared.name in ("training", "train") and value is False for declared, value in arguments)
+    evaluates |= aten_name(op).endswith("_no_training")
     undeclared = RUNNING_STATISTICS if aten_op(op) and not evaluates else ()
     return [
         value

@@ -49,6 +49,32 @@ def test_a_built_in_rnn_is_a_scan_for_each_layer_and_direction(name):
     check(Sequences(rnn := make()), inputs, runs(SCAN, scans), summaries(".* turns.*"), grad=rnn.training)
 
 
+class Rollout(Sequences):
+    def forward(self, x, keep, *states):
+        time, found = int(self.rnn.batch_first), []
+        for each, kept in zip(x, keep):
+            y, state = super().forward(each.unsqueeze(time), *(kept.view(1, -1, 1) * h for h in states))
+            states = state if len(states) > 1 else (state,)
+            found.append(y)
+        return torch.cat(found, time), *states
+
+
+ROLLOUTS = {
+    "lstm": (lambda: nn.LSTM(5, 12), 2),
+    "gru by rows": (lambda: nn.GRU(5, 12, batch_first=True, bias=False), 1),
+    "rnn": (lambda: nn.RNN(5, 12), 1),
+}
+
+
+@pytest.mark.usefixtures("whole_rnns")
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", ROLLOUTS)
+def test_a_built_in_rnn_that_is_called_for_each_turn_is_one_loop(name):
+    make, count = ROLLOUTS[name]
+    inputs = torch.randn(9, 3, 5), torch.rand(9, 3).round(), *(torch.randn(1, 3, 12) for _ in range(count))
+    check(Rollout(make()), inputs, runs(SCAN, 1), summaries("a loop of . turns.*"))
+
+
 STACKS = {  # with the states that it is given, and the shape of its input
     "lstm": (lambda: nn.LSTM(5, 24, 4), [(4, 3, 24)] * 2, (12, 3, 5)),
     "turns beyond the last chunk": (lambda: nn.GRU(9, 9, 5, batch_first=True), [], (3, 29, 9)),
