@@ -408,6 +408,19 @@ def let_dynamo_capture_encoder_fast_path() -> None:
         torch.library.impl(name, "Meta", lambda src, *args, **kwargs: src.new_empty(src.shape))
 
 
+def mend_lstm_states() -> None:
+    """PyTorch 2.11's decomposition gives an LSTM's final states a dim too many, which Dynamo then traces with."""
+    decompositions: Any = torch._decomp.decompositions
+    one_layer = decompositions.one_layer_lstm
+
+    def mended(x: torch.Tensor, states: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        y, finals = one_layer(x, states, *args, **kwargs)
+        return y, tuple(new.view_as(old) for new, old in zip(finals, states, strict=True))
+
+    if torch.__version__ < "2.14":
+        decompositions.one_layer_lstm = mended
+
+
 def is_numpy_arithmetic(target: Any) -> bool:
     """Whether this is how Dynamo calls a NumPy ufunc, scalar type, operator or `item`."""
     if isinstance(target, numpy_to_tensor_wrapper):

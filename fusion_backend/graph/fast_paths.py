@@ -18,6 +18,7 @@ _PADDING_MASK = 1  # the type of a mask that is [batch, keys]
 _FEW_TOKENS = 32  # no kernel takes a whole layer with more
 
 private.let_dynamo_capture_encoder_fast_path()
+private.mend_lstm_states()
 
 
 class TokenHistory:

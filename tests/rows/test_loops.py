@@ -49,6 +49,17 @@ def test_a_built_in_rnn_is_a_scan_for_each_layer_and_direction(name):
     check(Sequences(rnn := make()), inputs, runs(SCAN, scans), summaries(".* turns.*"), grad=rnn.training)
 
 
+class Classifier(Sequences):
+    def forward(self, x):
+        _, (h, c) = super().forward(x)
+        return torch.cat([h[-2], c[-1]], 1).softmax(1)
+
+
+@pytest.mark.usefixtures("whole_rnns")
+def test_code_on_an_lstms_final_states_sees_eagers_shapes():
+    check(Classifier(nn.LSTM(5, 12, bidirectional=True)), (torch.randn(4, 3, 5),), runs(SCAN, 2))
+
+
 class Rollout(Sequences):
     def forward(self, x, keep, *states):
         time, found = int(self.rnn.batch_first), []
