@@ -56,12 +56,12 @@ def _layer_norm_backward(
 
 
 def _log_sigmoid(node: fx.Node, x: Any) -> Any:
-    """Only its derivative reads the second result."""
-    return (aten.log_sigmoid.default(x), None) if _is_float32(node) else None
+    """The second result is for its derivative, which does without it."""
+    return (aten.log_sigmoid.default(x), aten.log_sigmoid_forward.default(x)[1]) if _is_float32(node) else None
 
 
-def _log_sigmoid_backward(node: fx.Node, grad: Any, x: Any, buffer: Any) -> Any:
-    return aten.mul.Tensor(grad, aten.sigmoid.default(aten.neg.default(x))) if buffer is None else None
+def _log_sigmoid_backward(node: fx.Node, grad: Any, x: Any, _: Any) -> Any:
+    return aten.mul.Tensor(grad, aten.sigmoid.default(aten.neg.default(x))) if _is_float32(node) else None
 
 
 def _prelu_backward(node: fx.Node, grad: Any, x: Any, slope: Any) -> Any:

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .. import torch_private as private
 from ..graph.trace import storages_of
-from ..runtime import snapshot
 from .feed import Feed
 from .gradients import accumulate
 from .loop import CannotCapture, Loop
 from .loss_graph import LossGraph
 from .memory import Memory
+from .results import Results
 from .update import Update
 
 
@@ -60,12 +60,12 @@ class Capture:
                 seed = seeds[loss.dtype].view(loss.shape) if loss.dtype in seeds else None
                 gradients = torch.autograd.grad(loss, leaves, seed, allow_unused=True)
                 self._update.record(gradients[: len(trained)])
-                self._outputs = [snapshot.without_gaps(y.detach()) for y in (loss, *rest) if not y.is_cpu]
+                self._results = Results([loss, *rest], self._inputs)
         except CannotCapture:
             raise
         except RuntimeError as error:
             raise CannotCapture(f"its capture failed: {str(error).strip().splitlines()[0]}") from error
-        self._seeds, self._constants = seeds, [(i, y) for i, y in enumerate(rest, 1) if y.is_cpu]
+        self._seeds = seeds
         self._other_gradients = {i: x for i, x in zip(others, gradients[len(trained) :], strict=True) if x is not None}
 
         def mask(places: Container[int]) -> list[bool]:
@@ -101,9 +101,7 @@ class Capture:
         self._update.advance(self._feed.numbers)
         self._feed(list(compress(inputs, self._is_copied)))
         self._graph.replay()
-        outputs: list[Tensor] = snapshot.forward_op(self._outputs, 0)
-        for i, constant in self._constants:
-            outputs.insert(i, constant.clone())
+        outputs = self._results.copies()
         for i in self._copied_back:
             inputs[i].data.copy_(self._inputs[i].detach())
         if self._written:

@@ -35,12 +35,13 @@ def _waits_for_a_thread(frame: FrameType) -> bool:
 
 
 def _may_call_pytorch(module: dict[str, Any]) -> bool:
-    """The user's code may, and a library that imports PyTorch. PyTorch's own threads only pin memory and compile."""
-    if not str(module.get("__file__")).startswith(_LIBRARIES):
-        return True
-    imported = (x.__name__ for x in list(module.values()) if type(x) is ModuleType)
-    return not _is_pytorch(module["__name__"]) and any(map(_is_pytorch, imported))
+    """The user's code may, a model, and a library that imports PyTorch. Its threads and ours pin memory or compile."""
+    name = module.get("__name__", "")
+    if _package(name) in ("torch", _package(__name__)):
+        return bool(name.startswith("torch.nn."))
+    imported = (_package(x.__name__) for x in list(module.values()) if type(x) is ModuleType)
+    return not str(module.get("__file__")).startswith(_LIBRARIES) or "torch" in imported
 
 
-def _is_pytorch(name: str) -> bool:
-    return name.partition(".")[0] == "torch"
+def _package(module: str) -> str:
+    return module.partition(".")[0]

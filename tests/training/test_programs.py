@@ -452,6 +452,25 @@ def test_a_sweep_does_not_keep_the_memory_of_dropped_steps():
     assert sizes[2] - sizes[0] < 1 << 23, sizes  # with no torch.compiler.reset()
 
 
+def test_results_that_share_memory_go_on_sharing_it(compare):
+    def program(make):
+        model, found = mlp(8, 32, 4), []
+        model.state = torch.zeros(64, 4, device=DEVICE)
+
+        def loss(x, y):
+            h = model(x) + 0.5 * model.state
+            model.state = h.detach()
+            return F.mse_loss(h, y), h[1:, ::2], torch.ones(()), h.t()
+
+        step = make(loss, adam(model))
+        for _ in range(5):
+            found.append(step(*batch()))
+            found[-1][1][::3] = 0  # as at the end of some episodes
+        return found, seen(model)
+
+    compare(program, 3)
+
+
 def test_another_thread_moves_batches_during_a_capture(compare, monkeypatch):
     begin, moved = torch.cuda.CUDAGraph.capture_begin, []
 

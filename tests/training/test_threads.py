@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DEVICE
+from support import DEVICE, needs_cuda_build
 from torch.utils.data import DataLoader
 from twins import adam, batch, mlp, squared_error
 
 from fusion_backend import train_step
+from fusion_backend.runtime import nvrtc
+from fusion_backend.runtime.config import Config
 from fusion_backend.training.threads import busy_thread
 
 
@@ -68,6 +70,18 @@ def test_a_thread_that_waits_for_another_is_at_rest():
         assert comes_to_rest()
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(comes_to_rest).result()
+
+
+@needs_cuda_build
+def test_a_build_in_the_background_is_harmless(monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSION_CACHE", str(tmp_path))
+    nvrtc.begin_kernels([(Config(kTensors=1, kThreads=32).kernel("common/snapshot.cu", "snapshot"), 90)])
+    for _ in range(10_000):
+        assert not busy_thread()
+        if built := list(tmp_path.glob("*.cubin")):
+            break
+        time.sleep(0.01)
+    assert built
 
 
 def test_a_loaders_threads_are_harmless():
