@@ -45,12 +45,20 @@ class KernelCalls:
 
     def __init__(self, begins_builds: bool = False) -> None:
         self._begins_builds, self._calls = begins_builds, dict[tuple[Planner, str], _Planned]()
+        self._shapes: set[tuple[Planner, str]] = set()
 
     def add(self, planner: Planner, arguments: Sequence[Any]) -> None:
         present = _examples(arguments, sizes.size_hint)
         if (key := (planner, repr(present))) in self._calls:
             return
-        planned = self._calls[key] = _launches(planner, present)
+        shapes = planner, repr(private.tree_map_only(_Layout, lambda x: (x.shape, x.dtype), present))
+        try:
+            planned = self._calls[key] = _launches(planner, present)
+        except ValueError:
+            if shapes in self._shapes:  # Inductor's passes try other strides, and give the call its own in the end
+                return
+            raise
+        self._shapes.add(shapes)
         for values in _other_values(planner.rows(*arguments)) if planner.rows else ():
             later = _examples(arguments, functools.partial(sizes.size_with, values))
             with contextlib.suppress(ValueError):  # the op refuses sizes that the graph's guards keep from it

@@ -22,8 +22,9 @@ from fusion_backend import building, registry, selection
 from fusion_backend.debug.doctor import doctor
 from fusion_backend.kernel_calls import KernelCalls
 from fusion_backend.match.checks import SafetyWarning
-from fusion_backend.runtime import cache, driver, launcher, nvrtc, support, toolchain
+from fusion_backend.runtime import cache, driver, launcher, nvrtc, snapshot, support, toolchain
 from fusion_backend.runtime.launcher import build_launcher
+from fusion_backend.runtime.ops import planner_of
 from fusion_backend.runtime.plan import Gpu
 from fusion_backend.runtime.toolchain import BuildError
 
@@ -306,3 +307,13 @@ def test_eight_processes_build_at_once_after_one_was_killed(kernel):
     with builder("killed") as killed:
         assert killed.wait() == -signal.SIGKILL
     assert [each.communicate(timeout=60)[0] for each in [builder("alive") for _ in range(8)]] == ["whole\n"] * 8
+
+
+def test_strides_that_a_pass_of_inductors_only_tries_refuse_no_graph():
+    """It may pad a product and slice the result, which a copy's kernel could not read."""
+    planner, dense, calls = planner_of(snapshot.forward_op), torch.empty(4, 3), KernelCalls()
+    with pytest.raises(ValueError, match="has gaps"):
+        calls.add(planner, ([torch.empty(4, 4)[:, :3]], 0))
+    calls.add(planner, ([dense], 0))
+    calls.add(planner, ([torch.empty(4, 4)[:, :3]], 0))
+    assert len(calls.kernels()) == 1
