@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..graph.trace import storages_of
 from ..runtime import snapshot
+from ..runtime.copies import span
 
 
 class Results:
@@ -41,4 +42,4 @@ class Results:
 
 def _end(x: Tensor) -> int:
     """The place after its last element, in its memory."""
-    return int(x.storage_offset()) + 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+    return int(x.storage_offset()) + span(x) // x.itemsize
