@@ -29,8 +29,7 @@ class _Layout:
     device: torch.device
 
     def on_meta(self) -> Tensor:
-        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        memory = torch.empty(self.offset + span, dtype=self.dtype, device="meta")
+        memory = torch.empty(self.offset + sizes.span(self.shape, self.strides), dtype=self.dtype, device="meta")
         return memory.as_strided(self.shape, self.strides, self.offset)
 
 

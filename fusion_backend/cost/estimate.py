@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..expression.functions import all_arguments
-from ..graph.trace import aten_name, storages_of
+from ..graph.trace import aten_name, storage_of, storages_of
 from ..runtime.ops import Planner, on_meta, planner_of
 from ..runtime.plan import Launch
 from ..torch_private import tree_map_only
@@ -107,7 +106,7 @@ def _kernel_op(call: fx.Node, planner: Planner, card: Card) -> Part:
     outputs = planner.fake(*arguments)
     launches = [x for x in planner.plan(card.gpu, outputs, *arguments) if all(x.grid)]
     given = storages_of((arguments, outputs))
-    used = {StorageWeakRef(x.untyped_storage()): x.untyped_storage().nbytes() for y in launches for x in _tensors(y)}
+    used = {storage_of(x): x.untyped_storage().nbytes() for y in launches for x in _tensors(y)}
     time = sum(_launched(x, card) for x in launches)
     timeable = None if any(x.checks_index for x in launches) else call
     return Part(time, _OUR_ERROR * time, timeable, launches, sum(size for x, size in used.items() if x not in given))
@@ -129,7 +128,7 @@ def _is_channels_first(node: fx.Node) -> bool:
 
 
 def _launched(launch: Launch, card: Card) -> float:
-    moved = {(StorageWeakRef(x.untyped_storage()), x.storage_offset()): bytes_of(x) for x in _tensors(launch)}
+    moved = {(storage_of(x), x.storage_offset()): bytes_of(x) for x in _tensors(launch)}
     work, rates = launch.work, card.rates
     products = 2e-6 * card.gpu.multiprocessors * (work.tf32_products / rates.tf32 + work.half_products / rates.half)
     busy = overlapped(card.rates.moving(sum(moved.values())), max(products, card.rates.spending(work.cycles)))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from .. import torch_private as private
+from ..graph.sizes import span
 from ..graph.trace import TensorMeta
 from ..runtime.cache import cached
 from ..runtime.plan import Gpu
@@ -80,8 +81,7 @@ def gpu_microseconds(step: Callable[[], object], device: torch.device) -> float:
 
 def random_like(meta: TensorMeta, generator: torch.Generator, offset: int = 0) -> Tensor:
     """Small numbers, or zeros if it has integers."""
-    span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(meta.shape, meta.strides, strict=True))
-    memory = torch.zeros(offset + span, dtype=meta.dtype, device=meta.device)
+    memory = torch.zeros(offset + span(meta.shape, meta.strides), dtype=meta.dtype, device=meta.device)
     if meta.dtype.is_floating_point:
         memory.uniform_(0, 0.1, generator=generator)
     return memory.as_strided(meta.shape, meta.strides, offset)

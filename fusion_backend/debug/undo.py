@@ -22,10 +22,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import torch_private as private
 from ..graph.effects import is_barrier
+from ..graph.trace import storage_of
 from ..pipeline import Outcome
 from .verify.noisy import written_tensors
 from .verify.runnable import held
-from .verify.spares import is_plain, memory_of
+from .verify.spares import is_plain
 
 _STEPPED = (Optimizer, LRScheduler, torch.amp.GradScaler)
 
@@ -83,15 +84,15 @@ class Undo(contextlib.ExitStack):  # type: ignore[type-arg]
             self.callback(_rebind, x, x.data, x.grad)
             self._keep_items(vars(x))  # Dynamo marks an optimizer's parameters, and compiles them differently after
         if is_plain(x):
-            self._in_memory[memory_of(x)].append(x)
+            self._in_memory[storage_of(x)].append(x)
         if x.grad is not None and is_plain(x.grad):
-            self._in_memory[memory_of(x.grad)].append(x.grad)
+            self._in_memory[storage_of(x.grad)].append(x.grad)
         else:
             self.keep_values([x.grad])
 
     def _keep_memory(self, x: Tensor) -> None:
         if is_plain(x):
-            self.keep_values(self._in_memory.pop(memory_of(x), ()))
+            self.keep_values(self._in_memory.pop(storage_of(x), ()))
 
     def _step_hook(self) -> Callable[..., None]:
         """Optimizers may have kernels of their own. Dynamo calls `keep` while it traces, and so breaks no graph."""

@@ -36,6 +36,11 @@ def equal(a: Size, b: Size) -> bool:
     return bool(sympy.expand(symbolic(a) - symbolic(b)) == 0)
 
 
+def span(shape: Sequence[Any], strides: Sequence[Any]) -> int:
+    """The places in memory from a tensor's first element to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
 def all_equal(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(equal, a, b))
 

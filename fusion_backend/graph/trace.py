@@ -36,7 +36,7 @@ class TensorMeta:
 
     @staticmethod
     def of(tensor: Tensor) -> TensorMeta:
-        storage = StorageWeakRef(tensor.untyped_storage())
+        storage = storage_of(tensor)
         return TensorMeta(
             tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, storage
         )
@@ -129,12 +129,16 @@ def examples(node: fx.Node) -> list[Tensor]:
     return [x for x in tree_leaves(node.meta.get("example_value")) if isinstance(x, Tensor)]
 
 
+def storage_of(x: Tensor) -> Hashable:
+    return StorageWeakRef(x.untyped_storage())
+
+
 def storages_of(value: Any) -> set[Hashable]:
     """The memory behind the tensors and the `TensorMeta` in a nested value."""
     leaves = tree_leaves(value)
     tensors = (x for x in leaves if is_strided(x))
     known = {x.storage for x in leaves if isinstance(x, TensorMeta)}
-    return known | {StorageWeakRef(x.untyped_storage()) for x in tensors}
+    return known | set(map(storage_of, tensors))
 
 
 def is_strided(value: Any) -> bool:

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from torch import Tensor
 
+from ..graph import sizes
 from .plan import Argument
 
 THREADS = 256
@@ -26,5 +27,4 @@ def arguments(sources: Sequence[Tensor], targets: Sequence[Tensor], count: int) 
 
 def span(x: Tensor) -> int:
     """The bytes from its first element to its last."""
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return (last + 1) * x.itemsize if x.numel() else 0
+    return sizes.span(x.shape, x.stride()) * x.itemsize

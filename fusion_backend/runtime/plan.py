@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..graph.trace import storage_of
 from ..torch_private import tree_leaves
 from .nvrtc import Kernel
 
@@ -104,10 +104,10 @@ def encode(
 ) -> tuple[list[Tensor], list[int]]:
     """The buffers to allocate, and the program that follows the context."""
     tensors = [*inputs, *tree_leaves(returns)]
-    numbers = {StorageWeakRef(tensor.untyped_storage()): i for i, tensor in enumerate(tensors)}
+    numbers = {storage_of(tensor): i for i, tensor in enumerate(tensors)}
 
     def number(tensor: Tensor) -> int:
-        storage = StorageWeakRef(tensor.untyped_storage())
+        storage = storage_of(tensor)
         if storage not in numbers:
             numbers[storage] = len(tensors)
             tensors.append(torch.empty(tensor.untyped_storage().nbytes(), dtype=torch.uint8, device="meta"))

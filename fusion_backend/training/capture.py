@@ -101,7 +101,7 @@ class Capture:
         self._update.advance(self._feed.numbers)
         self._feed(list(compress(inputs, self._is_copied)))
         self._graph.replay()
-        outputs = self._results.copies()
+        outputs = self._results.after_replay(inputs)
         for i in self._copied_back:
             inputs[i].data.copy_(self._inputs[i].detach())
         if self._written:

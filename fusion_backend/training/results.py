@@ -1,45 +1,71 @@
-"""Gives a replay's results memory of their own, in one launch."""
+"""Gives a replay's results memory of their own, in one launch, or that of the caller's tensor which they view."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from ..graph.trace import storages_of
+from ..graph.sizes import span
+from ..graph.trace import storage_of
 from ..runtime import snapshot
-from ..runtime.copies import span
+
+
+class _View(NamedTuple):
+    """A tensor's place in memory, counted from the first element of another."""
+
+    like: Tensor
+    bytes_after: int
+
+    @staticmethod
+    def between(base: Tensor, y: Tensor) -> "_View":
+        return _View(y.detach(), y.data_ptr() - base.data_ptr())
+
+    def of(self, base: Tensor) -> Tensor:
+        y, first = self.like, int(base.storage_offset()) * base.itemsize + self.bytes_after
+        if y.dtype == base.dtype:  # this one shares the version too
+            view = base.detach().as_strided(y.shape, y.stride(), first // y.itemsize)
+        else:
+            view = y.new_empty(0).set_(base.untyped_storage(), first // y.itemsize, y.shape, y.stride())
+        return view if view.is_conj() == y.is_conj() else view.conj()
 
 
 class Results:
     """Make it during the capture. Results that share memory, such as a returned and a kept state, still do."""
 
     def __init__(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        given, groups = storages_of(inputs), defaultdict[Hashable, list[int]](list)
+        given = {storage_of(x): i for i, x in enumerate(inputs) if x.numel()}
+        groups = defaultdict[Hashable, list[int]](list)
+        self._of_inputs: dict[int, tuple[int, _View]] = {}
+        self._constants: dict[int, Tensor] = {}
         for i, y in enumerate(outputs):
-            is_own = y.numel() and not y.is_cpu and given.isdisjoint(memory := storages_of(y))
-            groups[(*memory, y.dtype) if is_own else i].append(i)
+            if y.numel() and not y.is_neg() and (at := given.get(storage_of(y))) is not None:
+                self._of_inputs[i] = at, _View.between(inputs[at], y)
+            elif y.is_cpu:
+                self._constants[i] = y
+            else:
+                groups[(storage_of(y), y.dtype) if y.numel() else i].append(i)
         self._sources: list[Tensor] = []
-        self._constants = {i: y for i, y in enumerate(outputs) if y.is_cpu}
-        self._views: dict[int, tuple[int, tuple[Sequence[int], Sequence[int], int] | None]] = {}
-        for places in (places for places in groups.values() if places[0] not in self._constants):
+        self._of_copies: dict[int, tuple[int, _View | None]] = {}
+        for at, places in enumerate(groups.values()):
             group = [outputs[i].detach() for i in places]
-            first = min(int(y.storage_offset()) for y in group)
-            for i, y in zip(places, group, strict=True):
-                view = y.shape, y.stride(), int(y.storage_offset()) - first
-                self._views[i] = len(self._sources), view if group[1:] else None
-            whole = group[0].as_strided([max(map(_end, group)) - first], [1], first) if group[1:] else group[0]
-            self._sources.append(snapshot.without_gaps(whole))
+            source = _around(group) if group[1:] else group[0]
+            self._sources.append(snapshot.without_gaps(source))
+            self._of_copies |= {i: (at, _View.between(source, outputs[i]) if group[1:] else None) for i in places}
         self._are_the_sources = len(self._sources) == len(outputs)
 
-    def copies(self) -> list[Tensor]:
+    def after_replay(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         copies: list[Tensor] = snapshot.forward_op(self._sources, 0)
         if self._are_the_sources:
             return copies
-        found = {i: copies[at].as_strided(*view) if view else copies[at] for i, (at, view) in self._views.items()}
+        found = {i: view.of(copies[at]) if view else copies[at] for i, (at, view) in self._of_copies.items()}
+        found |= {i: view.of(inputs[at]) for i, (at, view) in self._of_inputs.items()}
         found |= {i: y.clone() for i, y in self._constants.items()}
         return [found[i] for i in range(len(found))]
 
 
-def _end(x: Tensor) -> int:
-    """The place after its last element, in its memory."""
-    return int(x.storage_offset()) + span(x) // x.itemsize
+def _around(views: Sequence[Tensor]) -> Tensor:
+    """All the memory from their first element to their last."""
+    first = min(int(y.storage_offset()) for y in views)
+    end = max(int(y.storage_offset()) + span(y.shape, y.stride()) for y in views)
+    return views[0].as_strided([end - first], [1], first)

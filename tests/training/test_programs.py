@@ -471,6 +471,28 @@ def test_results_that_share_memory_go_on_sharing_it(compare):
     compare(program, 3)
 
 
+def test_results_that_view_an_input_or_a_parameter_go_on_viewing_it(compare):
+    def program(make):
+        model, found = mlp(8, 32, 4), []
+        model.last = torch.zeros(64, 4, device=DEVICE)
+
+        def loss(x, y):
+            error = F.mse_loss(model(x) + model.last, y)
+            model.last = x[:, 2:6]
+            return error, x[1:, ::2], model[0].weight.t()[2], y.view(torch.int32)
+
+        step = make(loss, adam(model))
+        for i in range(7):
+            x, y = batch()
+            x = torch.cat([x, x])[i : i + 64]
+            found.append((x, y, *step(x, y)))
+            x[::3] = 0  # which reaches a result and the kept state
+            found[-1][-1][0] = 0  # and this the argument
+        return found, seen(model)
+
+    compare(program, 3)
+
+
 def test_another_thread_moves_batches_during_a_capture(compare, monkeypatch):
     begin, moved = torch.cuda.CUDAGraph.capture_begin, []
 

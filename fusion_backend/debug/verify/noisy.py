@@ -12,7 +12,8 @@ from torch import Tensor
 from ... import torch_private as private
 from ...expression.functions import all_arguments
 from ...graph.effects import RUNNING_STATISTICS
-from .spares import is_plain, memory_of
+from ...graph.trace import storage_of
+from .spares import is_plain
 
 
 def states(generators: Sequence[torch.Generator]) -> list[bytes]:
@@ -36,7 +37,7 @@ class NoiseTracker(private.TorchDispatchMode):
         self._escaped = False  # into a Python number or a tensor without plain memory, and from there to anywhere
 
     def reaches(self, x: Tensor) -> bool:
-        return self._escaped or (is_plain(x) and memory_of(x) in self._marked)
+        return self._escaped or (is_plain(x) and storage_of(x) in self._marked)
 
     def __torch_dispatch__(
         self, op: private.OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -47,7 +48,7 @@ class NoiseTracker(private.TorchDispatchMode):
         if any(map(self.reaches, read)) or states(self._generators) != before:
             for x in private.tree_leaves((result, written_tensors(op, args, kwargs))):
                 if isinstance(x, Tensor) and is_plain(x):
-                    self._marked.add(memory_of(x))
+                    self._marked.add(storage_of(x))
                 elif x is not None:
                     self._escaped = True
         return result

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from ... import torch_private as private
+from ...graph.trace import storage_of
+from ...runtime import copies
 from .noisy import NoiseTracker, states
 from .runnable import Runnable, Step
-from .spares import Change, Spares, aside, generators, is_plain, memory_of, unchanged, writes_undone
+from .spares import Change, Spares, aside, generators, is_plain, unchanged, writes_undone
 
 GRADIENT = "the gradient of"
 
@@ -131,9 +133,8 @@ def _kept(x: Tensor) -> Tensor:
 
 def _overlaps(outputs: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> set[tuple[str, str]]:
     def span(x: Tensor) -> tuple[Any, int, int]:
-        first = x.storage_offset()
-        last = first + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return memory_of(x), int(first) * x.itemsize, int(last + 1) * x.itemsize
+        first = int(x.storage_offset()) * x.itemsize
+        return storage_of(x), first, first + copies.span(x)
 
     spans = {name: span(x) for name, x in {**inputs, **outputs}.items() if is_plain(x) and x.numel()}
     return {

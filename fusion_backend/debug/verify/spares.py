@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from ... import torch_private as private
+from ...graph.trace import storage_of
 
 # Gives the values to use in place of those in a flat tensor, which it may overwrite.
 Change = Callable[[Tensor], Tensor]
@@ -42,7 +42,7 @@ class Spares:
     def _like(self, x: Tensor) -> Tensor:
         if not is_plain(x):
             return x.clone()
-        memory, key = _flat(x.untyped_storage(), x.dtype), memory_of(x)
+        memory, key = _flat(x.untyped_storage(), x.dtype), storage_of(x)
         if self._change:
             if key not in self._copies:
                 self._copies[key] = x.untyped_storage().clone()
@@ -62,10 +62,6 @@ def is_plain(x: Tensor) -> bool:
     return x.layout == torch.strided and not (wrapped or x.is_nested or x.is_quantized or x.is_meta)
 
 
-def memory_of(x: Tensor) -> Hashable:
-    return StorageWeakRef(x.untyped_storage())
-
-
 def _flat(memory: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device=memory.device).set_(memory)
 
@@ -73,7 +69,7 @@ def _flat(memory: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
 @contextlib.contextmanager
 def writes_undone(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Memory that has not changed is not written to, since it may be read-only."""
-    memories = {memory_of(x): _flat(x.untyped_storage(), torch.uint8) for x in tensors}.values()
+    memories = {storage_of(x): _flat(x.untyped_storage(), torch.uint8) for x in tensors}.values()
     before = [memory.clone() for memory in memories]
     try:
         yield

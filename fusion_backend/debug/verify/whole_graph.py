@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, fx
 
 from ... import torch_private as private
-from ...graph.trace import TensorMeta
+from ...graph.trace import TensorMeta, storage_of
 from ...pipeline import Outcome
 from .compare import deviation, error_in, move, rounding_of, special_values, widened
 from .noisy import NoiseTracker
 from .observe import GRADIENT, Call, Observed
 from .runnable import Runnable, Step, copied
 from .same_noise import with_fused_noise
-from .spares import is_plain, memory_of
+from .spares import is_plain
 
 _CPU = torch.device("cpu")
 _PAIRS = 8  # of moved runs, at most. An argmax or a router far down the graph may fall to the other side in few.
@@ -111,11 +111,11 @@ class WholeGraph:
 
 def _writes_to_shared_input(call: Call, expected: Observed) -> bool:
     """AOTAutograd then runs the graph on the tensor that the inputs are views of, which their spares do not have."""
-    users = collections.Counter(memory_of(x) for x in {id(x): x for x in call.tensors.values()}.values())
+    users = collections.Counter(storage_of(x) for x in {id(x): x for x in call.tensors.values()}.values())
     return any(
         id(x) in expected.written or not torch.equal(x, expected.values[f"`{name}` after the call"].to(x.dtype))
         for name, x in call.tensors.items()
-        if users[memory_of(x)] > 1
+        if users[storage_of(x)] > 1
     )
 
 
