@@ -66,12 +66,13 @@ def _picks(each: Instruction, operands: Sequence[Tensor], rows: Any, dtype: torc
     return [x.expand(rows, -1, -1) for x in evaluate(each.expression, read, dtype)]
 
 
-def spread(each: Instruction, operands: Sequence[Tensor], grad: Tensor) -> tuple[Instruction, Tensor, Tensor]:
-    """The lookup, the place of each row that it read, and the gradients of those rows."""
+def spread(each: Instruction, operands: Sequence[Tensor], grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The place of each row that the lookup read, [rows, places], and their gradients, [rows, places, width]."""
+    grad = grad.unflatten(1, (fields_of(each), each.operands[0].width))
     if not each.expression:
-        return each, operands[0], grad
+        return operands[0], grad
     index, weights = _picks(each, operands, grad.shape[0], torch.promote_types(grad.dtype, torch.float32))
-    return each, index.flatten(1), (grad.unflatten(1, (fields_of(each), 1, -1)) * weights[..., None]).flatten(1)
+    return index.flatten(1), (grad[:, :, None] * weights[..., None]).flatten(1, 2)
 
 
 def as_inputs(program: RowProgram) -> RowProgram:
@@ -89,15 +90,3 @@ def delayed(program: RowProgram) -> RowProgram:
         ordered.append(each)
         place = len(ordered) if each.op == "map" else place + len(due)
     return replace(program, instructions=(*ordered, *waiting.values()))
-
-
-def table_gradient(shape: Sequence[Any], uses: Sequence[tuple[Instruction, Tensor, Tensor]]) -> Tensor:
-    """Each lookup comes with its index and its gradient. PyTorch adds those up, in a fixed order if it is asked to."""
-    first, _, like = uses[0]
-    total = like.new_zeros(shape, dtype=torch.promote_types(like.dtype, torch.float32))
-    for each, index, grad in uses:
-        grad = grad.unflatten(1, (index.shape[1], shape[1])).to(total.dtype)
-        if (padding := each.get("padding")) is not None:
-            grad = grad.masked_fill(index[..., None] == padding, 0)
-        total = total.index_put([index], grad, accumulate=True)
-    return total.to(first.operands[0].dtype)

@@ -15,6 +15,7 @@ from fusion_backend.rows.pairs.interaction import MAX_PAIRS, MAX_SIZE, MAX_VECTO
 
 from ..common.checks import requirement
 from ..common.tensors import DTYPES, dtype_name, needs_grad, times
+from ..rows.table_sum import table_sum
 from . import pairs_plan
 from .pairs_plan import Run, first_rows, runs_of
 
@@ -157,7 +158,7 @@ class _Pairs(torch.autograd.Function):
         vectors = None if interaction.only_joins else kept[0] if keeps else first
         ctx.save_for_backward(vectors, kept[-1] if trained else None, *picks)
         ctx.text, ctx.dtype, ctx.count = text, first.dtype, len(sources)
-        ctx.spans = [(run.piece, run.start, run.stop) for run in runs]
+        ctx.spans = [(run.piece.source, run.start, run.stop) for run in runs if not run.piece.is_lookup]
         ctx.heights = {i: sources[i].shape[0] for i in trained}
         return kept[0] if interaction.only_joins else products
 
@@ -167,27 +168,12 @@ class _Pairs(torch.autograd.Function):
         vectors, places, *picks = ctx.saved_tensors
         if vectors is not None:
             grad = backward_op(vectors, picks, ctx.text, grad, dtype_name(ctx.dtype))
-        found = {piece.source: grad[:, start:stop] for piece, start, stop in ctx.spans if not piece.is_lookup}
-        if ctx.heights:
-            spans = [(start, stop) for piece, start, stop in ctx.spans if piece.is_lookup]
-            found |= zip(ctx.heights, _table_gradients(list(ctx.heights.values()), spans, places, grad), strict=True)
+        found = {source: grad[:, start:stop] for source, start, stop in ctx.spans}
+        if ctx.heights:  # as parts of one tensor, so that many tables take no more launches than one
+            heights = [1, *ctx.heights.values()]
+            joint = table_sum([places], [grad], [0], sum(heights)).to(grad.dtype)
+            found |= zip(ctx.heights, joint.split_with_sizes(heights)[1:], strict=True)
         return None, None, None, *map(found.get, range(ctx.count))
-
-
-def _table_gradients(
-    heights: Sequence[int], spans: Sequence[tuple[int, int]], places: Tensor, grad: Tensor
-) -> _Tensors:
-    """Parts of one tensor, so that many tables take no more launches than one. The `spans` of vectors are theirs."""
-    joined: list[list[int]] = []
-    for start, stop in spans:
-        if joined and joined[-1][1] == start:
-            joined[-1][1] = stop
-        else:
-            joined.append([start, stop])
-    total = grad.new_zeros(1 + sum(heights), grad.shape[2], dtype=torch.float32)
-    for start, stop in joined:
-        total = total.index_put([places[:, start:stop]], grad[:, start:stop].float(), accumulate=True)
-    return total.to(grad.dtype).split_with_sizes([1, *heights])[1:]
 
 
 def _pairs(sources: _Tensors, indices: _Tensors, picks: _Tensors, text: str) -> Tensor:

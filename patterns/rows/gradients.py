@@ -1,5 +1,6 @@
 """Gives the gradients of a program's inputs the shapes and the layouts that autograd expects."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,9 +8,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import Instruction, RowProgram, Value
+from fusion_backend.pattern import Instruction, RowProgram, Value, size_hint
 from fusion_backend.rows.derivatives import Backward
 from fusion_backend.rows.ir import Emitter
+from fusion_backend.rows.lookups import spread
+
+from .table_sum import NO_PADDING, table_sum
+
+# A grid's rows, beyond which `table_sum` would take longer than all the rest of its training. Inductor's own sums of so
+# many do not repeat either.
+_MOST_ORDERED_TERMS = 1 << 20
 
 
 def by_columns(program: RowProgram, tracked: Mapping[Value, Tensor]) -> list[Value]:
@@ -35,6 +43,24 @@ def with_table_gradients(
     instructions = (*program.instructions, *emitter.instructions)
     program = replace(program, inputs=(*program.inputs, *indices), instructions=instructions, outputs=tuple(targets))
     return backward._replace(program=program, saved=[*backward.saved, *indices], targets=list(targets.values())), sizes
+
+
+def table_gradient(
+    lookups: Sequence[Instruction], shape: Sequence[int], saved: Mapping[Value, Tensor], grads: Mapping[Value, Tensor]
+) -> Tensor:
+    """In float32, from the gradients of the results of one table's lookups."""
+    uses = (spread(each, [saved[x] for x in each.operands[1:]], grads[each.result]) for each in lookups)
+    places, rows = zip(*uses, strict=True)
+    paddings = [NO_PADDING if each.get("padding") is None else each.get("padding") for each in lookups]
+    weighted = [size_hint(x.numel()) for each, x in zip(lookups, places, strict=True) if each.expression]
+    if sum(weighted) <= _MOST_ORDERED_TERMS:
+        dtype = functools.reduce(torch.promote_types, (x.dtype for x in rows))
+        return table_sum(places, [x.to(dtype) for x in rows], paddings, shape[0])
+    total = rows[0].new_zeros(shape, dtype=torch.float32)
+    for index, terms, padding in zip(places, rows, paddings, strict=True):
+        terms = terms if padding == NO_PADDING else terms.masked_fill(index[..., None] == padding, 0)
+        total = total.index_put([index], terms.float(), accumulate=True)
+    return total
 
 
 def summed_to(x: Value, shape: Sequence[int], y: Value, grad: Tensor) -> Tensor:

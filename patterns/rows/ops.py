@@ -11,7 +11,7 @@ from fusion_backend.pattern import CUDA_TYPES, RowProgram, Value, composite_op, 
 from fusion_backend.rows import across
 from fusion_backend.rows.derivatives import differentiable, vjp
 from fusion_backend.rows.ir import ANY
-from fusion_backend.rows.lookups import as_inputs, spread, table_gradient
+from fusion_backend.rows.lookups import as_inputs
 from fusion_backend.rows.text import parse, recipe
 
 from ..common.checks import requirement
@@ -19,7 +19,7 @@ from ..common.sizes import typical_rows
 from ..common.tensors import needs_grad
 from . import plan, tied
 from .ensemble import is_aligned
-from .gradients import by_columns, summed_to, with_table_gradients
+from .gradients import by_columns, summed_to, table_gradient, with_table_gradients
 from .higher import RowPullback
 from .saving import prepared
 from .segments import run_in_segments
@@ -175,9 +175,8 @@ class _Differentiated(torch.autograd.Function):
                 grad = summed_to(x, ctx.shapes[x], y, result)
                 found[x] = found[x] + grad if x in found else grad
         for table in dict.fromkeys(each.operands[0] for each in ctx.lookups if each.result in found):
-            own = (each for each in ctx.lookups if each.operands[0] == table and each.result in found)
-            uses = [spread(each, [saved[x] for x in each.operands[1:]], found[each.result]) for each in own]
-            grad = table_gradient(ctx.shapes[table], uses)
+            own = [each for each in ctx.lookups if each.operands[0] == table and each.result in found]
+            grad = table_gradient(own, ctx.shapes[table], saved, found).to(table.dtype)
             found[table] = found[table] + grad if table in found else grad
         return None, None, None, None, *map(found.get, ctx.inputs)
 

@@ -136,6 +136,6 @@ def test_arguments_that_do_not_fit_are_refused(change, problem):
 @pytest.mark.parametrize("case", ["dlrm", "odd", "three fragments", "largest", "bfloat16"])
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 def test_kernels_compile_and_fit_the_device(gpu, case):
-    forward, backward = launches_on(gpu, Case(*CASES[case], device="meta").fused)
+    forward, backward, *_ = launches_on(gpu, Case(*CASES[case], device="meta").fused)
     check_compiles(gpu, forward)
     check_compiles(gpu, backward)
