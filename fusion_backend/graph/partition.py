@@ -21,6 +21,7 @@ from .. import torch_private as private
 from ..expression.functions import all_arguments
 from . import sizes
 from .ownership import is_view, owner
+from .table_sums import widen_table_sums
 from .trace import aten_name
 
 aten = torch.ops.aten
@@ -53,6 +54,7 @@ class SafePartition:
         if _IN_EAGER not in joint.graph.output_node().meta:  # a pass has made a new graph
             self.observe(joint.graph)
         eager, count = joint.graph.output_node().meta.pop(_IN_EAGER), kwargs["num_fwd_outputs"]
+        widen_table_sums(joint.graph)
         budget = private.memory_budget(joint.graph)
         if budget < 1:
             _pin_small_results(joint.graph, eager.read)
