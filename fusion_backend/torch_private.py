@@ -267,6 +267,10 @@ def will_run(node: torch.autograd.graph.Node) -> bool:
         return True
 
 
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
+
+
 def running_backward_pass() -> int:
     return torch._C._current_graph_task_id()
 

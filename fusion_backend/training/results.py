@@ -9,6 +9,7 @@ from torch import Tensor
 from ..graph.sizes import span
 from ..graph.trace import storage_of
 from ..runtime import snapshot
+from ..torch_private import negated_view
 
 
 class _View(NamedTuple):
@@ -27,19 +28,20 @@ class _View(NamedTuple):
             view = base.detach().as_strided(y.shape, y.stride(), first // y.itemsize)
         else:
             view = y.new_empty(0).set_(base.untyped_storage(), first // y.itemsize, y.shape, y.stride())
-        return view if view.is_conj() == y.is_conj() else view.conj()
+        view = view.conj() if y.is_conj() else view
+        return negated_view(view) if y.is_neg() else view
 
 
 class Results:
     """Make it during the capture. Results that share memory, such as a returned and a kept state, still do."""
 
     def __init__(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        given = {storage_of(x): i for i, x in enumerate(inputs) if x.numel()}
+        given = {_memory(x): i for i, x in enumerate(inputs) if x.numel()}
         groups = defaultdict[Hashable, list[int]](list)
         self._of_inputs: dict[int, tuple[int, _View]] = {}
         self._constants: dict[int, Tensor] = {}
         for i, y in enumerate(outputs):
-            if y.numel() and not y.is_neg() and (at := given.get(storage_of(y))) is not None:
+            if y.numel() and (at := given.get(_memory(y))) is not None:
                 self._of_inputs[i] = at, _View.between(inputs[at], y)
             elif y.is_cpu:
                 self._constants[i] = y
@@ -55,7 +57,7 @@ class Results:
         self._are_the_sources = len(self._sources) == len(outputs)
 
     def after_replay(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        copies: list[Tensor] = snapshot.forward_op(self._sources, 0)
+        copies: list[Tensor] = snapshot.forward_op(self._sources, 0) if self._sources else []
         if self._are_the_sources:
             return copies
         found = {i: view.of(copies[at]) if view else copies[at] for i, (at, view) in self._of_copies.items()}
@@ -64,8 +66,13 @@ class Results:
         return [found[i] for i in range(len(found))]
 
 
+def _memory(x: Tensor) -> Hashable:
+    """A number on the CPU may lie anywhere at a later call, and so shares nothing with its neighbours."""
+    return x.data_ptr() if x.is_cpu else storage_of(x)
+
+
 def _around(views: Sequence[Tensor]) -> Tensor:
-    """All the memory from their first element to their last."""
+    """All the memory from their first element to their last, neither conjugated nor negated."""
     first = min(int(y.storage_offset()) for y in views)
     end = max(int(y.storage_offset()) + span(y.shape, y.stride()) for y in views)
-    return views[0].as_strided([end - first], [1], first)
+    return views[0].new_empty(0).set_(views[0].untyped_storage(), first, [end - first], [1])
