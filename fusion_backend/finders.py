@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from itertools import compress
 from typing import Any
 
 from .match.choose import Finder
@@ -12,6 +13,7 @@ from .match.readers.finder import find_readings
 from .match.readers.pattern import ReaderPattern
 from .match.sequences.finder import find_sequences
 from .match.sequences.pattern import SequencePattern
+from .rows.bags import find_bags
 from .rows.loops.finder import find_loops
 from .rows.loops.recurrent import find_recurrent
 from .rows.pairs.finder import find_pairs
@@ -37,8 +39,9 @@ def finders_of(pattern: AnyPattern) -> list[Finder]:
     if isinstance(pattern, NetworkPattern) and pattern.loops:
         for find in (find_loops, find_recurrent):
             found.append(Finder(functools.partial(find, pattern), is_built_in(pattern), divisible=False, rolls=True))
-    if isinstance(pattern, NetworkPattern) and pattern.pairs:
-        found.append(Finder(functools.partial(find_pairs, pattern), is_built_in(pattern), divisible=False))
+    if isinstance(pattern, NetworkPattern):
+        for find in compress((find_bags, find_pairs), (pattern.bags, pattern.pairs)):
+            found.append(Finder(functools.partial(find, pattern), is_built_in(pattern), divisible=False))
     return found
 
 

@@ -1,4 +1,4 @@
-"""Estimates the calls that Inductor leaves to cuBLAS, cuDNN and PyTorch's attention kernels, in microseconds.
+"""Estimates the calls that Inductor leaves to cuBLAS, cuDNN and PyTorch's own kernels, in microseconds.
 
 The constants are fitted to an H200, as docs/cost.md describes.
 """
@@ -27,10 +27,11 @@ _CONVOLUTION_SHARE, _CONVOLUTION_CYCLES = 0.6, 10_000
 _ATTENTION_CYCLES = {"float32": 6300.0, "half": 4100.0}
 _ATTENTION_START_CYCLES = {"float32": 14_000.0, "half": 7400.0}
 _ATTENTION_BACKWARD = {"float32": 2.7, "half": 2.4}
+_BAG_CYCLES, _BAG_BACKWARD_CYCLES = 4000.0, 80_000.0  # one launch, and those of a sort and a sum by segments
 
 
 def is_library_call(node: fx.Node) -> bool:
-    return multiplies(node) or convolves(node) or "attention" in aten_name(node.target)
+    return multiplies(node) or convolves(node) or any(x in aten_name(node.target) for x in ("attention", "_bag"))
 
 
 def multiplies(node: fx.Node) -> bool:
@@ -42,6 +43,8 @@ def convolves(node: fx.Node) -> bool:
 
 
 def microseconds(node: fx.Node, card: Card) -> float:
+    if "_bag" in aten_name(node.target):
+        return _bag(node, card)
     given = [x for each in node.all_input_nodes for x in tensors_of(each)]
     traffic = card.rates.moving(sum(map(bytes_of, (*given, *tensors_of(node)))))
     if multiplies(node):
@@ -92,3 +95,11 @@ def _attention(node: fx.Node, traffic: float, card: Card) -> float:
     cycles = _ATTENTION_START_CYCLES[precision] + _ATTENTION_CYCLES[precision] * squares / card.gpu.multiprocessors
     cycles *= math.sqrt(size) * _ATTENTION_BACKWARD[precision] ** backward
     return overlapped(card.rates.spending(cycles), traffic)
+
+
+def _bag(node: fx.Node, card: Card) -> float:
+    """Both passes move a row for each place, and the backward one clears the table's gradient."""
+    places, result = node.args[1].meta["val"], tensors_of(node)[0]  # type: ignore[union-attr]
+    traffic = bytes_of(result) + places.numel() * result.shape[1] * result.itemsize
+    cycles = _BAG_BACKWARD_CYCLES if "backward" in aten_name(node.target) else _BAG_CYCLES
+    return card.rates.spending(cycles) + card.rates.moving(traffic)

@@ -77,7 +77,7 @@ def _glu(input: Tensor, dim: int = -1) -> Tensor:
 
 
 def _embedding_bag(*args: Any, **kwargs: Any) -> Tensor:
-    """For bags of one length. With offsets, or for the table's gradient, we would take atomics. PyTorch does not."""
+    """For bags of one length. Others have an op of their own, which keeps the order of their sums fixed."""
     (call := inspect.signature(F.embedding_bag).bind(*args, **kwargs)).apply_defaults()
     given = SimpleNamespace(**call.arguments)
     index, table, weights = given.input, given.weight, given.per_sample_weights

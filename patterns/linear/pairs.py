@@ -171,7 +171,7 @@ class _Pairs(torch.autograd.Function):
         found = {source: grad[:, start:stop] for source, start, stop in ctx.spans}
         if ctx.heights:  # as parts of one tensor, so that many tables take no more launches than one
             heights = [1, *ctx.heights.values()]
-            joint = table_sum([places], [grad], [0], sum(heights)).to(grad.dtype)
+            joint = table_sum([places], [grad], [0], sum(heights), [], []).to(grad.dtype)
             found |= zip(ctx.heights, joint.split_with_sizes(heights)[1:], strict=True)
         return None, None, None, *map(found.get, range(ctx.count))
 

@@ -75,7 +75,7 @@ def forward(
     runs, kept = runs_of(interaction, sources, indices), outputs[1] if keeps else None
     shape = Shape(products.shape[0], runs[-1].stop, sources[0].shape[-1], products.shape[1])
     config = Config(Element=sources[0].dtype, Product=products.dtype, Kept=(products if kept is None else kept).dtype)
-    config.define(kPack=math.gcd(*map(_pack_of, sources)), kKeptPack=math.gcd(4, shape.size))
+    config.define(kPack=math.gcd(*map(pack_of, sources)), kKeptPack=math.gcd(4, shape.size))
     config.define(Index="int" if indices and indices[0].dtype == torch.int32 else "i64")
     config.define(kKeeps=keeps, kPlaces=bool(trained))
     for piece, source, index, start, stop in runs:
@@ -120,7 +120,7 @@ def backward(
     return [_launch(gpu, "backward", config, interaction, shape, listed, cost, bool(picks))]
 
 
-def _pack_of(x: Tensor) -> int:
+def pack_of(x: Tensor) -> int:
     return math.gcd(4, x.shape[-1], x.storage_offset(), *broadcast_strides(x)[:-1])
 
 

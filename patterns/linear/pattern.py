@@ -18,6 +18,7 @@ from ..rows.scan_ops import LINEAR_SCAN, VAE_SCAN
 from ..rows.scan_pieces import scan_in_pieces
 from ..rows.steps import MAX_WIDTH, lower
 from ..vae.signs import is_vae
+from .bags import rewrite_bags
 from .pairs import rewrite_pairs
 
 _MOST_NETWORKS = 65535  # of a grid's second dim
@@ -56,5 +57,12 @@ def rewrite(region: Region, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 PATTERN = NetworkPattern(
-    "linear", check, rewrite, subfamilies={"vae": is_vae}, ensembles=True, loops=True, pairs=rewrite_pairs
+    "linear",
+    check,
+    rewrite,
+    subfamilies={"vae": is_vae},
+    ensembles=True,
+    loops=True,
+    pairs=rewrite_pairs,
+    bags=rewrite_bags,
 )

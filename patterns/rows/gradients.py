@@ -15,8 +15,8 @@ from fusion_backend.rows.lookups import spread
 
 from .table_sum import NO_PADDING, table_sum
 
-# A grid's rows, beyond which `table_sum` would take longer than all the rest of its training. Inductor's own sums of so
-# many do not repeat either.
+# A grid's rows, beyond which `table_sum` would take longer than all the rest of its training. Inductor adds up more
+# without storing them. It does so in float64, where the order of its atomics next to never reaches a bit of float32.
 _MOST_ORDERED_TERMS = 1 << 20
 
 
@@ -48,18 +48,18 @@ def with_table_gradients(
 def table_gradient(
     lookups: Sequence[Instruction], shape: Sequence[int], saved: Mapping[Value, Tensor], grads: Mapping[Value, Tensor]
 ) -> Tensor:
-    """In float32, from the gradients of the results of one table's lookups."""
+    """From the gradients of the results of one table's lookups."""
     uses = (spread(each, [saved[x] for x in each.operands[1:]], grads[each.result]) for each in lookups)
     places, rows = zip(*uses, strict=True)
     paddings = [NO_PADDING if each.get("padding") is None else each.get("padding") for each in lookups]
     weighted = [size_hint(x.numel()) for each, x in zip(lookups, places, strict=True) if each.expression]
     if sum(weighted) <= _MOST_ORDERED_TERMS:
         dtype = functools.reduce(torch.promote_types, (x.dtype for x in rows))
-        return table_sum(places, [x.to(dtype) for x in rows], paddings, shape[0])
-    total = rows[0].new_zeros(shape, dtype=torch.float32)
+        return table_sum(places, [x.to(dtype) for x in rows], paddings, shape[0], [], [])
+    total = rows[0].new_zeros(shape, dtype=torch.float64)
     for index, terms, padding in zip(places, rows, paddings, strict=True):
         terms = terms if padding == NO_PADDING else terms.masked_fill(index[..., None] == padding, 0)
-        total = total.index_put([index], terms.float(), accumulate=True)
+        total = total.index_put([index], terms.double(), accumulate=True)
     return total
 
 

@@ -5,6 +5,7 @@ Kernels are compiled for their widths and expressions, so those come from small 
 """
 
 import itertools
+import math
 import random
 from dataclasses import replace
 
@@ -229,7 +230,10 @@ class _Writer:
         table = (
             self.parameter("table", (HIDDEN, WIDTH), 1) if self.chance(0.7) else self.buffer("state", (HIDDEN, WIDTH))
         )
-        rows = self.let(f"F.embedding({index}, {table}, padding_idx=2)", x, (*leading, 3, WIDTH))
+        found = (
+            self.bags(index, table, leading) if self.chance(0.4) else f"F.embedding({index}, {table}, padding_idx=2)"
+        )
+        rows = self.let(found, x, (*leading, 3, WIDTH))
         if table.startswith("self.state") and not self.bare:
             self.now_or_later(f"{table}.mul_(-0.5)")
         vectors = self.let(f"torch.cat([{x}.unsqueeze(-2), {rows}], -2)", x, (*leading, 4, WIDTH))
@@ -237,6 +241,19 @@ class _Writer:
         picks = self.member("picks", f"nn.Buffer(torch.randint(4, (2, {WIDTH})))", [])
         picked = self.let(products + self.rng.choice([f"[..., {picks}[0], {picks}[1]]", ".flatten(-2)"]), x)
         return self.let(f"torch.tanh({self.linear()}({picked} * 0.1))", x)
+
+    def bags(self, index, table, leading):
+        """Code for three bags of each sample: one of equal lengths, and two with offsets, of which some are empty."""
+        count, flat = f"{index}.numel() // 3", f"{index}.flatten()"
+        offsets = self.name("x")
+        self.inputs[offsets] = f"torch.arange({math.prod(leading)}) // 2 * 5"
+        other = self.parameter("table", (HIDDEN, WIDTH), 1)
+        calls = (
+            f"F.embedding_bag({index}.view({count}, 3), {other})",
+            f"F.embedding_bag({flat}, {table}, {offsets}, padding_idx=2)",
+            f"F.embedding_bag({flat}, {other}, {offsets}, mode='sum', per_sample_weights={flat} / {HIDDEN})",
+        )
+        return f"torch.stack([{', '.join(calls)}], 1).view({(*leading, 3, WIDTH)})"
 
     def checkpointed(self, x):
         first, second = self.linear(WIDTH, HIDDEN), self.linear(HIDDEN, WIDTH)

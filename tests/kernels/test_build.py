@@ -190,7 +190,7 @@ def test_no_kernel_file_is_left_out_above():
     used.add(totals_launch(1).kernel.source)
     # These have tests of their own.
     used |= {"common/snapshot.cu", "rows/pack.cu", "training/feed.cu", "training/update.cu"}
-    used |= {"pairs/forward.cu", "pairs/backward.cu", "rows/table_sum.cu"}
+    used |= {"pairs/forward.cu", "pairs/backward.cu", "rows/bags.cu", "rows/table_sum.cu"}
     assert used == {path.relative_to(source_folder()).as_posix() for path in source_folder().rglob("*.cu")}
 
 

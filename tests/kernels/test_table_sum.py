@@ -11,7 +11,7 @@ registry.patterns()
 
 
 def table_sum(places, rows, height, paddings=None):
-    return torch.ops.fusion.linear_table_sum(places, rows, paddings or [-1] * len(places), height)
+    return torch.ops.fusion.linear_table_sum(places, rows, paddings or [-1] * len(places), height, [], [])
 
 
 def exact(places, rows, height, paddings=None):

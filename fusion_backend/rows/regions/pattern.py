@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +31,17 @@ class Region:
         return self.sizes[0]
 
 
+class Bag(NamedTuple):
+    """A call of `embedding_bag`. Each sum starts at one of the `offsets` into the `places`, and ends at the next."""
+
+    table: Tensor
+    places: Tensor
+    offsets: Tensor
+    weights: Tensor | None  # for each place, with no gradient
+    averages: bool
+    padding: int | None  # the row that is left out, which may count from the end
+
+
 @dataclass(frozen=True)
 class NetworkPattern:
     """A fusion of any number of layers, with what lies between them and the sums that follow.
@@ -46,6 +58,7 @@ class NetworkPattern:
     `subfamilies` whose function says so, or else to `family`. With `ensembles`, its program may be an ensemble's.
     With `loops`, it may have a `scan`, whose inputs and outputs are then those of the rewrite.
     With `pairs`, it also takes the pairwise products of each sample's vectors, and that function rewrites them.
+    With `bags`, it takes calls of `embedding_bag` whose tables have one width, and that function gives their sums.
     """
 
     family: str
@@ -57,6 +70,7 @@ class NetworkPattern:
     ensembles: bool = False
     loops: bool = False
     pairs: PairsRewrite | None = None
+    bags: Callable[[Sequence[Bag]], Sequence[Tensor]] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.check):
