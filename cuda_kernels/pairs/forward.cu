@@ -11,9 +11,7 @@ struct Source {
   i64 row_stride;
   const Index* index;
   i64 index_stride, height;
-  i64 wraps;    // whether a negative index counts from the end
-  i64 padding;  // the row that gets no gradient, or -1
-  i64 first;    // the table's first row in the joint gradient of all tables, or 0 if it gets none
+  i64 wraps;  // whether a negative index counts from the end
 };
 
 struct Storage {
@@ -34,7 +32,7 @@ struct Request {
   }
 };
 
-// With `kKeeps`, `kept` gets the vectors. With `kPlaces`, `places` gets each one's row in the joint gradient.
+// With `kKeeps`, `kept` gets the vectors. With `kPlaces`, `places` gets each one's row in its source.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     linear_pairs_forward(const __grid_constant__ Array<i64, kVectors * sizeof(Source) / sizeof(i64)> sources,
                          const Pairs pairs, const i64 samples, Product* const products, Kept* const kept,
@@ -58,9 +56,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
       if (source.wraps && row < 0) row += source.height;
       const bool is_valid = row >= 0 && row < source.height;
       failed |= !is_valid;
-      if constexpr (kPlaces) {
-        places[sample * kVectors + vector] = is_valid && source.first && row != source.padding ? source.first + row : 0;
-      }
+      if constexpr (kPlaces) places[sample * kVectors + vector] = row;
       return is_valid ? reinterpret_cast<size_t>(source.data + row * source.row_stride) : 0;
     });
 

@@ -7,7 +7,7 @@
 constexpr int kLanes = kWidth / kPack;  // of one bag
 constexpr int kAhead = 4;               // rows whose loads a lane starts before it waits for one
 
-// What the backward pass needs of each place: its row in the tables' joint gradient, its bag, and its share of that.
+// What the backward pass needs of each place: the place itself, its bag or -1 for padding, and its share of that.
 struct Kept {
   i64* places;
   i64* bags;
@@ -20,8 +20,7 @@ struct Call {
   Vector<Element> weights;  // or null
   Element* sums;
   i64 height, count, bags, averages, padding;
-  i64 first_row;    // of its table in the joint gradient, or 0 if that is not trained
-  i64 first_place;  // among those that are kept
+  i64 first_kept;  // the number of its first place among those, or -1 if its table is not trained
 
   __device__ i64 place(i64 i) const { return __ldg(places.address(i)); }
   __device__ float weight(i64 i) const { return weights.data ? weights[i] : 1.0f; }
@@ -61,10 +60,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   repeat<kPack>([&](int i) { result.at[i] = Element(sum[i] / divisor); });
   reinterpret_cast<Piece*>(call.sums)[thread] = result;
 
-  for (i64 i = start + lane; call.first_row && i < end; i += kLanes) {
-    const i64 place = call.place(i), at = call.first_place + i;
-    kept.places[at] = place == call.padding ? 0 : call.first_row + place;
-    kept.bags[at] = bag;
+  for (i64 i = start + lane; call.first_kept >= 0 && i < end; i += kLanes) {
+    const i64 place = call.place(i), at = call.first_kept + i;
+    kept.places[at] = place;
+    kept.bags[at] = place == call.padding ? -1 : bag;
     kept.scales[at] = call.weight(i) / divisor;
   }
 }

@@ -27,7 +27,8 @@ _CONVOLUTION_SHARE, _CONVOLUTION_CYCLES = 0.6, 10_000
 _ATTENTION_CYCLES = {"float32": 6300.0, "half": 4100.0}
 _ATTENTION_START_CYCLES = {"float32": 14_000.0, "half": 7400.0}
 _ATTENTION_BACKWARD = {"float32": 2.7, "half": 2.4}
-_BAG_CYCLES, _BAG_BACKWARD_CYCLES = 4000.0, 80_000.0  # one launch, and those of a sort and a sum by segments
+# Of a bag's launches and of each term. Backward, PyTorch sorts the places and sums by segments.
+_BAG_CYCLES = {"forward": (6000.0, 0.6), "backward": (140_000.0, 0.8)}
 
 
 def is_library_call(node: fx.Node) -> bool:
@@ -98,8 +99,7 @@ def _attention(node: fx.Node, traffic: float, card: Card) -> float:
 
 
 def _bag(node: fx.Node, card: Card) -> float:
-    """Both passes move a row for each place, and the backward one clears the table's gradient."""
     places, result = node.args[1].meta["val"], tensors_of(node)[0]  # type: ignore[union-attr]
-    traffic = bytes_of(result) + places.numel() * result.shape[1] * result.itemsize
-    cycles = _BAG_BACKWARD_CYCLES if "backward" in aten_name(node.target) else _BAG_CYCLES
-    return card.rates.spending(cycles) + card.rates.moving(traffic)
+    start, each = _BAG_CYCLES["backward" if "backward" in aten_name(node.target) else "forward"]
+    cycles = start + each * places.numel() * result.shape[1] / card.gpu.multiprocessors
+    return card.rates.spending(cycles) + card.rates.moving(bytes_of(result))

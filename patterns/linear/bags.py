@@ -16,12 +16,12 @@ from fusion_backend.rows.regions.pattern import Bag
 from ..common.checks import requirement
 from ..common.sizes import ceil_div
 from ..common.tensors import needs_grad, or_absent
-from ..rows.table_sum import table_sum
-from .pairs_plan import first_rows, pack_of
+from ..rows.table_sum import NO_PADDING, Use, table_sums
+from .pairs_plan import pack_of
 
 _THREADS = 128
-_CALLS, _CALL_WORDS = 28, 17  # in one launch, whose parameters then take under 4 KB
-_CYCLES = 2200.0  # of the waits for an offset, a place and a row, beyond those that overlap the launch
+_CALLS, _CALL_WORDS = 30, 16  # in one launch, whose parameters then take under 4 KB
+_START_CYCLES, _TERM_CYCLES = 4300.0, 0.6  # for one call, it takes as long as PyTorch's kernel
 
 _Tensors = Sequence[Tensor]
 _ARGUMENTS = "Tensor[] tables, Tensor[] places, Tensor[] offsets, Tensor?[] weights, str calls"
@@ -37,7 +37,7 @@ class _Call(NamedTuple):
     padding: int | None
 
     def padding_in(self, table: Tensor) -> int:
-        return -1 if self.padding is None else self.padding % len(table)
+        return NO_PADDING if self.padding is None else self.padding % len(table)
 
 
 @functools.lru_cache(maxsize=64)
@@ -72,7 +72,7 @@ def _empty(
 def _reference(
     tables: _Tensors, places: _Tensors, offsets: _Tensors, weights: Any, text: str, trained: Sequence[int]
 ) -> list[Tensor]:
-    sums, kept, firsts = [], [], first_rows(tables, trained)
+    sums, kept = [], []
     for call, index, starts, weight in zip(_parsed(text), places, offsets, weights, strict=True):
         table, lengths = tables[call.table], torch.diff(starts, append=starts.new_tensor([len(index)]))
         bags = torch.repeat_interleave(lengths.long(), output_size=len(index))
@@ -82,8 +82,8 @@ def _reference(
             scales = scales / torch.bincount(bags[counts], minlength=len(starts)).clamp(min=1)[bags]
         terms = torch.embedding(table, index) * scales[:, None]
         sums.append(terms.new_zeros(len(starts), table.shape[1]).index_add_(0, bags[counts], terms[counts]))
-        if call.table in firsts:
-            kept.append(((firsts[call.table] + index.long()) * counts, bags, scales))
+        if call.table in trained:
+            kept.append((index, bags.where(counts, -1), scales))
     return [*sums, *map(torch.cat, zip(*kept, strict=True))]
 
 
@@ -97,7 +97,7 @@ def _plan(
     text: str,
     trained: Sequence[int],
 ) -> list[Launch]:
-    calls, firsts, width = _parsed(text), first_rows(tables, trained), tables[0].shape[1]
+    calls, width = _parsed(text), tables[0].shape[1]
     starts = list(accumulate(_kept_counts(places, text, trained), initial=0))
     size, pack = min(len(calls), _CALLS), math.gcd(*(pack_of(x) if x.stride(1) == 1 else 1 for x in tables))
     definitions = Config(kThreads=_THREADS, kCalls=size, kWidth=width, kPack=pack, Element=tables[0].dtype)
@@ -111,17 +111,18 @@ def _plan(
             for vector in (places[i], offsets[i], weights[i]):
                 config.strided(vector, 1)
             config.add(outputs[i], len(table), len(places[i]), len(offsets[i]), int(call.averages))
-            config.add(call.padding_in(table), firsts.get(call.table, 0), starts[i])
+            config.add(call.padding_in(table), starts[i] if call.table in trained else -1)
         config.add(*[0] * _CALL_WORDS * (size - len(numbers)))
         grid = ceil_div(max(len(offsets[i]) for i in numbers) * width // pack, _THREADS), len(numbers)
         kernel = definitions.kernel("rows/bags.cu", "linear_bags")
-        return Launch(kernel, grid, _THREADS, config.arguments, work=Work(_CYCLES), checks_index=True)
+        work = Work(_START_CYCLES + _TERM_CYCLES * width * sum(len(places[i]) for i in numbers) / gpu.multiprocessors)
+        return Launch(kernel, grid, _THREADS, config.arguments, work=work, checks_index=True)
 
     return [launch(range(len(calls))[first : first + size]) for first in range(0, len(calls), size)]
 
 
-# Gives each call's sums. If any tables are `trained`, three vectors follow, over the places of their calls: the row in
-# their joint gradient, the bag, and the share of it.
+# Gives each call's sums. If any tables are `trained`, three vectors follow, over the places of their calls: the place,
+# its bag or -1 for padding, and its share of that.
 forward_op = kernel_op(
     f"linear_bags_forward({_ARGUMENTS}, int[] trained) -> Tensor[]", fake=_empty, reference=_reference, plan=_plan
 )
@@ -131,9 +132,9 @@ class _Bags(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, text: str, places: _Tensors, offsets: _Tensors, weights: Any, *tables: Tensor) -> Any:
         ctx.calls, trained = _parsed(text), [i for i, is_needed in enumerate(ctx.needs_input_grad[4:]) if is_needed]
-        *sums, rows, bags, scales = forward_op(tables, places, offsets, weights, text, trained)
+        *sums, kept, bags, scales = forward_op(tables, places, offsets, weights, text, trained)
         ctx.counts, ctx.heights = _kept_counts(places, text, trained), {i: tables[i].shape[0] for i in trained}
-        ctx.save_for_backward(rows, bags, scales)
+        ctx.save_for_backward(kept, bags, scales)
         ctx.mark_non_differentiable(*(y for y, call in zip(sums, ctx.calls, strict=True) if call.table not in trained))
         ctx.set_materialize_grads(False)
         return tuple(sums)
@@ -143,17 +144,12 @@ class _Bags(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Sequence[Tensor | None]:
         kept = zip(*(x.split_with_sizes(ctx.counts) for x in ctx.saved_tensors), strict=True)
         uses = [
-            (call.table, rows[:, None], grad[:, None], bags, scales)
-            for call, grad, (rows, bags, scales) in zip(ctx.calls, grads, kept, strict=True)
+            Use(call.table, places[:, None], grad[:, None], picks=bags, scales=scales)
+            for call, grad, (places, bags, scales) in zip(ctx.calls, grads, kept, strict=True)
             if grad is not None and call.table in ctx.heights
         ]
-        found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        if uses:
-            (reached, places, rows, bags, scales), heights = zip(*uses, strict=True), [1, *ctx.heights.values()]
-            joint = table_sum(places, rows, [0] * len(uses), sum(heights), bags, scales).to(rows[0].dtype)
-            for i, grad in zip(ctx.heights, joint.split_with_sizes(heights)[1:], strict=True):
-                found[4 + i] = grad if i in reached else None
-        return tuple(found)
+        found = {i: total.to(uses[0].rows.dtype) for i, total in table_sums(uses, ctx.heights).items()} if uses else {}
+        return None, None, None, None, *map(found.get, range(len(ctx.needs_input_grad) - 4))
 
 
 def _bags(tables: _Tensors, places: _Tensors, offsets: _Tensors, weights: Any, text: str) -> list[Tensor]:

@@ -15,9 +15,9 @@ from fusion_backend.rows.pairs.interaction import MAX_PAIRS, MAX_SIZE, MAX_VECTO
 
 from ..common.checks import requirement
 from ..common.tensors import DTYPES, dtype_name, needs_grad, times
-from ..rows.table_sum import table_sum
+from ..rows.table_sum import Use, table_sums
 from . import pairs_plan
-from .pairs_plan import Run, first_rows, runs_of
+from .pairs_plan import Run, runs_of
 
 _Tensors = Sequence[Tensor]
 _ARGUMENTS = "Tensor[] sources, Tensor[] indices, Tensor[] picks, str interaction"
@@ -61,10 +61,9 @@ def _places(interaction: Interaction, vectors: Tensor, picks: _Tensors) -> Tenso
 
 
 def _empty_forward(
-    sources: _Tensors, indices: _Tensors, picks: _Tensors, text: str, keeps: bool, trained: Sequence[int]
+    sources: _Tensors, indices: _Tensors, picks: _Tensors, text: str, keeps: bool, notes_rows: bool
 ) -> list[Tensor]:
     interaction = Interaction.parse(text)
-    tables = {piece.source for piece in interaction.pieces if piece.is_lookup}
     _require({piece.source for piece in interaction.pieces} == set(range(len(sources))), "each source needs a piece")
     _require(sum(piece.is_lookup for piece in interaction.pieces) == len(indices), "each lookup needs an index")
     _require(
@@ -72,7 +71,6 @@ def _empty_forward(
     )
     _require(all(x.dtype in (torch.int32, torch.int64) for x in indices), "indices must be int32 or int64")
     _require(all(sources[x.source].dim() == 3 - x.is_lookup for x in interaction.pieces), "a source has other dims")
-    _require(tables >= set(trained) and len(set(trained)) == len(trained), "only tables can be listed as trained")
     first, runs = sources[0], runs_of(interaction, sources, indices)
     samples, *others = ((run.source if run.ids is None else run.ids).shape[0] for run in runs)
     vectors, size = runs[-1].stop, first.shape[-1]
@@ -85,16 +83,16 @@ def _empty_forward(
     outputs = [first.new_empty(samples, _count_pairs(interaction, vectors, size, picks), dtype=_factors(interaction))]
     if keeps:
         outputs.append(first.new_empty(samples, vectors, size, dtype=_kept_dtype(interaction, first.dtype)))
-    if trained:
+    if notes_rows:
         outputs.append(first.new_empty(samples, vectors, dtype=torch.int64))
     return outputs
 
 
 @torch.no_grad()
 def _forward(
-    sources: _Tensors, indices: _Tensors, picks: _Tensors, text: str, keeps: bool, trained: Sequence[int]
+    sources: _Tensors, indices: _Tensors, picks: _Tensors, text: str, keeps: bool, notes_rows: bool
 ) -> list[Tensor]:
-    interaction, firsts = Interaction.parse(text), first_rows(sources, trained)
+    interaction = Interaction.parse(text)
 
     def vectors_of(run: Run) -> Tensor:
         if run.ids is None:
@@ -102,15 +100,14 @@ def _forward(
         return run.source[run.ids] if run.piece.wraps else torch.embedding(run.source, run.ids)
 
     def places_of(run: Run) -> Tensor:
-        if run.ids is None or run.piece.source not in firsts:
-            return vectors.new_zeros(len(vectors), run.stop - run.start, dtype=torch.int64)
-        rows = run.ids.long() + len(run.source) * (run.ids < 0)
-        return (firsts[run.piece.source] + rows) * (rows != run.piece.padding)
+        if run.ids is None:
+            return torch.arange(len(vectors), device=vectors.device)[:, None].expand(-1, run.stop - run.start)
+        return run.ids.long() + len(run.source) * (run.ids < 0)
 
     runs = runs_of(interaction, sources, indices)
     vectors = torch.cat(list(map(vectors_of, runs)), 1)
     products = times(vectors, vectors.mT, _factors(interaction)).flatten(1)[:, _places(interaction, vectors, picks)]
-    return [products, *[vectors] * keeps, *([torch.cat(list(map(places_of, runs)), 1)] if trained else [])]
+    return [products, *[vectors] * keeps, *([torch.cat(list(map(places_of, runs)), 1)] if notes_rows else [])]
 
 
 def _empty_backward(vectors: Tensor, picks: _Tensors, text: str, grad: Tensor, dtype: str) -> Tensor:
@@ -129,10 +126,9 @@ def _backward(vectors: Tensor, picks: _Tensors, text: str, grad: Tensor, dtype: 
     return times(square, vectors, _factors(interaction)) + times(square.mT, vectors, _factors(interaction))
 
 
-# Gives the products. If it `keeps` them, the vectors follow. If any tables are `trained`, so does each vector's row in
-# their joint gradient.
+# Gives the products. If it `keeps` them, the vectors follow. With `notes_rows`, so does each one's row in its source.
 forward_op = kernel_op(
-    f"linear_pairs_forward({_ARGUMENTS}, bool keeps, int[] trained) -> Tensor[]",
+    f"linear_pairs_forward({_ARGUMENTS}, bool keeps, bool notes_rows) -> Tensor[]",
     fake=_empty_forward,
     reference=_forward,
     plan=pairs_plan.forward,
@@ -151,15 +147,14 @@ class _Pairs(torch.autograd.Function):
     def forward(ctx: Any, text: str, indices: _Tensors, picks: _Tensors, *sources: Tensor) -> Tensor:
         interaction, needed, first = Interaction.parse(text), ctx.needs_input_grad[3:], sources[0]
         runs = [run for run in runs_of(interaction, sources, indices) if needed[run.piece.source]]
-        trained = sorted({run.piece.source for run in runs if run.piece.is_lookup})
+        ctx.heights = {run.piece.source: run.source.shape[0] for run in runs if run.piece.is_lookup}
         is_joined = len(interaction.pieces) == 1 and not indices and first.is_contiguous()
         keeps = not is_joined or interaction.only_joins or _kept_dtype(interaction, first.dtype) != first.dtype
-        products, *kept = forward_op(sources, indices, picks, text, keeps, trained)
+        products, *kept = forward_op(sources, indices, picks, text, keeps, bool(ctx.heights))
         vectors = None if interaction.only_joins else kept[0] if keeps else first
-        ctx.save_for_backward(vectors, kept[-1] if trained else None, *picks)
+        ctx.save_for_backward(vectors, kept[-1] if ctx.heights else None, *picks)
         ctx.text, ctx.dtype, ctx.count = text, first.dtype, len(sources)
-        ctx.spans = [(run.piece.source, run.start, run.stop) for run in runs if not run.piece.is_lookup]
-        ctx.heights = {i: sources[i].shape[0] for i in trained}
+        ctx.spans = [(run.piece, slice(run.start, run.stop)) for run in runs]
         return kept[0] if interaction.only_joins else products
 
     @staticmethod
@@ -168,11 +163,9 @@ class _Pairs(torch.autograd.Function):
         vectors, places, *picks = ctx.saved_tensors
         if vectors is not None:
             grad = backward_op(vectors, picks, ctx.text, grad, dtype_name(ctx.dtype))
-        found = {source: grad[:, start:stop] for source, start, stop in ctx.spans}
-        if ctx.heights:  # as parts of one tensor, so that many tables take no more launches than one
-            heights = [1, *ctx.heights.values()]
-            joint = table_sum([places], [grad], [0], sum(heights), [], []).to(grad.dtype)
-            found |= zip(ctx.heights, joint.split_with_sizes(heights)[1:], strict=True)
+        found = {piece.source: grad[:, span] for piece, span in ctx.spans if not piece.is_lookup}
+        if uses := [Use(x.source, places[:, span], grad[:, span], x.padding) for x, span in ctx.spans if x.is_lookup]:
+            found |= {i: total.to(grad.dtype) for i, total in table_sums(uses, ctx.heights).items()}
         return None, None, None, *map(found.get, range(ctx.count))
 
 
@@ -182,7 +175,7 @@ def _pairs(sources: _Tensors, indices: _Tensors, picks: _Tensors, text: str) -> 
     indices = [x.long() for x in indices] if len({x.dtype for x in indices}) > 1 else indices
     if needs_grad(*sources):
         return _Pairs.apply(text, indices, picks, *sources)
-    return forward_op(sources, indices, picks, text, Interaction.parse(text).only_joins, [])[-1]
+    return forward_op(sources, indices, picks, text, Interaction.parse(text).only_joins, False)[-1]
 
 
 linear_pairs = composite_op(f"linear_pairs({_ARGUMENTS}) -> Tensor", _pairs)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -25,7 +24,7 @@ _BLOCKS = {
     "backward": {1: (6, 5), 2: (4, 2), 3: (2, 2), 4: (2, 2)},
 }
 _CELLS = FRAGMENT * (FRAGMENT + 2)  # of a fragment in a `SharedColumns`
-_SOURCE_BYTES = 64
+_SOURCE_BYTES = 48
 
 # Cycles, set by hand and on the high side: a wait for memory, and a scheduler's for a fragment or for 32 pairs.
 _WAIT, _MOVED, _PICKED, _LINKED = 1100.0, 190.0, 20.0, 400.0
@@ -56,11 +55,6 @@ def runs_of(interaction: Interaction, sources: Sequence[Tensor], indices: Sequen
     return runs
 
 
-def first_rows(sources: Sequence[Tensor], trained: Sequence[int]) -> dict[int, int]:
-    """Of the `trained` tables, in their joint gradient. Its row 0 takes what belongs to none of them."""
-    return dict(zip(trained, accumulate((sources[i].shape[0] for i in trained), initial=1), strict=False))
-
-
 def forward(
     gpu: Gpu,
     outputs: Sequence[Tensor],
@@ -69,25 +63,24 @@ def forward(
     picks: Sequence[Tensor],
     text: str,
     keeps: bool,
-    trained: Sequence[int],
+    notes_rows: bool,
 ) -> list[Launch]:
-    interaction, firsts, products = Interaction.parse(text), first_rows(sources, trained), outputs[0]
+    interaction, products = Interaction.parse(text), outputs[0]
     runs, kept = runs_of(interaction, sources, indices), outputs[1] if keeps else None
     shape = Shape(products.shape[0], runs[-1].stop, sources[0].shape[-1], products.shape[1])
     config = Config(Element=sources[0].dtype, Product=products.dtype, Kept=(products if kept is None else kept).dtype)
     config.define(kPack=math.gcd(*map(pack_of, sources)), kKeptPack=math.gcd(4, shape.size))
     config.define(Index="int" if indices and indices[0].dtype == torch.int32 else "i64")
-    config.define(kKeeps=keeps, kPlaces=bool(trained))
+    config.define(kKeeps=keeps, kPlaces=notes_rows)
     for piece, source, index, start, stop in runs:
         for i in range(stop - start):
             if index is None:
-                config.add(source[:, i], source.stride(0), None, 0, shape.samples, 0, -1, 0)
+                config.add(source[:, i], source.stride(0), None, 0, shape.samples, 0)
             else:
                 read = source[: index.numel()]  # for estimates, which count the bytes of each argument
-                config.add(read, source.stride(0), index[:, i], index.stride(0), source.shape[0])
-                config.add(int(piece.wraps), piece.padding, firsts.get(piece.source, 0))
+                config.add(read, source.stride(0), index[:, i], index.stride(0), source.shape[0], int(piece.wraps))
     _add_pairs(config, interaction, shape, picks)
-    config.add(products, kept, outputs[-1] if trained else None)
+    config.add(products, kept, outputs[-1] if notes_rows else None)
 
     side, depth, precision = fragments_in(shape.vectors), fragments_in(shape.size), PRECISIONS[interaction.precision]
     triangle = side * (side + 1) // 2 * bool(shape.pairs)

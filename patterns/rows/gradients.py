@@ -1,6 +1,5 @@
 """Gives the gradients of a program's inputs the shapes and the layouts that autograd expects."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,9 +12,9 @@ from fusion_backend.rows.derivatives import Backward
 from fusion_backend.rows.ir import Emitter
 from fusion_backend.rows.lookups import spread
 
-from .table_sum import NO_PADDING, table_sum
+from .table_sum import NO_PADDING, Use, table_sums
 
-# A grid's rows, beyond which `table_sum` would take longer than all the rest of its training. Inductor adds up more
+# A grid's rows, beyond which `table_sums` would take longer than all the rest of its training. Inductor adds up more
 # without storing them. It does so in float64, where the order of its atomics next to never reaches a bit of float32.
 _MOST_ORDERED_TERMS = 1 << 20
 
@@ -49,15 +48,15 @@ def table_gradient(
     lookups: Sequence[Instruction], shape: Sequence[int], saved: Mapping[Value, Tensor], grads: Mapping[Value, Tensor]
 ) -> Tensor:
     """From the gradients of the results of one table's lookups."""
-    uses = (spread(each, [saved[x] for x in each.operands[1:]], grads[each.result]) for each in lookups)
-    places, rows = zip(*uses, strict=True)
-    paddings = [NO_PADDING if each.get("padding") is None else each.get("padding") for each in lookups]
-    weighted = [size_hint(x.numel()) for each, x in zip(lookups, places, strict=True) if each.expression]
+    uses = []
+    for each in lookups:
+        places, rows = spread(each, [saved[x] for x in each.operands[1:]], grads[each.result])
+        uses.append(Use(0, places, rows, NO_PADDING if each.get("padding") is None else each.get("padding")))
+    weighted = [size_hint(use.places.numel()) for each, use in zip(lookups, uses, strict=True) if each.expression]
     if sum(weighted) <= _MOST_ORDERED_TERMS:
-        dtype = functools.reduce(torch.promote_types, (x.dtype for x in rows))
-        return table_sum(places, [x.to(dtype) for x in rows], paddings, shape[0], [], [])
-    total = rows[0].new_zeros(shape, dtype=torch.float64)
-    for index, terms, padding in zip(places, rows, paddings, strict=True):
+        return table_sums(uses, {0: shape[0]})[0]
+    total = uses[0].rows.new_zeros(shape, dtype=torch.float64)
+    for _, index, terms, padding, *_ in uses:
         terms = terms if padding == NO_PADDING else terms.masked_fill(index[..., None] == padding, 0)
         total = total.index_put([index], terms.double(), accumulate=True)
     return total

@@ -1,32 +1,57 @@
-"""`fusion::linear_table_sum`: a table's gradient, with the same bits at each call, as in eager.
+"""`fusion::linear_table_sum`: the gradients of tables, with the same bits at each call, as in eager.
 
-Inductor would add it up with atomics on floats, and PyTorch's own kernels sort the places, which takes much longer.
+Inductor would add them up with atomics on floats, and PyTorch's own kernels sort the places, which takes much longer.
 """
 
 import enum
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Config, Gpu, Launch, kernel_op
+from fusion_backend.pattern import CUDA_TYPES, Config, Gpu, Launch, Work, kernel_op
 
 from ..common.checks import requirement
-from ..common.sizes import ceil_div
+from ..common.sizes import WARP, ceil_div, power_of_two
 from ..common.tensors import scratch
 
 NO_PADDING = -1
 
-_THREADS, _ROUNDS = 256, 4
-_USES = 32  # in one launch, whose parameters then take under 4 KB
-_USE_WORDS = 14
+_THREADS, _BLOCKS = 256, 8  # on one multiprocessor
+_FEWEST_LANES, _LANE_COLUMNS = 8, 8  # of a row. Fewer would use only a part of each sector that they touch.
+_USES = 28  # in one launch, whose parameters then take under 4 KB
+_TABLE_WORDS, _USE_WORDS = 3, 17
 _CLEARED_BYTES = 16  # at a time
 _SUM_BITS = 62
+# For each place, and for each term in a phase with atomics.
+_PLACE_CYCLES, _TERM_CYCLES = 2.0, 0.3
 
 _Tensors = Sequence[Tensor]
 
 _require = requirement("linear_table_sum")
+
+
+class Use(NamedTuple):
+    """What one lookup adds to its table's gradient."""
+
+    table: int
+    places: Tensor  # [samples, fields], which may count from the end
+    rows: Tensor  # [samples, fields, width]
+    padding: int = NO_PADDING  # the place that gets nothing
+    picks: Tensor | None = None  # with these two, the rows are `rows[picks] * scales[:, None, None]`,
+    scales: Tensor | None = None  # and a pick of -1 adds nothing
+
+
+def table_sums(uses: Sequence[Use], heights: Mapping[int, int]) -> dict[int, Tensor]:
+    """In float32, for each table that has a use. They have one width, and take no more launches than one would."""
+    numbers, places, rows, paddings, *optional = zip(*uses, strict=True)
+    tables, dtype = list(dict.fromkeys(numbers)), functools.reduce(torch.promote_types, (x.dtype for x in rows))
+    arguments = [heights[i] for i in tables], list(map(tables.index, numbers)), places, [x.to(dtype) for x in rows]
+    picks, scales = ([x for x in each if x is not None] for each in optional)
+    return dict(zip(tables, _op(*arguments, paddings, picks, scales), strict=True))
 
 
 class _Phase(enum.IntEnum):
@@ -35,81 +60,95 @@ class _Phase(enum.IntEnum):
     CLEAR, MEASURE, ADD, FINISH = range(4)
 
 
-def _empty(
-    places: _Tensors, rows: _Tensors, paddings: Sequence[int], height: int, picks: _Tensors, scales: _Tensors
-) -> Tensor:
-    _require(0 < len(places) == len(rows) == len(paddings), "each use needs its places, its rows and its padding")
-    _require(len(picks) == len(scales) in (0, len(places)), "all uses or none have picks and scales")
-    _require(all(x.dim() == 2 and x.dtype == torch.int64 for x in places), "the places must be matrices of int64")
-    width, dtype = rows[0].shape[-1], rows[0].dtype
-    for x, y in zip(places, rows, strict=True):
-        _require(y.shape == ((y if picks else x).shape[0], x.shape[1], width), "each place needs a row")
-    for x, pick, scale in zip(places, picks, scales, strict=False):
-        fits = all(y.shape == x.shape[:1] and y.is_contiguous() for y in (pick, scale))
-        _require(fits and (pick.dtype, scale.dtype) == (torch.int64, torch.float32), "a pick or a scale does not fit")
-    _require(dtype in CUDA_TYPES and all(x.dtype == dtype for x in rows), "the rows must have one dtype of floats")
-    return rows[0].new_empty(height, width, dtype=torch.float32)
+def _uses(*columns: Sequence[Any]) -> list[Use]:
+    """From the op's arguments after the heights."""
+    given = columns if any(columns[-2:]) else columns[:-2]
+    _require(all(given) and len(set(map(len, given))) == 1, "the uses' arguments differ in number")
+    return [Use(*each) for each in zip(*given, strict=True)]
+
+
+def _empty(heights: Sequence[int], *arguments: Any) -> list[Tensor]:
+    uses = _uses(*arguments)
+    first, width = uses[0].rows, uses[0].rows.shape[-1]
+    _require({use.table for use in uses} == set(range(len(heights))), "each table needs a use")
+    for _, places, rows, _, picks, scales in uses:
+        _require(places.dim() == 2 and places.dtype == torch.int64, "the places must be matrices of int64")
+        _require(rows.dtype == first.dtype in CUDA_TYPES, "the rows must have one dtype of floats")
+        samples = (places if picks is None else rows).shape[0]
+        _require(rows.shape == (samples, places.shape[1], width), "each place needs a row")
+        for x, dtype in ((picks, torch.int64), (scales, torch.float32)):
+            fits = x is None or (x.shape == places.shape[:1] and x.is_contiguous() and x.dtype == dtype)
+            _require(fits, "a pick or a scale does not fit")
+    return [first.new_empty(height, width, dtype=torch.float32) for height in heights]
 
 
 @torch.no_grad()
-def _reference(
-    places: _Tensors, rows: _Tensors, paddings: Sequence[int], height: int, picks: _Tensors, scales: _Tensors
-) -> Tensor:
-    total = rows[0].new_zeros(height, rows[0].shape[-1], dtype=torch.float32)
-    for i, (index, terms, padding) in enumerate(zip(places, rows, paddings, strict=True)):
-        index = torch.arange(height, device=index.device)[index]
-        terms = terms.index_select(0, picks[i]) * scales[i][:, None, None] if picks else terms.float()
-        total.index_add_(0, index[index != padding], terms[index != padding])
-    return total
+def _reference(heights: Sequence[int], *arguments: Any) -> list[Tensor]:
+    totals = [x.zero_() for x in _empty(heights, *arguments)]
+    for table, places, rows, padding, picks, scales in _uses(*arguments):
+        places = torch.arange(heights[table], device=places.device)[places]
+        counts = places != padding
+        if picks is not None and scales is not None:
+            rows, counts = rows[picks] * scales[:, None, None], counts & (picks >= 0)[:, None]
+        totals[table].index_add_(0, places[counts], rows[counts].float())
+    return totals
 
 
-def _plan(
-    gpu: Gpu,
-    table: Tensor,
-    places: _Tensors,
-    rows: _Tensors,
-    paddings: Sequence[int],
-    height: int,
-    picks: _Tensors,
-    scales: _Tensors,
-) -> list[Launch]:
-    *firsts, count = accumulate((x.numel() for x in places), initial=0)
-    width, size = table.shape[1], min(len(places), _USES)
+def _plan(gpu: Gpu, tables: _Tensors, heights: Sequence[int], *arguments: Any) -> list[Launch]:
+    uses, width = _uses(*arguments), tables[0].shape[1]
+    *first_places, count = accumulate((use.places.numel() for use in uses), initial=0)
+    *first_rows, height = accumulate(heights, initial=0)
+    _require(count < 1 << 32, "there are too many rows")
     sums = scratch(min(count, height), width, dtype=torch.int64)
     owners = scratch(height, dtype=torch.int32) if count < height else None
-    _require(owners is None or count < 1 << 32, "there are too many rows")
-    definitions = Config(kThreads=_THREADS, kRounds=_ROUNDS, kUses=size, kWidth=width, kPicks=bool(picks))
-    definitions.define(Term=rows[0].dtype)
+    lanes = min(power_of_two(width), max(_FEWEST_LANES, power_of_two(width // _LANE_COLUMNS)), WARP)
+    size, picks = min(len(uses), _USES), uses[0].picks is not None
+    definitions = Config(kThreads=_THREADS, kLanes=lanes, kUses=size, kWidth=width, kPicks=picks)
+    definitions.define(Term=uses[0].rows.dtype)
     kernel = definitions.kernel("rows/table_sum.cu", "linear_table_sum")
 
-    def launch(phase: _Phase, elements: int, uses: Sequence[int] = ()) -> Launch:
-        """It is given only the tensors that it touches, since estimates count their bytes."""
-        config = Config(int(phase), table, None if phase is _Phase.MEASURE else sums, owners if uses else None)
-        config.add(height, len(sums), _SUM_BITS - count.bit_length())
-        for i in uses:
-            config.strided(places[i], 2)
-            config.strided(None if phase is _Phase.FINISH else rows[i], 3)
-            config.add(*((picks[i], scales[i]) if picks else (None, None)))
-            config.add(len(rows[i]), places[i].shape[1], places[i].numel(), firsts[i], paddings[i])
-        config.add(*[0] * _USE_WORDS * (size - len(uses)))
-        grid = ceil_div(elements, _ROUNDS * _THREADS), max(1, len(uses))
-        return Launch(kernel, grid, _THREADS, config.arguments, checks_index=True)
+    def groups(length: int) -> Iterator[range]:
+        return (range(length)[first : first + size] for first in range(0, length, size))
 
-    def over_uses(phase: _Phase) -> list[Launch]:
-        groups = (range(len(places))[first : first + size] for first in range(0, len(places), size))
-        return [launch(phase, width * max(places[i].numel() for i in uses), uses) for uses in groups]
+    def begin(phase: _Phase, its_sums: Tensor | None, its_owners: Tensor | None) -> Config:
+        """A launch is given only the tensors that it touches, since estimates count their bytes."""
+        return Config(int(phase), its_sums, its_owners, len(sums), _SUM_BITS - count.bit_length())
 
-    clearing = launch(_Phase.CLEAR, ceil_div(max(table.nbytes, sums.nbytes), _CLEARED_BYTES))
-    finishing = [launch(_Phase.FINISH, table.numel())] if owners is None else over_uses(_Phase.FINISH)
-    return [clearing, *over_uses(_Phase.MEASURE), *over_uses(_Phase.ADD), *finishing]
+    def launch(config: Config, threads: int, group: range, cycles: float = 0.0) -> Launch:
+        config.add(*[0] * _USE_WORDS * (size - len(group)))
+        grid, work = (ceil_div(threads, _THREADS), len(group)), Work(cycles / gpu.multiprocessors)
+        return Launch(kernel, grid, _THREADS, config.arguments, work=work, checks_index=True)
+
+    def over_tables(phase: _Phase) -> Iterator[Launch]:
+        for group in groups(len(tables)):
+            config = begin(phase, None if phase is _Phase.CLEAR and group.start else sums, None)
+            for i in group:
+                config.add(tables[i], heights[i], first_rows[i], *[0] * (_USE_WORDS - _TABLE_WORDS))
+            longest = max(sums.nbytes // len(group), *(tables[i].nbytes for i in group))
+            threads = ceil_div(longest, _CLEARED_BYTES) if phase is _Phase.CLEAR else lanes * max(heights)
+            yield launch(config, min(threads, gpu.multiprocessors * _BLOCKS * _THREADS), group)
+
+    def over_places(phase: _Phase) -> Iterator[Launch]:
+        for group in groups(len(uses)):
+            config = begin(phase, None if phase is _Phase.MEASURE else sums, owners)
+            for i in group:
+                table, places, rows, padding, *optional = uses[i]
+                config.add(tables[table][: places.numel()], heights[table], first_rows[table])
+                config.strided(places, 2)
+                config.strided(None if phase is _Phase.FINISH else rows, 3)
+                config.add(*optional, len(rows), places.shape[1], places.numel(), first_places[i], padding)
+            counts = [uses[i].places.numel() for i in group]
+            each = _PLACE_CYCLES + _TERM_CYCLES * width * (phase is not _Phase.FINISH)
+            yield launch(config, lanes * max(counts), group, each * sum(counts))
+
+    finishing = (over_tables if owners is None else over_places)(_Phase.FINISH)
+    return [*over_tables(_Phase.CLEAR), *over_places(_Phase.MEASURE), *over_places(_Phase.ADD), *finishing]
 
 
-# Each use of the table has places, [samples, fields], which may count from the end, and their rows, [samples, fields,
-# width]. Those at its padding are left out. With picks and scales, the rows are `rows[picks] * scales[:, None, None]`.
-# Gives the sums, [height, width], in float32.
-table_sum = kernel_op(
-    "linear_table_sum(Tensor[] places, Tensor[] rows, int[] paddings, SymInt height, Tensor[] picks, Tensor[] scales)"
-    " -> Tensor",
+# After the tables' heights, it takes a list for each field of a `Use`. The last two may be empty.
+_op = kernel_op(
+    "linear_table_sum(SymInt[] heights, int[] tables, Tensor[] places, Tensor[] rows, int[] paddings, Tensor[] picks, "
+    "Tensor[] scales) -> Tensor[]",
     fake=_empty,
     reference=_reference,
     plan=_plan,

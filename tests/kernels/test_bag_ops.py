@@ -82,6 +82,12 @@ def test_a_table_whose_sums_get_no_gradient_gets_none():
     assert [x.grad is None for x in case.tables] == [False, True, True]
 
 
+def test_each_gradient_has_memory_of_its_own():
+    case = Case(*CASES["odd"])
+    grads = case.with_gradients(case.fused())[len(case.calls) :]
+    assert [x.untyped_storage().nbytes() for x in grads] == [x.nbytes for x in grads]
+
+
 def bags_with_a_place_of(place):
     case = Case(*CASES["odd"])
     case.places[3][5] = place

@@ -11,7 +11,9 @@ registry.patterns()
 
 
 def table_sum(places, rows, height, paddings=None):
-    return torch.ops.fusion.linear_table_sum(places, rows, paddings or [-1] * len(places), height, [], [])
+    return torch.ops.fusion.linear_table_sum(
+        [height], [0] * len(places), places, rows, paddings or [-1] * len(places), [], []
+    )[0]
 
 
 def exact(places, rows, height, paddings=None):
@@ -46,6 +48,15 @@ def test_sums(height, width, shapes, dtype):
     paddings = [i % 3 - 1 for i in range(len(shapes))]
     found, expected = (run(places, rows, height, paddings) for run in (table_sum, exact))
     torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=1e-5)
+
+
+@HEIGHTS
+def test_many_tables_of_different_heights(height):
+    places, rows = uses(height, 3, [(70 + i, 1) for i in range(40)])
+    heights, tables = [height + i % 5 for i in range(31)], [i % 31 for i in range(40)]
+    found = torch.ops.fusion.linear_table_sum(heights, tables, places, rows, [-1] * 40, [], [])
+    for i, total in enumerate(found):
+        torch.testing.assert_close(total, exact(places[i::31], rows[i::31], heights[i]).float())
 
 
 @HEIGHTS

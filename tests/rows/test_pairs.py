@@ -48,7 +48,7 @@ def test_the_tables_and_a_vector_may_change_between_the_passes_and_are_not_copie
         loss.backward()
     ours, theirs = ([table.weight.grad for table in each.tables] for each in (model, eager))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-5)
-    assert len({x.untyped_storage().data_ptr() for x in ours}) == 1, "autograd has copied them"
+    assert all(x.untyped_storage().nbytes() == x.nbytes for x in ours), "they share memory"
 
 
 def test_a_frozen_table_gets_no_gradient_and_no_room():
