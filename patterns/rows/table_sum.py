@@ -26,8 +26,8 @@ _USES = 28  # in one launch, whose parameters then take under 4 KB
 _TABLE_WORDS, _USE_WORDS = 3, 17
 _CLEARED_BYTES = 16  # at a time
 _SUM_BITS = 62
-# For each place, and for each term in a phase with atomics.
-_PLACE_CYCLES, _TERM_CYCLES = 2.0, 0.3
+# Cycles on an H200: of a multiprocessor for a place and for a term, and of the wait for an atomic on the same row.
+_PLACE_CYCLES, _MEASURE_CYCLES, _ADD_CYCLES, _REPEAT_CYCLES = 8.0, 0.35, 0.95, 16.0
 
 _Tensors = Sequence[Tensor]
 
@@ -116,8 +116,8 @@ def _plan(gpu: Gpu, tables: _Tensors, heights: Sequence[int], *arguments: Any) -
 
     def launch(config: Config, threads: int, group: range, cycles: float = 0.0) -> Launch:
         config.add(*[0] * _USE_WORDS * (size - len(group)))
-        grid, work = (ceil_div(threads, _THREADS), len(group)), Work(cycles / gpu.multiprocessors)
-        return Launch(kernel, grid, _THREADS, config.arguments, work=work, checks_index=True)
+        grid = ceil_div(threads, _THREADS), len(group)
+        return Launch(kernel, grid, _THREADS, config.arguments, work=Work(cycles), checks_index=True)
 
     def over_tables(phase: _Phase) -> Iterator[Launch]:
         for group in groups(len(tables)):
@@ -138,8 +138,10 @@ def _plan(gpu: Gpu, tables: _Tensors, heights: Sequence[int], *arguments: Any) -
                 config.strided(None if phase is _Phase.FINISH else rows, 3)
                 config.add(*optional, len(rows), places.shape[1], places.numel(), first_places[i], padding)
             counts = [uses[i].places.numel() for i in group]
-            each = _PLACE_CYCLES + _TERM_CYCLES * width * (phase is not _Phase.FINISH)
-            yield launch(config, lanes * max(counts), group, each * sum(counts))
+            term = {_Phase.MEASURE: _MEASURE_CYCLES, _Phase.ADD: _ADD_CYCLES}.get(phase, 0.0)
+            repeats = max(uses[i].places.numel() / max(1, heights[uses[i].table]) for i in group) if term else 0.0
+            cycles = max((_PLACE_CYCLES + term * width) * sum(counts) / gpu.multiprocessors, _REPEAT_CYCLES * repeats)
+            yield launch(config, lanes * max(counts), group, cycles)
 
     finishing = (over_tables if owners is None else over_places)(_Phase.FINISH)
     return [*over_tables(_Phase.CLEAR), *over_places(_Phase.MEASURE), *over_places(_Phase.ADD), *finishing]
