@@ -9,12 +9,11 @@ from torch import fx
 from ..expression.functions import all_arguments
 from . import sizes
 from .plain_calls import has_plain_strides
-from .trace import aten_name, aten_op
+from .trace import MEAN, aten_name, aten_op
 
 aten = torch.ops.aten
 
 _PRODUCTS = ("addmm", "baddbmm", "bmm", "mm")
-_MEAN = 1  # among ATen's reductions
 
 
 def recomposed(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -84,7 +83,7 @@ def _glu(node: fx.Node, x: Any, dim: int, grad: Any = None) -> Any:
 
 
 def _mse_backward(node: fx.Node, grad: Any, x: Any, target: Any, reduction: int) -> Any:
-    count = sizes.simplified(node.meta["val"].numel()) if reduction == _MEAN else 1
+    count = sizes.simplified(node.meta["val"].numel()) if reduction == MEAN else 1
     if not (_is_float32(node) and isinstance(count, int) and count and has_plain_strides(node.meta["val"])):
         return None
     return aten.contiguous.default(aten.mul.Tensor(aten.mul.Tensor(aten.sub.Tensor(x, target), 2 / count), grad))

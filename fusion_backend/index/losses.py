@@ -8,13 +8,13 @@ import torch
 
 from ..expression.functions import ROUNDINGS
 from ..graph import sizes
+from ..graph.trace import MEAN, UNREDUCED
 from .composites import distance, without
 from .integers import EXACT, integer
 from .row_ops import along, picked
 from .terms import Indexed, Terms
 from .vocabulary import Call, Value, apply_function, averaged, rule
 
-_NONE, _MEAN = 0, 1  # of ATen's reductions; the third is the sum
 _COSINE_EPS = 1e-12  # that ATen adds to each squared norm
 
 
@@ -66,12 +66,12 @@ def _loss(terms: Terms, call: Call) -> Indexed | None:
 
 
 def _reduced(terms: Terms, call: Call, loss: Indexed, shape: Sequence[sizes.Size]) -> Indexed | None:
-    if (reduction := call.get("reduction")) == _NONE:
+    if (reduction := call.get("reduction")) == UNREDUCED:
         return loss
     if set(loss.axes) != set(sizes.real_dims(shape)):
         return None
     total = terms.sum(loss, loss.axes, dtype := call.result.dtype)
-    return averaged(terms, total, math.prod(shape), dtype) if reduction == _MEAN else total
+    return averaged(terms, total, math.prod(shape), dtype) if reduction == MEAN else total
 
 
 def _are_embeddings(tensors: Sequence[Value]) -> bool:
@@ -136,11 +136,11 @@ def _classification(terms: Terms, call: Call) -> Indexed | None:
             loss = apply("sub", loss, apply("mul", spread, smoothing / count))
         loss, own = (apply("where", counts, each, 0) for each in (loss, own))
         total_weight = terms.sum(own, samples, dtype)
-    if call.get("reduction") == _NONE:
+    if call.get("reduction") == UNREDUCED:
         loss = loss.relabelled({dim: i - len(samples) for i, dim in enumerate(samples)})
     else:
         loss = terms.sum(loss, samples, dtype)
-        loss = apply("div", loss, total_weight) if call.get("reduction") == _MEAN else loss
+        loss = apply("div", loss, total_weight) if call.get("reduction") == MEAN else loss
     return (
         loss
         if dtype == call.result.dtype

@@ -14,6 +14,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def batches(count: int, size: int) -> list[range]:
+    """The numbers below `count`, so many at a time."""
+    return [range(first, min(first + size, count)) for first in range(0, count, size)]
+
+
 def fragments_in(size: int) -> int:
     return ceil_div(size, FRAGMENT)
 

@@ -14,7 +14,7 @@ from fusion_backend.pattern import CUDA_TYPES, Config, Gpu, Launch, Work, compos
 from fusion_backend.rows.regions.pattern import Bag
 
 from ..common.checks import requirement
-from ..common.sizes import ceil_div
+from ..common.sizes import batches, ceil_div
 from ..common.tensors import needs_grad, or_absent
 from ..rows.table_sum import NO_PADDING, Use, table_sums
 from .pairs_plan import pack_of
@@ -118,7 +118,7 @@ def _plan(
         work = Work(_START_CYCLES + _TERM_CYCLES * width * sum(len(places[i]) for i in numbers) / gpu.multiprocessors)
         return Launch(kernel, grid, _THREADS, config.arguments, work=work, checks_index=True)
 
-    return [launch(range(len(calls))[first : first + size]) for first in range(0, len(calls), size)]
+    return list(map(launch, batches(len(calls), size)))
 
 
 # Gives each call's sums. If any tables are `trained`, three vectors follow, over the places of their calls: the place,

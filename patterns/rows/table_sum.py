@@ -15,7 +15,7 @@ from torch import Tensor
 from fusion_backend.pattern import CUDA_TYPES, Config, Gpu, Launch, Work, kernel_op
 
 from ..common.checks import requirement
-from ..common.sizes import WARP, ceil_div, power_of_two
+from ..common.sizes import WARP, batches, ceil_div, power_of_two
 from ..common.tensors import scratch
 
 NO_PADDING = -1
@@ -107,9 +107,6 @@ def _plan(gpu: Gpu, tables: _Tensors, heights: Sequence[int], *arguments: Any) -
     definitions.define(Term=uses[0].rows.dtype)
     kernel = definitions.kernel("rows/table_sum.cu", "linear_table_sum")
 
-    def groups(length: int) -> Iterator[range]:
-        return (range(length)[first : first + size] for first in range(0, length, size))
-
     def begin(phase: _Phase, its_sums: Tensor | None, its_owners: Tensor | None) -> Config:
         """A launch is given only the tensors that it touches, since estimates count their bytes."""
         return Config(int(phase), its_sums, its_owners, len(sums), _SUM_BITS - count.bit_length())
@@ -120,7 +117,7 @@ def _plan(gpu: Gpu, tables: _Tensors, heights: Sequence[int], *arguments: Any) -
         return Launch(kernel, grid, _THREADS, config.arguments, work=Work(cycles), checks_index=True)
 
     def over_tables(phase: _Phase) -> Iterator[Launch]:
-        for group in groups(len(tables)):
+        for group in batches(len(tables), size):
             config = begin(phase, None if phase is _Phase.CLEAR and group.start else sums, None)
             for i in group:
                 config.add(tables[i], heights[i], first_rows[i], *[0] * (_USE_WORDS - _TABLE_WORDS))
@@ -129,7 +126,7 @@ def _plan(gpu: Gpu, tables: _Tensors, heights: Sequence[int], *arguments: Any) -
             yield launch(config, min(threads, gpu.multiprocessors * _BLOCKS * _THREADS), group)
 
     def over_places(phase: _Phase) -> Iterator[Launch]:
-        for group in groups(len(uses)):
+        for group in batches(len(uses), size):
             config = begin(phase, None if phase is _Phase.MEASURE else sums, owners)
             for i in group:
                 table, places, rows, padding, *optional = uses[i]

@@ -39,6 +39,11 @@ def test_places_that_the_kernel_computes(rows, setting, width, fields):
     check(make(rows, setting).field(width, fields), recompute=rows != SOME)
 
 
+def test_a_grid_too_large_for_exact_sums(monkeypatch):
+    monkeypatch.setattr("fusion_patterns.rows.gradients._MOST_ORDERED_TERMS", 0)
+    check(make(37, "float32").field(1, 5))
+
+
 def test_computed_places_in_a_grouped_gemm():
     net = make(70)
     rows = net.interpolation(12, 3, TABLES["by columns"][2])
