@@ -18,7 +18,7 @@ from .registry import register
 from .replacing import replaces
 from .rows.ir import ANY, ROWS, Instruction, RowProgram, Value
 from .rows.ops import interpret
-from .rows.regions.pattern import NetworkPattern, Region
+from .rows.regions.pattern import Bag, NetworkPattern, Region
 from .rows.text import show
 from .runtime.config import Config
 from .runtime.nvrtc import CUDA_TYPES, Kernel
@@ -32,6 +32,7 @@ __all__ = [
     "ROWS",
     "Argument",
     "Axis",
+    "Bag",
     "Call",
     "CallSequence",
     "Config",

@@ -17,8 +17,8 @@ from . import sizes
 
 CATS = ("cat", "concat", "concatenate")
 ZEROS = ("zeros", "zeros_like", "new_zeros")
-# These read their input in either layout.
 UNREDUCED, MEAN = 0, 1  # of the reductions of ATen's losses; the third is the sum
+# These read their input in either layout.
 CONVOLUTIONS = ("convolution", *(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)))
 # In the meta of a node whose tensor holds a layer's weight for each network of an ensemble, as far as a `vmap` tells.
 STACKED_WEIGHT = "fusion_stacked_weight"

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Config, Gpu, Launch, Work, composite_op, kernel_op
-from fusion_backend.rows.regions.pattern import Bag
+from fusion_backend.pattern import CUDA_TYPES, Bag, Config, Gpu, Launch, Work, composite_op, kernel_op
 
 from ..common.checks import requirement
 from ..common.sizes import batches, ceil_div

@@ -158,7 +158,9 @@ def test_the_length_of_a_bag_is_held_until_it_changes():
         words = torch.randint(50, shape, device=DEVICE)
         with torch.compiler.set_stance("default" if compiles else "fail_on_recompile"):
             torch.testing.assert_close(run(words), model(words), rtol=1e-4, atol=1e-4)
-        assert any("embedding" in name for name in ops_run(lambda: run(words))) == (shape[1] != 5)  # noqa: B023
+        ops = ops_run(lambda: run(words))  # noqa: B023
+        assert not any("embedding" in name for name in ops)
+        assert ("fusion::linear_bags_forward" in ops) == (shape[1] != 5)
 
 
 def test_a_derived_size_that_is_one():
