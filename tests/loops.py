@@ -38,7 +38,7 @@ def looping(code, rows=ROWS, **modules):
 
 def states(net, h, xs, turn=None):
     """The state after each of the inputs."""
-    return [h := (turn or net.step)(h, x) for x in xs]
+    return [h := (net.step if turn is None else turn)(h, x) for x in xs]
 
 
 def last(turn):
