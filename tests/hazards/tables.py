@@ -83,6 +83,17 @@ def a_lookup_before_a_sum_and_an_outer_product():
     return looking_up(code)
 
 
+BAGS = {
+    "a maximum": lambda net, words: F.embedding_bag(words, net.table, mode="max"),
+    "scaled by frequency": lambda net, words: F.embedding_bag(words % 3, net.table, scale_grad_by_freq=True),
+}
+
+
+@variants(BAGS, runs(LINEAR), runs("aten::_embedding_bag.*"), one_in=1)
+def bag_left_to_pytorch(code):
+    return looking_up(lambda net, x, i, j: net.first(code(net, torch.stack([i, j], 1))))
+
+
 def _base_is_read_later(rows, j):
     base = zeros(rows)
     before = base[:, :1]

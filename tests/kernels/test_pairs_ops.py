@@ -136,6 +136,7 @@ def test_arguments_that_do_not_fit_are_refused(change, problem):
 @pytest.mark.parametrize("case", ["dlrm", "odd", "three fragments", "largest", "bfloat16"])
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 def test_kernels_compile_and_fit_the_device(gpu, case):
-    forward, backward, *_ = launches_on(gpu, Case(*CASES[case], device="meta").fused)
+    forward, backward, *sums = launches_on(gpu, Case(*CASES[case], device="meta").fused)
+    assert all(launch.kernel.name == "linear_table_sum" for launch in sums)
     check_compiles(gpu, forward)
     check_compiles(gpu, backward)
