@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..graph.sizes import span
@@ -24,10 +25,9 @@ class _View(NamedTuple):
 
     def of(self, base: Tensor) -> Tensor:
         y, first = self.like, int(base.storage_offset()) * base.itemsize + self.bytes_after
-        if y.dtype == base.dtype:  # this one shares the version too
-            view = base.detach().as_strided(y.shape, y.stride(), first // y.itemsize)
-        else:
-            view = y.new_empty(0).set_(base.untyped_storage(), first // y.itemsize, y.shape, y.stride())
+        if y.dtype != base.dtype:  # with no elements, any dtype fits. Unlike `set_`, a view shares the version.
+            base = base.as_strided([0], [1], 0).view(y.dtype)
+        view = base.detach().as_strided(y.shape, y.stride(), first // y.itemsize)
         view = view.conj() if y.is_conj() else view
         return negated_view(view) if y.is_neg() else view
 
@@ -46,7 +46,7 @@ class Results:
             elif y.is_cpu:
                 self._constants[i] = y
             else:
-                groups[(storage_of(y), y.dtype) if y.numel() else i].append(i)
+                groups[storage_of(y) if y.numel() else i].append(i)
         self._sources: list[Tensor] = []
         self._of_copies: dict[int, tuple[int, _View | None]] = {}
         for at, places in enumerate(groups.values()):
@@ -72,7 +72,8 @@ def _memory(x: Tensor) -> Hashable:
 
 
 def _around(views: Sequence[Tensor]) -> Tensor:
-    """All the memory from their first element to their last, neither conjugated nor negated."""
-    first = min(int(y.storage_offset()) for y in views)
-    end = max(int(y.storage_offset()) + span(y.shape, y.stride()) for y in views)
-    return views[0].new_empty(0).set_(views[0].untyped_storage(), first, [end - first], [1])
+    """All the bytes from their first element to their last, from a place at which each dtype may start."""
+    first = min(int(y.storage_offset()) * y.itemsize for y in views)
+    first -= first % max(y.itemsize for y in views)
+    end = max((int(y.storage_offset()) + span(y.shape, y.stride())) * y.itemsize for y in views)
+    return views[0].new_empty(0, dtype=torch.uint8).set_(views[0].untyped_storage(), first, [end - first], [1])
