@@ -30,7 +30,14 @@ from .match.writer import Rewritten
 from .options import Options
 from .report import Report
 from .selection import select
-from .torch_private import inside_dual_level, is_tensor_subclass, memory_budget
+from .torch_private import (
+    guarded,
+    inside_dual_level,
+    is_tensor_subclass,
+    memory_budget,
+    saving_may_round,
+    without_compiled_autograd,
+)
 
 log = logging.getLogger("fusion_backend")
 
@@ -70,14 +77,17 @@ def example_tensors(module: fx.GraphModule) -> list[Tensor]:
     return [x for node in module.graph.nodes for x in examples(node)]
 
 
-def _why_untouchable(module: fx.GraphModule, inputs: Sequence[Any]) -> str:
+def _why_untouchable(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> str:
     if reason := why_not_captured(module.graph) or why_eager(module.graph):
         return reason
     for value in (*inputs, *example_tensors(module)):
         if is_tensor_subclass(value):
             return f"the graph holds a {type(value).__name__}, and kernels need plain tensors"
-    if memory_budget(module.graph) < 1 and any(x.grad_fn for x in example_tensors(module)):
+    trains = any(x.grad_fn for x in example_tensors(module))
+    if trains and memory_budget(module.graph) < 1:
         return "under an activation memory budget, the backward pass may repeat any call, on other values"
+    if trains and options.fuse == "auto" and guarded(saving_may_round):
+        return "saved-tensor hooks may round the values from which a fused backward pass repeats the forward pass"
     if inside_dual_level():
         return "the graph runs under forward-mode differentiation, which fused ops do not have"
     return ""
@@ -96,6 +106,7 @@ def _ruled_out(patterns: Sequence[AnyPattern], options: Options) -> list[str]:
     return list(dict.fromkeys(filter(None, reasons)))
 
 
+@without_compiled_autograd()
 def transform(
     module: fx.GraphModule,
     inputs: Sequence[Any],
@@ -110,7 +121,7 @@ def transform(
     A rewritten graph holds only while the `fixed` floats keep their values.
     """
     graphs, reporting = int(outer is None), explaining or is_reported(options)
-    if reason := _why_untouchable(module, inputs):
+    if reason := _why_untouchable(module, inputs, options):
         return _not_searched(module, graphs, reason, reporting)
     for unrolls in (True, False):
         try:

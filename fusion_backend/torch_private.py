@@ -21,6 +21,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._dynamo.utils import (
     _disable_saved_tensors_hooks_during_tracing,
@@ -100,6 +102,7 @@ _AROUND_TRANSFORMS = (
     "_set_fwd_grad_enabled",
     "lazy_load_decompositions",
 )
+_EXACT_SAVERS = ("torch.autograd.graph", "torch.utils.checkpoint")
 _TENSOR_HOOKS = operator.attrgetter("_backward_hooks")
 _ACCUMULATION_HOOKS = operator.attrgetter("_post_accumulate_grad_hooks")
 
@@ -248,6 +251,28 @@ def in_compiled_autograd() -> bool:
     return torch._dynamo.compiled_autograd.in_compiled_autograd_region
 
 
+def uses_compiled_autograd() -> bool:
+    """Whether a later backward pass may."""
+    return bool(torch._dynamo.compiled_autograd.compiled_autograd_enabled or torch._dynamo.config.compiled_autograd)
+
+
+@contextlib.contextmanager
+def without_compiled_autograd() -> Iterator[None]:
+    """For the derivatives that we take while compiling."""
+    with torch._dynamo.compiled_autograd._disable():
+        yield
+
+
+def replace_next_backward(node: Any, gradients: Sequence[Any]) -> None:
+    """Has the node of an `autograd.Function` give these, once, and not run its backward pass."""
+
+    def apply(*_: Any) -> Sequence[Any]:
+        del node.apply, node.apply_boxed
+        return gradients
+
+    node.apply = node.apply_boxed = apply
+
+
 def wrap_backward(node: torch.autograd.graph.Node, wrap: Callable[[Any], Any]) -> None:
     """Replaces the backward pass of the `autograd.Function` that made this node."""
     function = node._forward_cls  # type: ignore[attr-defined]
@@ -283,6 +308,12 @@ def keeping_version(tensor: torch.Tensor) -> contextlib.AbstractContextManager[N
 def without_saved_tensors_hooks() -> contextlib.AbstractContextManager[None]:
     """Has autograd save tensors as it does by default, also inside a checkpoint, which counts them."""
     return _disable_saved_tensors_hooks_during_tracing()
+
+
+def saving_may_round() -> bool:
+    """Whether autograd would save tensors through hooks, other than those of a checkpoint or of `save_on_cpu`."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") not in _EXACT_SAVERS
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
@@ -405,11 +436,25 @@ def is_encoder_fast_path(target: Any) -> bool:
     return target is torch._transformer_encoder_layer_fwd
 
 
-def let_dynamo_capture_encoder_fast_path() -> None:
-    """PyTorch 2.11 has no fake for that call. It runs the real one on zeros, and breaks the graph on symbolic sizes."""
-    name = "aten::_transformer_encoder_layer_fwd"
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta"):
-        torch.library.impl(name, "Meta", lambda src, *args, **kwargs: src.new_empty(src.shape))
+def add_missing_fakes() -> None:
+    """For an op without one, PyTorch runs the real op on zeros, and breaks the graph on symbolic sizes."""
+
+    def gru_cell(from_input: Any, from_state: Any, state: torch.Tensor, *biases: Any) -> Any:
+        return state.new_empty(state.shape), state.new_empty(state.shape[0], 5 * state.shape[1])
+
+    def gru_cell_backward(grad: torch.Tensor, saved: Any, has_bias: bool) -> Any:
+        (rows, width), new = grad.shape, grad.new_empty
+        biases = [new(3 * width) if has_bias else None for _ in range(2)]
+        return new(rows, 3 * width), new(rows, 3 * width), new(rows, width), *biases
+
+    fakes: dict[str, Callable[..., Any]] = {
+        "aten::_transformer_encoder_layer_fwd": lambda src, *args, **kwargs: src.new_empty(src.shape),
+        "aten::_thnn_fused_gru_cell": gru_cell,
+        "aten::_thnn_fused_gru_cell_backward": gru_cell_backward,
+    }
+    for name, fake in fakes.items():
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta"):
+            torch.library.impl(name, "Meta", fake)
 
 
 def mend_lstm_states() -> None:
@@ -527,7 +572,8 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
     # A graph may leave grad mode switched, and torch.cond asks the tracing context for the mode.
     grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
     hooks = _disable_saved_tensors_hooks_during_tracing()  # a checkpoint around the model counts what is saved
-    with mode, enable_python_dispatcher(), unbacked, grad_mode, hooks, tracing(TracingContext(mode)):
+    context = tracing(TracingContext(mode))
+    with mode, enable_python_dispatcher(), unbacked, grad_mode, hooks, context, without_compiled_autograd():
         yield
 
 
@@ -562,6 +608,19 @@ def minding_shared_outputs(outputs: Sequence[torch.Tensor]) -> Iterator[None]:
         if len({id(base(x)) for x in outputs}) < len(outputs) and torch.__version__ < "2.14":
             stack.enter_context(tracing_anew())
         yield
+
+
+def guarded(condition: Callable[[], bool]) -> bool:
+    """Its value now. If a later call finds another, Dynamo compiles the frame again."""
+    value = condition()
+
+    def build(builder: Any, guard: Any) -> None:
+        text = f"{condition.__name__}() == {value}"
+        builder.guard_manager.root.add_lambda_guard(lambda _: condition() == value, [text], guard.user_stack)
+
+    if TracingContext.try_get():
+        install_guard(GlobalStateSource().make_guard(build))
+    return value
 
 
 def graph_break_after(module: fx.GraphModule) -> Any:

@@ -17,7 +17,7 @@ from .distances import cdist
 _PADDING_MASK = 1  # the type of a mask that is [batch, keys]
 _FEW_TOKENS = 32  # no kernel takes a whole layer with more
 
-private.let_dynamo_capture_encoder_fast_path()
+private.add_missing_fakes()
 private.mend_lstm_states()
 
 

@@ -50,7 +50,7 @@ def tracked_inputs(graph: fx.Graph) -> list[fx.Node]:
 
 
 def reached_by_outputs(graph: fx.Graph) -> dict[int, frozenset[fx.Node]]:
-    """By the place of each output that has a gradient, if there are several."""
+    """By the place of each output that has a gradient. It is empty unless they differ."""
     results = enumerate(private.tree_leaves(graph.output_node().args))
     outputs = {i: x for i, x in results if isinstance(x, fx.Node) and _is_tracked(x)}
     if len(outputs) < 2:
@@ -60,7 +60,8 @@ def reached_by_outputs(graph: fx.Graph) -> dict[int, frozenset[fx.Node]]:
     anyhow = _leaves(x for node in opaque for x in node.all_input_nodes)
     inputs = {x: _leaves([x]) for x in tracked_inputs(graph)}
     leaves = {i: anyhow | _leaves([x]) for i, x in outputs.items()}
-    return {i: frozenset(x for x in inputs if inputs[x] & found) for i, found in leaves.items()}
+    reached = {i: frozenset(x for x in inputs if inputs[x] & found) for i, found in leaves.items()}
+    return reached if len(set(reached.values())) > 1 else {}
 
 
 def edge_to(x: Tensor) -> Edge:

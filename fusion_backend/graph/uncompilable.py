@@ -8,6 +8,7 @@ from torch import fx
 
 from .. import torch_private as private
 from . import sizes
+from .gradient_flow import reached_by_outputs
 from .naming import frames_of, op_name, source_of
 from .spans import find_spans, has_own_derivative
 from .trace import examples, storages_of
@@ -19,6 +20,8 @@ def why_eager(graph: fx.Graph) -> str:
         return "the graph has attention over an empty batch, and runs eagerly"
     if node := _bypassed_function(graph):
         return f"compiling would lose the backward pass or the hook at {source_of(node)}, so the graph runs eagerly"
+    if private.uses_compiled_autograd() and reached_by_outputs(graph):
+        return "compiled autograd would give zeros to what only unused outputs depend on, so the graph runs eagerly"
     return ""
 
 

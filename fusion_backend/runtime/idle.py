@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from .. import torch_private as private
+from ..graph.trace import aten_name
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -21,10 +23,33 @@ _ZEROS = "fusion_zeros"  # those on their way to it, by backward pass and by the
 _HOOKS = "fusion_hooks"  # its tables of hooks, which take microseconds to find
 
 
+class _Zeros(Tensor):
+    """They note whether autograd adds them to another gradient. What arrives cannot tell, since a hook may replace it.
+
+    Hooks compute with plain zeros.
+    """
+
+    plain: Tensor
+    met_gradient = False
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = private.tree_map_only(cls, lambda x: x.plain, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        for x in args if aten_name(op) in ("add", "add_") else ():
+            if isinstance(x, cls):
+                x.met_gradient = True
+        return cls.__torch_function__(op, types, args, kwargs)
+
+
 def real_places(taken: Sequence[Tensor | None]) -> set[int]:
-    """Those of the running node's real gradients. Zeros that met another gradient are a new tensor, and count."""
+    """Those of the running node's real gradients."""
     zeros, task = metadata(private.running_autograd_node()).get(_ZEROS, {}), private.running_backward_pass()
-    return {i for i, x in enumerate(taken) if x is not None and x is not zeros.get((task, i))}
+    idle = {place for (its_task, place), x in zeros.items() if its_task == task and not x.met_gradient}
+    return {i for i, x in enumerate(taken) if x is not None} - idle
 
 
 def only_real(taken: Sequence[Tensor | None]) -> Gradients:
@@ -54,11 +79,27 @@ def stand_in(node: Node | None, place: int, gradient: Tensor | None = None) -> T
         _pass_by_hooks(node)
         return None
     if _ZEROS not in metadata(node):
+        node.register_prehook(_take_zeros)
         node.register_hook(_pass_zeros_on)
     zeros, key = metadata(node).setdefault(_ZEROS, {}), (private.running_backward_pass(), place)
-    if key in zeros:  # a sum of two would not be recognised
+    if key in zeros:  # a sum of two would count as a gradient
         return gradient if gradient is zeros[key] else None
-    return zeros.setdefault(key, private.zeros_maker(node, place)())
+    plain = private.zeros_maker(node, place)()
+    zeros[key] = plain.as_subclass(_Zeros)
+    zeros[key].plain = plain
+    return zeros[key]  # type: ignore[no-any-return]
+
+
+def _take_zeros(taken: Gradients) -> Gradients:
+    """Without a real gradient, an `autograd.Function` is passed by: a checkpoint's would start a pass of its own."""
+    node: Any = private.running_autograd_node()
+    real = real_places(taken)
+    if not real and isinstance(node, BackwardCFunction):
+        edges = (edge for edge in node.next_functions if edge[0] is not None)
+        given = tuple(stand_in(*next(edges)) if is_needed else None for is_needed in node.needs_input_grad)
+        private.replace_next_backward(node, given)
+    zeros, task = metadata(node)[_ZEROS], private.running_backward_pass()
+    return tuple(x if x is None or i in real else zeros[task, i].plain for i, x in enumerate(taken))
 
 
 def _pass_zeros_on(given: Gradients, taken: Gradients) -> Gradients | None:

@@ -25,7 +25,7 @@ _COMPILED = ("CompiledFunctionBackward", "FusedGraphBackward")  # AOTAutograd's 
 def sparing_untrained(module: fx.GraphModule, compiler: Callable[[], _Call]) -> _Call:
     """What the `compiler` makes of Dynamo's graph. It is left as it is if all outputs depend on the same inputs."""
     reached = reached_by_outputs(module.graph) if torch.is_grad_enabled() else {}
-    if len(set(reached.values())) < 2:
+    if not reached or private.guarded(private.uses_compiled_autograd):  # with which the graph runs eagerly
         return compiler()
     sources, placeholders = tracked_inputs(module.graph), module.graph.find_nodes(op="placeholder")
     attributes = {x: operator.attrgetter(str(x.target))(module) for x in sources if x.op == "get_attr"}

@@ -197,9 +197,64 @@ def test_a_hook_before_an_untrained_output_gets_a_tensor(net, path, later):
 
     run, forward = behind_the_critic(net, path, prepare)
     run(torch.ones(16, 8, device=DEVICE))[0].sum().backward()
-    assert net.actor.weight.grad.any() and net.critic.weight.grad is None and not net.extra.weight.grad.any()
+    assert net.actor.weight.grad.any() and net.critic.weight.grad is None and net.extra.weight.grad is None
     assert agree(run, forward, net, [0, 2])["critic.weight"] is None
     agree(run, forward, net, [1])
+
+
+def replaced(hook, retains=False):
+    def prepare(h):
+        h.register_hook(hook)
+        if retains:
+            h.retain_grad()
+        return h.sin()
+
+    return prepare
+
+
+REPLACING = {
+    "with noise": replaced(lambda grad: grad + 0.5),
+    "in place": replaced(lambda grad: grad.add_(1)),
+    "through NumPy": replaced(lambda grad: torch.from_numpy(grad.cpu().numpy() + 1).to(DEVICE)),
+    "through a list": replaced(lambda grad: torch.tensor(grad.tolist(), device=DEVICE)),
+    "by a constant": replaced(lambda grad: torch.ones(16, 8, device=DEVICE)),
+    "beside a retained gradient": replaced(torch.neg, retains=True),
+    "after another graph": lambda h: replaced(torch.neg)(torch.compile(torch.tanh, backend="aot_eager")(h)),
+}
+
+
+@pytest.mark.parametrize("name", REPLACING)
+def test_a_hook_that_replaces_the_zeros_trains_nothing(net, name):
+    run, forward = behind_the_critic(net, "direct", REPLACING[name])
+    assert agree(run, forward, net, [0])["extra.weight"] is None
+    assert agree(run, forward, net, [0, 2])["extra.weight"] is not None
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_gradient_of_zeros_beside_an_untrained_output_is_kept(net, is_first):
+    def gradient(heads):
+        net.zero_grad()
+        h = net.extra(x := torch.ones(16, 8, device=DEVICE))
+        h.register_hook(lambda grad: grad + 1)
+        early = 0 * h.sum()
+        action, _ = heads(x, h)
+        (action.sum() + (early if is_first else 0 * h.sum())).backward()
+        return net.extra.weight.grad
+
+    def heads(x, h):
+        return net.actor(x), net.critic(h)
+
+    assert torch.equal(gradient(compiled(heads, PATHS["direct"])), gradient(heads))
+
+
+def test_a_reentrant_checkpoint_before_an_untrained_output_is_not_run(net):
+    def prepare(h):
+        return checkpoint(lambda scale, h: scale * net.inner(h), 2.0, h, use_reentrant=True)
+
+    net["inner"] = nn.Linear(8, 8).to(DEVICE)
+    run, forward = behind_the_critic(net, "direct", prepare)
+    assert agree(run, forward, net, [0])["inner.weight"] is None
+    assert agree(run, forward, net, [1])["inner.weight"].any()
 
 
 def watched(h):
@@ -317,3 +372,22 @@ def test_compiled_autograd_takes_a_graph_with_two_heads(path, heads):
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         ours.backward()
     torch.testing.assert_close(trunk.weight.grad, torch.autograd.grad(loss(both), trunk.weight)[0])
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_compiled_autograd_leaves_an_untrained_head_alone(net, path):
+    def heads(x):
+        return two_heads(net, net.trunk(x).tanh())
+
+    def step(x):
+        heads(x)[0].sum().backward()
+
+    x = torch.ones(16, 8, device=DEVICE)
+    torch.compile(heads, backend="fusion", options=PATHS[path])(x)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        for function in (step, heads):
+            net.zero_grad()
+            if outputs := torch.compile(function, backend="fusion", options=PATHS[path])(x):
+                torch.compile(lambda y: y.backward(), backend="eager")(outputs[0].sum())
+            assert net.critic.weight.grad is None
+            torch.testing.assert_close(net.trunk.weight.grad, *torch.autograd.grad(heads(x)[0].sum(), net.trunk.weight))

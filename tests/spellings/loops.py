@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from casebook import entry, variant, variants
 from expectations import families, runs, summaries
 from loops import ROWS, SCAN, TURNS, WIDTH, Looping, Recurrent, last, looping, rolled, runge_kutta, states
-from support import DEVICE
 from torch import nn
 
 
@@ -179,15 +178,13 @@ def wide_input_with_a_gradient():
     return model, (torch.randn(ROWS, WIDTH), torch.randn(TURNS, ROWS, 600))
 
 
-CHANGING = {
-    "rnn": entry(nn.RNNCell, expects=runs(SCAN, 1)),
-    "lstm": entry(nn.LSTMCell, expects=runs(SCAN, 1)),
-    # On a GPU, Dynamo cannot trace this one with a dynamic size, and hands no graph to any backend.
-    "gru": entry(nn.GRUCell, expects=runs(SCAN, int(DEVICE == "cpu"))),
-}
-
-
-@variants(CHANGING, dynamic=True, batches=(19, 7, 30), one_in=2)
+@variants(
+    {"rnn": nn.RNNCell, "lstm": nn.LSTMCell, "gru": nn.GRUCell},
+    runs(SCAN, 1),
+    dynamic=True,
+    batches=(19, 7, 30),
+    one_in=2,
+)
 def dynamic_rows(kind):
     return Recurrent(kind, 7, 20), (torch.randn(30, 6, 7),)
 
