@@ -389,6 +389,15 @@ struct Factors {
       repeat<M>([&](int m) { sums[m][n].add(k, a[m], b); });
     });
   }
+
+  template <bool Apart, int M, int N>
+  __device__ void add_whole_product_to(Tile<float, M, N>& sums) const {
+    const auto a = array<M>([&](int m) { return convert<Split<float>>(left[m].get()); });
+    repeat<N>([&](int n) {
+      const auto b = convert<Split<float>>(right[n].get());
+      repeat<M>([&](int m) { sums.at[m][n] += whole_product<Apart>(a[m], b); });
+    });
+  }
 };
 
 template <int M, int N, class A, class B>

@@ -107,6 +107,23 @@ __device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<
   multiply_add(c, a.high, b.high);
 }
 
+// With low(a) low(b) too. In a sum of few terms its absence is the largest error, which a steep activation magnifies.
+// With `Apart`, no product waits for another.
+template <bool Apart>
+__device__ __forceinline__ Fragment<float> whole_product(const Fragment<Split<float>>& a,
+                                                         const Fragment<Split<float>>& b) {
+  const auto finite = [](const Fragment<float>& x) {
+    return Fragment<float>::from([&](int h, int i) { return clamp_magnitude(x(h, i), 0x1p60f); });
+  };
+  Fragment<float> parts[4] = {};
+  multiply_add(parts[0], finite(a.low), finite(b.low));
+  multiply_add(parts[Apart ? 1 : 0], a.low, b.high);
+  multiply_add(parts[Apart ? 2 : 0], a.high, b.low);
+  multiply_add(parts[Apart ? 3 : 0], a.high, b.high);
+  if constexpr (Apart) repeat<3>([&](int i) { parts[0] += parts[i + 1]; });
+  return parts[0];
+}
+
 // The tensor cores round their sums toward zero, which adds up. So they sum only a few fragments of Split products.
 template <class Precision, int Fragments>
 constexpr bool kIsShortSum = kSame<Precision, Split<__nv_bfloat16>> && Fragments <= 4;

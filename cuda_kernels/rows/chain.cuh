@@ -121,7 +121,9 @@ struct Chain {
     };
     constexpr bool kUnrolled = kIsTile<Value> || fragments_in(Depth) <= 4;
     const auto each_term = [&](auto add) { pipeline<Ahead, kUnrolled>(terms, factors, add); };
-    if constexpr (Apart && kCanSumApart<Precision> && RowFragments * kShare<Width> <= 2) {
+    if constexpr (kSame<Precision, Split<float>> && Depth <= kFragment) {
+      each_term([&](int, const auto& x) { x.template add_whole_product_to<Apart>(y); });
+    } else if constexpr (Apart && kCanSumApart<Precision> && RowFragments * kShare<Width> <= 2) {
       __syncwarp();  // or the compiler would keep a value that several layers read in more registers than there are
       SumsApart<Precision> sums[RowFragments][kShare<Width>] = {};
       each_term([&](int k, const auto& x) { x.add_to(sums, k); });
