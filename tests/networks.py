@@ -88,8 +88,8 @@ class Net(Emitter):
         self.outputs = (self.emit("index_reduce", [x, index], torch.float32, (ANY, x.width), **how),)
         return self
 
-    def by_group(self, x, size, kind="sum"):
-        self.outputs = (self.emit("group_reduce", [x], x.dtype, (ANY, x.width), kind=kind, size=size),)
+    def by_group(self, x, size, kind="sum", first=None):
+        self.outputs = (self.emit("group_reduce", [x], x.dtype, (ANY, x.width), kind=kind, size=size, first=first),)
         return self
 
     def size(self, size):

@@ -60,9 +60,10 @@ struct ByIndex {
 };
 
 // Each `Rows` neighbours become one row of `parts`. That is a power of two up to 16, and it divides the `rows`.
-template <class Op, class T, int Width, int Rows>
+// With `Marks`, it gets kOneMark + 2^i for each of its rows i that is the extreme, or is NaN.
+template <class Op, class T, int Width, int Rows, bool Marks>
 struct ByGroup {
-  static constexpr int kPack = Width % 4 == 0 ? 4 : 1;
+  static constexpr int kPack = Width % 4 == 0 ? 4 : 1, kOneMark = 1 << kFragment;
 
   T* parts;
   i64 rows;
@@ -72,12 +73,11 @@ struct ByGroup {
   __device__ void store(int m, int n, const Fragment<From>& x) const {
     repeat<(Rows == 1 ? 2 : 1)>([&](int h) {
       const auto totals = array<4>([&](int i) {
-        float total = Rows == 1 ? x(h, i) : Op::of(x(0, i), x(1, i));
-#pragma unroll
-        for (int offset = 4; offset < 2 * Rows; offset *= 2) {
-          total = Op::of(total, __shfl_xor_sync(kAllLanes, total, offset));
-        }
-        return total;
+        const float total = over_part<Op>(h, [&](int k) { return x(k, i); });
+        if constexpr (!Marks) return total;
+        return over_part<Sum>(h, [&](int k) {
+          return x(k, i) == total || isnan(x(k, i)) ? float(kOneMark + (1 << (lane_row() + k) % Rows)) : 0.0f;
+        });
       });
       const i64 row = i64(m) * kFragment + lane_row() + h;
       repeat<4 / kPack>([&](int p) {
@@ -89,5 +89,16 @@ struct ByGroup {
         }
       });
     });
+  }
+
+  // Over the part that has row `h` of the lane's two. Each of its lanes gets the result.
+  template <class Combine, class F>
+  __device__ static float over_part(int h, F of_row) {
+    float total = Rows == 1 ? of_row(h) : Combine::of(of_row(0), of_row(1));
+#pragma unroll
+    for (int offset = 4; offset < 2 * Rows; offset *= 2) {
+      total = Combine::of(total, __shfl_xor_sync(kAllLanes, total, offset));
+    }
+    return total;
   }
 };

@@ -9,6 +9,9 @@ from torch import Tensor
 from .ir import ANY, ROWS, Instruction, RowProgram, Value
 
 KINDS = ("sum", "max", "min")
+# With `marks`, a `group_reduce` adds ONE_MARK + 2^i for each row i of a group that is its extreme, or is NaN.
+MOST_MARKED = 16
+ONE_MARK = 1 << MOST_MARKED
 
 _T = TypeVar("_T")
 
@@ -41,9 +44,9 @@ def index_fits(each: Instruction, y: Value, *operands: Value) -> bool:
 
 
 def group_fits(each: Instruction, y: Value, x: Value) -> bool:
-    return (
-        (x.shape, y.shape) == ((ROWS, x.width), (ANY, x.width)) and each.get("kind") in KINDS and each.get("size") > 0
-    )
+    if (x.shape, y.shape) != ((ROWS, x.width), (ANY, x.width)) or each.get("kind") not in KINDS or each.get("size") < 1:
+        return False
+    return not each.get("marks") or (MOST_MARKED % each.get("size") == 0 and y.dtype == torch.float32)
 
 
 def repeat_fits(each: Instruction, y: Value, table: Value) -> bool:
@@ -76,8 +79,14 @@ def to_rows(each: Instruction, tensors: Mapping[Value, Tensor], grad: Tensor) ->
 
 
 def group_reduce(each: Instruction, x: Tensor) -> Tensor:
-    function = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[each.get("kind")]
-    return function(x.unflatten(0, (x.shape[0] // each.get("size"), each.get("size"))), 1)  # type: ignore[operator]
+    kind, groups = each.get("kind"), x.unflatten(0, (x.shape[0] // each.get("size"), each.get("size")))
+    if each.get("first"):
+        return getattr(groups, kind)(1).values  # type: ignore[no-any-return]
+    total: Tensor = getattr(groups, "sum" if kind == "sum" else f"a{kind}")(1)
+    if not each.get("marks"):
+        return total
+    marks = ONE_MARK + 2 ** torch.arange(each.get("size"), device=x.device)
+    return (((groups == total[:, None]) | groups.isnan()) * marks[:, None]).sum(1)
 
 
 def repeat(each: Instruction, table: Tensor, rows: Any) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fusion_backend.pattern import CUDA_TYPES, RowProgram, Value, composite_op, interpret, is_dynamic, kernel_op
 from fusion_backend.rows import across
 from fusion_backend.rows.derivatives import differentiable, vjp
+from fusion_backend.rows.group_extremes import as_masked_sums, with_marks
 from fusion_backend.rows.ir import ANY
 from fusion_backend.rows.lookups import as_inputs
 from fusion_backend.rows.text import parse, recipe
@@ -129,15 +130,18 @@ class _Differentiated(torch.autograd.Function):
         varying = differentiable(program, tracked)
         extremes = {y: each for y, each in across.extremes(program).items() if y in varying}
         ends = tuple(extremes[y].operands[0] if y in extremes else y for y in program.outputs)
-        derived = replace(as_inputs(program), outputs=ends)
+        marked, pools = with_marks(program, varying)
+        derived = replace(as_inputs(as_masked_sums(marked, pools)), outputs=ends)
         saved = vjp(derived, tracked + looked_up, range(len(ends)), [*available, *ends]).saved
         indices = (x for each in lookups for x in each.operands[1:])
         saved = list(dict.fromkeys([*saved, *indices, *extremes, *(x for y in extremes.values() for x in y.operands)]))
 
-        kept = (x for x in saved if x not in tensors and x not in program.outputs)
-        keeping = replace(program, outputs=(*program.outputs, *kept)).pruned()
+        kept = (x for x in saved if x not in marked.inputs and x not in program.outputs)
+        marks = (x for each in pools for x in (each.extremes, each.marks))
+        keeping = replace(marked, outputs=(*program.outputs, *kept, *marks)).pruned()
         results = call(ops.forward, [tensors[x] for x in keeping.inputs], sizes, recipe(keeping))
         tensors.update(zip(keeping.outputs, results, strict=True))
+        tensors |= {x: table for each in pools for x, table in each.inputs(tensors).items()}
 
         ctx.ops, ctx.program, ctx.sizes = ops, derived, sizes
         ctx.extremes = list(map(extremes.get, program.outputs))

@@ -84,13 +84,15 @@ class _ByGroup:
     kind: str
     parts: Tensor
     rows: int  # of each part
+    marks: bool
 
     def printed(self, source: Source, rows: range) -> str:
-        kind = f"ByGroup<{self.kind.title()}, {CUDA_TYPES[self.parts.dtype]}, {self.value.width}, {self.rows}>"
+        arguments = self.kind.title(), CUDA_TYPES[self.parts.dtype], self.value.width, self.rows, int(self.marks)
+        kind = f"ByGroup<{', '.join(map(str, arguments))}>"
         return source.struct(kind, self.parts[rows.start // self.rows : rows.stop // self.rows], len(rows))
 
     def stores(self, gpu: Gpu) -> float:
-        return 1
+        return 1 + self.marks
 
 
 class Reduction(NamedTuple):
@@ -115,7 +117,7 @@ def by_group(each: Instruction, operands: list[Tensor], table: Tensor) -> Reduct
     (x,), kind, count = each.operands, each.get("kind"), parts_of(each)
     parts = table if count == 1 else scratch(count * len(table), x.width)
     last = [] if count == 1 else [_writing(table, f"FromParts<{kind.title()}, {x.width}, {count}>", parts, count)]
-    return Reduction([_ByGroup(x, kind, parts, each.get("size") // count)], [], last)
+    return Reduction([_ByGroup(x, kind, parts, each.get("size") // count, bool(each.get("marks")))], [], last)
 
 
 def parts_of(each: Instruction) -> int:

@@ -1,18 +1,18 @@
-"""Code across the members of a set that a fused op must leave to PyTorch."""
+"""Code across the members of a set that a fused op could get wrong."""
 
 import torch
 from casebook import variants
 from expectations import LINEAR, runs
-from sets import POOLS, on_sets
+from sets import on_sets
 
-LEFT = {
+TIED = {
     "a maximum with ties": lambda net, h, c: (h.round().detach() + h - h.detach()).amax(1),
     "the first of equal maxima": lambda net, h, c: net.second(h).relu().max(1)[0],
 }
 
 
-@variants(LEFT, runs(LINEAR), runs(POOLS), one_in=2)
-def left_to_pytorch(code):
+@variants(TIED, runs(LINEAR), one_in=2)
+def ties(code):
     return on_sets(code)
 
 

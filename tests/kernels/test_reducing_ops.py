@@ -76,7 +76,33 @@ def test_sums_of_groups(size, sets, setting, width):
 @pytest.mark.parametrize("kind", ["max", "min"])
 def test_extremes_after_layers(kind):
     check(make(SOME).messages(20, 32, kind))
-    check_values(make(5 * 48).sets(20, 48, kind))
+    check(make(5 * 48).sets(20, 48, kind))
+
+
+@pytest.mark.parametrize(("size", "sets", "width"), [(7, 30, 20), (8, SOME, 64), (64, MANY // 64, 64), (400, 3, 300)])
+def test_gradients_of_the_maxima_of_groups(size, sets, width):
+    """The last layer is exact, so that float64 picks the same rows."""
+    net = make(size * sets)
+    x = net.input(ROWS, 3)
+    y = net.layer([x], width, BIAS)
+    for tensor in net.tensors.values():
+        tensor.detach().mul_(8).round_()
+    check(net.by_group(y, size, "max"), recompute=width < 100)
+
+
+@pytest.mark.parametrize("first", [None, True])
+@pytest.mark.parametrize(("kind", "size"), [("max", 48), ("min", 6), ("max", 3)])
+def test_ties_nan_and_infinity_get_eagers_gradients(kind, size, first):
+    net = make(96)
+    x = net.input(ROWS, 10)
+    values = net.tensors[x].detach().round_()
+    values[5::17, 0], values[::5, 1], values[:, 2] = torch.nan, torch.inf, -torch.inf
+    net.by_group(net.map(COPY, [x], x.shape, [torch.float32]), size, kind, first)
+    (actual,), groups = net.fused(), net.tensors[x].view(-1, size, 10)
+    expected = getattr(groups, kind)(1).values if first else getattr(groups, f"a{kind}")(1)
+    grad = torch.randn_like(actual)
+    found = [(y, *torch.autograd.grad(y, net.tensors[x], grad)) for y in (actual, expected)]
+    torch.testing.assert_close(*found, equal_nan=True)
 
 
 def test_one_number_for_each_group_is_broadcast():

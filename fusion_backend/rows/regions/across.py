@@ -4,6 +4,7 @@ from collections.abc import Set
 
 import torch
 
+from ...expression.functions import ROUNDINGS
 from ...graph import sizes
 from ...index.terms import Indexed, Term
 from ..ir import ANY
@@ -48,13 +49,14 @@ def _add_group_reduce(builder: RegionBuilder, y: Indexed) -> None:
     kept = rows[: len(rows) - len(y.term.summed)]
     if not kept or set(kept + columns) != set(y.axes) or sizes.equal(size := width_of(rows[len(kept) :]), 0):
         raise Outside(MIXES_ROWS)
-    if kind != "sum" and _is_tracked(y.term):  # whose backward pass would need all rows, where eager's has their places
-        raise Outside("an extreme over a group of rows is fused only without gradients")
     terms, dtype = builder.arranged(builder.row(x, rows), columns), torch.promote_types(y.term.dtype, torch.float32)
     if mean := _mean_after(y):
         terms = builder.apply("div", [terms, str(mean.term.operands[1].term.detail)], dtype, terms.shape)
-    result, shape = mean or y, (ANY, terms.width)
-    table = builder.emit("group_reduce", [builder.cast(terms, dtype)], result.term.dtype, shape, kind=kind, size=size)
+    picks = kind != "sum" and _is_tracked(y.term)
+    if picks and x.term.dtype in ROUNDINGS:  # which makes ties
+        terms = builder.apply(ROUNDINGS[x.term.dtype], [terms], dtype, terms.shape)
+    result, how = mean or y, {"kind": kind, "size": size, "first": (picks and y.term.op == kind) or None}
+    table = builder.emit("group_reduce", [builder.cast(terms, dtype)], result.term.dtype, (ANY, terms.width), **how)
     builder.admit(result, builder.passing(table, [y.term] if mean else []), kept, columns)
 
 

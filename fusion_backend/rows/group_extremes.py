@@ -1,0 +1,88 @@
+"""The derivative of a maximum or a minimum over each group of rows, without the rows.
+
+They could not be compared again in the backward pass, whose kernel may round them in another way. So the forward pass
+marks the rows that reach the extreme of each short part of a group. The derivative is then that of a masked sum.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..expression.expression import Operand
+from .across import MOST_MARKED, ONE_MARK
+from .ir import ANY, ROWS, Emitter, Instruction, RowProgram, Value
+
+
+class GroupExtreme(NamedTuple):
+    each: Instruction
+    # Further results of the forward pass, with a row for each part:
+    extremes: Value
+    marks: Value
+    # Further inputs of the masked sum:
+    winners: Value  # for each part, a bit for each of its rows
+    scales: Value  # for each row of a part, what makes its bit the first after the point
+    shares: Value  # for each group, one over the number of its winners. If the `first` takes all, it is not read.
+
+    def inputs(self, results: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
+        each, length = self.each, _part_length(self.each)
+        count = each.get("size") // length
+        extremes, marks = (results[x].unflatten(0, (-1, count)) for x in (self.extremes, self.marks))
+        best, place = (torch.max if each.get("kind") == "max" else torch.min)(extremes, 1, keepdim=True)
+        is_best = torch.arange(count, device=best.device)[:, None] == place if each.get("first") else extremes == best
+        marks = marks.int().where(is_best, 0)
+        winners = marks & -marks if each.get("first") else marks
+        scales = 0.5 / (1 << torch.arange(length, device=best.device)[:, None])
+        shares = 1 / (marks // ONE_MARK).sum(1).float()
+        return {self.winners: winners.flatten(0, 1).float(), self.scales: scales.float(), self.shares: shares}
+
+
+def with_marks(program: RowProgram, varying: Collection[Value]) -> tuple[RowProgram, list[GroupExtreme]]:
+    """With the instructions that its `varying` extremes need. Their results are not among its outputs."""
+    emitter, found = Emitter(program.values), []
+    for each in program.find("group_reduce"):
+        if each.get("kind") != "sum" and each.result in varying:
+            shape, how = each.result.shape, {"kind": each.get("kind"), "size": _part_length(each)}
+            results = (
+                emitter.emit("group_reduce", each.operands, torch.float32, shape, **how, marks=x) for x in (None, True)
+            )
+            inputs = (emitter.value(torch.float32, x) for x in (shape, (ANY, 1), shape))
+            found.append(GroupExtreme(each, *results, *inputs))
+    inputs = (x for each in found for x in (each.winners, each.scales, each.shares))
+    instructions = (*program.instructions, *emitter.instructions)
+    return replace(program, inputs=(*program.inputs, *inputs), instructions=instructions), found
+
+
+def as_masked_sums(program: RowProgram, extremes: Collection[GroupExtreme]) -> RowProgram:
+    """A program with the same gradients. It is one that `with_marks` gave."""
+    emitter, by_result = Emitter(program.values), {x.each.result: x for x in extremes}
+    for each in program.instructions:
+        if each.result in by_result:
+            how = ("kind", "sum"), ("size", each.get("size"))
+            each = replace(each, operands=(_masked(emitter, by_result[each.result]),), attributes=how)
+        emitter.add(each)
+    return replace(program, instructions=tuple(emitter.instructions))
+
+
+def _masked(emitter: Emitter, extreme: GroupExtreme) -> Value:
+    """As in eager, shares are multiplied, so that a NaN among the rows makes all their gradients NaN."""
+    each, length = extreme.each, _part_length(extreme.each)
+
+    def repeated(table: Value, times: int, period: int | None = None) -> Value:
+        return emitter.emit("repeat", [table], table.dtype, (ROWS, table.width), times=times, period=period)
+
+    def write(f: Callable[..., Operand], x: Operand, winners: Operand, scale: Operand, share: Operand) -> Operand:
+        shifted = f("mul", winners, scale)
+        wins = f("ge", f("sub", shifted, f("floor", shifted)), "0.5")
+        return f("where", wins, x, "0.0") if each.get("first") else f("mul", x, f("mul", f("real", wins), share))
+
+    (x,), shares = each.operands, repeated(extreme.shares, each.get("size"))
+    operands = x, repeated(extreme.winners, length), repeated(extreme.scales, 1, length), shares
+    return emitter.emit_map(write, operands, x.dtype, x.shape)
+
+
+def _part_length(each: Instruction) -> int:
+    return math.gcd(each.get("size"), MOST_MARKED)
