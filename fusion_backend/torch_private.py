@@ -702,14 +702,14 @@ def static_by_default() -> bool:
     return bool(torch._dynamo.config.assume_static_by_default)
 
 
-def marked_symbols(size: torch.SymInt) -> set[sympy.Symbol]:
-    """Those in the size's graph that `mark_dynamic` forbids a guard to fix."""
-    found: set[sympy.Symbol] = set()
+def marked_symbols(size: torch.SymInt) -> dict[sympy.Symbol, bool]:
+    """Those in the size's graph that `mark_dynamic` forbids a guard to fix, each with whether it also has a range."""
+    found: dict[sympy.Symbol, bool] = {}
     shape_env: Any = size.node.shape_env
     for tracked in shape_env.tracked_fakes or ():
         for dim, constraint in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", None) or ()):
             if constraint and not constraint.warn_only and isinstance(marked := tracked.fake.shape[dim], torch.SymInt):
-                found |= expression(marked).free_symbols
+                found |= dict.fromkeys(expression(marked).free_symbols, hasattr(constraint, "vr"))
     return found
 
 

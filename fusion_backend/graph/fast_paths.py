@@ -41,7 +41,7 @@ class TokenHistory:
                 continue
             symbols = private.symbols_in(tokens)  # such as an image's height and width
             values = set(map(sizes.example, symbols))
-            is_marked = sizes.symbols(symbols) & private.marked_symbols(tokens)
+            is_marked = sizes.symbols(symbols).intersection(private.marked_symbols(tokens))
             if self._first.setdefault((frame, i), values) == values and not is_marked:
                 for symbol in symbols:
                     int(symbol)  # adds the guard

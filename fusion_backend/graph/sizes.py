@@ -1,4 +1,4 @@
-"""Questions about sizes that may be symbolic, answered without adding guards."""
+"""Questions about sizes that may be symbolic, answered without adding guards unless they say so."""
 
 import functools
 import math
@@ -115,6 +115,12 @@ def at_most(a: Size, b: Size) -> bool:
     if isinstance(a, int) and isinstance(b, int):
         return a <= b
     return bool(sympy.expand(symbolic(b) - symbolic(a)).is_nonnegative)
+
+
+def stays_below(size: Size, limit: int) -> bool:
+    """Adds a guard, unless that would clash with a range that the user has declared."""
+    has_range = isinstance(size, torch.SymInt) and any(map(private.marked_symbols(size).get, symbols([size])))
+    return bool((size_hint(size) if has_range else size) < limit)
 
 
 def quotient(a: Size, b: Size) -> Size | None:

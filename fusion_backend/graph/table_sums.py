@@ -9,14 +9,14 @@ from torch import fx
 
 from .. import torch_private as private
 from . import sizes
-from .trace import aten_name
+from .trace import aten_name, is_fused
 
 _MOST_ELEMENTS = 1 << 18  # of a table or of its terms. Of more sums, some are not exact under Inductor either.
 _ORDERED_IN_EAGER = ("embedding_dense_backward", "index_put", "_index_put_impl")
 
 
 def widen_table_sums(joint: fx.Graph) -> None:
-    if not any(getattr(node.target, "namespace", "") == "fusion" for node in joint.nodes):
+    if not any(map(is_fused, joint.nodes)):
         return
     for node in list(filter(_is_small_table_sum, joint.nodes)):
         with joint.inserting_before(node):

@@ -152,6 +152,11 @@ def aten_op(target: Any) -> OpOverload | None:
     return target if isinstance(target, OpOverload) and target.namespace == "aten" else None
 
 
+def is_fused(node: fx.Node) -> bool:
+    """Whether it calls one of the ops in `torch.ops.fusion`."""
+    return getattr(node.target, "namespace", "") == "fusion"
+
+
 def aten_name(target: Any) -> str:
     """The name of a node's target, or "" if that is no ATen op."""
     op = aten_op(target)

@@ -14,7 +14,7 @@ from .. import torch_private as private
 from ..graph import sizes
 from ..graph.effects import written_by
 from ..graph.gradient_flow import Reads, ends_behind
-from ..graph.trace import TensorMeta, aten_name
+from ..graph.trace import TensorMeta, aten_name, is_fused
 from .execution import Executable, Interpreted, can_execute, taped
 from .passes import Passes, drop_idle_calls, memory_of
 from .specialise import Values, for_each_size, inline_sizes, with_sizes
@@ -93,7 +93,7 @@ def _inference(module: fx.GraphModule, fakes: Sequence[Any], executable: _Execut
 
 def _overwritten_inputs(graph: fx.Graph) -> list[int]:
     """The places of those that a fused op writes to, such as running statistics."""
-    written = [written_by(node.target, node) for node in graph.nodes if _is_fused(node)]
+    written = [written_by(node.target, node) for node in graph.nodes if is_fused(node)]
     memory = memory_of(filter(None, private.tree_leaves(written)))
     return [i for i, node in enumerate(graph.find_nodes(op="placeholder")) if memory & memory_of([node])]
 
@@ -167,11 +167,7 @@ def _needs_no_code(node: fx.Node) -> bool:
         return isinstance(source, fx.Node) and isinstance(node.args[1], int) and source.op == "call_function"
     if not isinstance(node.target, private.OpOverload):
         return node.op in ("placeholder", "output")
-    return _is_fused(node) or _is_view(node) or aten_name(node.target) in _DRAWS
-
-
-def _is_fused(node: fx.Node) -> bool:
-    return isinstance(node.target, private.OpOverload) and node.target.namespace == "fusion"
+    return is_fused(node) or _is_view(node) or aten_name(node.target) in _DRAWS
 
 
 def _is_view(node: fx.Node) -> bool:

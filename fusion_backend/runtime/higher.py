@@ -18,7 +18,7 @@ from torch import Tensor, fx
 
 from .. import torch_private as private
 from ..graph.sizes import symbolic
-from ..graph.trace import aten_name
+from ..graph.trace import aten_name, is_fused
 from . import snapshot
 from .ops import pullback_of
 from .pullback import Pullback, Tensors, attached, pulled, with_value
@@ -30,7 +30,7 @@ _RESHAPES = ("squeeze", "unsqueeze", "view", private.UNTRACKED_VIEW)
 
 def why_only_first(graph: fx.Graph) -> str:
     """For the rewritten graph, whose fused ops still have their own backward passes."""
-    ops = (node.target for node in graph.nodes if getattr(node.target, "namespace", "") == "fusion")
+    ops = (node.target for node in graph.nodes if is_fused(node))
     for name in (private.schema(op).name for op in ops if op is not snapshot.snapshot):
         forward = getattr(torch.ops.fusion, f"{name.removeprefix('fusion::')}_forward", None)
         if not (forward and pullback_of(forward.default)):

@@ -14,9 +14,9 @@ from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, composite_op, kernel
 
 from ..common import layer_norm
 from ..common.sizes import WARP, ceil_div, power_of_two
-from ..common.tensors import DTYPES, dtype_name, dtype_of, needs_grad
+from ..common.tensors import DTYPES, dtype_name, dtype_of, needs_grad, pack_of
 from ..rows import calls
-from .source import Source, pack_of, require
+from .source import Source, require
 from .work import norm_work
 
 MAX_WIDTH = 1024

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusion_backend.pattern import Axis, Element, View, atoms, extent, size_hint
+from fusion_backend.graph.sizes import stays_below
+from fusion_backend.pattern import Axis, Element, View, atoms, extent
 
 from ..common.checks import Refusal, why_not_dtypes
 from .source import MAX_PLACES
@@ -69,8 +70,7 @@ def check_dtypes(dtypes: Iterable[torch.dtype]) -> None:
 
 
 def check_count(axes: Axes, what: str) -> None:
-    """A guard on a dynamic size would clash with a range that the user has declared for it."""
-    if size_hint(extent(axes)) >= MAX_PLACES:
+    if not stays_below(extent(axes), MAX_PLACES):
         raise Refusal(f"the kernels take fewer than 2^31 {what}")
 
 

@@ -7,16 +7,11 @@ from torch import Tensor
 
 from ..common.checks import requirement
 from ..common.config import FamilyConfig
-from ..common.tensors import broadcast_strides, or_absent
+from ..common.tensors import or_absent, pack_of
 
 MAX_PLACES = 1 << 31
 
 require = requirement("attention")
-
-
-def pack_of(x: Tensor) -> int:
-    """How many neighbours along the last dim can move together."""
-    return math.gcd(4, x.shape[-1], x.storage_offset(), *broadcast_strides(x)[:-1]) if x.stride(-1) == 1 else 1
 
 
 class Source(FamilyConfig):

@@ -10,9 +10,9 @@ from torch import Tensor
 from fusion_backend.pattern import Argument, Gpu, Launch, vjp
 
 from ..common.sizes import FRAGMENT, WARP, ceil_div, typical_rows
-from ..common.tensors import DTYPES, dtype_of
+from ..common.tensors import DTYPES, dtype_of, pack_of
 from .heads import Heads, Place
-from .source import MAX_PLACES, Source, pack_of, require
+from .source import MAX_PLACES, Source, require
 from .stack import Factors, Saved, Stack, Sublayer, Tensors
 from .stack_layout import WARPS, choose_layout, tiles, units
 from .work import encoder_work

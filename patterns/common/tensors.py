@@ -1,5 +1,6 @@
 """Small questions about tensors and dtypes, for ops, plans and references."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -23,6 +24,11 @@ def dtype_of(x: Tensor | None) -> torch.dtype | None:
 def broadcast_strides(x: Tensor) -> list[int]:
     """With 0 where the size is 1."""
     return [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True)]
+
+
+def pack_of(x: Tensor) -> int:
+    """How many neighbours along the last dim can move together."""
+    return math.gcd(4, x.shape[-1], x.storage_offset(), *broadcast_strides(x)[:-1]) if x.stride(-1) == 1 else 1
 
 
 def or_absent(tensors: Sequence[Tensor], count: int = 1) -> Sequence[Tensor | None]:

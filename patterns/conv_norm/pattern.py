@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from fusion_backend.graph.sizes import stays_below
 from fusion_backend.pattern import CallSequence, SequencePattern, is_dynamic, size_hint
 
 from ..common.checks import Refusal, why_not_dtypes
@@ -23,12 +24,11 @@ def check(sequence: CallSequence) -> str | None:
         read(sequence.calls)
     except Refusal as refusal:
         return str(refusal)
-    # A guard on a dynamic size would clash with a range that the user has declared for it.
-    shapes = [list(map(size_hint, call.result.shape)) for call in sequence.calls]
-    if 0 in shapes[0]:
+    shapes = [call.result.shape for call in sequence.calls]
+    if 0 in map(size_hint, shapes[0]):
         return "it is empty"
-    pixels = max(samples * math.prod(size) for samples, _, *size in shapes)
-    return "the kernels take fewer than 2^31 pixels" if pixels >= MAX_PIXELS else None
+    pixels = max((samples * math.prod(size) for samples, _, *size in shapes), key=size_hint)
+    return None if stays_below(pixels, MAX_PIXELS) else "the kernels take fewer than 2^31 pixels"
 
 
 def slower(sequence: CallSequence) -> str | None:

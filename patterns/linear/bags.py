@@ -14,9 +14,8 @@ from fusion_backend.pattern import CUDA_TYPES, Bag, Config, Gpu, Launch, Work, c
 
 from ..common.checks import requirement
 from ..common.sizes import batches, ceil_div
-from ..common.tensors import needs_grad, or_absent
+from ..common.tensors import needs_grad, or_absent, pack_of
 from ..rows.table_sum import NO_PADDING, Use, table_sums
-from .pairs_plan import pack_of
 
 _THREADS = 128
 _CALLS, _CALL_WORDS = 30, 16  # in one launch, whose parameters then take under 4 KB
@@ -98,7 +97,7 @@ def _plan(
 ) -> list[Launch]:
     calls, width = _parsed(text), tables[0].shape[1]
     starts = list(accumulate(_kept_counts(places, text, trained), initial=0))
-    size, pack = min(len(calls), _CALLS), math.gcd(*(pack_of(x) if x.stride(1) == 1 else 1 for x in tables))
+    size, pack = min(len(calls), _CALLS), math.gcd(*map(pack_of, tables))
     definitions = Config(kThreads=_THREADS, kCalls=size, kWidth=width, kPack=pack, Element=tables[0].dtype)
     definitions.define(Index="int" if places[0].dtype == torch.int32 else "i64")
 

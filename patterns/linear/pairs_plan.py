@@ -11,7 +11,7 @@ from fusion_backend.pattern import Config, Gpu, Launch
 from fusion_backend.rows.pairs.interaction import Interaction, Piece
 
 from ..common.sizes import FRAGMENT, RESERVED_BYTES, WARP, ceil_div, fragments_in
-from ..common.tensors import broadcast_strides
+from ..common.tensors import pack_of
 from ..rows.layout import SCHEDULERS
 from ..rows.precision import PRECISIONS
 from ..rows.work import work_of
@@ -111,10 +111,6 @@ def backward(
     cost = _Cost(start, waits=1 + turns * ceil_div(side, 2), cycles=each, pairs=2 * side**2 * depth)
     listed = 4 * shape.pairs + 2 * side**2 * _CELLS
     return [_launch(gpu, "backward", config, interaction, shape, listed, cost, bool(picks))]
-
-
-def pack_of(x: Tensor) -> int:
-    return math.gcd(4, x.shape[-1], x.storage_offset(), *broadcast_strides(x)[:-1])
 
 
 def _add_pairs(config: Config, interaction: Interaction, shape: Shape, picks: Sequence[Tensor]) -> None:

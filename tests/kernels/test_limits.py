@@ -101,3 +101,13 @@ def test_a_declared_range_may_reach_beyond_the_limit(name):
     x = torch.empty(6, *shape, requires_grad=True)
     torch._dynamo.mark_dynamic(x, 0, min=2, max=too_many)
     assert planned(compiled(make(), {**ALWAYS, "skip": ["linear"]}), x)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("name", LARGE)
+def test_a_batch_that_grows_beyond_the_limit_is_compiled_again(name):
+    make, shape, too_many = LARGE[name]
+    run, x = compiled(make(), {**ALWAYS, "skip": ["linear"]}), torch.empty(6, *shape, requires_grad=True)
+    torch._dynamo.mark_dynamic(x, 0)
+    assert planned(run, x)
+    assert not planned(run, torch.empty(too_many, *shape, requires_grad=True))
