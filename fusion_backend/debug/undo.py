@@ -22,11 +22,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import torch_private as private
 from ..graph.effects import is_barrier
-from ..graph.trace import storage_of
+from ..graph.trace import is_plain, storage_of
 from ..pipeline import Outcome
 from .verify.noisy import written_tensors
 from .verify.runnable import held
-from .verify.spares import is_plain
 
 _STEPPED = (Optimizer, LRScheduler, torch.amp.GradScaler)
 

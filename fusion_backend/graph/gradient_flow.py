@@ -3,14 +3,14 @@
 Dynamo ran the calls on its examples under autograd, whose own graph knows of views, writes, `detach` and `no_grad`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, fx
 from torch.autograd.graph import Node
 
 from .. import torch_private as private
-from .trace import examples, is_strided
+from .trace import examples, is_plain
 
 Edge = tuple[Node | None, int]
 
@@ -50,8 +50,12 @@ def tracked_inputs(graph: fx.Graph) -> list[fx.Node]:
 
 
 def reached_by_outputs(graph: fx.Graph) -> dict[int, frozenset[fx.Node]]:
-    """By the place of each output that has a gradient. It is empty unless they differ."""
-    results = enumerate(private.tree_leaves(graph.output_node().args))
+    """By the place of each output that has a gradient. It is empty unless they differ.
+
+    An input that the graph writes to counts as an output. The places go on through the `tracked_inputs`.
+    """
+    written = (x if any(map(private.version, examples(x))) else None for x in tracked_inputs(graph))
+    results = enumerate([*private.tree_leaves(graph.output_node().args), *written])
     outputs = {i: x for i, x in results if isinstance(x, fx.Node) and _is_tracked(x)}
     if len(outputs) < 2:
         return {}
@@ -59,7 +63,8 @@ def reached_by_outputs(graph: fx.Graph) -> dict[int, frozenset[fx.Node]]:
     opaque = (x for x in graph.nodes if private.is_higher_order(x) and not _is_recorded(x))
     anyhow = _leaves(x for node in opaque for x in node.all_input_nodes)
     inputs = {x: _leaves([x]) for x in tracked_inputs(graph)}
-    leaves = {i: anyhow | _leaves([x]) for i, x in outputs.items()}
+    reentrant = [x for x in graph.nodes if private.is_checkpoint(x) and x.kwargs.get("use_reentrant") is not False]
+    leaves = {i: anyhow | _leaves([x], reentrant) for i, x in outputs.items()}
     reached = {i: frozenset(x for x in inputs if inputs[x] & found) for i, found in leaves.items()}
     return reached if len(set(reached.values())) > 1 else {}
 
@@ -83,17 +88,22 @@ def _behind(nodes: Iterable[Node | None]) -> set[Node]:
     return seen
 
 
-def _leaves(nodes: Iterable[fx.Node]) -> set[Node]:
+def _leaves(nodes: Iterable[fx.Node], reentrant: Sequence[fx.Node] = ()) -> set[Node]:
+    """In eager, a `reentrant` checkpoint is one node of autograd's, which reaches all of its inputs."""
+    found = _behind(_first_nodes(nodes))
+    for checkpoint in reversed(reentrant):
+        if not found.isdisjoint(_first_nodes([checkpoint])):
+            found |= _behind(_first_nodes(checkpoint.all_input_nodes))
+    return {node for node in found if not node.next_functions}
+
+
+def _first_nodes(nodes: Iterable[fx.Node]) -> list[Node | None]:
     tensors = (x for node in nodes for x in examples(node) if x.requires_grad)
-    return ends_behind(edge_to(x)[0] if _is_plain(x) else x.grad_fn for x in tensors)
+    return [edge_to(x)[0] if is_plain(x) else x.grad_fn for x in tensors]
 
 
 def _is_tracked(node: fx.Node) -> bool:
-    return any(x.requires_grad and _is_plain(x) for x in examples(node))
-
-
-def _is_plain(x: Tensor) -> bool:
-    return is_strided(x) and not private.is_tensor_subclass(x)
+    return any(x.requires_grad and is_plain(x) for x in examples(node))
 
 
 def _is_recorded(node: fx.Node) -> bool:

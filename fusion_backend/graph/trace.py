@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..torch_private import FakeTensorMode, OpOverload, is_functorch_wrapper, tree_leaves
+from ..torch_private import FakeTensorMode, OpOverload, is_functorch_wrapper, is_tensor_subclass, tree_leaves
 from . import sizes
 
 CATS = ("cat", "concat", "concatenate")
@@ -146,6 +146,11 @@ def is_strided(value: Any) -> bool:
     if not isinstance(value, Tensor) or is_functorch_wrapper(value):
         return False
     return value.layout == torch.strided and not value.is_nested
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether its memory, strides and dtype are all that there is to it."""
+    return is_strided(x) and not (is_tensor_subclass(x) or x.is_conj() or x.is_neg() or x.is_quantized or x.is_meta)
 
 
 def aten_op(target: Any) -> OpOverload | None:

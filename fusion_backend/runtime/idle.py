@@ -9,47 +9,46 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from .. import torch_private as private
-from ..graph.trace import aten_name
+from ..graph.trace import is_plain
 
 Gradients = tuple[Tensor | None, ...]
 
 # In a node's metadata:
 _ZEROS = "fusion_zeros"  # those on their way to it, by backward pass and by their place
+_IDLE = "fusion_idle"  # the last backward pass in which it had no real gradient
 _HOOKS = "fusion_hooks"  # its tables of hooks, which take microseconds to find
 
 
 class _Zeros(Tensor):
-    """They note whether autograd adds them to another gradient. What arrives cannot tell, since a hook may replace it.
+    """Added to a real gradient, they give a plain tensor. So a hook of their node meets them only if there is none.
 
-    Hooks compute with plain zeros.
+    They note that, since the hook may return another tensor. It computes with plain zeros.
     """
 
     plain: Tensor
-    met_gradient = False
+    met_hook = False
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = private.tree_map_only(cls, lambda x: x.plain, (args, kwargs or {}))
+        args, kwargs = private.tree_map_only(cls, cls._read, (args, kwargs or {}))
         return function(*args, **kwargs)
 
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        for x in args if aten_name(op) in ("add", "add_") else ():
-            if isinstance(x, cls):
-                x.met_gradient = True
-        return cls.__torch_function__(op, types, args, kwargs)
+    def _read(self) -> Tensor:
+        if node := private.running_autograd_node():
+            self.met_hook |= any(x is self for x in metadata(node).get(_ZEROS, {}).values())
+        return self.plain
 
 
 def real_places(taken: Sequence[Tensor | None]) -> set[int]:
     """Those of the running node's real gradients."""
-    zeros, task = metadata(private.running_autograd_node()).get(_ZEROS, {}), private.running_backward_pass()
-    idle = {place for (its_task, place), x in zeros.items() if its_task == task and not x.met_gradient}
-    return {i for i, x in enumerate(taken) if x is not None} - idle
+    if metadata(private.running_autograd_node()).get(_IDLE) == private.running_backward_pass():
+        return set()
+    return {i for i, x in enumerate(taken) if x is not None}
 
 
 def only_real(taken: Sequence[Tensor | None]) -> Gradients:
@@ -84,28 +83,40 @@ def stand_in(node: Node | None, place: int, gradient: Tensor | None = None) -> T
     zeros, key = metadata(node).setdefault(_ZEROS, {}), (private.running_backward_pass(), place)
     if key in zeros:  # a sum of two would count as a gradient
         return gradient if gradient is zeros[key] else None
-    plain = private.zeros_maker(node, place)()
-    zeros[key] = plain.as_subclass(_Zeros)
-    zeros[key].plain = plain
+    if gradient is None or is_plain(gradient):
+        plain = private.zeros_maker(node, place)()
+        zeros[key] = plain.as_subclass(_Zeros)
+        zeros[key].plain = plain
+    else:
+        zeros[key] = torch.zeros_like(gradient)
     return zeros[key]  # type: ignore[no-any-return]
 
 
-def _take_zeros(taken: Gradients) -> Gradients:
-    """Without a real gradient, an `autograd.Function` is passed by: a checkpoint's would start a pass of its own."""
-    node: Any = private.running_autograd_node()
-    real = real_places(taken)
-    if not real and isinstance(node, BackwardCFunction):
-        edges = (edge for edge in node.next_functions if edge[0] is not None)
-        given = tuple(stand_in(*next(edges)) if is_needed else None for is_needed in node.needs_input_grad)
-        private.replace_next_backward(node, given)
-    zeros, task = metadata(node)[_ZEROS], private.running_backward_pass()
-    return tuple(x if x is None or i in real else zeros[task, i].plain for i, x in enumerate(taken))
+def _take_zeros(taken: Gradients) -> Gradients | None:
+    """Beside a real gradient, None takes their place. In doubt, a gradient is real."""
+    if private.in_compiled_autograd():
+        return None
+    node, task = private.running_autograd_node(), private.running_backward_pass()
+    sent, metadata(node)[_ZEROS] = metadata(node)[_ZEROS], {}
+    zeros = {i: x for (at, i), x in sent.items() if at == task and (x is taken[i] or getattr(x, "met_hook", False))}
+    real = tuple(None if i in zeros else x for i, x in enumerate(taken))
+    if not zeros or any(x is not None for x in real):
+        return real
+    metadata(node)[_IDLE] = task
+    _pass_by_checkpoint(node)
+    return tuple(x if x is None else getattr(zeros[i], "plain", x) for i, x in enumerate(taken))
 
 
 def _pass_zeros_on(given: Gradients, taken: Gradients) -> Gradients | None:
-    is_real = real_places(taken)
-    metadata(private.running_autograd_node())[_ZEROS].clear()
-    return None if is_real else without(given, range(len(given)))
+    return None if private.in_compiled_autograd() or real_places(taken) else without(given, range(len(given)))
+
+
+def _pass_by_checkpoint(node: Any) -> None:
+    """A reentrant one would start a backward pass of its own, which takes the zeros for a gradient."""
+    if "Checkpoint" in node.name() and all(map(is_plain, node.saved_tensors)):
+        edges = (edge for edge in node.next_functions if edge[0] is not None)
+        given = tuple(stand_in(*next(edges)) if is_needed else None for is_needed in node.needs_input_grad)
+        private.replace_next_backward(node, given)
 
 
 def _pass_by_hooks(node: Any) -> None:

@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
-from torch import fx
-from torch.autograd.graph import Node
+from torch import Tensor, fx
 
 from .. import torch_private as private
 from ..graph.gradient_flow import Edge, edge_to, reached_by_outputs, tracked_inputs
@@ -20,6 +19,7 @@ from .idle import Gradients, real_places, without
 _Call = Callable[..., Any]
 
 _COMPILED = ("CompiledFunctionBackward", "FusedGraphBackward")  # AOTAutograd's node, and the direct path's
+_COPIES = ("torch::autograd::CopyBackwards", "torch::autograd::CopySlices")  # of its results into written inputs
 
 
 def sparing_untrained(module: fx.GraphModule, compiler: Callable[[], _Call]) -> _Call:
@@ -39,9 +39,8 @@ def sparing_untrained(module: fx.GraphModule, compiler: Callable[[], _Call]) -> 
         tensors = dict(zip(placeholders, inputs, strict=True)) | attributes
         edges = {x: edge_to(tensors[x]) for x in sources}  # before a write gives it another
         outputs = compiled(*inputs)
-        watch = _Watch(
-            outputs, set(edges.values()), {place: {edges[x] for x in each} for place, each in reached.items()}
-        )
+        by_place = {place: {edges[x] for x in each} for place, each in reached.items()}
+        watch = _Watch(outputs, [tensors[x] for x in sources], set(edges.values()), by_place)
         return watch(outputs)
 
     return call
@@ -50,18 +49,30 @@ def sparing_untrained(module: fx.GraphModule, compiler: Callable[[], _Call]) -> 
 class _Watch:
     """Hooks the graph's node. It learns from one call how the node takes and gives gradients, which never changes."""
 
-    def __init__(self, outputs: Sequence[Any], inputs: Set[Edge], reached: Mapping[int, Set[Edge]]) -> None:
-        earlier = {node for node, _ in inputs}
+    def __init__(
+        self, outputs: Sequence[Any], inputs: Sequence[Tensor], edges: Set[Edge], reached: Mapping[int, Set[Edge]]
+    ) -> None:
+        """The `edges` are those of the `inputs` before the call."""
+        earlier = {node for node, _ in edges}
         self._way: tuple[int, bool] | None = None  # an output of the node, or one that is a view of such
         self._reached = defaultdict[int, set[int]](set)  # for each gradient that it takes, those that it gives
         self._known: set[int] = set()  # of those that it gives
-        for place, edges in reached.items():
-            for is_view, result in ((False, outputs[place]), (True, private.base(outputs[place]))):
-                if _is_compiled(node := result.grad_fn) and node not in earlier:
-                    self._way = place, is_view
-                    self._reached[result.output_nr] |= {i for i, x in enumerate(node.next_functions) if x in edges}
-                    self._known = {i for i, x in enumerate(node.next_functions) if x in inputs}
-                    break
+
+        def learn(node: Any, taken: int, ends: Set[Edge]) -> bool:
+            if is_ours := type(node).__name__ in _COMPILED and node not in earlier:
+                self._reached[taken] |= {i for i, x in enumerate(node.next_functions) if x in ends}
+                self._known = {i for i, x in enumerate(node.next_functions) if x in edges}
+            return is_ours
+
+        for place, ends in reached.items():
+            if place < len(outputs):
+                for is_view, result in ((False, outputs[place]), (True, private.base(outputs[place]))):
+                    if learn(result.grad_fn, result.output_nr, ends):
+                        self._way = place, is_view
+                        break
+            elif (copy := private.base(inputs[place - len(outputs)]).grad_fn) and copy.name() in _COPIES:
+                node, taken = copy.next_functions[-1]
+                learn(node, taken, ends)
 
     def __call__(self, outputs: Sequence[Any]) -> Sequence[Any]:
         if self._way:
@@ -77,7 +88,3 @@ class _Watch:
         if len(trained) == len(taken) or not trained <= self._reached.keys():
             return None
         return without(given, self._known.difference(*(self._reached[i] for i in trained)))
-
-
-def _is_compiled(node: Node | None) -> bool:
-    return type(node).__name__ in _COMPILED

@@ -1,13 +1,17 @@
 """What only an untrained output depends on gets no gradient, and all else gets eager's."""
 
 from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import DEVICE, compiled, ops_run
 from torch import nn
 from torch.autograd.graph import get_gradient_edge, register_multi_grad_hook
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 PATHS = {
     "direct": {"fuse": "always"},
@@ -162,6 +166,22 @@ def test_a_write_to_an_input_that_has_a_gradient(net):
     assert net.critic.weight.grad.any() and net.trunk.weight.grad.any()
 
 
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("part", [lambda h: h, lambda h: h[4:]], ids=["whole", "a slice"])
+def test_a_written_input_is_one_more_output(net, path, part):
+    def inner(h, x):
+        h.add_(net.extra(x[: len(h)]))
+        return net.critic(x)
+
+    def forward(inner):
+        return lambda x: (inner(part(h := net.trunk(x)), x), h)
+
+    run = forward(compiled(inner, PATHS[path]))
+    assert agree(run, forward(inner), net, [0])["extra.weight"] is None
+    assert agree(run, forward(inner), net, [1])["critic.weight"] is None
+    agree(run, forward(inner), net, [0, 1])
+
+
 @pytest.mark.parametrize("heads", [two_heads, an_earlier_graph])
 def test_a_parameters_hook_is_not_called_without_a_gradient(net, heads):
     def forward(x):
@@ -217,7 +237,7 @@ REPLACING = {
     "in place": replaced(lambda grad: grad.add_(1)),
     "through NumPy": replaced(lambda grad: torch.from_numpy(grad.cpu().numpy() + 1).to(DEVICE)),
     "through a list": replaced(lambda grad: torch.tensor(grad.tolist(), device=DEVICE)),
-    "by a constant": replaced(lambda grad: torch.ones(16, 8, device=DEVICE)),
+    "by a constant": replaced(torch.ones_like),
     "beside a retained gradient": replaced(torch.neg, retains=True),
     "after another graph": lambda h: replaced(torch.neg)(torch.compile(torch.tanh, backend="aot_eager")(h)),
 }
@@ -245,6 +265,88 @@ def test_a_gradient_of_zeros_beside_an_untrained_output_is_kept(net, is_first):
         return net.actor(x), net.critic(h)
 
     assert torch.equal(gradient(compiled(heads, PATHS["direct"])), gradient(heads))
+
+
+def counting_flops(net):
+    return FlopCounterMode(display=False)
+
+
+def with_module_hook(net):
+    return net.extra.register_full_backward_hook(lambda module, given, taken: None)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("context", [counting_flops, with_module_hook])
+@pytest.mark.parametrize("trained", [[0], [0, 2], [0, 3]])
+def test_a_real_gradient_beside_the_zeros_is_kept(net, path, context, trained):
+    def gradients(heads):
+        net.zero_grad()
+        with context(net) if context is with_module_hook else nullcontext():
+            x = torch.ones(16, 8, device=DEVICE)
+            early = net.trunk(x)
+            h = net.extra(early).sin()
+            h.grad_fn.register_hook(lambda given, taken: tuple(x if x is None else x * 1 for x in given))
+            outputs = (*heads(x, h), h, early)
+        with context(net) if context is counting_flops else nullcontext():
+            sum(outputs[i].sum() for i in trained).backward()
+        return {name: x.grad for name, x in net.named_parameters()}
+
+    def heads(x, h):
+        return net.actor(x), net.critic(h)
+
+    torch.testing.assert_close(gradients(compiled(heads, PATHS[path])), gradients(heads))
+
+
+def through_sparse(net, h):
+    return F.embedding(torch.arange(16, device=DEVICE) % 8, 2 * net.extra.weight, sparse=True)
+
+
+def through_nested(net, h):
+    offsets = torch.tensor([0, 5, 16], device=DEVICE)
+    return torch.nested.nested_tensor_from_jagged(h, offsets).sin().values()
+
+
+@pytest.mark.parametrize("prepare", [through_sparse, through_nested])
+def test_the_zeros_pass_tensors_of_other_layouts(net, prepare):
+    run, forward = behind_the_critic(net, "direct", lambda h: prepare(net, h).clone())
+    assert agree(run, forward, net, [0])["extra.weight"] is None
+
+
+def test_a_function_has_none_for_a_result_before_an_untrained_output(net):
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_materialize_grads(False)
+            return x.clone(), x.clone()
+
+        @staticmethod
+        def backward(ctx, first, second):
+            return first if second is None else 2 * first
+
+    def forward(heads):
+        return lambda x: (heads(*Pair.apply(net.trunk(x)))[0],)
+
+    def heads(a, b):
+        return net.actor(a), net.critic(b)
+
+    agree(forward(compiled(heads, PATHS["direct"])), forward(heads), net, [0])
+
+
+def test_compiled_autograd_follows_a_plain_pass(net):
+    action, value, _ = behind_the_critic(net, "direct", torch.sin)[0](torch.ones(16, 8, device=DEVICE))
+    action.sum().backward(retain_graph=True)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        value.sum().backward()
+    assert net.extra.weight.grad.any()
+
+
+def test_a_reentrant_checkpoint_in_the_graph_reaches_all_of_its_inputs(net):
+    def forward(x):
+        return *checkpoint(partial(two_heads, net), net.trunk(x), use_reentrant=True), net.extra(x)
+
+    run = compiled(forward, PATHS["eager"])
+    assert not agree(run, forward, net, [0])["critic.weight"].any()
+    assert agree(run, forward, net, [2])["critic.weight"] is None
 
 
 def test_a_reentrant_checkpoint_before_an_untrained_output_is_not_run(net):

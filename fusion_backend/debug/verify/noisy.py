@@ -12,8 +12,7 @@ from torch import Tensor
 from ... import torch_private as private
 from ...expression.functions import all_arguments
 from ...graph.effects import RUNNING_STATISTICS
-from ...graph.trace import storage_of
-from .spares import is_plain
+from ...graph.trace import is_plain, storage_of
 
 
 def states(generators: Sequence[torch.Generator]) -> list[bytes]:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ... import torch_private as private
-from ...graph.trace import storage_of
+from ...graph.trace import is_plain, storage_of
 from ...runtime import copies
 from .noisy import NoiseTracker, states
 from .runnable import Runnable, Step
-from .spares import Change, Spares, aside, generators, is_plain, unchanged, writes_undone
+from .spares import Change, Spares, aside, generators, unchanged, writes_undone
 
 GRADIENT = "the gradient of"
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import torch_private as private
-from ...graph.trace import storage_of
+from ...graph.trace import is_plain, storage_of
 
 # Gives the values to use in place of those in a flat tensor, which it may overwrite.
 Change = Callable[[Tensor], Tensor]
@@ -54,12 +54,6 @@ class Spares:
 
 def unchanged(values: Tensor) -> Tensor:
     return values
-
-
-def is_plain(x: Tensor) -> bool:
-    """Whether its memory, strides and dtype are all that there is to it."""
-    wrapped = private.is_tensor_subclass(x) or private.is_functorch_wrapper(x) or x.is_conj() or x.is_neg()
-    return x.layout == torch.strided and not (wrapped or x.is_nested or x.is_quantized or x.is_meta)
 
 
 def _flat(memory: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, fx
 
 from ... import torch_private as private
-from ...graph.trace import TensorMeta, storage_of
+from ...graph.trace import TensorMeta, is_plain, storage_of
 from ...pipeline import Outcome
 from .compare import deviation, error_in, move, rounding_of, special_values, widened
 from .noisy import NoiseTracker
 from .observe import GRADIENT, Call, Observed
 from .runnable import Runnable, Step, copied
 from .same_noise import with_fused_noise
-from .spares import is_plain
 
 _CPU = torch.device("cpu")
 _PAIRS = 8  # of moved runs, at most. An argmax or a router far down the graph may fall to the other side in few.
