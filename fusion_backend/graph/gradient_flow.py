@@ -54,7 +54,8 @@ def reached_by_outputs(graph: fx.Graph) -> dict[int, frozenset[fx.Node]]:
 
     An input that the graph writes to counts as an output. The places go on through the `tracked_inputs`.
     """
-    written = (x if any(map(private.version, examples(x))) else None for x in tracked_inputs(graph))
+    tracked = tracked_inputs(graph)
+    written = [x if any(map(private.version, examples(x))) else None for x in tracked]
     results = enumerate([*private.tree_leaves(graph.output_node().args), *written])
     outputs = {i: x for i, x in results if isinstance(x, fx.Node) and _is_tracked(x)}
     if len(outputs) < 2:
@@ -62,7 +63,8 @@ def reached_by_outputs(graph: fx.Graph) -> dict[int, frozenset[fx.Node]]:
     # Such as `cond`, whose example is that of one branch.
     opaque = (x for x in graph.nodes if private.is_higher_order(x) and not _is_recorded(x))
     anyhow = _leaves(x for node in opaque for x in node.all_input_nodes)
-    inputs = {x: _leaves([x]) for x in tracked_inputs(graph)}
+    unwritten = _leaves(x for x in tracked if x not in written)  # which may since have gone into the others
+    inputs = {x: _leaves([x]) - unwritten if x in written else _leaves([x]) for x in tracked}
     reentrant = [x for x in graph.nodes if private.is_checkpoint(x) and x.kwargs.get("use_reentrant") is not False]
     leaves = {i: anyhow | _leaves([x], reentrant) for i, x in outputs.items()}
     reached = {i: frozenset(x for x in inputs if inputs[x] & found) for i, found in leaves.items()}

@@ -9,7 +9,6 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -64,8 +63,10 @@ def with_stand_ins(
     return tuple([stand_in(*edge) if x is None and is_needed else x for x, is_needed, edge in rows])
 
 
-def without(given: Gradients, idle: Container[int]) -> Gradients:
+def without(given: Gradients, idle: Container[int]) -> Gradients | None:
     """What the running node gives in the end. A hook may not put a tensor in the place of None."""
+    if not _can_be_replaced(given):
+        return None
     edges = private.running_autograd_node().next_functions
     return tuple(stand_in(*edges[i], x) if i in idle and x is not None else x for i, x in enumerate(given))
 
@@ -88,13 +89,13 @@ def stand_in(node: Node | None, place: int, gradient: Tensor | None = None) -> T
         zeros[key] = plain.as_subclass(_Zeros)
         zeros[key].plain = plain
     else:
-        zeros[key] = torch.zeros_like(gradient)
+        zeros[key] = gradient
     return zeros[key]  # type: ignore[no-any-return]
 
 
 def _take_zeros(taken: Gradients) -> Gradients | None:
     """Beside a real gradient, None takes their place. In doubt, a gradient is real."""
-    if private.in_compiled_autograd():
+    if private.in_compiled_autograd() or not _can_be_replaced(taken):
         return None
     node, task = private.running_autograd_node(), private.running_backward_pass()
     sent, metadata(node)[_ZEROS] = metadata(node)[_ZEROS], {}
@@ -111,9 +112,14 @@ def _pass_zeros_on(given: Gradients, taken: Gradients) -> Gradients | None:
     return None if private.in_compiled_autograd() or real_places(taken) else without(given, range(len(given)))
 
 
+def _can_be_replaced(gradients: Gradients) -> bool:
+    """Autograd compares the sizes of what a hook returns, and a nested tensor that is not jagged has none."""
+    return not any(type(x) is Tensor and x.is_nested for x in gradients)
+
+
 def _pass_by_checkpoint(node: Any) -> None:
     """A reentrant one would start a backward pass of its own, which takes the zeros for a gradient."""
-    if "Checkpoint" in node.name() and all(map(is_plain, node.saved_tensors)):
+    if "Checkpoint" in node.name() and all(x is None or is_plain(x) for x in node.saved_tensors):
         edges = (edge for edge in node.next_functions if edge[0] is not None)
         given = tuple(stand_in(*next(edges)) if is_needed else None for is_needed in node.needs_input_grad)
         private.replace_next_backward(node, given)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.autograd.graph import Node
 
 from .. import torch_private as private
 from ..graph.gradient_flow import Edge, edge_to, reached_by_outputs, tracked_inputs
@@ -38,9 +39,10 @@ def sparing_untrained(module: fx.GraphModule, compiler: Callable[[], _Call]) -> 
             return watch(compiled(*inputs))
         tensors = dict(zip(placeholders, inputs, strict=True)) | attributes
         edges = {x: edge_to(tensors[x]) for x in sources}  # before a write gives it another
+        earlier = {y.grad_fn for x in tensors.values() if isinstance(x, Tensor) for y in (x, private.base(x))}
         outputs = compiled(*inputs)
         by_place = {place: {edges[x] for x in each} for place, each in reached.items()}
-        watch = _Watch(outputs, [tensors[x] for x in sources], set(edges.values()), by_place)
+        watch = _Watch(outputs, [tensors[x] for x in sources], earlier, set(edges.values()), by_place)
         return watch(outputs)
 
     return call
@@ -50,10 +52,14 @@ class _Watch:
     """Hooks the graph's node. It learns from one call how the node takes and gives gradients, which never changes."""
 
     def __init__(
-        self, outputs: Sequence[Any], inputs: Sequence[Tensor], edges: Set[Edge], reached: Mapping[int, Set[Edge]]
+        self,
+        outputs: Sequence[Any],
+        inputs: Sequence[Tensor],
+        earlier: Set[Node | None],
+        edges: Set[Edge],
+        reached: Mapping[int, Set[Edge]],
     ) -> None:
-        """The `edges` are those of the `inputs` before the call."""
-        earlier = {node for node, _ in edges}
+        """The `edges` are those of the `inputs` before the call. An output that views one has an `earlier` node."""
         self._way: tuple[int, bool] | None = None  # an output of the node, or one that is a view of such
         self._reached = defaultdict[int, set[int]](set)  # for each gradient that it takes, those that it gives
         self._known: set[int] = set()  # of those that it gives

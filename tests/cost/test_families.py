@@ -23,7 +23,7 @@ HALF = torch.bfloat16
         ((32, 64, 64, 64, 16), 32, torch.float32, True, True),
         ((32, 64, 64, 64, 16), 1 << 17, HALF, False, True),
         ((64, 128, 128, 128, 16), 1 << 17, HALF, False, True),
-        ((63, 256, 256, 256, 4), 1 << 17, HALF, True, False),
+        ((63, 256, 256, 256, 4), 1 << 17, HALF, True, True),
     ],
     ids=str,
 )

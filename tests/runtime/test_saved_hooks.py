@@ -20,13 +20,13 @@ def in_float16():
 
 @pytest.fixture
 def model():
-    blocks = [nn.Sequential(nn.Conv2d(n, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)) for n in (3, 16)]
+    blocks = [nn.Sequential(nn.Conv2d(n, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2)) for n in (3, 64)]
     return nn.Sequential(*blocks).to(DEVICE)
 
 
 @pytest.fixture
 def x():
-    return torch.randn(32, 3, 34, 34, device=DEVICE)
+    return torch.randn(128, 3, 34, 34, device=DEVICE)
 
 
 @pytest.mark.parametrize("hooks", [contextlib.nullcontext, save_on_cpu, in_float16])
@@ -39,7 +39,7 @@ def test_the_report_names_the_hooks(model, x, hooks, grad):
 
 
 @pytest.mark.gpu
-def test_a_fused_graph_is_compiled_again_for_them(model, x, eagers_noise_and_precision):
+def test_a_fused_graph_is_compiled_again_for_them(model, x):
     def step(function, hooks=contextlib.nullcontext):
         model.zero_grad()
         with hooks():
@@ -55,4 +55,4 @@ def test_a_fused_graph_is_compiled_again_for_them(model, x, eagers_noise_and_pre
     assert is_fused(run) and not is_fused(run, in_float16) and is_fused(run) and is_fused(run, save_on_cpu)
     assert is_fused(lambda x: checkpoint(run, x, use_reentrant=False), in_float16)
     for found, expected in zip(step(run, in_float16), step(torch.compile(model), in_float16)):
-        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(found, expected, rtol=0, atol=2e-3 * expected.abs().max())

@@ -182,6 +182,17 @@ def test_a_written_input_is_one_more_output(net, path, part):
     agree(run, forward(inner), net, [0, 1])
 
 
+def test_an_input_is_not_reached_through_what_was_written_to_it(net):
+    def inner(h, x):
+        h[0] = net.actor.bias
+        return net.actor(x)
+
+    def forward(inner):
+        return lambda x: (inner(net.trunk(x), x),)
+
+    assert agree(forward(compiled(inner, PATHS["eager"])), forward(inner), net, [0])["trunk.weight"] is None
+
+
 @pytest.mark.parametrize("heads", [two_heads, an_earlier_graph])
 def test_a_parameters_hook_is_not_called_without_a_gradient(net, heads):
     def forward(x):
@@ -310,6 +321,26 @@ def through_nested(net, h):
 def test_the_zeros_pass_tensors_of_other_layouts(net, prepare):
     run, forward = behind_the_critic(net, "direct", lambda h: prepare(net, h).clone())
     assert agree(run, forward, net, [0])["extra.weight"] is None
+
+
+def test_a_nested_tensor_without_sizes_is_passed(net):
+    def prepare(h):
+        return torch.nested.as_nested_tensor(list(h.split(8))).relu().to_padded_tensor(0.0).flatten(0, 1)
+
+    behind_the_critic(net, "direct", prepare)[0](torch.ones(16, 8, device=DEVICE))[0].sum().backward()
+    assert net.actor.weight.grad.any() and net.critic.weight.grad is None
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_an_output_that_views_an_earlier_graphs_result(net, path):
+    def forward(wrap):
+        encode = wrap(lambda x: (net.critic(x), net.trunk(x).tanh()))
+        decode = wrap(lambda h: (h @ net.trunk.weight, h[:, 0]))
+        return lambda x: decode(encode(x)[1].view(2, 8, 8))
+
+    run = forward(lambda function: compiled(function, PATHS[path]))
+    for trained in ([0, 1], [0], [1]):
+        assert agree(run, forward(lambda function: function), net, trained)["critic.weight"] is None
 
 
 def test_a_function_has_none_for_a_result_before_an_untrained_output(net):
