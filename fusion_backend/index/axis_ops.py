@@ -59,7 +59,7 @@ def _layer_norm(terms: Terms, call: Call) -> Indexed | None:
 def _batch_norm(terms: Terms, call: Call) -> Indexed | None:
     """Of a matrix, or of points after a layer, with running statistics. Images are left to sequences."""
     x, gain, shift, mean, variance, training, _, eps = call.arguments[:8]
-    if training or not (x.rank == 2 or (x.rank == 3 and _is_layer(x.indexed.term))) or not (mean and variance):
+    if training or not (x.rank == 2 or _is_layer(x.indexed.term)) or not (mean and variance):
         return None
     gain, shift, mean, variance = (y and y.labelled([1 - x.rank]) for y in (gain, shift, mean, variance))
     apply = functools.partial(apply_function, terms, call.result.dtype)
@@ -87,7 +87,7 @@ def _rms_norm(terms: Terms, call: Call) -> Indexed | None:
     )
 
 
-def _matrix_product(
+def matrix_product(
     terms: Terms, a: Indexed, b: Indexed, label: Hashable, size: sizes.Size, dtype: torch.dtype
 ) -> Indexed | None:
     product = terms.pointwise("mul", [a, b], dtype)
@@ -129,7 +129,7 @@ def _attention(terms: Terms, call: Call) -> Indexed | None:
             return terms.const(0)
         return Indexed(terms.make("position", (), [count], torch.float32, sizes.symbolic(count)), (label,))
 
-    scores = _matrix_product(terms, labelled(query.indexed, "i", "d"), labelled(k, "j", "d"), "d", size, dtype)
+    scores = matrix_product(terms, labelled(query.indexed, "i", "d"), labelled(k, "j", "d"), "d", size, dtype)
     if scores is None:
         return None
     if scale is None and isinstance(size := sizes.simplified(size), int):
@@ -151,34 +151,18 @@ def _attention(terms: Terms, call: Call) -> Indexed | None:
     if p:
         shape = dict(zip([*range(-call.rank, -2), "i", "j"], [*call.result.shape[:-1], keys], strict=True))
         weights = dropped(terms, weights, shape, p, dtype)
-    mixed = _matrix_product(terms, weights, labelled(v, "j", "e"), "j", keys, dtype)
+    mixed = matrix_product(terms, weights, labelled(v, "j", "e"), "j", keys, dtype)
     return mixed and mixed.relabelled({axis: {"i": -2, "e": -1}.get(axis, axis) for axis in mixed.axes})
 
 
-@rule("conv1d")
-def _pointwise_convolution(terms: Terms, call: Call) -> Indexed | None:
-    """With a window of 1, it is a layer on each point."""
-    x, weight, bias, stride, padding, _, groups = call.arguments
-    is_padded = not isinstance(padding, str) and any(padding)
-    if groups != 1 or is_padded or set(stride) != {1} or not sizes.equal(weight.meta.shape[2], 1):
-        return None
-    if any(real_among(each, range(-each.rank, 0)) is None for each in (x, weight)):
-        return None
-    points, dtype = x.labelled([-3, "c", -1][-x.rank :]), call.result.dtype
-    y = _matrix_product(terms, points, weight.labelled([-2, "c", "window"]), "c", weight.meta.shape[1], dtype)
-    return y and (apply_function(terms, dtype, "add", y, bias.labelled([-2])) if bias else y)
-
-
-@rule("conv2d")
-def _patch_convolution(terms: Terms, call: Call) -> Indexed | None:
+def patch_convolution(terms: Terms, call: Call) -> Indexed | None:
     """A convolution whose windows tile the image is a product with a reshape of it."""
     x, weight, bias, stride, padding, dilation, groups = call.arguments
     window, patches, dtype = weight.meta.shape[2:], call.result.shape[2:], call.result.dtype
     if x.rank != 4 or groups != 1 or isinstance(padding, str) or any(padding) or set(dilation) != {1}:
         return None
     tiles = sizes.all_equal([n * k for n, k in zip(patches, window, strict=True)], x.meta.shape[2:])
-    trivial = any(sizes.equal(math.prod(each), 1) for each in (window, patches))
-    if trivial or not tiles or not sizes.all_equal([stride[0], stride[-1]], window):
+    if sizes.equal(math.prod(patches), 1) or not tiles or not sizes.all_equal([stride[0], stride[-1]], window):
         return None
     if any(real_among(each, range(-4, 0)) is None for each in (x, weight)):
         return None

@@ -15,7 +15,7 @@ from ..expression.expression import Builder, Expression, Operand, constant
 from ..expression.functions import FUNCTIONS, ROUNDINGS
 from ..graph import sizes
 from ..graph.naming import describe
-from ..graph.trace import aten_name
+from ..graph.trace import CONVOLUTIONS, aten_name
 from ..runtime.plan import Gpu
 from .axes import Axes, Axis, Index, atoms, extent, unreshaped
 from .steps import is_unsteady
@@ -302,7 +302,7 @@ class Element:
 
 
 def is_convolution(product: Term) -> bool:
-    return product.matrix_product and aten_name(product.node.target) == "conv1d"
+    return product.matrix_product and aten_name(product.node.target) in CONVOLUTIONS
 
 
 def precision_of(product: Term, dtype: torch.dtype, device: torch.device) -> str:

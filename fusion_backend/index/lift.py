@@ -13,13 +13,17 @@ from ..graph.effects import Schedule, has_effect, live_nodes
 from ..graph.trace import TensorMeta, Trace, aten_name
 from ..torch_private import OpOverload, reads_data_attribute
 from . import axis_ops, composites, gradient_ops, integers, losses, matrices, ordering, row_ops, scatters  # noqa: F401  (for their rules)
+from .points import has_images
 from .terms import Holder, Indexed, Term, Terms
 from .vocabulary import Call, Value, translate
 
 aten = torch.ops.aten
 
 _SPLITS = ("chunk", "split", "split_with_sizes", "unbind", "var_mean", "std_mean", "sort", "topk", "kthvalue")
-_SPLIT_OVERLOADS = (aten.max.dim, aten.min.dim, aten.median.dim, aten.tensor_split.sections)
+_SPLIT_OVERLOADS = (
+    *(aten.max.dim, aten.min.dim, aten.median.dim, aten.tensor_split.sections),
+    *(aten.adaptive_max_pool1d.default, aten.adaptive_max_pool2d.default),
+)
 
 
 def lift(trace: Trace, schedule: Schedule, trusting: bool = False) -> Terms:
@@ -36,7 +40,7 @@ def lift(trace: Trace, schedule: Schedule, trusting: bool = False) -> Terms:
 
 class _Lifter:
     def __init__(self, trace: Trace, schedule: Schedule, trusting: bool) -> None:
-        self.terms = Terms()
+        self.terms = Terms(has_images(trace))
         self._trace, self._schedule, self._trusting = trace, schedule, trusting
         self._live = live_nodes(trace)
         self._values: dict[fx.Node, tuple[Hashable, Indexed]] = {}  # with the time at which each held

@@ -86,7 +86,8 @@ class Term:
 class Terms:
     """Makes the terms of one graph. New terms belong to the current `node` and `stretch`."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_images: bool = False) -> None:
+        self.has_images = has_images  # so that pixels are not taken for points
         self.all: list[Term] = []
         # The value of each node that is understood, and of each other one as it was first read. The labels are dims.
         self.computed: dict[fx.Node, Indexed] = {}

@@ -12,6 +12,7 @@ KINDS = ("sum", "max", "min")
 # With `marks`, a `group_reduce` adds ONE_MARK + 2^i for each row i of a group that is its extreme, or is NaN.
 MOST_MARKED = 16
 ONE_MARK = 1 << MOST_MARKED
+AS_A_POOL = "pool"  # for its `first`: the first of equal rows takes the gradient, but the last that is NaN
 
 _T = TypeVar("_T")
 
@@ -80,6 +81,8 @@ def to_rows(each: Instruction, tensors: Mapping[Value, Tensor], grad: Tensor) ->
 
 def group_reduce(each: Instruction, x: Tensor) -> Tensor:
     kind, groups = each.get("kind"), x.unflatten(0, (x.shape[0] // each.get("size"), each.get("size")))
+    if each.get("first") == AS_A_POOL:
+        return torch.max_pool1d(groups.mT, each.get("size"))[..., 0]
     if each.get("first"):
         return getattr(groups, kind)(1).values  # type: ignore[no-any-return]
     total: Tensor = getattr(groups, "sum" if kind == "sum" else f"a{kind}")(1)

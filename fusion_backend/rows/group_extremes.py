@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..expression.expression import Operand
-from .across import MOST_MARKED, ONE_MARK
+from .across import AS_A_POOL, MOST_MARKED, ONE_MARK
 from .ir import ANY, ROWS, Emitter, Instruction, RowProgram, Value
 
 
@@ -32,10 +32,14 @@ class GroupExtreme(NamedTuple):
         count = each.get("size") // length
         extremes, marks = (results[x].unflatten(0, (-1, count)) for x in (self.extremes, self.marks))
         best, place = (torch.max if each.get("kind") == "max" else torch.min)(extremes, 1, keepdim=True)
-        is_best = torch.arange(count, device=best.device)[:, None] == place if each.get("first") else extremes == best
-        marks = marks.int().where(is_best, 0)
+        parts, bits = (torch.arange(n, device=best.device)[:, None] for n in (count, length))
+        if each.get("first") == AS_A_POOL:
+            place = torch.maximum(place, (parts * extremes.isnan()).amax(1, keepdim=True))
+        marks = marks.int().where(parts == place if each.get("first") else extremes == best, 0)
         winners = marks & -marks if each.get("first") else marks
-        scales = 0.5 / (1 << torch.arange(length, device=best.device)[:, None])
+        if each.get("first") == AS_A_POOL:
+            winners = winners.where(~best.isnan(), _highest_bit(marks % ONE_MARK))
+        scales = 0.5 / (1 << bits)
         shares = 1 / (marks // ONE_MARK).sum(1).float()
         return {self.winners: winners.flatten(0, 1).float(), self.scales: scales.float(), self.shares: shares}
 
@@ -82,6 +86,12 @@ def _masked(emitter: Emitter, extreme: GroupExtreme) -> Value:
     (x,), shares = each.operands, repeated(extreme.shares, each.get("size"))
     operands = x, repeated(extreme.winners, length), repeated(extreme.scales, 1, length), shares
     return emitter.emit_map(write, operands, x.dtype, x.shape)
+
+
+def _highest_bit(x: Tensor) -> Tensor:
+    for shift in (1, 2, 4, 8):
+        x = x | x >> shift
+    return x - (x >> 1)
 
 
 def _part_length(each: Instruction) -> int:

@@ -6,6 +6,7 @@ from networks import BIAS, GATED, MANY, SOME, Net, check, make
 from support import DEVICE
 
 from fusion_backend.pattern import ROWS
+from fusion_backend.rows.across import AS_A_POOL
 
 COPY = "(x) return x"
 
@@ -90,16 +91,26 @@ def test_gradients_of_the_maxima_of_groups(size, sets, width):
     check(net.by_group(y, size, "max"), recompute=width < 100)
 
 
-@pytest.mark.parametrize("first", [None, True])
-@pytest.mark.parametrize(("kind", "size"), [("max", 48), ("min", 6), ("max", 3)])
+EXTREMES = {
+    ("max", None): lambda groups: groups.amax(1),
+    ("min", None): lambda groups: groups.amin(1),
+    ("max", True): lambda groups: groups.max(1).values,
+    ("min", True): lambda groups: groups.min(1).values,
+    ("max", AS_A_POOL): lambda groups: torch.adaptive_max_pool1d(groups.mT, 1)[0].squeeze(2),
+}
+
+
+@pytest.mark.parametrize(("kind", "first"), EXTREMES)
+@pytest.mark.parametrize("size", [48, 6, 3])
 def test_ties_nan_and_infinity_get_eagers_gradients(kind, size, first):
     net = make(96)
     x = net.input(ROWS, 10)
     values = net.tensors[x].detach().round_()
     values[5::17, 0], values[::5, 1], values[:, 2] = torch.nan, torch.inf, -torch.inf
+    values[1::3, 3] = torch.nan
     net.by_group(net.map(COPY, [x], x.shape, [torch.float32]), size, kind, first)
     (actual,), groups = net.fused(), net.tensors[x].view(-1, size, 10)
-    expected = getattr(groups, kind)(1).values if first else getattr(groups, f"a{kind}")(1)
+    expected = EXTREMES[kind, first](groups)
     grad = torch.randn_like(actual)
     found = [(y, *torch.autograd.grad(y, net.tensors[x], grad)) for y in (actual, expected)]
     torch.testing.assert_close(*found, equal_nan=True)

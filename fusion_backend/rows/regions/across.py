@@ -7,12 +7,14 @@ import torch
 from ...expression.functions import ROUNDINGS
 from ...graph import sizes
 from ...index.terms import Indexed, Term
+from ..across import AS_A_POOL
 from ..ir import ANY
 from .builder import MIXES_ROWS, Outside, RegionBuilder, width_of
 from .operands import as_matrix, columns_of, operands_of
 from .products import with_axes
 
-_GROUP_KINDS = {"sum": "sum", "amax": "max", "max": "max", "amin": "min", "min": "min"}
+_GROUP_KINDS = {"sum": "sum", "amax": "max", "max": "max", "max_pool": "max", "amin": "min", "min": "min"}
+_FIRST = {"max": True, "min": True, "max_pool": AS_A_POOL}  # those whose gradient goes to one row
 
 
 def with_reductions(builder: RegionBuilder, late: Set[Term]) -> RegionBuilder:
@@ -55,7 +57,7 @@ def _add_group_reduce(builder: RegionBuilder, y: Indexed) -> None:
     picks = kind != "sum" and _is_tracked(y.term)
     if picks and x.term.dtype in ROUNDINGS:  # which makes ties
         terms = builder.apply(ROUNDINGS[x.term.dtype], [terms], dtype, terms.shape)
-    result, how = mean or y, {"kind": kind, "size": size, "first": (picks and y.term.op == kind) or None}
+    result, how = mean or y, {"kind": kind, "size": size, "first": _FIRST.get(y.term.op) if picks else None}
     table = builder.emit("group_reduce", [builder.cast(terms, dtype)], result.term.dtype, (ANY, terms.width), **how)
     builder.admit(result, builder.passing(table, [y.term] if mean else []), kept, columns)
 
