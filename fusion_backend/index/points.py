@@ -41,7 +41,8 @@ def _convolution(terms: Terms, call: Call) -> Indexed | None:
 def _pool(terms: Terms, call: Call) -> Indexed | None:
     """One that takes each dim whole or leaves it alone. A "max_pool" is a "max" whose gradient goes to the last NaN."""
     x, dims = call.arguments[0], range(-int(call.name[-2]), 0)
-    if terms.has_images or any(call.get("padding", ())) or call.get("divisor_override"):
+    is_plain = not any(call.get("padding", ())) and all(x == 1 for x in call.get("dilation", ()))
+    if terms.has_images or not is_plain or call.get("divisor_override"):
         return None
     whole = [dim for dim in dims if not sizes.equal(x.meta.shape[dim], call.result.shape[dim])]
     given, wanted = call.get("kernel_size"), [x.meta.shape[dim] if dim in whole else 1 for dim in dims]

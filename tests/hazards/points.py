@@ -36,6 +36,7 @@ POOLS = {
     "most of the points": lambda: nn.MaxPool2d((1, 5)),
     "padding": lambda: nn.AvgPool2d((1, 6), (1, 8), (0, 1)),
     "a stride": lambda: nn.MaxPool2d((1, 1), (1, 6)),
+    "a dilation": lambda: nn.MaxPool2d((1, 6), dilation=(1, 2), ceil_mode=True),
     "a divisor": lambda: nn.AvgPool2d((1, 6), divisor_override=2),
     "two places": lambda: nn.AdaptiveAvgPool2d((None, 2)),
     "a window that runs over": lambda: nn.AvgPool2d((2, 6), (1, 6), ceil_mode=True),

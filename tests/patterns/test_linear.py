@@ -57,3 +57,12 @@ def test_outputs_keep_their_strides():
 def test_float64_is_a_miss():
     report = report_on(nn.Linear(6, 4).double(), (torch.randn(7, 6, dtype=torch.float64),))
     assert not report.matches and "float64" in report.misses[0].reason
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+@pytest.mark.parametrize("shape", [(1, 4, 5, 6), (1, 4, 1, 6), (3, 4, 5, 1)])
+def test_dims_of_length_1_keep_the_strides_that_choose_a_later_layout(shape, layout):
+    model = nn.Sequential(nn.Conv2d(4, 16, 1), nn.ReLU(), nn.Conv2d(16, 8, 1), nn.AdaptiveMaxPool2d(2)).to(DEVICE)
+    x = torch.empty(shape, device=DEVICE, memory_format=layout).normal_()
+    fast = compiled(model)
+    assert fast(x).stride() == model(x).stride() and "fusion::linear_forward" in ops_run(lambda: fast(x))

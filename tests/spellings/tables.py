@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from casebook import entry, variants
+from casebook import entry, variant, variants
 from expectations import LINEAR, never, runs, summaries
 from tables import HEIGHT, LOOKUPS, SCATTERS, WIDTH, looking_up, scattering, spread, zeros
 
@@ -50,6 +50,11 @@ CODE = {
 @variants(CODE, runs(LINEAR, 1), never(LOOKUPS), summaries("2 layers.* lookup.*"), one_in=3)
 def lookup(code):
     return looking_up(code)
+
+
+@variant(never(LOOKUPS), summaries("1 layer, 1 lookup and 1 pool.*", ".*"))
+def lookup_before_a_maximum():
+    return looking_up(lambda net, x, i, j: net.first(net.table[torch.stack([i, j], 1)]).max(1)[0])
 
 
 def _messages(net, x, i, j):

@@ -1,5 +1,6 @@
 """Lets a region look up the rows of a table itself, where it would read them from the model's lookup."""
 
+import operator
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -131,8 +132,14 @@ def _is_private(node: fx.Node, inner: Set[Term], replaced: Set[fx.Node], shared:
     for each in pending:
         for user in set(readers_of(each)) - seen - replaced:
             value = search.terms.computed.get(user)
-            if not (aten_name(user.target) in _RESHAPES or (value and value.term in inner)):
+            if not (_only_passes_on(user) or (value and value.term in inner)):
                 return False
             seen.add(user)
             pending.append(user)
     return seen.isdisjoint(shared)
+
+
+def _only_passes_on(node: fx.Node) -> bool:
+    """Whether its users decide if it is needed. Of a call with several results, such as `max`, one may have none."""
+    has_pieces = bool(node.users) and all(user.target is operator.getitem for user in node.users)
+    return aten_name(node.target) in _RESHAPES or has_pieces or (node.target is operator.getitem and not node.users)
