@@ -25,7 +25,7 @@ class GroupExtreme(NamedTuple):
     # Further inputs of the masked sum:
     winners: Value  # for each part, a bit for each of its rows
     scales: Value  # for each row of a part, what makes its bit the first after the point
-    shares: Value  # for each group, one over the number of its winners. If the `first` takes all, it is not read.
+    counts: Value  # for each group, the number of its winners. If the `first` takes all, it is not read.
 
     def inputs(self, results: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
         each, length = self.each, _part_length(self.each)
@@ -33,15 +33,14 @@ class GroupExtreme(NamedTuple):
         extremes, marks = (results[x].unflatten(0, (-1, count)) for x in (self.extremes, self.marks))
         best, place = (torch.max if each.get("kind") == "max" else torch.min)(extremes, 1, keepdim=True)
         parts, bits = (torch.arange(n, device=best.device)[:, None] for n in (count, length))
+        found = {self.scales: (0.5 / (1 << bits)).float()}
+        if not each.get("first"):
+            marks = marks * (extremes == best)
+            return found | {self.winners: marks.flatten(0, 1), self.counts: (marks // ONE_MARK).sum(1)}
         if each.get("first") == AS_A_POOL:
             place = torch.maximum(place, (parts * extremes.isnan()).amax(1, keepdim=True))
-        marks = marks.int().where(parts == place if each.get("first") else extremes == best, 0)
-        winners = marks & -marks if each.get("first") else marks
-        if each.get("first") == AS_A_POOL:
-            winners = winners.where(~best.isnan(), _highest_bit(marks % ONE_MARK))
-        scales = 0.5 / (1 << bits)
-        shares = 1 / (marks // ONE_MARK).sum(1).float()
-        return {self.winners: winners.flatten(0, 1).float(), self.scales: scales.float(), self.shares: shares}
+            marks = marks.where(~best.isnan(), _highest_bit(marks.int() % ONE_MARK))
+        return found | {self.winners: (marks.gather(1, place) * (parts == place)).flatten(0, 1)}
 
 
 def with_marks(program: RowProgram, varying: Collection[Value]) -> tuple[RowProgram, list[GroupExtreme]]:
@@ -55,7 +54,7 @@ def with_marks(program: RowProgram, varying: Collection[Value]) -> tuple[RowProg
             )
             inputs = (emitter.value(torch.float32, x) for x in (shape, (ANY, 1), shape))
             found.append(GroupExtreme(each, *results, *inputs))
-    inputs = (x for each in found for x in (each.winners, each.scales, each.shares))
+    inputs = (x for each in found for x in (each.winners, each.scales, each.counts))
     instructions = (*program.instructions, *emitter.instructions)
     return replace(program, inputs=(*program.inputs, *inputs), instructions=instructions), found
 
@@ -78,13 +77,15 @@ def _masked(emitter: Emitter, extreme: GroupExtreme) -> Value:
     def repeated(table: Value, times: int, period: int | None = None) -> Value:
         return emitter.emit("repeat", [table], table.dtype, (ROWS, table.width), times=times, period=period)
 
-    def write(f: Callable[..., Operand], x: Operand, winners: Operand, scale: Operand, share: Operand) -> Operand:
+    def write(f: Callable[..., Operand], x: Operand, winners: Operand, scale: Operand, *count: Operand) -> Operand:
         shifted = f("mul", winners, scale)
-        wins = f("ge", f("sub", shifted, f("floor", shifted)), "0.5")
-        return f("where", wins, x, "0.0") if each.get("first") else f("mul", x, f("mul", f("real", wins), share))
+        fraction = f("sub", shifted, f("floor", shifted))  # of this row's bit, and those of the earlier rows
+        if each.get("first"):
+            return f("where", f("eq", fraction, "0.5"), x, "0.0")
+        return f("mul", x, f("div", f("real", f("ge", fraction, "0.5")), *count))
 
-    (x,), shares = each.operands, repeated(extreme.shares, each.get("size"))
-    operands = x, repeated(extreme.winners, length), repeated(extreme.scales, 1, length), shares
+    (x,), counts = each.operands, () if each.get("first") else (repeated(extreme.counts, each.get("size")),)
+    operands = x, repeated(extreme.winners, length), repeated(extreme.scales, 1, length), *counts
     return emitter.emit_map(write, operands, x.dtype, x.shape)
 
 

@@ -111,7 +111,8 @@ def _sorted_columns(h, order):
 @pytest.mark.parametrize("code", [_rows_picked, _largest_of_each_column, _sorted_columns])
 @torch.no_grad()
 def test_two_spellings_of_a_value_after_a_layer_take_the_same_step(code):
-    layers = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16)).to(DEVICE)
+    """A row fills a CPU's vectors, as eager's own sigmoid rounds what is left over in another way."""
+    layers = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 32)).to(DEVICE)
     x, order = torch.randn(300, 8, device=DEVICE), torch.arange(300, device=DEVICE).flip(0)
 
     @compiled
