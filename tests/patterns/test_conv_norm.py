@@ -47,7 +47,7 @@ def test_the_next_convolution_keeps_its_strides_with_dynamic_sizes(layout):
 
 def test_blocks_hand_on_their_images_without_a_copy():
     def copies(blocks):
-        layers = [layer for _ in range(blocks) for layer in (nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())]
+        layers = [layer for _ in range(blocks) for layer in (nn.Conv2d(4, 4, 3, 1, 1), nn.BatchNorm2d(4), nn.ReLU())]
         with torch.no_grad():
             names = forward_ops(nn.Sequential(*layers).eval(), images())
         assert names.count("fusion::conv_norm_forward") == blocks
