@@ -4,7 +4,7 @@ from .expression.cuda import device_function
 from .expression.expression import Expression
 from .expression.noise import noise
 from .expression.tracing import vjp
-from .graph.sizes import is_dynamic, size_hint
+from .graph.sizes import is_dynamic, size_hint, stays_below
 from .index.axes import Axis, atoms, extent
 from .index.dropout import Noise
 from .index.element import Element
@@ -75,5 +75,6 @@ __all__ = [
     "replaces",
     "show",
     "size_hint",
+    "stays_below",
     "vjp",
 ]

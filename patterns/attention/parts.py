@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusion_backend.graph.sizes import stays_below
-from fusion_backend.pattern import Axis, Element, View, atoms, extent
+from fusion_backend.pattern import Axis, Element, View, atoms, extent, stays_below
 
 from ..common.checks import Refusal, why_not_dtypes
 from .source import MAX_PLACES

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fusion_backend.graph.sizes import stays_below
-from fusion_backend.pattern import CallSequence, SequencePattern, is_dynamic, size_hint
+from fusion_backend.pattern import CallSequence, SequencePattern, is_dynamic, size_hint, stays_below
 
 from ..common.checks import Refusal, why_not_dtypes
 from ..common.sizes import power_of_two
