@@ -55,4 +55,4 @@ def test_a_fused_graph_is_compiled_again_for_them(model, x):
     assert is_fused(run) and not is_fused(run, in_float16) and is_fused(run) and is_fused(run, save_on_cpu)
     assert is_fused(lambda x: checkpoint(run, x, use_reentrant=False), in_float16)
     for found, expected in zip(step(run, in_float16), step(torch.compile(model), in_float16)):
-        torch.testing.assert_close(found, expected, rtol=0, atol=2e-3 * expected.abs().max())
+        torch.testing.assert_close(found, expected)

@@ -248,13 +248,17 @@ REPLACING = {
     "in place": replaced(lambda grad: grad.add_(1)),
     "through NumPy": replaced(lambda grad: torch.from_numpy(grad.cpu().numpy() + 1).to(DEVICE)),
     "through a list": replaced(lambda grad: torch.tensor(grad.tolist(), device=DEVICE)),
-    "by a constant": replaced(torch.ones_like),
+    "by a constant": replaced(lambda grad: torch.ones(16, 8, device=DEVICE)),
+    "by ones like it": replaced(torch.ones_like),
     "beside a retained gradient": replaced(torch.neg, retains=True),
     "after another graph": lambda h: replaced(torch.neg)(torch.compile(torch.tanh, backend="aot_eager")(h)),
 }
 
 
-@pytest.mark.parametrize("name", REPLACING)
+UNREAD = pytest.mark.xfail(strict=True, reason="what a hook returns without reading its argument counts as a gradient")
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[UNREAD] * (x == "by a constant")) for x in REPLACING])
 def test_a_hook_that_replaces_the_zeros_trains_nothing(net, name):
     run, forward = behind_the_critic(net, "direct", REPLACING[name])
     assert agree(run, forward, net, [0])["extra.weight"] is None

@@ -154,8 +154,11 @@ def a_hessian_through(name):
     return Around(lambda net, x: vmap(hessian(scalar(net)))(x), 2, activation=ACTIVATIONS[name]), points(width=2)
 
 
-# The steep softplus would magnify one unit's rounding so much here that two float32 results differ by chance.
-@variants(["ELU", "GELU", "SiLU", "Mish", "Sine", "a softplus of 20", "LogSigmoid", "GLU"], WHOLE, one_in=8)
+@variants(
+    ["ELU", "GELU", "SiLU", "Mish", "Sine", "a steep softplus", "a softplus of 20", "LogSigmoid", "GLU"],
+    WHOLE,
+    one_in=8,
+)
 def a_second_gradient_through(name):
     return Around(
         lambda net, x: grad(lambda x: gradient(net, x)[:, 0].sum())(x), activation=ACTIVATIONS[name]
