@@ -390,13 +390,10 @@ struct Factors {
     });
   }
 
-  template <bool Apart, int M, int N>
-  __device__ void add_whole_product_to(Tile<float, M, N>& sums) const {
-    const auto a = array<M>([&](int m) { return convert<Split<float>>(left[m].get()); });
-    repeat<N>([&](int n) {
-      const auto b = convert<Split<float>>(right[n].get());
-      repeat<M>([&](int m) { sums.at[m][n] += whole_product<Apart>(a[m], b); });
-    });
+  template <int Terms, int M, int N>
+  __device__ void add_few_to(Tile<float, M, N>& sums) const {
+    multiply_add_few<Terms>(sums, array<M>([&](int m) { return convert<float>(left[m].get()); }),
+                            array<N>([&](int n) { return convert<float>(right[n].get()); }));
   }
 };
 

@@ -107,23 +107,6 @@ __device__ __forceinline__ void multiply_add(Fragment<float>& c, const Fragment<
   multiply_add(c, a.high, b.high);
 }
 
-// With low(a) low(b) too. In a sum of few terms its absence is the largest error, which a steep activation magnifies.
-// With `Apart`, no product waits for another.
-template <bool Apart>
-__device__ __forceinline__ Fragment<float> whole_product(const Fragment<Split<float>>& a,
-                                                         const Fragment<Split<float>>& b) {
-  const auto finite = [](const Fragment<float>& x) {
-    return Fragment<float>::from([&](int h, int i) { return clamp_magnitude(x(h, i), 0x1p60f); });
-  };
-  Fragment<float> parts[4] = {};
-  multiply_add(parts[0], finite(a.low), finite(b.low));
-  multiply_add(parts[Apart ? 1 : 0], a.low, b.high);
-  multiply_add(parts[Apart ? 2 : 0], a.high, b.low);
-  multiply_add(parts[Apart ? 3 : 0], a.high, b.high);
-  if constexpr (Apart) repeat<3>([&](int i) { parts[0] += parts[i + 1]; });
-  return parts[0];
-}
-
 // The tensor cores round their sums toward zero, which adds up. So they sum only a few fragments of Split products.
 template <class Precision, int Fragments>
 constexpr bool kIsShortSum = kSame<Precision, Split<__nv_bfloat16>> && Fragments <= 4;
@@ -190,6 +173,22 @@ __device__ __forceinline__ void multiply_add_plainly(Tile<float, M, N>& c, const
       });
     });
   }
+}
+
+// The same for the first few `Terms`, one after another, with both factors in registers.
+template <int Terms, int M, int N>
+__device__ __forceinline__ void multiply_add_few(Tile<float, M, N>& c, const Array<Fragment<float>, M>& a,
+                                                 const Array<Fragment<float>, N>& b) {
+  repeat<Terms>([&](int k) {
+    const auto term = [k](const Fragment<float>& x, int even_row, int h) {
+      return __shfl_sync(kAllLanes, x(h, k % 4), 2 * even_row + k / 4);
+    };
+    const auto left = array<2 * M>([&](int i) { return term(a[i / 2], lane_row(), i % 2); });
+    repeat<N, 4>([&](int n, int i) {
+      const float right = term(b[n], lane_column() + i / 2 * 2, i % 2);
+      repeat<M, 2>([&](int m, int h) { c.at[m][n].at[h][i] += left[2 * m + h] * right; });
+    });
+  });
 }
 
 // c += a b over one fragment of k, where a(m) and b(n) give the fragments. Those of the shorter side stay in registers.

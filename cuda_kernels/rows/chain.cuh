@@ -106,8 +106,8 @@ struct Chain {
 
   // y += value weight^T, where the value is `Depth` wide. `Ahead` fragments of that are in flight at a time.
   // With `Apart`, no other warp fills the time that this one would wait for its own last product. With `Shares`,
-  // each twin adds only its own terms, and `add_twins` has to follow.
-  template <int Width, int Depth, int Ahead, bool Apart = false, int Shares = 1, class Value, class Weight>
+  // each twin adds only its own terms, and `add_twins` has to follow. `As` is the chain's precision, or a finer one.
+  template <class As, int Width, int Depth, int Ahead, bool Apart = false, int Shares = 1, class Value, class Weight>
   __device__ void multiply_add(Part<float, Width>& y, const Value& value, const Weight& weight) const {
     if (!has_column<Width>(0)) return;
     constexpr int kTerms = ceil_div(fragments_in(Depth), Shares);
@@ -121,17 +121,18 @@ struct Chain {
     };
     constexpr bool kUnrolled = kIsTile<Value> || fragments_in(Depth) <= 4;
     const auto each_term = [&](auto add) { pipeline<Ahead, kUnrolled>(terms, factors, add); };
-    if constexpr (kSame<Precision, Split<float>> && Depth <= kFragment) {
-      each_term([&](int, const auto& x) { x.template add_whole_product_to<Apart>(y); });
-    } else if constexpr (Apart && kCanSumApart<Precision> && RowFragments * kShare<Width> <= 2) {
+    if constexpr (kSame<As, float> && !kSame<As, Precision>) {
+      static_assert(Depth <= kFragment);
+      each_term([&](int, const auto& x) { x.template add_few_to<Depth>(y); });
+    } else if constexpr (Apart && kCanSumApart<As> && RowFragments * kShare<Width> <= 2) {
       __syncwarp();  // or the compiler would keep a value that several layers read in more registers than there are
-      SumsApart<Precision> sums[RowFragments][kShare<Width>] = {};
+      SumsApart<As> sums[RowFragments][kShare<Width>] = {};
       each_term([&](int k, const auto& x) { x.add_to(sums, k); });
       repeat<RowFragments, kShare<Width>>([&](int m, int j) { y.at[m][j] += sums[m][j].total(); });
     } else {
-      constexpr bool kShort = kIsShortSum<Precision, fragments_in(Depth)>;
+      constexpr bool kShort = kIsShortSum<As, fragments_in(Depth)>;
       Part<float, Width> product = {};
-      each_term([&](int, const auto& x) { x.template add_to<Precision, kShort>(kShort ? product : y); });
+      each_term([&](int, const auto& x) { x.template add_to<As, kShort>(kShort ? product : y); });
       if (kShort) y += product;
     }
   }

@@ -83,7 +83,7 @@ class ChainKernel:
         self._grad_registers = 0
         self._blocks, self._typical_blocks = (layout.blocks(gpu, n) for n in (chain.rows, chain.typical or chain.rows))
 
-        self._batches = {x: self._batch(x) for step in chain.steps for x in step.products if layout.batch}
+        self._batches = {x: self._batch(x) for step in chain.steps if self._is_together(step) for x in step.products}
         self._weights = self._place_weights()
         limit = (gpu.shared_bytes + RESERVED_BYTES) // layout.blocks_per_sm - RESERVED_BYTES
         self._twins_at = cycle([self._weights.end, self._weights.end + layout.twins_bytes])
@@ -117,7 +117,7 @@ class ChainKernel:
         )
         if layout.cluster > 1:
             config.macros(CLUSTER=f"__cluster_dims__({layout.cluster}, 1, 1)")
-        shares = dict.fromkeys(layout.share(step.width) for step in self._chain.steps if step.products and layout.batch)
+        shares = dict.fromkeys(layout.share(step.width) for step in self._chain.steps if self._is_together(step))
         config.write(*(x for share in shares for x in warpgroup.instructions(self._chain.precision, share)))
         with config.struct("Program"):
             config.write(*self._weights.members, *self._members)
@@ -211,14 +211,19 @@ class ChainKernel:
         return CUDA_TYPES[chain.values[value].dtype] if whole else self._factor_type(self._layout.split_values)
 
     def _place_weights(self) -> Weights:
-        layout, products = self._layout, [product for step in self._chain.steps for product in step.products]
+        layout, steps = self._layout, self._chain.steps
+        products = [x for step in steps if self._is_together(step) or not layout.batch for x in step.products]
         kind, start = self._factor_type(layout.split_weights), _EXCHANGE_BYTES * (layout.cluster > 1)
         given = Given(layout, products, self._chain.values, kind, self._source, self._matrix, start)
         if not layout.batch:
             return (Resident if layout.resident else Streamed if layout.packed else Weights)(given)
-        if layout.resident:
+        if layout.resident or not products:
             return ResidentStrips(given, self._chain.precision)
         return StreamedStrips(given, self._chain.precision, self._batches, self._chain.rows)
+
+    def _is_together(self, step: Step) -> bool:
+        """Whether warpgroups multiply in it. They have one precision, and leave a finer step to their warps."""
+        return bool(self._layout.batch and step.products) and self._chain.precision.of(step) == self._chain.precision
 
     def _batch(self, product: Factors) -> int:
         """The fragments of terms that a warpgroup multiplies at a time. From memory, as many more are on their way."""
@@ -280,16 +285,16 @@ class ChainKernel:
             value = self._global(x, depth)
         value_bytes = 0 if x in self._born else self._chain.values[x].itemsize
         weight = self._chain.values[product.weight]
-        factor = self._weights.factor(product)
-        if self._layout.batch:
+        if self._is_together(step):
             sizes = f"{step.width}, {depth}, {self._batches[product]}"
-            self._body.append(f"c.multiply_add_together<{sizes}>(y{i}, {value}, {factor});")
+            self._body.append(f"c.multiply_add_together<{sizes}>(y{i}, {value}, {self._weights.factor(product)});")
             return
+        factor = self._weights.in_place(product) if self._layout.batch else self._weights.factor(product)
         ahead = self._layout.ahead(step.width, value_bytes, weight.itemsize)
         shares = self._layout.twins if self._layout.shares_terms(self._depth(step)) else 1
         ahead = min(ahead, ceil_div(fragments_in(depth), shares))
-        apart = f", true, {shares}" * self._layout.latency_bound
-        self._body.append(f"c.multiply_add<{step.width}, {depth}, {ahead}{apart}>(y{i}, {value}, {factor});")
+        kind, apart = self._chain.precision.of(step).type, f", true, {shares}" * self._layout.latency_bound
+        self._body.append(f"c.multiply_add<{kind}, {step.width}, {depth}, {ahead}{apart}>(y{i}, {value}, {factor});")
 
     def _without_tail(self, x: int, value: str) -> str:
         """Rows beyond the last must add nothing to a sum. Branchless code zeros them before the slot, not in it."""

@@ -112,7 +112,8 @@ class GroupedGemm:
         )
         columns = first.width if len(layers) == 1 else len(layers) * fragments_in(first.width) * FRAGMENT
         sizes = self._typical or group.rows, (columns,), depth, itemsize, multiprocessors, 1
-        tiling, factors = choose_tiling(self._precision, *sizes, len(layers)), []
+        precision = finer if (finer := self._precision.of(layers[0])).is_split else self._precision
+        tiling, factors = choose_tiling(precision, *sizes, len(layers)), []
         for products in zip(*(step.products for step in layers), strict=True):
             weights = [product.factor(values[product.weight]) for product in products]
             if len(weights) == 1:
@@ -120,7 +121,8 @@ class GroupedGemm:
             else:
                 right = f"alternating({', '.join(map(source.matrix, weights))})"
             factors.append((source.matrix(values[products[0].value], batch=0), right))
-        self._product(tiling, group.rows, columns, depth, factors, itemsize, self._epilogue(group, layers), len(layers))
+        epilogue = self._epilogue(group, layers)
+        self._product(precision, tiling, group.rows, columns, depth, factors, itemsize, epilogue, len(layers))
 
     def _factor(self, x: Tensor, tiling: Tiling | WideTiling, batch: int | None = None) -> str:
         matrix = self._source.matrix(x, batch)
@@ -210,7 +212,8 @@ class GroupedGemm:
         if sums is not None:
             column = f"{self._source.matrix(sums[:1].T)}.shifted(i64(gemm.split) * {len(result)})"
             epilogue = epilogue._replace(last=[f"gemm.store_left_sums({column});"])
-        self._product(tiling, *sizes, [factors], max(left.itemsize, right.itemsize), epilogue, tuned=self._typical)
+        itemsize = max(left.itemsize, right.itemsize)
+        self._product(self._precision, tiling, *sizes, [factors], itemsize, epilogue, tuned=self._typical)
 
     def sum_rows(self, matrix: Tensor, sums: Tensor, own_rows: int) -> None:
         """Sums the rows of `matrix` in as many parts as the contiguous `sums` has rows, of about `own_rows` each."""
@@ -229,6 +232,7 @@ class GroupedGemm:
 
     def _product(
         self,
+        precision: Precision,
         tiling: Tiling | WideTiling,
         rows: int,
         columns: int,
@@ -242,15 +246,15 @@ class GroupedGemm:
         """A `tuned` depth decides the order of the problems, so that the kernel is the same for any real one."""
         down, across = tiling.grid(rows, columns)
         if isinstance(tiling, WideTiling):
-            self._instructions |= dict.fromkeys([INCLUDE, *instructions(self._precision, tiling.across)])
+            self._instructions |= dict.fromkeys([INCLUDE, *instructions(precision, tiling.across)])
             kind, shared_bytes = tiling.problem(streamed=False)
             duration, finish = tiling.across * ceil_div(tuned or depth, tiling.splits), epilogue.of_wide_tile()
             block = wide_block(tiling, depth, epilogue.steps, streamed=False)
         else:
-            kind = f"Gemm<{', '.join(map(str, [self._precision.type, *tiling[:-1]]))}>"
-            shared_bytes, finish = tiling.shared_bytes(self._precision), epilogue.of_product(weights)
+            kind = f"Gemm<{', '.join(map(str, [precision.type, *tiling[:-1]]))}>"
+            shared_bytes, finish = tiling.shared_bytes(precision), epilogue.of_product(weights)
             duration = tiling.down * tiling.across * ceil_div(tuned or depth, tiling.splits * tiling.shares)
-            block = tiled_block(self._precision, tiling, depth, itemsize, epilogue.steps)
+            block = tiled_block(precision, tiling, depth, itemsize, epilogue.steps)
         lines = [
             f"{kind} gemm(block, {across}, {self._source.number(tiling.splits) if tiling.splits > 1 else 1});",
             *(f"gemm.multiply_add({a}, {b});" for a, b in factors),

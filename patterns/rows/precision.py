@@ -1,5 +1,7 @@
 """The types that the kernels multiply in, and what each costs. cuda_kernels/common/mma.cuh defines them."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -7,7 +9,8 @@ from torch import Tensor
 
 from fusion_backend.expression.expression import Operand
 
-from .steps import Body
+from ..common.sizes import FRAGMENT
+from .steps import Body, Step
 
 _PERIODIC_FUNCTIONS = {"sin", "cos", "tan"}
 _LATENCY_BOUND_PRODUCTS, _NEGLIGIBLE_PRODUCTS = 1 << 28, 1 << 24  # with few rows, and with any
@@ -24,6 +27,16 @@ class Precision(NamedTuple):
     cast_instructions: int  # for each fragment
     cast_cycles: int
     read_cycles: int  # for a fragment that is cast already
+    finer: Precision | None = None  # for a layer with few inputs
+
+    def of(self, step: Step) -> Precision:
+        """Few inputs are often coordinates, whose rounding a sine or a steep activation magnifies.
+
+        For those, cuBLAS leaves the tensor cores alone too.
+        """
+        is_layer = not any(x.transposed for x in step.products)
+        has_few = 0 < sum(x.stop - x.start for x in step.products) <= FRAGMENT
+        return self.finer if self.finer and is_layer and has_few else self
 
     @property
     def is_half(self) -> bool:
@@ -41,9 +54,10 @@ class Precision(NamedTuple):
 
 FINE_FLOAT32 = Precision("Split<float>", 2048, 22, 60, 40, 60, 48)
 PLAIN_FLOAT32 = Precision("float", 1024, 42, 100, 0, 0, 12)  # without tensor cores
+FINEST_FLOAT32 = FINE_FLOAT32._replace(finer=PLAIN_FLOAT32)
 PRECISIONS = {
     "float32": Precision("Split<__nv_bfloat16>", 1536, 18, 44, 50, 70, 48),
-    "tf32": Precision("Tf32", 1024, 7, 32, 14, 40, 12),
+    "tf32": Precision("Tf32", 1024, 7, 32, 14, 40, 12, finer=FINE_FLOAT32),
     "float16": Precision("__half", 512, 4, 20, 14, 44, 10),
     "bfloat16": Precision("__nv_bfloat16", 512, 4, 20, 14, 44, 10),
 }
@@ -53,7 +67,7 @@ FRAGMENT_BYTES = {each.type: each.fragment_bytes for each in (PLAIN_FLOAT32, FIN
 def choose_precision(body: Body, values: Mapping[int, Tensor], rows: int, few_rows: bool) -> Precision:
     """The finer float32 takes half as many products again.
 
-    It is used where the time does not go to products, and before a periodic function, whose argument is often large.
+    It is used before a periodic function, whose argument is often large. The finest is for where products cost nothing.
     """
     if body.precision != "float32":
         return PRECISIONS[body.precision]
@@ -62,8 +76,9 @@ def choose_precision(body: Body, values: Mapping[int, Tensor], rows: int, few_ro
         sum(step.width * widths[product.value] for step in body.steps for product in step.products),
         sum(widths[grad.left] * widths[x] for uses in body.weight_grads.values() for grad in uses for x in grad.right),
     )
-    is_free = rows * weights <= (_LATENCY_BOUND_PRODUCTS if few_rows else _NEGLIGIBLE_PRODUCTS)
-    return FINE_FLOAT32 if is_free or _computes_an_angle(body) else PRECISIONS["float32"]
+    if rows * weights <= (_LATENCY_BOUND_PRODUCTS if few_rows else _NEGLIGIBLE_PRODUCTS):
+        return FINEST_FLOAT32
+    return FINE_FLOAT32 if _computes_an_angle(body) else PRECISIONS["float32"]
 
 
 def _computes_an_angle(body: Body) -> bool:

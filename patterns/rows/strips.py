@@ -52,7 +52,7 @@ class ResidentStrips(_Strips):
         self._strips = {x: self._at(x, f"shared_memory() + {self.end + start}") for x, start in starts}
         for x, strips in self._strips.items():
             sizes = f"{FRAGMENT * self._layout.owners * self._share(x)}, {self._factors[x].shape[1]}"
-            self.staging.append(f"Layout::stage<{sizes}>({strips}, {super().factor(x)});")
+            self.staging.append(f"Layout::stage<{sizes}>({strips}, {self.in_place(x)});")
         self.staging.append("publish_to_products();")
         self.end += self._bytes
 

@@ -41,6 +41,9 @@ class Weights:
         self.opening: list[str] = []  # and for those of the grid, before each
 
     def factor(self, product: Factors) -> str:
+        return self.in_place(product)
+
+    def in_place(self, product: Factors) -> str:
         return self._given.matrix(product.weight, product.factor(self._values[product.weight]))
 
     def launches(self) -> list[Launch]:
@@ -60,7 +63,7 @@ class Resident(Weights):
                 slot = self._slots[stored] = shared_matrix(
                     kind, self.end, columns, stored.transposed != product.transposed
                 )
-                self.staging.append(f"Layout::stage<{rows}, {columns}>({slot}, {super().factor(stored)});")
+                self.staging.append(f"Layout::stage<{rows}, {columns}>({slot}, {self.in_place(stored)});")
                 own = min(fragments_in(rows), layout.warp_columns * layout.share(rows))
                 self.end += own * fragments_in(columns) * FRAGMENT_BYTES[kind]
 
