@@ -316,6 +316,10 @@ def saving_may_round() -> bool:
     return bool(hooks) and getattr(hooks[0], "__module__", "") not in _EXACT_SAVERS
 
 
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return _disable_current_modes()
 

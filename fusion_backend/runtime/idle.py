@@ -5,8 +5,10 @@ hooks that do not take None. A leaf's hooks can be found, and are passed by. Tho
 nodes get zeros, which are followed, and dropped in front of the leaves.
 """
 
+import sys
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -23,14 +25,33 @@ _IDLE = "fusion_idle"  # the last backward pass in which it had no real gradient
 _HOOKS = "fusion_hooks"  # its tables of hooks, which take microseconds to find
 
 
+@dataclass(eq=False)
+class _Sent:
+    """What was sent to one place of a node. Unless a real gradient is added to it, the node's hooks get it."""
+
+    tensor: Tensor
+    was_read: bool = False  # by such a hook
+    freed_under: FrameType | bool | None = False  # the frame that was running if it was freed during those hooks
+
+    def is_in(self, gradient: Tensor | None) -> bool:
+        return gradient is self.tensor or (isinstance(gradient, _Zeros) and gradient.sent is self)
+
+    def came_alone(self, taken: Tensor | None, engine: FrameType | None) -> bool:
+        """A hook may have returned another tensor. If it never read the zeros, it is then the `engine` that frees them.
+
+        A dispatch mode sees their addition, and may leave them to the garbage collector.
+        """
+        return self.is_in(taken) or self.was_read or (self.freed_under is engine and not private.in_dispatch_mode())
+
+    def has_arrived(self) -> bool:
+        node = private.running_autograd_node()
+        return bool(node) and self in metadata(node).get(_ZEROS, {}).values()
+
+
 class _Zeros(Tensor):
-    """Added to a real gradient, they give a plain tensor. So a hook of their node meets them only if there is none.
+    """They note what becomes of them. Added to a real gradient they give a plain tensor, as does a hook's code."""
 
-    They note that, since the hook may return another tensor. It computes with plain zeros.
-    """
-
-    plain: Tensor
-    met_hook = False
+    sent: _Sent
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -38,9 +59,12 @@ class _Zeros(Tensor):
         return function(*args, **kwargs)
 
     def _read(self) -> Tensor:
-        if node := private.running_autograd_node():
-            self.met_hook |= any(x is self for x in metadata(node).get(_ZEROS, {}).values())
-        return self.plain
+        self.sent.was_read |= self.sent.has_arrived()
+        return self.sent.tensor
+
+    def __del__(self) -> None:
+        if self.sent.has_arrived():
+            self.sent.freed_under = sys._getframe().f_back
 
 
 def real_places(taken: Sequence[Tensor | None]) -> set[int]:
@@ -83,14 +107,14 @@ def stand_in(node: Node | None, place: int, gradient: Tensor | None = None) -> T
         node.register_hook(_pass_zeros_on)
     zeros, key = metadata(node).setdefault(_ZEROS, {}), (private.running_backward_pass(), place)
     if key in zeros:  # a sum of two would count as a gradient
-        return gradient if gradient is zeros[key] else None
-    if gradient is None or is_plain(gradient):
-        plain = private.zeros_maker(node, place)()
-        zeros[key] = plain.as_subclass(_Zeros)
-        zeros[key].plain = plain
-    else:
-        zeros[key] = gradient
-    return zeros[key]  # type: ignore[no-any-return]
+        return gradient if zeros[key].is_in(gradient) else None
+    if gradient is not None and not is_plain(gradient):
+        zeros[key] = _Sent(gradient)
+        return gradient
+    zeros[key] = _Sent(plain := private.zeros_maker(node, place)())
+    watched = plain.as_subclass(_Zeros)
+    watched.sent = zeros[key]
+    return watched
 
 
 def _take_zeros(taken: Gradients) -> Gradients | None:
@@ -99,13 +123,14 @@ def _take_zeros(taken: Gradients) -> Gradients | None:
         return None
     node, task = private.running_autograd_node(), private.running_backward_pass()
     sent, metadata(node)[_ZEROS] = metadata(node)[_ZEROS], {}
-    zeros = {i: x for (at, i), x in sent.items() if at == task and (x is taken[i] or getattr(x, "met_hook", False))}
+    engine = sys._getframe().f_back
+    zeros = {i: x.tensor for (at, i), x in sent.items() if at == task and x.came_alone(taken[i], engine)}
     real = tuple(None if i in zeros else x for i, x in enumerate(taken))
     if not zeros or any(x is not None for x in real):
         return real
     metadata(node)[_IDLE] = task
     _pass_by_checkpoint(node)
-    return tuple(x if x is None else getattr(zeros[i], "plain", x) for i, x in enumerate(taken))
+    return tuple(x if x is None else zeros[i] for i, x in enumerate(taken))
 
 
 def _pass_zeros_on(given: Gradients, taken: Gradients) -> Gradients | None:

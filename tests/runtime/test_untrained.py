@@ -255,10 +255,7 @@ REPLACING = {
 }
 
 
-UNREAD = pytest.mark.xfail(strict=True, reason="what a hook returns without reading its argument counts as a gradient")
-
-
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[UNREAD] * (x == "by a constant")) for x in REPLACING])
+@pytest.mark.parametrize("name", REPLACING)
 def test_a_hook_that_replaces_the_zeros_trains_nothing(net, name):
     run, forward = behind_the_critic(net, "direct", REPLACING[name])
     assert agree(run, forward, net, [0])["extra.weight"] is None
@@ -310,6 +307,22 @@ def test_a_real_gradient_beside_the_zeros_is_kept(net, path, context, trained):
         return net.actor(x), net.critic(h)
 
     torch.testing.assert_close(gradients(compiled(heads, PATHS[path])), gradients(heads))
+
+
+def test_a_real_gradient_is_kept_if_its_hook_frees_the_zeros(net):
+    def gradient(heads):
+        net.zero_grad()
+        latest, h = {}, net.extra(x := torch.ones(16, 8, device=DEVICE))
+        h.register_hook(lambda grad: latest.update(seen=grad))
+        action, _ = heads(x, h)
+        action.grad_fn.register_hook(lambda given, taken: latest.update(seen=given))
+        (action.sum() + h.sum()).backward()
+        return net.extra.weight.grad
+
+    def heads(x, h):
+        return net.actor(x), net.critic(h)
+
+    assert torch.equal(gradient(compiled(heads, PATHS["direct"])), gradient(heads))
 
 
 def through_sparse(net, h):
