@@ -158,8 +158,8 @@ class _Writer:
 
     def blocks_for(self, x):
         if len(self.shapes[x]) == 4:
-            return [self.conv, self.conv, self.classifier]
-        return self.row_blocks() + [self.attention, self.encoder] * (len(self.shapes[x]) == 3)
+            return [self.conv, self.conv, self.classifier, self.points]
+        return self.row_blocks() + [self.attention, self.encoder, self.points] * (len(self.shapes[x]) == 3)
 
     # Blocks
 
@@ -213,6 +213,18 @@ class _Writer:
         sent = self.let(self.rng.choice([f"{x}[{source}]", f"{x}.index_select(0, {source})"]), x)
         sent = self.mlp(sent) if self.chance(0.7) else sent
         return self.let(f"torch.zeros_like({sent}).index_add(0, {target}, {sent})", x)
+
+    def points(self, x):
+        """Convolutions with a window of 1 on pixels or tokens, and perhaps a pool layer over all of them."""
+        dims = len(self.shapes[x]) - 2
+        first, second = (
+            self.member("conv", f"nn.Conv{dims}d({a}, {b}, 1)") for a, b in [(WIDTH, HIDDEN), (HIDDEN, WIDTH)]
+        )
+        turned = ".mT" * (dims == 1)
+        code = f"{second}({self.activation}({first}({x}{turned})))"
+        if self.chance(0.6):
+            code = f"{x}{turned} + F.adaptive_{self.rng.choice(['max', 'avg'])}_pool{dims}d({code}, 1)"
+        return self.let(f"({code}){turned}", x)
 
     def loop(self, x):
         first, second, turns = self.linear(WIDTH, HIDDEN), self.linear(HIDDEN, WIDTH), self.rng.choice([5, 6])
