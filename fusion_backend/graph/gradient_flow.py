@@ -92,11 +92,11 @@ def _behind(nodes: Iterable[Node | None]) -> set[Node]:
 
 def _leaves(nodes: Iterable[fx.Node], reentrant: Sequence[fx.Node] = ()) -> set[Node]:
     """In eager, a `reentrant` checkpoint is one node of autograd's, which reaches all of its inputs."""
-    found = _behind(_first_nodes(nodes))
+    first = _first_nodes(nodes)
     for checkpoint in reversed(reentrant):
-        if not found.isdisjoint(_first_nodes([checkpoint])):
-            found |= _behind(_first_nodes(checkpoint.all_input_nodes))
-    return {node for node in found if not node.next_functions}
+        if not _behind(first).isdisjoint(_first_nodes([checkpoint])):
+            first += _first_nodes(checkpoint.all_input_nodes)
+    return ends_behind(first)
 
 
 def _first_nodes(nodes: Iterable[fx.Node]) -> list[Node | None]:

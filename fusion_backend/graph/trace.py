@@ -56,6 +56,15 @@ class TensorMeta:
         strides = tuple(math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape)))
         return self.laid_out_like(replace(self, strides=strides))
 
+    @property
+    def is_channels_last(self) -> bool:
+        """In all of its strides, and with several channels."""
+        if len(self.shape) not in (4, 5) or sizes.equal(self.shape[1], 1):
+            return False
+        _, channels, *image = self.shape
+        outer, *inner = (channels * math.prod(image[dim:]) for dim in range(len(image) + 1))
+        return sizes.all_equal(self.strides, [outer, 1, *inner])
+
     def laid_out_like(self, other: TensorMeta) -> bool:
         return (
             self.dtype == other.dtype

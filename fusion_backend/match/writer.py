@@ -1,7 +1,6 @@
 """Builds the rewritten graph, from copies of the old one's nodes and from traces of replacements."""
 
 import contextlib
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -52,15 +51,6 @@ class _RebuiltSizes(TorchFunctionMode):
                 torch.SymInt, lambda x: sizes.rebuilt(x, self._symbols), (args, kwargs)
             )
         return function(*args, **(kwargs or {}))
-
-
-def _is_channels_last(meta: TensorMeta) -> bool:
-    """In all of its strides, and with several channels."""
-    if len(meta.shape) not in _CHANNELS_LAST or sizes.equal(meta.shape[1], 1):
-        return False
-    _, channels, *image = meta.shape
-    outer, *inner = (channels * math.prod(image[dim:]) for dim in range(len(image) + 1))
-    return sizes.all_equal(meta.strides, [outer, 1, *inner])
 
 
 class Writer:
@@ -138,7 +128,7 @@ class Writer:
     def standalone(self, tensor: Tensor, result: Tensor, holder: Holder, replaced: Sequence[Holder]) -> Tensor:
         """`tensor`, made from a replacement's `result`, fit to stand for one of the `replaced`. This is traced."""
         # A view chooses its own strides along dims of length 1, by which a later pool or convolution tells the layout.
-        if _is_channels_last(holder.meta) and len(sizes.real_dims(holder.meta.shape)) < tensor.dim():
+        if holder.meta.is_channels_last and len(sizes.real_dims(holder.meta.shape)) < tensor.dim():
             return tensor.clone(memory_format=_CHANNELS_LAST[tensor.dim()])
         # The model's tensors share no memory with each other. Where it matters, `protect` makes these copies last.
         if holder is not replaced[0] or len(self._schedule.writes[holder.meta.storage]) > holder.version:

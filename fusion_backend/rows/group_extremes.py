@@ -82,7 +82,7 @@ def _masked(emitter: Emitter, extreme: GroupExtreme) -> Value:
         fraction = f("sub", shifted, f("floor", shifted))  # of this row's bit, and those of the earlier rows
         if each.get("first"):
             return f("where", f("eq", fraction, "0.5"), x, "0.0")
-        return f("mul", x, f("div", f("real", f("ge", fraction, "0.5")), *count))
+        return f("mul", x, f("mul", f("real", f("ge", fraction, "0.5")), f("reciprocal", *count)))
 
     (x,), counts = each.operands, () if each.get("first") else (repeated(extreme.counts, each.get("size")),)
     operands = x, repeated(extreme.winners, length), repeated(extreme.scales, 1, length), *counts

@@ -6,12 +6,11 @@ decays a parameter whose gradient is zero, and moves it by its momentum. It leav
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence, Set
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence, Set
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.autograd.graph import Node
 
 from .. import torch_private as private
 from ..graph.gradient_flow import Edge, edge_to, reached_by_outputs, tracked_inputs
@@ -39,52 +38,55 @@ def sparing_untrained(module: fx.GraphModule, compiler: Callable[[], _Call]) -> 
             return watch(compiled(*inputs))
         tensors = dict(zip(placeholders, inputs, strict=True)) | attributes
         edges = {x: edge_to(tensors[x]) for x in sources}  # before a write gives it another
+        # An output that views an input has that one's node.
         earlier = {y.grad_fn for x in tensors.values() if isinstance(x, Tensor) for y in (x, private.base(x))}
         outputs = compiled(*inputs)
-        by_place = {place: {edges[x] for x in each} for place, each in reached.items()}
-        watch = _Watch(outputs, [tensors[x] for x in sources], earlier, set(edges.values()), by_place)
+        watch = _Watch()
+        for place, each in reached.items():
+            found = _behind_result(outputs, [tensors[x] for x in sources], place)
+            if end := next((x for x in found if type(x.node).__name__ in _COMPILED and x.node not in earlier), None):
+                watch.learn(end, {edges[x] for x in each}, set(edges.values()))
         return watch(outputs)
 
     return call
 
 
+class _End(NamedTuple):
+    """Where a result's gradient may enter the graph's node."""
+
+    node: Any
+    taken: int
+    way: Callable[[Sequence[Any]], Tensor] | None  # from any call's outputs to a tensor with that node
+
+
+def _behind_result(outputs: Sequence[Any], inputs: Sequence[Tensor], place: int) -> Iterator[_End]:
+    """Places beyond the outputs are those of written inputs."""
+    if place < len(outputs):
+        output = operator.itemgetter(place)
+        for way in (output, lambda each: private.base(output(each))):
+            yield _End(way(outputs).grad_fn, way(outputs).output_nr, way)
+    elif (copy := private.base(inputs[place - len(outputs)]).grad_fn) and copy.name() in _COPIES:
+        node, taken = copy.next_functions[-1]
+        yield _End(node, taken, None)
+
+
 class _Watch:
     """Hooks the graph's node. It learns from one call how the node takes and gives gradients, which never changes."""
 
-    def __init__(
-        self,
-        outputs: Sequence[Any],
-        inputs: Sequence[Tensor],
-        earlier: Set[Node | None],
-        edges: Set[Edge],
-        reached: Mapping[int, Set[Edge]],
-    ) -> None:
-        """The `edges` are those of the `inputs` before the call. An output that views one has an `earlier` node."""
-        self._way: tuple[int, bool] | None = None  # an output of the node, or one that is a view of such
+    def __init__(self) -> None:
+        self._way: Callable[[Sequence[Any]], Tensor] | None = None
         self._reached = defaultdict[int, set[int]](set)  # for each gradient that it takes, those that it gives
         self._known: set[int] = set()  # of those that it gives
 
-        def learn(node: Any, taken: int, ends: Set[Edge]) -> bool:
-            if is_ours := type(node).__name__ in _COMPILED and node not in earlier:
-                self._reached[taken] |= {i for i, x in enumerate(node.next_functions) if x in ends}
-                self._known = {i for i, x in enumerate(node.next_functions) if x in edges}
-            return is_ours
-
-        for place, ends in reached.items():
-            if place < len(outputs):
-                for is_view, result in ((False, outputs[place]), (True, private.base(outputs[place]))):
-                    if learn(result.grad_fn, result.output_nr, ends):
-                        self._way = place, is_view
-                        break
-            elif (copy := private.base(inputs[place - len(outputs)]).grad_fn) and copy.name() in _COPIES:
-                node, taken = copy.next_functions[-1]
-                learn(node, taken, ends)
+    def learn(self, end: _End, reached: Set[Edge], edges: Set[Edge]) -> None:
+        """The `edges` are those of all inputs before the call."""
+        self._reached[end.taken] |= {i for i, x in enumerate(end.node.next_functions) if x in reached}
+        self._known = {i for i, x in enumerate(end.node.next_functions) if x in edges}
+        self._way = end.way or self._way
 
     def __call__(self, outputs: Sequence[Any]) -> Sequence[Any]:
-        if self._way:
-            place, is_view = self._way
-            if node := (private.base(outputs[place]) if is_view else outputs[place]).grad_fn:
-                node.register_hook(self._drop_zeros)
+        if self._way and (node := self._way(outputs).grad_fn):
+            node.register_hook(self._drop_zeros)
         return outputs
 
     def _drop_zeros(self, given: Gradients, taken: Gradients) -> Gradients | None:

@@ -134,16 +134,16 @@ class _Differentiated(torch.autograd.Function):
         derived = replace(as_inputs(as_masked_sums(marked, pools)), outputs=ends)
         saved = vjp(derived, tracked + looked_up, range(len(ends)), [*available, *ends]).saved
         indices = (x for each in lookups for x in each.operands[1:])
-        marks = (x for each in pools for x in (each.extremes, each.marks))
-        needed = *saved, *indices, *extremes, *(x for y in extremes.values() for x in y.operands), *marks
-        saved = [x for x in dict.fromkeys(needed) if x in tensors or x not in marked.inputs]
+        saved = list(dict.fromkeys([*saved, *indices, *extremes, *(x for y in extremes.values() for x in y.operands)]))
 
-        kept = (x for x in saved if x not in tensors and x not in program.outputs)
-        keeping = replace(marked, outputs=(*program.outputs, *kept)).pruned()
+        kept = (x for x in saved if x not in marked.inputs and x not in program.outputs)
+        marks = (x for each in pools for x in (each.extremes, each.marks))
+        keeping = replace(marked, outputs=(*program.outputs, *kept, *marks)).pruned()
         results = call(ops.forward, [tensors[x] for x in keeping.inputs], sizes, recipe(keeping))
         tensors.update(zip(keeping.outputs, results, strict=True))
+        tensors |= {x: table for each in pools for x, table in each.inputs(tensors).items()}
 
-        ctx.ops, ctx.program, ctx.sizes, ctx.pools = ops, derived, sizes, pools
+        ctx.ops, ctx.program, ctx.sizes = ops, derived, sizes
         ctx.extremes = list(map(extremes.get, program.outputs))
         ctx.tracked, ctx.values, ctx.inputs, ctx.lookups = tracked + looked_up, saved, program.inputs, lookups
         ctx.by_columns = by_columns(program, {x: tensors[x] for x in tracked})
@@ -158,7 +158,6 @@ class _Differentiated(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Sequence[Tensor | None]:
         program: RowProgram = ctx.program
         saved = dict(zip(ctx.values, ctx.saved_tensors, strict=True))
-        saved |= {x: table for each in ctx.pools for x, table in each.inputs(saved).items()}
         pairs = zip(ctx.extremes, grads, strict=True)
         grads = tuple(across.to_rows(each, saved, grad) if each and grad is not None else grad for each, grad in pairs)
         graded = [i for i, grad in enumerate(grads) if grad is not None]
