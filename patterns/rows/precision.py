@@ -54,7 +54,6 @@ class Precision(NamedTuple):
 
 FINE_FLOAT32 = Precision("Split<float>", 2048, 22, 60, 40, 60, 48)
 PLAIN_FLOAT32 = Precision("float", 1024, 42, 100, 0, 0, 12)  # without tensor cores
-FINEST_FLOAT32 = FINE_FLOAT32._replace(finer=PLAIN_FLOAT32)
 PRECISIONS = {
     "float32": Precision("Split<__nv_bfloat16>", 1536, 18, 44, 50, 70, 48),
     "tf32": Precision("Tf32", 1024, 7, 32, 14, 40, 12, finer=FINE_FLOAT32),
@@ -67,7 +66,7 @@ FRAGMENT_BYTES = {each.type: each.fragment_bytes for each in (PLAIN_FLOAT32, FIN
 def choose_precision(body: Body, values: Mapping[int, Tensor], rows: int, few_rows: bool) -> Precision:
     """The finer float32 takes half as many products again.
 
-    It is used before a periodic function, whose argument is often large. The finest is for where products cost nothing.
+    It is used where the time does not go to products, and before a periodic function, whose argument is often large.
     """
     if body.precision != "float32":
         return PRECISIONS[body.precision]
@@ -77,7 +76,7 @@ def choose_precision(body: Body, values: Mapping[int, Tensor], rows: int, few_ro
         sum(widths[grad.left] * widths[x] for uses in body.weight_grads.values() for grad in uses for x in grad.right),
     )
     if rows * weights <= (_LATENCY_BOUND_PRODUCTS if few_rows else _NEGLIGIBLE_PRODUCTS):
-        return FINEST_FLOAT32
+        return FINE_FLOAT32._replace(finer=PLAIN_FLOAT32)
     return FINE_FLOAT32 if _computes_an_angle(body) else PRECISIONS["float32"]
 
 

@@ -16,7 +16,7 @@ from . import choices
 from .chain import Chain, ChainKernel, fitting
 from .ensemble import Ensemble
 from .layout import Layout
-from .precision import FINEST_FLOAT32, PRECISIONS
+from .precision import FINE_FLOAT32, PRECISIONS
 from .steps import MAX_WIDTH, Body, lower
 from .turns import Loop
 
@@ -113,7 +113,7 @@ def _launches(
 
     own, tuned = replace(gpu, multiprocessors=max(1, gpu.multiprocessors // loop.parallel_turns)), typical or rows
     # The coarser float32 has seven times eager's error in a recurrent cell.
-    precision = FINEST_FLOAT32 if body.precision == "float32" else PRECISIONS[body.precision]
+    precision = FINE_FLOAT32 if body.precision == "float32" else PRECISIONS[body.precision]
     chain = Chain(precision, rows, typical, body.steps, values, {x.number for x in scan.stacks}, loop=loop)
     is_tied = all(product.weight not in loop.strides for step in body.steps for product in step.products)
 
