@@ -13,7 +13,7 @@ from .match.formulas.formula import Form, Output, constant, either, formula, fre
 from .match.formulas.pattern import Captures as Match
 from .match.formulas.pattern import Pattern
 from .match.readers.pattern import ReaderPattern, Reading, Root
-from .match.sequences.pattern import Call, CallSequence, SequencePattern
+from .match.sequences.pattern import POINTWISE, Call, CallSequence, SequencePattern
 from .registry import register
 from .replacing import replaces
 from .rows.ir import ANY, ROWS, Instruction, RowProgram, Value
@@ -29,6 +29,7 @@ from .runtime.recompute import differentiable_op
 __all__ = [
     "ANY",
     "CUDA_TYPES",
+    "POINTWISE",
     "ROWS",
     "Argument",
     "Axis",

@@ -10,6 +10,7 @@
 
 #include "common/fragment.cuh"
 #include "conv_norm/norm.cuh"
+#include "conv_norm/word.cuh"
 
 #include "config.h"
 
@@ -61,19 +62,6 @@ struct Images {
     return cell;
   }
 };
-
-template <int Bytes>
-struct Word;
-template <>
-struct Word<1> { using Type = unsigned char; };
-template <>
-struct Word<2> { using Type = unsigned short; };
-template <>
-struct Word<4> { using Type = unsigned; };
-template <>
-struct Word<8> { using Type = uint2; };
-template <>
-struct Word<16> { using Type = uint4; };
 
 // A thread's channels of one pixel.
 template <class T>

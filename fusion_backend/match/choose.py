@@ -77,10 +77,11 @@ class _Chooser:
             else:
                 beaten.add(found[match])
 
-        for finder in beaten:  # what it missed inside the winners is of no interest
-            won = {node for match in taken if found[match] is not finder for node in match.nodes}
-            for key in (key for key in missed[finder] if key[1] in won):
-                del search.misses[key]
+        for finder in finders:  # what it missed inside a match that beat it, or one of its family, is of no interest
+            won = {node: match.family for match in taken if found[match] is not finder for node in match.nodes}
+            for family, node in missed[finder]:
+                if node in won and (finder in beaten or won[node] == family):
+                    del search.misses[family, node]
         return [finder for finder in finders if finder in beaten and taken]
 
     def leave_loops_to_inductor(self) -> None:

@@ -44,7 +44,7 @@ def as_images(x: Tensor) -> Tensor:
 def own_convolution(call: Call, stage: Stage, x: Tensor) -> Convolution | None:
     """For inference, if our kernel can run it with the stage that follows, and is faster than cuDNN and a pass."""
     filters = call.arguments["weight"]
-    if x.dim() != 4 or not takes(stage) or 0 in map(size_hint, x.shape) or not (convolution := _described(call)):
+    if x.dim() != 4 or not takes(stage) or 0 in map(size_hint, x.shape) or not (convolution := described(call)):
         return None
     gpu, its = Gpu.for_reports(x.device), problem(convolution, stage, x, filters, call.result)
     if (tiling := best_tiling(gpu, its)) is None or tiling.spills:
@@ -63,14 +63,14 @@ def _cudnn_microseconds(gpu: Gpu, its: Problem, x: Tensor) -> float:
     return (turning + max(products / rate, read + written) + written) / gpu.multiprocessors + _SAVED_LAUNCHES_US
 
 
-def _described(call: Call) -> Convolution | None:
+def described(call: Call) -> Convolution | None:
     given, shape = call.arguments, call.arguments["weight"].shape
 
-    def pair(name: str) -> list[Any]:
+    def for_each_dim(name: str) -> list[Any]:
         values = given.get(name, [0])
-        return [values[0], values[-1]]
+        return [values[dim % len(values)] for dim in range(len(shape) - 2)]
 
-    stride, padding, dilation, extra = map(pair, ("stride", "padding", "dilation", "output_padding"))
+    stride, padding, dilation, extra = map(for_each_dim, ("stride", "padding", "dilation", "output_padding"))
     if given["padding"] in ("valid", "same"):
         both_sides = [
             d * (taps - 1) * (given["padding"] == "same") for d, taps in zip(dilation, shape[2:], strict=True)

@@ -29,7 +29,7 @@ _require = requirement("conv_norm")
 
 
 class Convolution(NamedTuple):
-    """In two dimensions, with one group."""
+    """With one group."""
 
     dtype: str  # of the factors and of the result
     transposed: bool
@@ -56,6 +56,16 @@ class Convolution(NamedTuple):
         size = map(length, x.shape[2:], filters.shape[2:], *self[2:])
         return x.new_empty((x.shape[0], filters.shape[self.transposed], *size), dtype=DTYPES[self.dtype])
 
+    def reference(self, x: Tensor, filters: Tensor) -> Tensor:
+        """In float32, from rounded factors."""
+        x, filters = (each.to(DTYPES[self.dtype]).float() for each in (x, filters))
+        return torch.convolution(x, filters, None, *self[2:5], self.transposed, self.output_padding, 1)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it takes three products for float32's precision."""
+        return self.dtype == "float32" and not allows_tf32()
+
     def axes(self, window: Sequence[int], filters: Tensor) -> list[Axis]:
         def axis(window: int, taps: int, stride: int, padding: int, dilation: int) -> Axis:
             steps = (1, -dilation, padding, stride) if self.transposed else (stride, dilation, -padding, 1)
@@ -81,13 +91,12 @@ def problem(convolution: Convolution, stage: Stage, x: Tensor, filters: Tensor, 
     moments = stage.norm == "batch"
     cells = map(ceil_div, size, stage.window) if moments else map(size_hint, stage.pooled_shape(images)[2:])
     down, across = convolution.axes(stage.window, filters)
-    exact = images.dtype == torch.float32 and not allows_tf32()
-    per_register = 4 // x.itemsize if _input_pack(x) > 1 else 1
+    per_register = 4 // x.itemsize if input_pack(x) > 1 else 1
     sizes = stage.tuned_samples or samples, tuple(cells), size_hint(x.shape[1]), outputs
-    return Problem(down, across, *sizes, images.itemsize, exact, moments, per_register)
+    return Problem(down, across, *sizes, images.itemsize, convolution.is_exact, moments, per_register)
 
 
-def _input_pack(x: Tensor) -> int:
+def input_pack(x: Tensor) -> int:
     pack = _PACKET_BYTES // x.itemsize
     multiples = x.shape[1], x.storage_offset(), x.stride(0), *x.stride()[2:]
     return pack if size_hint(x.stride(1)) == 1 and all(size_hint(n) % pack == 0 for n in multiples) else 1
@@ -125,11 +134,9 @@ def _fake(*arguments: Any) -> Sequence[Tensor]:
 
 def _reference(*arguments: Any) -> Sequence[Tensor]:
     x, filters, convolution, stage, norm, running, _ = _Arguments.of(*arguments)
-    dtype, transposed, stride, padding, dilation, output_padding = convolution
-    x, filters = (each.to(DTYPES[dtype]).float() for each in (x, filters))
-    images = torch.convolution(x, filters, None, stride, padding, dilation, transposed, output_padding, 1)
+    images = convolution.reference(x, filters)
     if stage.norm == "batch":
-        return reference.statistics(stage, images.to(DTYPES[dtype]), norm, *running)
+        return reference.statistics(stage, images.to(DTYPES[convolution.dtype]), norm, *running)
     return x.new_empty(0), x.new_empty(0), reference.forward(stage, images, norm, Operands())[0]
 
 
@@ -169,7 +176,7 @@ def _plan(gpu: Gpu, outputs: Sequence[Tensor], *arguments: Any) -> list[Launch]:
     source.images(output)
     source.add(*partials)
     source.define(Filter=filters.dtype, Factor=images.dtype, Output=output.dtype, kExact=its.exact)
-    source.define(Down=str(its.down), Across=str(its.across), kInputs=its.inputs, kInputPack=_input_pack(x))
+    source.define(Down=str(its.down), Across=str(its.across), kInputs=its.inputs, kInputPack=input_pack(x))
     source.define(kDown=tiling.down, kAcross=tiling.across, kWarpsAcross=tiling.warps_across)
     source.define(kSliceSteps=tiling.slice_steps, kMoments=its.moments)
     source.define(kPacksOutput=is_channels_last(output) and its.outputs % _PACK == 0)

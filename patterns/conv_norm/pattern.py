@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fusion_backend.pattern import CallSequence, SequencePattern, is_dynamic, size_hint, stays_below
+from fusion_backend.pattern import POINTWISE, CallSequence, SequencePattern, is_dynamic, size_hint, stays_below
 
 from ..common.checks import Refusal, why_not_dtypes
 from ..common.sizes import power_of_two
@@ -41,6 +41,14 @@ def slower(sequence: CallSequence) -> str | None:
         return None if chain.stages[0].norm == "group" else "Inductor may keep the input of this norm channels-last"
     first = chain.stages[0]
     return why_not_channels_last(chain.convolution, saves_passes=first.pools or first.norm == "group")
+
+
+def convolves(sequence: CallSequence) -> bool:
+    """Whether these calls, in inference, are a chain whose first stage runs in a convolution of our own."""
+    if any(call.name not in (POINTWISE, *NORMS, *POOLS) for call in sequence.calls[1:]) or check(sequence):
+        return False
+    stages = read(sequence.calls).stages
+    return bool(stages and own_convolution(sequence.calls[0], stages[0], sequence.input))
 
 
 def _total(biases: Sequence[Tensor]) -> Tensor | None:

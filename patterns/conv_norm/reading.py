@@ -40,7 +40,7 @@ class Chain:
 
     def add_norm(self, call: Call) -> None:
         given, dtype = call.arguments, call.result.dtype
-        eps, norm = _number(given, "eps"), Norm(weight=given["weight"], bias=given["bias"])
+        eps, norm = number(given, "eps"), Norm(weight=given["weight"], bias=given["bias"])
         running = given.get("running_mean"), given.get("running_var")
         if not given.get("training", given.get("use_input_stats", True)):
             return self._begin(Stage(dtype, eps=eps), norm._replace(mean=running[0], variance=running[1]))
@@ -48,18 +48,16 @@ class Chain:
         if len(tracked) == 1:
             raise Refusal("it keeps only one of the two running statistics")
         self.running += tracked
-        momentum = _number(given, "momentum") if tracked else None
+        momentum = number(given, "momentum") if tracked else None
         if call.name.endswith("batch_norm"):
             return self._begin(Stage(dtype, "batch", eps=eps, momentum=momentum), norm)
-        groups = _number(given, "num_groups") if call.name == "group_norm" else call.result.shape[1]
+        groups = number(given, "num_groups") if call.name == "group_norm" else call.result.shape[1]
         if not isinstance(groups, int):
             raise Refusal("its number of channels changes from call to call")
         self._begin(Stage(dtype, "group", groups, eps, momentum), norm)
 
     def add_pool(self, call: Call, previous: Call) -> None:
-        if POOLS[call.name] != call.result.dim() - 2:
-            raise Refusal("the kernels take only batches of images")
-        geometry = _adaptive(previous.result, call.result) if call.name.startswith("adaptive") else _geometry(call)
+        geometry = pool_geometry(call, previous.result)
         pooling = Stage(call.result.dtype, **geometry)
         if math.prod(pooling.window) > MAX_WINDOW or math.prod(pooling.stride) > MAX_WINDOW:
             raise Refusal(f"the pool's window or stride has more than {MAX_WINDOW} pixels")
@@ -101,10 +99,10 @@ class Chain:
 
     def _add_operand(self, x: Tensor, images: Tensor) -> str:
         """Gives its name among the `Operands`."""
-        if _broadcasts_like(x, images.shape):
+        if broadcasts_like(x, images.shape):
             name = "residual"
             x = x[(None,) * (images.dim() - x.dim())]
-        elif _broadcasts_like(x, _by_channel(images)) or _broadcasts_like(x, [1] * images.dim()):
+        elif broadcasts_like(x, _by_channel(images)) or broadcasts_like(x, [1] * images.dim()):
             name, x = "slope", x.flatten()
         else:
             raise Refusal("it reads a tensor that has neither the images' shape nor one value for each channel")
@@ -143,9 +141,13 @@ def read(calls: Sequence[Call]) -> Chain:
     return chain
 
 
-def _geometry(call: Call) -> dict[str, Any]:
+def pool_geometry(call: Call, x: Tensor) -> dict[str, Any]:
     """The fields of a `Stage` that say where the pool's windows lie."""
     given, dims = call.arguments, POOLS[call.name]
+    if dims != call.result.dim() - 2:
+        raise Refusal("the kernels take only batches of images")
+    if call.name.startswith("adaptive"):
+        return _adaptive(x, call.result)
     window, padding = _sizes(given, "kernel_size", dims, 1), _sizes(given, "padding", dims, 0)
     stride = _sizes(given, "stride", dims, 1) if given["stride"] else window
     if "dilation" in given and set(_sizes(given, "dilation", dims, 1)) != {1}:
@@ -173,16 +175,16 @@ def _by_channel(images: Tensor, samples: int = 1) -> list[int]:
     return [samples, images.shape[1], *[1] * (images.dim() - 2)]
 
 
-def _broadcasts_like(x: Tensor, shape: Sequence[int]) -> bool:
+def broadcasts_like(x: Tensor, shape: Sequence[int]) -> bool:
     """Whether x has that shape on every call, but for leading ones."""
     own = [*[1] * (len(shape) - x.dim()), *x.shape]
     return all(statically_known_true(a == b) for a, b in zip(own, shape, strict=True))
 
 
 def _as_bias(x: Tensor, images: Tensor) -> Tensor | None:
-    if _broadcasts_like(x, _by_channel(images)):
+    if broadcasts_like(x, _by_channel(images)):
         return x.flatten()
-    return x.flatten(1) if _broadcasts_like(x, _by_channel(images, images.shape[0])) else None
+    return x.flatten(1) if broadcasts_like(x, _by_channel(images, images.shape[0])) else None
 
 
 def _constant(value: Any, name: str) -> Any:
@@ -191,7 +193,7 @@ def _constant(value: Any, name: str) -> Any:
     return value
 
 
-def _number(arguments: Mapping[str, Any], name: str) -> Any:
+def number(arguments: Mapping[str, Any], name: str) -> Any:
     return _constant(arguments[name], name)
 
 

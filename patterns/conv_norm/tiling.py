@@ -37,10 +37,19 @@ class Axis(NamedTuple):
     start: int
     divisor: int
 
+    def reads(self, pixel: int) -> dict[int, int]:
+        """For each tap that this pixel of the first window has, where it reads the input."""
+        places = enumerate(pixel * self.per_pixel + tap * self.per_tap + self.start for tap in range(self.taps))
+        return {tap: x // self.divisor for tap, x in places if x % self.divisor == 0}
+
     @property
     def offsets(self) -> list[int]:
-        places = (p * self.per_pixel + t * self.per_tap for p in range(self.window) for t in range(self.taps))
-        return [(x + self.start) // self.divisor for x in places if (x + self.start) % self.divisor == 0]
+        return [x for pixel in range(self.window) for x in self.reads(pixel).values()]
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether all windows read alike."""
+        return self.window * self.per_pixel % self.divisor == 0 and bool(self.offsets)
 
     @property
     def step(self) -> int:
@@ -157,7 +166,7 @@ def tilings(gpu: Gpu, problem: Problem) -> Iterator[Tiling]:
     axes = problem.down, problem.across
     if math.prod(x.window * x.taps for x in axes) > _MAX_PRODUCTS:
         return
-    if any(x.window * x.per_pixel % x.divisor or not x.offsets for x in axes):
+    if not all(x.is_regular for x in axes):
         return
     for choice in product((2, 1), (2, 1), (1, 2, 4), (4, 2, 1)):
         tiling = Tiling(gpu, problem, *choice)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fusion_backend.pattern import Expression
+
 from ..common.sizes import ceil_div, fragments_in
 from .layout import Layout
 from .precision import Precision
@@ -22,15 +24,16 @@ _CHEAP_FUNCTIONS = {
 _FUNCTION_INSTRUCTIONS = dict.fromkeys(_CHEAP_FUNCTIONS, 1.5) | {"sin": 24, "cos": 24}
 
 
-def _expression_instructions(step: Step) -> float:
-    return 8 * sum(_FUNCTION_INSTRUCTIONS.get(function, 12) for function, _ in step.expression.statements)
+def expression_instructions(expression: Expression) -> float:
+    """An estimate, for one fragment."""
+    return 8 * sum(_FUNCTION_INSTRUCTIONS.get(function, 12) for function, _ in expression.statements)
 
 
 def pointwise_instructions(step: Step) -> float:
     """An estimate, for one fragment of its results."""
     column_ops = _COLUMN_INSTRUCTIONS * sum(op.reads for op in step.column_ops)
     lookup = step.lookup.instructions if step.lookup else 0
-    return _expression_instructions(step) + _NORM_INSTRUCTIONS * len(step.row_op_inputs) + column_ops + lookup
+    return expression_instructions(step.expression) + _NORM_INSTRUCTIONS * len(step.row_op_inputs) + column_ops + lookup
 
 
 def _depth(step: Step) -> int:
@@ -46,7 +49,12 @@ def fragment_pairs(steps: Sequence[Step]) -> int:
 def is_outlined(layout: Layout, step: Step) -> bool:
     """Whether its expression is called. With few fragments in a warp, that would save little code."""
     has_many = layout.row_fragments * layout.share(step.width) >= 4
-    return layout.short and has_many and not step.column_ops and _expression_instructions(step) >= _LONG_EXPRESSION
+    return (
+        layout.short
+        and has_many
+        and not step.column_ops
+        and expression_instructions(step.expression) >= _LONG_EXPRESSION
+    )
 
 
 def _instructions(layout: Layout, precision: Precision, step: Step) -> int:
@@ -54,7 +62,7 @@ def _instructions(layout: Layout, precision: Precision, step: Step) -> int:
     fragment = len(step.results) * precision.cast_instructions + pointwise_instructions(step)
     depth, batches = _depth(step), 0
     if is_outlined(layout, step):
-        fragment += _CALL_INSTRUCTIONS - _expression_instructions(step)
+        fragment += _CALL_INSTRUCTIONS - expression_instructions(step.expression)
     if layout.batch:  # of which a loop holds one, unless the terms are in registers
         batches = ceil_div(depth, layout.batch) if layout.owners == 1 else len(step.products)
         fragment += 8 * batches * precision.is_split

@@ -158,7 +158,7 @@ class _Writer:
 
     def blocks_for(self, x):
         if len(self.shapes[x]) == 4:
-            return [self.conv, self.conv, self.classifier, self.points]
+            return [self.conv, self.conv, self.classifier, self.points, self.frozen_stem]
         return self.row_blocks() + [self.attention, self.encoder, self.points] * (len(self.shapes[x]) == 3)
 
     # Blocks
@@ -412,6 +412,17 @@ class _Writer:
             if self.chance(0.25):
                 y = self.let(f"{self.member('norm', f'nn.GroupNorm(4, {WIDTH})')}({y})", y)
         return y
+
+    def frozen_stem(self, x):
+        """A convolution without gradients gates x. On a GPU, it is large enough for a kernel of its own."""
+        kind = self.rng.choice(["Conv2d", "ConvTranspose2d"])
+        conv = self.member("conv", f"nn.{kind}({WIDTH}, {WIDTH}, 3, padding=1).requires_grad_(False)", [])
+        shift = self.buffer("state", [WIDTH, 1, 1])
+        tail = self.rng.choice(["softmax(1)", "logsumexp(1, True)", "amin(1, True)", "mean((2, 3), True)"])
+        gate = self.let(f"{self.activation}({conv}({x}.detach()) + {shift}).{tail}", x, (), "gate")
+        if not self.bare and self.chance(0.5):
+            self.now_or_later(f"{shift}.mul_(-0.5)")
+        return self.let(f"{x} * {gate}", x)
 
     def use_statistics(self, norm, x):
         statistic = f"{norm}.running_{self.rng.choice(['mean', 'var'])}"

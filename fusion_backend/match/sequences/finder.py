@@ -53,7 +53,7 @@ class _Finder:
         return SequenceMatch(self._pattern, start, links, self._trace, self._terms, self._schedule)
 
     def _is_enough(self, links: Sequence[Link]) -> bool:
-        return len(links) > 1 and any(aten_name(link.node.target) in self._pattern.following for link in links)
+        return len(links) > 1 and any(link.name in self._pattern.following for link in links)
 
     def _parts(self, match: SequenceMatch) -> Iterator[SequenceMatch]:
         """Its beginnings that could be rewritten, the longest first."""
@@ -68,6 +68,8 @@ class _Finder:
         if (link := self._call(first)) is None:
             return None
         start, links = first.all_input_nodes[0], [link]
+        if not self._match(start, links).starts():
+            return None
         if aten_name(first.target) in self._pattern.led and (lead := self._lead(link)):
             start, links = lead.input, list(lead.links)
         while len(links) < MAX_EXPRESSION and (link := self._next(links[-1].result)):

@@ -36,6 +36,10 @@ class Link:
     shares: bool = False  # whether its first argument has other users
 
     @property
+    def name(self) -> str:
+        return POINTWISE if self.expression else aten_name(self.node.target)
+
+    @property
     def inputs(self) -> list[fx.Node]:
         """Apart from the first argument."""
         if self.expression:
@@ -141,6 +145,9 @@ class SequenceMatch(Match):
         trace, later = self._trace, self._schedule.barriers[self._schedule.stretch[self.node] : -1]
         return next((x for x in later if trace.meta[node].storage in trace.storages(x.all_input_nodes)), None)
 
+    def starts(self) -> bool:
+        return self.pattern.starts(self._call(self.links[0], self._fakes))
+
     def slower(self) -> str | None:
         with private.faking(self._trace.mode):
             return self.pattern.slower(self.sequence(self._fakes))
@@ -192,11 +199,11 @@ class SequenceMatch(Match):
         assert isinstance(op, private.OpOverload)
         names = [declared.name for declared in private.schema(op).arguments[1:]]
         values = fx.map_arg(all_arguments(op, link.node.args, link.node.kwargs)[1:], value)
-        return Call(aten_name(link.node.target), op, dict(zip(names, values, strict=True)), result, shared)
+        return Call(link.name, op, dict(zip(names, values, strict=True)), result, shared)
 
 
 def _names(link: Link) -> list[str]:
     if link.expression is None:
-        return [aten_name(link.node.target)]
+        return [link.name]
     functions = [function for function, _ in link.expression.statements]
     return functions if len(functions) <= 1 else [POINTWISE]

@@ -40,8 +40,9 @@ class CallSequence:
 class SequencePattern:
     """A fusion of a call in `first` with calls in `following`, in any order and with pointwise code between.
 
-    It has at least two calls, and at least one in `following`, which may be the first. A first call in `led` may have
-    one pointwise call before it. A call in `sharing` is taken even if its first argument has other users.
+    It has at least two calls, and at least one in `following`, which may be the first, and may be "pointwise". A first
+    call in `led` may have one pointwise call before it. A call in `sharing` is taken even if its first argument has
+    other users. A first call is passed over in silence unless `starts(call)` holds.
 
     `check(sequence)` gives the reason why it cannot be fused, or None. It is then asked about a shorter one.
 
@@ -61,3 +62,4 @@ class SequencePattern:
     slower: Callable[[CallSequence], str | None] = lambda sequence: None
     led: Collection[str] = ()
     sharing: Collection[str] = ()
+    starts: Callable[[Call], bool] = lambda call: True

@@ -1,0 +1,146 @@
+"""How the kernel shares out its cells. cuda_kernels/conv_norm/pixels.cuh explains the words."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+from fusion_backend.pattern import Gpu, Work
+
+from ...common.sizes import FRAGMENT, RESERVED_BYTES, WARP, ceil_div, fragments_in
+from ..tiling import Axis
+
+QUAD_BYTES = 16
+
+_MOST_UNITS = 8192  # in all places of a window. Their table is in constant memory.
+_MOST_CELLS = 2048  # of a box
+_CACHED_BYTES = 64 << 10  # that all patches leave to the L1 cache, for the filters
+_REGISTERS = 1 << 16
+_SPARE_REGISTERS = 26  # for addresses and counters
+_BLOCKS = (8, 2), (4, 3), (4, 2), (8, 1)  # their warps, and how many share a multiprocessor
+
+# Rough figures for a multiprocessor of an H100.
+_PRODUCT_CYCLES = 4.6  # for 16 cells and 16 channels
+_LOAD_CYCLES = 2.4  # for a factor
+_HIDING_WARPS = 3  # with which the tail takes twice its instructions' time
+_IDLE_SHARE = 0.5  # of a group's time, that a warp without one wastes
+_UNIT_CYCLES = 0.2  # to stage one
+_INSTRUCTION_CYCLES = 0.25
+_RUN_CELLS = 4  # that each row of a box costs beyond its own, if it is written channel by channel
+_WAIT_CYCLES = 2600  # of a box, that other thread blocks may hide
+
+
+class Problem(NamedTuple):
+    axes: tuple[Axis, ...]
+    cells: tuple[int, ...]  # of one image
+    samples: int
+    quads: int
+    outputs: int
+    exact: bool
+    is_half: bool
+    operands: int
+    turned: int  # the neighbouring places that are written together, if that is channel by channel
+    held: int  # the registers for each fragment of cells in which those wait, or a pool goes on
+    summed: int  # and those of the sum over the image
+    instructions: float  # of the tail, for a fragment of cells
+
+    @property
+    def units(self) -> list[int]:
+        """For each place of a window."""
+        taps = product(*([len(x.reads(pixel)) for pixel in range(x.window)] for x in self.axes))
+        return [self.quads * math.prod(each) for each in taps]
+
+    @property
+    def steps(self) -> int:
+        return _steps(self)
+
+
+@functools.lru_cache(maxsize=64)
+def _steps(problem: Problem) -> int:
+    return sum(ceil_div(n, 2) for n in problem.units)
+
+
+@dataclass(frozen=True)
+class Boxes:
+    gpu: Gpu
+    problem: Problem
+    box: tuple[int, ...]
+    down: int
+    warps: int
+    blocks_per_sm: int
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """Of one image."""
+        return tuple(map(ceil_div, self.problem.cells, self.box))
+
+    @functools.cached_property
+    def patch(self) -> tuple[int, ...]:
+        return tuple(axis.span(n) for axis, n in zip(self.problem.axes, self.box, strict=True))
+
+    @property
+    def plane(self) -> int:
+        """The distance between a pixel's quads. An odd one keeps them on different banks."""
+        return math.prod(self.patch) | 1
+
+    @property
+    def patch_bytes(self) -> int:
+        return QUAD_BYTES * (self.problem.quads * self.plane + 1)
+
+    @property
+    def operand_bytes(self) -> int:
+        return 4 * FRAGMENT * fragments_in(self.problem.outputs)
+
+    @property
+    def turning_start(self) -> int:
+        return self.patch_bytes + self.problem.operands * self.operand_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        turned = self.problem.turned
+        return self.turning_start + self.warps * 4 * QUAD_BYTES * (FRAGMENT * max(2, turned) + 2) * bool(turned)
+
+    @property
+    def fits(self) -> bool:
+        its, across = self.problem, fragments_in(self.problem.outputs)
+        factors = 4 * (self.down * (1 + its.exact) + 2 * across)
+        registers = self.down * (8 * across + its.held) + its.summed + factors + _SPARE_REGISTERS
+        room = max(self.gpu.shared_bytes - _CACHED_BYTES, _CACHED_BYTES) // self.blocks_per_sm - RESERVED_BYTES
+        most = min(255, _REGISTERS // (self.blocks_per_sm * self.warps * WARP))
+        return registers <= most and self.shared_bytes <= room
+
+    @property
+    def work(self) -> Work:
+        its, across, cells = self.problem, fragments_in(self.problem.outputs), math.prod(self.box)
+        groups, splits = ceil_div(cells, self.down * FRAGMENT), 1 + 2 * its.exact
+        step = math.hypot(self.down * across * splits * _PRODUCT_CYCLES, (self.down + across) * _LOAD_CYCLES)
+        tail = (
+            self.down * its.instructions * _INSTRUCTION_CYCLES * (1 + _HIDING_WARPS / self.warps / self.blocks_per_sm)
+        )
+        group, idle = its.steps * step + tail, -groups % self.warps * _IDLE_SHARE / self.blocks_per_sm
+        staging = its.quads * math.prod(self.patch) * _UNIT_CYCLES + _WAIT_CYCLES / self.blocks_per_sm
+        block = (groups + idle) * group * (1 + _RUN_CELLS * bool(its.turned) / self.box[-1]) + staging
+        blocks = ceil_div(its.samples * math.prod(self.grid), self.gpu.multiprocessors)
+        products = blocks * cells * its.steps * across * FRAGMENT * splits * (16 if its.is_half else 8)
+        return Work((blocks + self.blocks_per_sm / 2) * block, products * (not its.is_half), products * its.is_half)
+
+
+def _lengths(cells: int) -> list[int]:
+    """Those that cut an axis into equal parts, or nearly."""
+    near = {n for shift in range(9) for n in (1 << shift, 3 << shift)}
+    return sorted({ceil_div(cells, ceil_div(cells, n)) for n in near})
+
+
+def all_boxes(gpu: Gpu, problem: Problem) -> Iterator[Boxes]:
+    if not all(x.is_regular for x in problem.axes) or 2 * problem.steps > _MOST_UNITS:
+        return
+    shapes = (box for box in product(*map(_lengths, problem.cells)) if math.prod(box) <= _MOST_CELLS)
+    found = (Boxes(gpu, problem, box, down, *each) for box in shapes for down in (4, 2, 1) for each in _BLOCKS)
+    yield from (x for x in found if x.fits)
+
+
+@functools.lru_cache(maxsize=64)
+def best_boxes(gpu: Gpu, problem: Problem) -> Boxes | None:
+    return min(all_boxes(gpu, problem), key=lambda x: x.work.cycles, default=None)

@@ -1,0 +1,191 @@
+"""The launches that pack the filters, convolve, and add up the sums over each image."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusion_backend.pattern import CUDA_TYPES, Config, Gpu, Launch, RowProgram, size_hint
+
+from ...common.config import FamilyConfig
+from ...common.sizes import WARP, ceil_div, fragments_in
+from ...common.tensors import DTYPES, scratch
+from ...rows.code_size import expression_instructions
+from ..convolve import Convolution, input_pack
+from ..tiling import Axis
+from .boxes import QUAD_BYTES, Boxes, Problem, best_boxes
+from .tail import Tail
+
+_DIMS = 3
+_FLAT = Axis(1, 1, 1, 1, 0, 1)  # for a dim that the images lack
+_NO_UNIT = -1
+_BEYOND_THE_PATCH = 1 << 20
+_SUMMING_WARPS = 4
+_REDUCE_INSTRUCTIONS, _RESULT_INSTRUCTIONS = 12, 24  # for each fragment
+
+
+class _Config(FamilyConfig):
+    family = "conv_norm"
+
+    def threes(self, **values: Iterable[int]) -> None:
+        self.write(*(f"constexpr Three {name} = {{{', '.join(map(str, x))}}};" for name, x in values.items()))
+
+
+class Job(NamedTuple):
+    x: Tensor
+    filters: Tensor
+    operands: Sequence[Tensor]
+    convolution: Convolution
+    tail: Tail
+    samples: int  # that the kernel is tuned for
+    channels_last: bool  # of the result
+
+    @property
+    def turns(self) -> bool:
+        """Whether it writes channel by channel."""
+        return not (self.channels_last or self.tail.total or self.tail.width == 1)
+
+    @property
+    def images(self) -> Tensor:
+        return self.convolution.empty_result(self.x, self.filters)
+
+    @property
+    def problem(self) -> Problem:
+        tail, convolution, images = self.tail, self.convolution, self.images
+        window = tail.window if tail.pools or not convolution.transposed else convolution.stride
+        cells = tail.pooled_size(images) if tail.pools else map(ceil_div, map(int, images.shape[2:]), window)
+        pooled, results = (fragments_in(x.outputs[0].width) for x in (tail.before, tail.after))
+        turned = (1 if tail.pools else window[-1]) * self.turns
+        each_pixel = _instructions(tail.before) + _RESULT_INSTRUCTIONS * pooled
+        return Problem(
+            axes=(*[_FLAT] * (_DIMS - len(window)), *convolution.axes(window, self.filters)),
+            cells=_padded(cells),
+            samples=self.samples,
+            quads=ceil_div(int(self.x.shape[1]) * images.itemsize, QUAD_BYTES),
+            outputs=int(images.shape[1]),
+            exact=convolution.is_exact,
+            is_half=images.itemsize == 2,
+            operands=len(self.operands),
+            turned=turned,
+            held=8 * (pooled if tail.pools else results * max(0, turned - 1)),
+            summed=4 * results * bool(tail.total),
+            instructions=math.prod(window) * each_pixel + _instructions(tail.after),
+        )
+
+
+def _instructions(program: RowProgram) -> float:
+    maps = (fragments_in(x.result.width) * expression_instructions(x.expression) for x in program.find("map"))
+    return sum(maps) + sum(fragments_in(x.operands[0].width) for x in program.find("reduce")) * _REDUCE_INSTRUCTIONS
+
+
+def _padded(sizes: Iterable[int]) -> tuple[int, ...]:
+    return (*[1] * _DIMS, *sizes)[-_DIMS:]
+
+
+def _in_3d(x: Tensor) -> Tensor:
+    return x[:, :, *[None] * (2 + _DIMS - x.dim())]
+
+
+class _Units:
+    """Lists those of each place in a window, in whole steps. Places with the same taps share their filters."""
+
+    def __init__(self, boxes: Boxes) -> None:
+        axes, quads, (_, height, width) = boxes.problem.axes, boxes.problem.quads, boxes.patch
+        firsts, _, down, across = [min(x.offsets) for x in axes], *(x.taps for x in axes)
+        self.offsets, self.first_steps, places = list[int](), [0], list[tuple[int, ...]]()
+        for place in product(*(range(x.window) for x in axes)):
+            units = list[int]()
+            for reads in product(*(axis.reads(pixel).items() for axis, pixel in zip(axes, place, strict=True))):
+                (a, z), (b, y), (c, x) = ((tap, at - first) for (tap, at), first in zip(reads, firsts, strict=True))
+                units += (((a * down + b) * across + c) * quads + quad for quad in range(quads))
+                self.offsets += (quad * boxes.plane + (z * height + y) * width + x for quad in range(quads))
+            self.offsets += [_BEYOND_THE_PATCH] * (len(units) % 2)
+            self.first_steps.append(len(self.offsets) // 2)
+            places.append((*units, *[_NO_UNIT] * (len(units) % 2)))
+        kinds = list(dict.fromkeys(places))
+        starts = dict(zip(kinds, accumulate((len(x) // 2 for x in kinds), initial=0), strict=False))
+        self.filter_steps = [starts[x] for x in places]
+        # The kernel asks for one step beyond its last.
+        self.of_filters = [*(x for units in kinds for x in units), _NO_UNIT, _NO_UNIT]
+        self.offsets += [0, 0]
+
+
+def launches(gpu: Gpu, job: Job, output: Tensor) -> list[Launch]:
+    if (boxes := best_boxes(gpu, job.problem)) is None:
+        raise ValueError("fusion::conv_norm_pixels has no room for this convolution")
+    units, across = _Units(boxes), fragments_in(boxes.problem.outputs)
+    packed = scratch(len(units.of_filters) // 2, across * WARP * QUAD_BYTES, dtype=torch.uint8)
+    packing = _packing(job, units, packed)
+    if not job.tail.total:
+        return [packing, _convolving(job, boxes, units, packed, output)]
+    parts = scratch(len(output), math.prod(boxes.grid) * boxes.warps, job.tail.width)
+    scale = 1 / math.prod(job.tail.pooled_size(job.images)) if job.tail.total == "mean" else 1.0
+    config = _Config(parts, *parts.shape[1:], scale, output, Output=output.dtype, kWarps=_SUMMING_WARPS)
+    summing = config.launch("pixel_sums", output.numel(), _SUMMING_WARPS * WARP)
+    return [packing, _convolving(job, boxes, units, packed, parts), summing]
+
+
+def _with_factors(job: Job) -> _Config:
+    return _Config(Factor=DTYPES[job.convolution.dtype], kExact=job.convolution.is_exact, kInputs=job.x.shape[1])
+
+
+def _packing(job: Job, units: _Units, packed: Tensor) -> Launch:
+    config, filters = _with_factors(job), _in_3d(job.convolution.by_output(job.filters))
+    config.strided(filters, 2 + _DIMS)
+    config.add(packed)
+    config.define(Filter=filters.dtype, kOutputs=len(filters), kTapsDown=filters.shape[3], kTapsAcross=filters.shape[4])
+    config.table("kUnits", units.of_filters)
+    return config.launch("pixel_filters", len(packed), packed.shape[1] // QUAD_BYTES)
+
+
+def _convolving(job: Job, boxes: Boxes, units: _Units, packed: Tensor, output: Tensor) -> Launch:
+    config, tail, axes, x = _with_factors(job), job.tail, boxes.problem.axes, _in_3d(job.x)
+    config.strided(x, 2 + _DIMS)
+    config.add(packed, output)
+    config.define(Input=x.dtype, kInputPack=input_pack(job.x), kChannelsLast=size_hint(x.stride(1)) == 1)
+    config.define(kWarps=boxes.warps, kBlocksPerSm=boxes.blocks_per_sm, kPlane=boxes.plane)
+    config.define(kDown=boxes.down, kAcross=fragments_in(boxes.problem.outputs))
+    config.threes(kInput=x.shape[2:], kResult=_padded(tail.pooled_size(job.images)))
+    config.threes(kBox=boxes.box, kBoxes=boxes.grid, kPatch=boxes.patch, kWindow=(x.window for x in axes))
+    config.threes(kStep=(x.step for x in axes), kFirst=(min(x.offsets) for x in axes))
+    config.table("kOffsets", units.offsets)
+    config.table("kFirstSteps", units.first_steps)
+    config.table("kFilterSteps", units.filter_steps)
+    config.define(kPools=tail.pools, Pool=tail.pool.title(), kPooledWidth=tail.before.outputs[0].width)
+    config.define(Output=output.dtype, kResultWidth=tail.width, kTogether=boxes.problem.turned or 1)
+    config.define(Sink="Summed" if tail.total else "ByChannels" if job.turns else "ByPixels")
+    config.define(kTurningStart=boxes.turning_start)
+    _write_tail(config, job, boxes)
+    blocks = len(x) * math.prod(boxes.grid)
+    return config.launch("pixels", blocks, boxes.warps * WARP, boxes.shared_bytes, boxes.work)
+
+
+def _write_tail(config: Config, job: Job, boxes: Boxes) -> None:
+    starts = (boxes.patch_bytes + i * boxes.operand_bytes for i in range(len(job.operands)))
+    operands = [
+        f"Operand<{len(x)}>{{reinterpret_cast<float*>(shared_memory() + {start})}}"
+        for x, start in zip(job.operands, starts, strict=True)
+    ]
+    with config.struct("Operands"):
+        config.write("i64 unused;", *(f"Vector<{CUDA_TYPES[x.dtype]}> v{i};" for i, x in enumerate(job.operands)))
+        config.function("void stage() const", (f"{x}.stage(v{i});" for i, x in enumerate(operands)))
+    config.add(0)  # since a kernel's argument cannot be empty
+    for x in job.operands:
+        config.strided(x, 1)
+    unread = iter(operands)
+    for name, program in (("before_pool", job.tail.before), ("after_pool", job.tail.after)):
+        pixels, *inputs = program.inputs
+        lines = [f"const auto {x.name} = {next(unread)};" for x in inputs]
+        for each in program.instructions:
+            arguments, y = ", ".join(x.name for x in each.operands), each.result
+            if each.op == "map":
+                config.expression(function := f"{name}_{y.name}", each.expression)
+                call = f"map<kDown, {y.width}>({function}(), {arguments})"
+            else:
+                call = f"reduce<{each.get('kind').title()}, {each.operands[0].width}>({arguments})"
+            lines.append(f"const auto {y.name} = {call};")
+        given = f"const Tile<float, kDown, {fragments_in(pixels.width)}>& {pixels.name}"
+        config.function(f"auto {name}({given})", [*lines, f"return {program.outputs[0].name};"])

@@ -1,0 +1,71 @@
+"""What follows a convolution: a row program on each pixel, a pool, another program, and a sum over the image."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusion_backend.pattern import RowProgram, interpret
+from fusion_backend.rows.text import parse, recipe
+
+from ...common.tensors import DTYPES
+
+
+class Tail(NamedTuple):
+    """Each program takes the pixels and then its operands, which have a value for each channel or for all."""
+
+    before: RowProgram
+    after: RowProgram
+    window: Sequence[int]  # of the pool, with a 1 for each dim if there is none
+    pool: str  # "max" or "sum"
+    total: str | None  # "sum" or "mean"
+    dtype: str
+
+    @staticmethod
+    def parse(text: str) -> "Tail":
+        before, after, window, *others = json.loads(text)
+        return Tail(parse(before), parse(after), tuple(window), *others)
+
+    def __str__(self) -> str:
+        return json.dumps([recipe(self.before), recipe(self.after), *self[2:]])
+
+    @property
+    def pools(self) -> bool:
+        return math.prod(self.window) > 1
+
+    @property
+    def operand_widths(self) -> list[int]:
+        return [x.width for program in (self.before, self.after) for x in program.inputs[1:]]
+
+    @property
+    def width(self) -> int:
+        return self.after.outputs[0].width
+
+    def pooled_size(self, images: Tensor) -> list[int]:
+        return [int(n) // each for n, each in zip(images.shape[2:], self.window, strict=True)]
+
+    def empty_result(self, images: Tensor, channels_last: bool) -> Tensor:
+        """`images` are like the convolution's result."""
+        size = [1] * len(self.window) if self.total else self.pooled_size(images)
+        if channels_last:
+            return images.new_empty((images.shape[0], *size, self.width), dtype=DTYPES[self.dtype]).movedim(-1, 1)
+        return images.new_empty((images.shape[0], self.width, *size), dtype=DTYPES[self.dtype])
+
+    def reference(self, images: Tensor, operands: Sequence[Tensor]) -> Tensor:
+        count = len(self.before.inputs) - 1
+        y = _on_pixels(self.before, images, operands[:count])
+        for dim, size in enumerate(self.window, 2):
+            y = (torch.amax if self.pool == "max" else torch.sum)(y.unfold(dim, size, size), -1)
+        y = _on_pixels(self.after, y, operands[count:])
+        dims = list(range(2, y.dim()))
+        return y.mean(dims, keepdim=True) if self.total == "mean" else y.sum(dims, keepdim=True) if self.total else y
+
+
+def _on_pixels(program: RowProgram, images: Tensor, operands: Sequence[Tensor]) -> Tensor:
+    pixels = images.movedim(1, -1)
+    rows = pixels.flatten(0, -2)
+    (y,) = interpret(program, [rows, *operands], [len(rows)])
+    return y.unflatten(0, pixels.shape[:-1]).movedim(-1, 1)

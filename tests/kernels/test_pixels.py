@@ -1,0 +1,205 @@
+"""The kernel that convolves and works on each pixel, against float64, and when a model gets it."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fusion_patterns.conv_norm.pixels import boxes, pattern, plan
+from support import DEVICE, compiled, forward_ops, ops_run, report_on
+from torch import nn
+
+OP = "fusion::conv_norm_pixels"
+TOLERANCES = {"exact": 1e-5, "tf32": 3e-3, "float16": 4e-3, "bfloat16": 3e-2, "autocast": 3e-2}
+
+# With the size of the input.
+CONVOLUTIONS = {
+    "3 x 3": (lambda: nn.Conv2d(3, 16, 3), (19, 37)),
+    "wide": (lambda: nn.Conv2d(16, 128, 3, padding="same"), (9, 12)),
+    "uneven": (lambda: nn.Conv2d(9, 21, (2, 5), (2, 1), (0, 3), (1, 2), bias=False), (17, 23)),
+    "one channel": (lambda: nn.Conv2d(1, 1, 3, padding=1), (8, 10)),
+    "upsampling": (lambda: nn.ConvTranspose2d(8, 40, 3, 2, 1), (7, 11)),
+    "with gaps": (lambda: nn.ConvTranspose2d(4, 8, (1, 3), (2, 1), (0, 1), (1, 0)), (5, 9)),
+    "1-D": (lambda: nn.Conv1d(5, 24, 4, 2, 3), (301,)),
+    "3-D": (lambda: nn.Conv3d(3, 24, 3, padding=(1, 0, 2)), (5, 9, 13)),
+    "3-D, transposed": (lambda: nn.ConvTranspose3d(3, 16, 3), (3, 5, 8)),
+    "3-D, upsampling": (lambda: nn.ConvTranspose3d(16, 32, 5, 2, 2, 1), (3, 4, 9)),
+}
+
+
+def pool(kind, y, *arguments, **options):
+    return getattr(F, f"{kind}_pool{y.dim() - 2}d")(y, *arguments, **options)
+
+
+def image_dims(y):
+    return tuple(range(2, y.dim()))
+
+
+def channel_norm(m, y):
+    return F.layer_norm(y.movedim(1, -1), m.mean.shape, m.variance, m.mean).movedim(-1, 1)
+
+
+TAILS = {
+    "pointwise": lambda m, y: F.mish(y * m.scale) + y.clamp(-1, 1).sin() * m.number,
+    "softmax": lambda m, y: y.softmax(1),
+    "log_softmax, turned": lambda m, y: F.log_softmax(y.movedim(1, -1), -1) + m.mean,
+    "min": lambda m, y: y.min(1, keepdim=True).values.tanh() * m.number,
+    "max, without its dim": lambda m, y: torch.max(y, m.scale).amax(1),
+    "logsumexp": lambda m, y: torch.logsumexp(F.hardswish(y), 1, keepdim=True),
+    "sums": lambda m, y: y.sigmoid().mean(1, keepdim=True).sum(image_dims(y)),
+    "layer norm, average pool": lambda m, y: F.gelu(pool("avg", channel_norm(m, y), 2)),
+    "batch norm, max pool": lambda m, y: pool("max", F.batch_norm(y, m.mean, m.variance, m.mean).relu(), 2) - m.scale,
+    "min, pool": lambda m, y: pool("max", y.amin(1, keepdim=True), 2),
+    "pool, softmax": lambda m, y: pool("max", y, 4).softmax(1),
+    "mean": lambda m, y: F.gelu(y).mean(image_dims(y)),
+    "pool, mean": lambda m, y: pool("adaptive_avg", F.hardtanh(pool("max", y, 2)), 1),
+}
+
+
+@pytest.fixture(autouse=True)
+def small_images_too(monkeypatch):
+    monkeypatch.setattr(pattern, "FEWEST_ELEMENTS", 1)
+
+
+class Model(nn.Module):
+    def __init__(self, convolution, tail):
+        super().__init__()
+        self.convolution, self.tail, channels = convolution, tail, convolution.out_channels
+        self.scale = nn.Parameter(torch.randn(channels, *[1] * len(convolution.stride)))
+        self.number = nn.Parameter(torch.tensor(0.7))
+        self.mean, self.variance = nn.Buffer(torch.randn(channels)), nn.Buffer(torch.rand(channels) + 0.5)
+
+    def forward(self, x):
+        return self.tail(self, self.convolution(x))
+
+
+def build(convolution, tail, samples=3):
+    make, size = CONVOLUTIONS[convolution]
+    model = Model(make(), TAILS.get(tail, tail)).to(DEVICE)
+    return model, torch.randn(samples, model.convolution.in_channels, *size, device=DEVICE)
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+@torch.no_grad()
+def check(model, x, precision="exact", run=None):
+    """Gives the other ops that ran."""
+    dtype = getattr(torch, precision) if "float" in precision else torch.float32
+    model, x = model.to(dtype), x.to(dtype)
+    truth, run = copy.deepcopy(model).cpu().double()(x.cpu().double()), compiled(model) if run is None else run
+    with (
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=precision == "tf32"),
+        torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "autocast"),
+    ):
+        actual, eager = run(x), model(x)
+        names = ops_run(lambda: run(x))
+    assert OP in names and "aten::convolution" not in names
+    assert actual.dtype == eager.dtype
+    limit = TOLERANCES[precision] * max(1.0, float(truth[truth.isfinite()].abs().max()))
+    torch.testing.assert_close(actual.cpu().double(), truth, atol=limit, rtol=0, equal_nan=True)
+    return names
+
+
+@pytest.mark.parametrize("tail", ["pointwise", "logsumexp", "pool, mean"])
+@pytest.mark.parametrize("convolution", CONVOLUTIONS)
+def test_convolutions(convolution, tail):
+    check(*build(convolution, tail))
+
+
+@pytest.mark.parametrize("convolution", ["uneven", "3-D, upsampling"])
+@pytest.mark.parametrize("tail", TAILS)
+def test_a_tail_is_one_kernel(tail, convolution):
+    model, x = build(convolution, tail)
+    others = {name.partition("::")[2] for name in check(model, x) if name.startswith("aten::")}
+    with torch.no_grad():
+        assert not report_on(model, [x]).misses
+    assert others <= {"view", "flatten", "squeeze", "permute", "as_strided", "detach", "reshape", "empty"}
+
+
+@pytest.mark.parametrize("is_channels_last", [False, True])
+@pytest.mark.parametrize("precision", [x for x in TOLERANCES if x != "exact"])
+@pytest.mark.parametrize("convolution", ["wide", "3-D"])
+def test_precisions_and_layouts(convolution, precision, is_channels_last):
+    model, x = build(convolution, "pointwise" if is_channels_last else "softmax")
+    check(model, channels_last(x) if is_channels_last else x, precision)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.flip(2).mT.contiguous().mT,
+        lambda x: channels_last(x.repeat(1, 2, 1, 1))[:, 1:17],
+        lambda x: x[:1].expand_as(x),
+    ],
+)
+def test_strided_images(view):
+    model, x = build("wide", "softmax")
+    check(model, view(x))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_box_gives_the_same(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(plan, "best_boxes", lambda *its: rng.choice(list(boxes.all_boxes(*its))))
+    tail = rng.choice(["softmax", "min, pool", "mean", "layer norm, average pool"])
+    model, x = build(rng.choice(list(CONVOLUTIONS)), tail, samples=5 + seed)  # since a plan is made once for a shape
+    check(model, x, rng.choice(["exact", "tf32"]) if model.convolution.out_channels > 1 else "exact")
+
+
+@pytest.mark.parametrize("tail", ["softmax", "min", "logsumexp", "min, pool", "mean"])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_a_value_that_is_not_finite_reaches_only_its_pixels(value, tail):
+    model, x = build("3 x 3", tail)
+    x[1, 2, 5, 7] = value
+    check(model, x, "tf32")
+
+
+def test_the_batch_may_change():
+    model, x = build("upsampling", "pool, mean", samples=9)
+    run = compiled(model)
+    torch._dynamo.mark_dynamic(x, 0)
+    for samples in (x, x[:2].clone(), x.repeat(7, 1, 1, 1)):
+        check(model, samples, run=run)
+    with torch.no_grad():
+        assert run(x[:0]).shape == model(x[:0]).shape
+
+
+@pytest.mark.parametrize(
+    ("tail", "reason"),
+    [
+        (lambda m, y: y.relu().softmax(2), "it is not over the channels alone"),
+        (lambda m, y: y.relu().amax((2, 3)), "neither over the channels nor a sum over the image"),
+        (lambda m, y: y.relu().sum(), "neither over the channels nor a sum over the image"),
+        (lambda m, y: y.relu() * m.mean[:1].expand(35).cumsum(0), "neither one value nor one for each channel"),
+        (lambda m, y: F.max_pool2d(y.softmax(1), 3, 2), "do not tile the images"),
+        (lambda m, y: F.max_pool2d(y.softmax(1), 2, ceil_mode=True), "reach beyond the images"),
+        (lambda m, y: F.max_pool2d(y.softmax(1).transpose(2, 3), 2), "have been turned"),
+        (lambda m, y: F.avg_pool2d(F.max_pool2d(y.softmax(1), 2), 2), "pools once"),
+        (lambda m, y: F.batch_norm(y.softmax(1), None, None, training=True), "the whole batch"),
+    ],
+)
+def test_the_tail_ends_before_what_the_kernel_cannot_do(tail, reason):
+    model, x = build("3 x 3", tail)
+    check(model, x)
+    with torch.no_grad():
+        assert reason in str(report_on(model, [x]))
+
+
+def test_it_is_for_inference():
+    model, x = build("3 x 3", "softmax")
+    assert OP not in forward_ops(model, [x])
+    model.convolution.requires_grad_(False)
+    model.tail = lambda m, y: y.softmax(1) * m.scale
+    assert OP in forward_ops(model, [x])
+    grads = (torch.autograd.grad(run(x).square().sum(), model.scale) for run in (compiled(model), model))
+    torch.testing.assert_close(*grads, rtol=3e-3, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tail", ["pointwise", "min", "pool, mean"])
+def test_default_options_take_a_large_one(tail):
+    model = Model(nn.Conv2d(8, 64, 3, padding=1), TAILS[tail]).to(DEVICE)
+    check(model, torch.randn(16, 8, 128, 128, device=DEVICE), "tf32", compiled(model, None))
