@@ -59,7 +59,8 @@ class _Zeros(Tensor):
         return function(*args, **kwargs)
 
     def _read(self) -> Tensor:
-        self.sent.was_read |= self.sent.has_arrived()
+        """Once they have been added, autograd lets go of them. A hook may still have them from elsewhere."""
+        self.sent.was_read |= self.sent.has_arrived() and private.is_held_outside_python(self)
         return self.sent.tensor
 
     def __del__(self) -> None:

@@ -309,11 +309,20 @@ def test_a_real_gradient_beside_the_zeros_is_kept(net, path, context, trained):
     torch.testing.assert_close(gradients(compiled(heads, PATHS[path])), gradients(heads))
 
 
-def test_a_real_gradient_is_kept_if_its_hook_frees_the_zeros(net):
+def frees(latest, grad):
+    latest.update(seen=grad)
+
+
+def reads(latest, grad):
+    latest["norms"] = [x.norm() for x in latest.get("seen", ()) if x is not None]
+
+
+@pytest.mark.parametrize("hook", [frees, reads])
+def test_a_real_gradient_is_kept_if_its_hook_has_the_zeros_from_elsewhere(net, hook):
     def gradient(heads):
         net.zero_grad()
         latest, h = {}, net.extra(x := torch.ones(16, 8, device=DEVICE))
-        h.register_hook(lambda grad: latest.update(seen=grad))
+        h.register_hook(lambda grad: hook(latest, grad))
         action, _ = heads(x, h)
         action.grad_fn.register_hook(lambda given, taken: latest.update(seen=given))
         (action.sum() + h.sum()).backward()
