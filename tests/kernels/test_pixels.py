@@ -97,7 +97,7 @@ def check(model, x, precision="exact", run=None):
         actual, eager = run(x), model(x)
         names = ops_run(lambda: run(x))
     assert OP in names and "aten::convolution" not in names
-    assert actual.dtype == eager.dtype
+    assert actual.dtype == eager.dtype and (eager._is_view() or not actual._is_view())
     limit = TOLERANCES[precision] * max(1.0, float(truth[truth.isfinite()].abs().max()))
     torch.testing.assert_close(actual.cpu().double(), truth, atol=limit, rtol=0, equal_nan=True)
     return names
@@ -116,7 +116,17 @@ def test_a_tail_is_one_kernel(tail, convolution):
     others = {name.partition("::")[2] for name in check(model, x) if name.startswith("aten::")}
     with torch.no_grad():
         assert not report_on(model, [x]).misses
-    assert others <= {"view", "flatten", "squeeze", "permute", "as_strided", "detach", "reshape", "empty"}
+    assert others <= {
+        "view",
+        "flatten",
+        "squeeze",
+        "permute",
+        "as_strided",
+        "detach",
+        "reshape",
+        "empty",
+        "_unsafe_view",
+    }
 
 
 @pytest.mark.parametrize("is_channels_last", [False, True])
@@ -174,6 +184,7 @@ def test_the_batch_may_change():
         (lambda m, y: y.relu().amax((2, 3)), "neither over the channels nor a sum over the image"),
         (lambda m, y: y.relu().sum(), "neither over the channels nor a sum over the image"),
         (lambda m, y: y.relu() * m.mean[:1].expand(35).cumsum(0), "neither one value nor one for each channel"),
+        (lambda m, y: F.adaptive_max_pool2d(y.softmax(1), 1), "too large for the kernel"),
         (lambda m, y: F.max_pool2d(y.softmax(1), 3, 2), "do not tile the images"),
         (lambda m, y: F.max_pool2d(y.softmax(1), 2, ceil_mode=True), "reach beyond the images"),
         (lambda m, y: F.max_pool2d(y.softmax(1).transpose(2, 3), 2), "have been turned"),

@@ -156,7 +156,9 @@ class SequenceMatch(Match):
         def replacement(x: Tensor, *tensors: Tensor) -> list[Tensor]:
             found = self.pattern.rewrite(self.sequence(dict(zip(self.inputs, tensors, strict=True))), x)
             *shared, result = [found] if isinstance(found, Tensor) else found
-            return [*shared, result if result.dtype == self.read_as else result.to(self.read_as)]
+            results = *shared, result if result.dtype == self.read_as else result.to(self.read_as)
+            # The model's tensors were no views, with which autograd is stricter.
+            return [y if private.base(y) is y else private.untracked_view(y) for y in results]
 
         arguments = [self._trace.meta[x] for link in self.links for x in link.inputs]
         symbolic = [x for x in arguments if isinstance(x, torch.SymInt)]

@@ -14,7 +14,7 @@ from ..tiling import Axis
 
 QUAD_BYTES = 16
 
-_MOST_UNITS = 8192  # in all places of a window. Their table is in constant memory.
+_MOST_PLACES, _MOST_UNITS = 512, 8192  # of a window. Their tables are in constant memory.
 _MOST_CELLS = 2048  # of a box
 _CACHED_BYTES = 64 << 10  # that all patches leave to the L1 cache, for the filters
 _REGISTERS = 1 << 16
@@ -134,7 +134,9 @@ def _lengths(cells: int) -> list[int]:
 
 
 def all_boxes(gpu: Gpu, problem: Problem) -> Iterator[Boxes]:
-    if not all(x.is_regular for x in problem.axes) or 2 * problem.steps > _MOST_UNITS:
+    if math.prod(x.window for x in problem.axes) > _MOST_PLACES or 2 * problem.steps > _MOST_UNITS:
+        return
+    if not all(x.is_regular for x in problem.axes):
         return
     shapes = (box for box in product(*map(_lengths, problem.cells)) if math.prod(box) <= _MOST_CELLS)
     found = (Boxes(gpu, problem, box, down, *each) for box in shapes for down in (4, 2, 1) for each in _BLOCKS)

@@ -50,9 +50,9 @@ class Tail(NamedTuple):
     def empty_result(self, images: Tensor, channels_last: bool) -> Tensor:
         """`images` are like the convolution's result."""
         size = [1] * len(self.window) if self.total else self.pooled_size(images)
-        if channels_last:
-            return images.new_empty((images.shape[0], *size, self.width), dtype=DTYPES[self.dtype]).movedim(-1, 1)
-        return images.new_empty((images.shape[0], self.width, *size), dtype=DTYPES[self.dtype])
+        order = (0, *range(2, images.dim()), 1) if channels_last else tuple(range(images.dim()))
+        shape = images.shape[0], self.width, *size
+        return torch.empty_permuted(shape, order, dtype=DTYPES[self.dtype], device=images.device)
 
     def reference(self, images: Tensor, operands: Sequence[Tensor]) -> Tensor:
         count = len(self.before.inputs) - 1
