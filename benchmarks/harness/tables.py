@@ -225,6 +225,7 @@ def _cold_starts(rows: Rows) -> str:
 _TABLES: dict[str, Callable[[Rows], str]] = {
     "reference": _reference,
     "fields": _fields,
+    "field_precisions": _grid(lambda x: {"Model": x.workload}),
     "steps": _steps,
     "jax": _against_jax,
     "planar_flow": _flows,

@@ -22,6 +22,7 @@ from . import (
 SUITES = {
     "reference": reference.SUITE,
     "fields": field_models.FIELDS,
+    "field_precisions": field_models.PRECISIONS,
     "steps": field_models.STEPS,
     "jax": against_jax.SUITE,
     "planar_flow": planar_flow.SUITE,

@@ -48,6 +48,12 @@ def step_misses(results: Mapping[Task, Result]) -> Iterator[str]:
 
 
 FIELDS = Suite([FieldModel(name, run) for name in GROUPS for run in PASSES], Method.ALL_FIGURES, baselines)
+# Nothing may be slower than Inductor, in any precision.
+PRECISIONS = Suite(
+    [FieldModel(name, run, precision) for name in GROUPS for precision in ("tf32", "bf16") for run in PASSES],
+    baselines=lambda task: ["inductor" if "inductor" in baselines(task) else "eager"],
+    counts_matches=True,
+)
 STEPS = Suite(
     [FieldModel(name, STEP) for name in dict.fromkeys([*SMALL_MODELS, *GROUPS])],
     Method.ALL_FIGURES,
