@@ -316,9 +316,9 @@ def saving_may_round() -> bool:
     return bool(hooks) and getattr(hooks[0], "__module__", "") not in _EXACT_SAVERS
 
 
-def is_held_outside_python(x: torch.Tensor) -> bool:
+def is_held_outside_python(x: Any) -> bool:
     with torch._C.DisableTorchFunctionSubclass():
-        return x._use_count() > 1
+        return bool(x._use_count() > 1)
 
 
 def in_dispatch_mode() -> bool:

@@ -23,7 +23,9 @@ _VECTORS = 8  # up to which cuBLAS has kernels that do not wait for so long
 _UNALIGNED = 2.3  # how much longer tensor cores take for rows that are no multiple of 16 bytes
 _TRAFFIC = 1.25  # of a product, over that of a copy
 _CONVOLUTION_SHARE, _CONVOLUTION_CYCLES = 0.6, 10_000
-_LEAST_CHANNELS = 8, 64  # in and out. On the tensor cores, a forward pass with fewer takes at least as long.
+# A forward pass on the tensor cores, which our own may replace, is taken at its best. Fewer channels in and out than
+# these take at least as long.
+_BEST_SHARE, _LEAST_CHANNELS = 0.8, (8, 64)
 # For a square of 64 queries and 64 keys with heads of size 64, which is the least that the kernels work on.
 _ATTENTION_CYCLES = {"float32": 6300.0, "half": 4100.0}
 _ATTENTION_START_CYCLES = {"float32": 14_000.0, "half": 7400.0}
@@ -85,11 +87,12 @@ def _convolution(node: fx.Node, traffic: float, card: Card) -> float:
     count = sum(node.args[-1][:2]) if backward else 1  # type: ignore[index, arg-type]
     cudnn = torch.backends.cudnn
     precision = _precision(filters.dtype, cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
-    weights, rate = filters.numel(), getattr(card.rates, precision)
+    weights, share = filters.numel(), _CONVOLUTION_SHARE
     if precision != "float32" and not backward and node.args[8] == 1:
         channels = zip((source.shape[1], result.shape[1]), _LEAST_CHANNELS, strict=True)
         weights = math.prod(filters.shape[2:]) * math.prod(map(max, channels))
-    products = 2e-6 * swept.numel() / max(1, swept.shape[1]) * weights / (_CONVOLUTION_SHARE * rate)
+        share = _BEST_SHARE
+    products = 2e-6 * swept.numel() / max(1, swept.shape[1]) * weights / (share * getattr(card.rates, precision))
     return card.rates.spending(count * _CONVOLUTION_CYCLES) + overlapped(count * products, traffic)
 
 

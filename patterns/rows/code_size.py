@@ -49,12 +49,8 @@ def fragment_pairs(steps: Sequence[Step]) -> int:
 def is_outlined(layout: Layout, step: Step) -> bool:
     """Whether its expression is called. With few fragments in a warp, that would save little code."""
     has_many = layout.row_fragments * layout.share(step.width) >= 4
-    return (
-        layout.short
-        and has_many
-        and not step.column_ops
-        and expression_instructions(step.expression) >= _LONG_EXPRESSION
-    )
+    may_be_called = layout.short and has_many and not step.column_ops
+    return may_be_called and expression_instructions(step.expression) >= _LONG_EXPRESSION
 
 
 def _instructions(layout: Layout, precision: Precision, step: Step) -> int:

@@ -30,10 +30,7 @@ class Precision(NamedTuple):
     finer: Precision | None = None  # for a layer with few inputs
 
     def of(self, step: Step) -> Precision:
-        """Few inputs are often coordinates, whose rounding a sine or a steep activation magnifies.
-
-        For those, cuBLAS leaves the tensor cores alone too.
-        """
+        """Few inputs are often coordinates, whose rounding a sine or a steep activation magnifies."""
         is_layer = not any(x.transposed for x in step.products)
         has_few = 0 < sum(x.stop - x.start for x in step.products) <= FRAGMENT
         return self.finer if self.finer and is_layer and has_few else self

@@ -8,6 +8,7 @@ from itertools import chain
 import encoders
 import pytest
 import stages
+import test_pixels
 import torch
 from flows import make_flow
 from fusion_patterns.planar_flow import plan
@@ -15,11 +16,14 @@ from fusion_patterns.rows import epilogue
 from networks import DROPPED, Net, planned_launches
 from support import launches_on, needs_cuda_build
 from test_convolve import Case
+from torch.utils._pytree import tree_map_only
 
+import fusion_backend
 from fusion_backend.pattern import Expression, Gpu, Kernel
 from fusion_backend.runtime.cache import cached
 from fusion_backend.runtime.launcher import build_launcher
 from fusion_backend.runtime.nvrtc import compile_kernel
+from fusion_backend.runtime.ops import on_meta, watching
 from fusion_backend.runtime.toolchain import BuildError, source_folder
 
 GPUS = [Gpu(80, 108, 163 << 10), Gpu(90, 132, 227 << 10), Gpu(120, 170, 99 << 10, slow_tensor_cores=True)]
@@ -136,6 +140,23 @@ def test_the_totals_kernel_compiles(gpu, parts):
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 def test_conv_norm_kernels_compile_and_fit_the_device(gpu, images):
     for launch in stages.planned_launches(gpu, *IMAGES[images]) + conv_norm_inference(gpu):
+        check_compiles(gpu, launch)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("convolution", "tail"), [("3-D, upsampling", "softmax"), ("wide", "pool, mean"), ("1-D", "min, pool")]
+)
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+def test_the_kernels_of_a_large_convolution_compile_and_fit_the_device(gpu, convolution, tail):
+    model, x = test_pixels.build(convolution, tail, samples=4096)
+    model, x, found = model.to("meta").requires_grad_(False), x.to("meta"), []
+    with watching(lambda planner, arguments: found.append((planner, arguments))):
+        fusion_backend.explain(model, x, fusion_options={"fuse": "always"})
+    planner, arguments = found[-1]
+    launches = planner(gpu, *tree_map_only(torch.Tensor, on_meta, arguments))
+    assert "conv_norm_pixels" in [launch.kernel.name for launch in launches]
+    for launch in launches:
         check_compiles(gpu, launch)
 
 

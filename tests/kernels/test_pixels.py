@@ -199,6 +199,14 @@ def test_the_tail_ends_before_what_the_kernel_cannot_do(tail, reason):
         assert reason in str(report_on(model, [x]))
 
 
+@pytest.mark.parametrize("precision", ["exact", "tf32"])
+def test_one_convolution_hands_on_to_the_next(precision):
+    layers = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 24, 3), nn.Softmax(1)
+    model, x = nn.Sequential(*layers).to(DEVICE), torch.randn(2, 3, 12, 21, device=DEVICE)
+    names = check(model, x, precision)
+    assert names.count(OP) == 2 and "aten::copy_" not in names
+
+
 def test_it_is_for_inference():
     model, x = build("3 x 3", "softmax")
     assert OP not in forward_ops(model, [x])

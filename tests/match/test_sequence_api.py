@@ -60,3 +60,12 @@ def test_a_refused_call_ends_the_sequence_with_its_reason(run):
 def test_it_is_told_how_the_result_is_used(run, use, any_layout, stored):
     (sequence,), _ = run(lambda *x: use(three_calls(*x)))
     assert (sequence.any_layout, sequence.stored, sequence.read_as) == (any_layout, stored, torch.float32)
+
+
+@pytest.mark.parametrize("end", [lambda results: results[0], lambda results: results[0].relu()], ids=["alone", "chain"])
+def test_a_sequence_may_begin_at_a_call_with_several_results(end):
+    def norm(x):
+        return end(torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5))
+
+    x = torch.randn(5, 8, 9, 9, device=DEVICE)
+    torch.testing.assert_close(compiled(norm)(x), norm(x))

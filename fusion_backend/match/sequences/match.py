@@ -67,7 +67,7 @@ class SequenceMatch(Match):
             terms.computed[node].term for node in self.members if node in terms.computed
         )
         self.nodes = frozenset(self.members)
-        self.input, self.device = start, trace.meta[self.node].device
+        self.input, self.device = start, trace.meta[self.result].device
         self.shared = [link.result for link, following in pairwise(links) if following.shares]
         self.inputs = list(dict.fromkeys(x for link in links for x in link.inputs if trace.tensor(x)))
         with private.faking(trace.mode):
@@ -85,7 +85,7 @@ class SequenceMatch(Match):
     @property
     def summary(self) -> str:
         names = [name for link in self.links for name in _names(link)]
-        return f"{' → '.join(names)}, {' x '.join(map(str, self._trace.meta[self.node].shape))}"
+        return f"{' → '.join(names)}, {' x '.join(map(str, self._trace.meta[self.links[0].result].shape))}"
 
     @property
     def read_as(self) -> torch.dtype:

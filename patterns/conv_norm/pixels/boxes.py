@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
 
 from fusion_backend.pattern import Gpu, Work
 
@@ -22,17 +21,18 @@ _SPARE_REGISTERS = 26  # for addresses and counters
 _BLOCKS = (8, 2), (4, 3), (4, 2), (8, 1)  # their warps, and how many share a multiprocessor
 
 # Rough figures for a multiprocessor of an H100.
-_PRODUCT_CYCLES = 4.6  # for 16 cells and 16 channels
-_LOAD_CYCLES = 2.4  # for a factor
-_HIDING_WARPS = 3  # with which the tail takes twice its instructions' time
+_PRODUCT_CYCLES = 4.2  # for 16 cells and 16 channels
+_LOAD_CYCLES = 2.7  # for a factor
+_HIDING_WARPS = 6  # with which the tail takes twice its instructions' time
 _IDLE_SHARE = 0.5  # of a group's time, that a warp without one wastes
-_UNIT_CYCLES = 0.2  # to stage one
-_INSTRUCTION_CYCLES = 0.25
-_RUN_CELLS = 4  # that each row of a box costs beyond its own, if it is written channel by channel
+_UNIT_CYCLES = 0.7  # to stage one
+_INSTRUCTION_CYCLES = 0.18
+_RUN_CELLS = 16  # that each row of a box costs beyond its own, if it is written channel by channel
 _WAIT_CYCLES = 2600  # of a box, that other thread blocks may hide
 
 
-class Problem(NamedTuple):
+@dataclass(frozen=True)
+class Problem:
     axes: tuple[Axis, ...]
     cells: tuple[int, ...]  # of one image
     samples: int
@@ -46,20 +46,11 @@ class Problem(NamedTuple):
     summed: int  # and those of the sum over the image
     instructions: float  # of the tail, for a fragment of cells
 
-    @property
-    def units(self) -> list[int]:
-        """For each place of a window."""
-        taps = product(*([len(x.reads(pixel)) for pixel in range(x.window)] for x in self.axes))
-        return [self.quads * math.prod(each) for each in taps]
-
-    @property
+    @functools.cached_property
     def steps(self) -> int:
-        return _steps(self)
-
-
-@functools.lru_cache(maxsize=64)
-def _steps(problem: Problem) -> int:
-    return sum(ceil_div(n, 2) for n in problem.units)
+        """In all places of a window."""
+        taps = product(*([len(x.reads(pixel)) for pixel in range(x.window)] for x in self.axes))
+        return sum(ceil_div(self.quads * math.prod(each), 2) for each in taps)
 
 
 @dataclass(frozen=True)
@@ -104,8 +95,9 @@ class Boxes:
 
     @property
     def fits(self) -> bool:
+        """It does not depend on cuDNN's precision, which may change after the graph is compiled."""
         its, across = self.problem, fragments_in(self.problem.outputs)
-        factors = 4 * (self.down * (1 + its.exact) + 2 * across)
+        factors = 4 * (self.down + 2 * across)
         registers = self.down * (8 * across + its.held) + its.summed + factors + _SPARE_REGISTERS
         room = max(self.gpu.shared_bytes - _CACHED_BYTES, _CACHED_BYTES) // self.blocks_per_sm - RESERVED_BYTES
         most = min(255, _REGISTERS // (self.blocks_per_sm * self.warps * WARP))
@@ -116,9 +108,8 @@ class Boxes:
         its, across, cells = self.problem, fragments_in(self.problem.outputs), math.prod(self.box)
         groups, splits = ceil_div(cells, self.down * FRAGMENT), 1 + 2 * its.exact
         step = math.hypot(self.down * across * splits * _PRODUCT_CYCLES, (self.down + across) * _LOAD_CYCLES)
-        tail = (
-            self.down * its.instructions * _INSTRUCTION_CYCLES * (1 + _HIDING_WARPS / self.warps / self.blocks_per_sm)
-        )
+        waiting = 1 + _HIDING_WARPS / (self.warps * self.blocks_per_sm)
+        tail = self.down * its.instructions * _INSTRUCTION_CYCLES * waiting
         group, idle = its.steps * step + tail, -groups % self.warps * _IDLE_SHARE / self.blocks_per_sm
         staging = its.quads * math.prod(self.patch) * _UNIT_CYCLES + _WAIT_CYCLES / self.blocks_per_sm
         block = (groups + idle) * group * (1 + _RUN_CELLS * bool(its.turned) / self.box[-1]) + staging

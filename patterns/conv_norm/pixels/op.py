@@ -10,7 +10,7 @@ from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, kernel_op
 from ...common.checks import requirement
 from ..convolve import Convolution
 from . import plan
-from .plan import Job
+from .job import Job
 from .tail import Tail
 
 MOST_CHANNELS = 128  # which a warp holds of each pixel

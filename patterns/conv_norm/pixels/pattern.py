@@ -9,20 +9,27 @@ from fusion_backend.pattern import Call, CallSequence, Gpu, SequencePattern, is_
 from ...common.checks import Refusal, why_not_dtypes
 from ...common.sizes import power_of_two
 from .. import pattern as chains
-from ..convolution import CONVOLUTIONS, described
+from ..convolution import CONVOLUTIONS, described, is_transposed
 from ..stage import MAX_PIXELS
 from .boxes import best_boxes
+from .job import Job
 from .op import MOST_CHANNELS, pixels_op
-from .plan import Job
 from .reading import FOLLOWING, Reading
 
 FEWEST_ELEMENTS = 1 << 21  # of the convolution's result. A smaller one stays in the L2 cache.
+# With so many channels in and out, and terms in each result, cuDNN gains more than the passes after it cost.
+_CUDNN_CHANNELS, _CUDNN_TERMS = 64, 512
 
 
 def starts(call: Call) -> bool:
     """With a window of 1, a convolution is a layer of `linear`."""
-    images, taps = call.result, math.prod(map(size_hint, call.arguments["weight"].shape[2:]))
-    return not images.requires_grad and taps > 1 and math.prod(map(size_hint, images.shape)) >= FEWEST_ELEMENTS
+    images, given = call.result, call.arguments
+    first, second, *window = map(size_hint, given["weight"].shape)
+    taps, elements = math.prod(window), math.prod(map(size_hint, images.shape))
+    stride = math.prod(size_hint(given["stride"][dim % len(given["stride"])]) for dim in range(len(window)))
+    terms = first * taps // stride if is_transposed(call) else second * taps
+    suits_cudnn = min(first, second) >= _CUDNN_CHANNELS and terms >= _CUDNN_TERMS
+    return not (images.requires_grad or suits_cudnn) and taps > 1 and elements >= FEWEST_ELEMENTS
 
 
 def _job(sequence: CallSequence, x: Tensor) -> tuple[Job, list[int]]:
@@ -44,7 +51,9 @@ def _job(sequence: CallSequence, x: Tensor) -> tuple[Job, list[int]]:
     reading, samples = Reading(sequence.calls), size_hint(x.shape[0])
     tuned = power_of_two(samples) if is_dynamic(x.shape[0]) else samples
     dims, result = reading.dims, sequence.calls[-1].result
-    channels_last = 1 in dims and size_hint(result.stride(dims.index(1))) == 1
+    # A convolution on the tensor cores that reads the result would otherwise need a copy.
+    is_free = sequence.any_layout and result.dim() > 3 and not convolution.is_exact
+    channels_last = 1 in dims and (is_free or size_hint(result.stride(dims.index(1))) == 1)
     return Job(x, filters, reading.operands, convolution, reading.tail, tuned, channels_last), dims
 
 
@@ -55,12 +64,10 @@ def check(sequence: CallSequence) -> str | None:
         return str(refusal)
     if not job.x.shape[1]:
         return "it is empty"
+    if chains.convolves(sequence):
+        return "a chain's own convolution is faster"
     has_room = best_boxes(Gpu.for_reports(job.x.device), job.problem)
     return None if has_room else "its filters and windows are too large for the kernel, or do not fit each other"
-
-
-def slower(sequence: CallSequence) -> str | None:
-    return "a chain's own convolution takes it" if chains.convolves(sequence) else None
 
 
 def rewrite(sequence: CallSequence, x: Tensor) -> Tensor:
@@ -72,4 +79,4 @@ def rewrite(sequence: CallSequence, x: Tensor) -> Tensor:
     return y if dims == kept else y.permute([kept.index(dim) for dim in dims])
 
 
-PATTERN = SequencePattern("conv_norm", CONVOLUTIONS, FOLLOWING, check, rewrite, slower, starts=starts)
+PATTERN = SequencePattern("conv_norm", CONVOLUTIONS, FOLLOWING, check, rewrite, starts=starts)

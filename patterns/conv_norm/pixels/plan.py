@@ -1,30 +1,24 @@
 """The launches that pack the filters, convolve, and add up the sums over each image."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import accumulate, product
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import CUDA_TYPES, Config, Gpu, Launch, RowProgram, size_hint
+from fusion_backend.pattern import CUDA_TYPES, Config, Gpu, Launch, size_hint
 
 from ...common.config import FamilyConfig
-from ...common.sizes import WARP, ceil_div, fragments_in
+from ...common.sizes import WARP, fragments_in
 from ...common.tensors import DTYPES, scratch
-from ...rows.code_size import expression_instructions
-from ..convolve import Convolution, input_pack
-from ..tiling import Axis
-from .boxes import QUAD_BYTES, Boxes, Problem, best_boxes
-from .tail import Tail
+from ..convolve import input_pack
+from .boxes import QUAD_BYTES, Boxes, best_boxes
+from .job import DIMS, Job, padded
 
-_DIMS = 3
-_FLAT = Axis(1, 1, 1, 1, 0, 1)  # for a dim that the images lack
 _NO_UNIT = -1
 _BEYOND_THE_PATCH = 1 << 20
 _SUMMING_WARPS = 4
-_REDUCE_INSTRUCTIONS, _RESULT_INSTRUCTIONS = 12, 24  # for each fragment
 
 
 class _Config(FamilyConfig):
@@ -34,59 +28,8 @@ class _Config(FamilyConfig):
         self.write(*(f"constexpr Three {name} = {{{', '.join(map(str, x))}}};" for name, x in values.items()))
 
 
-class Job(NamedTuple):
-    x: Tensor
-    filters: Tensor
-    operands: Sequence[Tensor]
-    convolution: Convolution
-    tail: Tail
-    samples: int  # that the kernel is tuned for
-    channels_last: bool  # of the result
-
-    @property
-    def turns(self) -> bool:
-        """Whether it writes channel by channel."""
-        return not (self.channels_last or self.tail.total or self.tail.width == 1)
-
-    @property
-    def images(self) -> Tensor:
-        return self.convolution.empty_result(self.x, self.filters)
-
-    @property
-    def problem(self) -> Problem:
-        tail, convolution, images = self.tail, self.convolution, self.images
-        window = tail.window if tail.pools or not convolution.transposed else convolution.stride
-        cells = tail.pooled_size(images) if tail.pools else map(ceil_div, map(int, images.shape[2:]), window)
-        pooled, results = (fragments_in(x.outputs[0].width) for x in (tail.before, tail.after))
-        turned = (1 if tail.pools else window[-1]) * self.turns
-        each_pixel = _instructions(tail.before) + _RESULT_INSTRUCTIONS * pooled
-        return Problem(
-            axes=(*[_FLAT] * (_DIMS - len(window)), *convolution.axes(window, self.filters)),
-            cells=_padded(cells),
-            samples=self.samples,
-            quads=ceil_div(int(self.x.shape[1]) * images.itemsize, QUAD_BYTES),
-            outputs=int(images.shape[1]),
-            exact=convolution.is_exact,
-            is_half=images.itemsize == 2,
-            operands=len(self.operands),
-            turned=turned,
-            held=8 * (pooled if tail.pools else results * max(0, turned - 1)),
-            summed=4 * results * bool(tail.total),
-            instructions=math.prod(window) * each_pixel + _instructions(tail.after),
-        )
-
-
-def _instructions(program: RowProgram) -> float:
-    maps = (fragments_in(x.result.width) * expression_instructions(x.expression) for x in program.find("map"))
-    return sum(maps) + sum(fragments_in(x.operands[0].width) for x in program.find("reduce")) * _REDUCE_INSTRUCTIONS
-
-
-def _padded(sizes: Iterable[int]) -> tuple[int, ...]:
-    return (*[1] * _DIMS, *sizes)[-_DIMS:]
-
-
 def _in_3d(x: Tensor) -> Tensor:
-    return x[:, :, *[None] * (2 + _DIMS - x.dim())]
+    return x[:, :, *[None] * (2 + DIMS - x.dim())]
 
 
 class _Units:
@@ -134,7 +77,7 @@ def _with_factors(job: Job) -> _Config:
 
 def _packing(job: Job, units: _Units, packed: Tensor) -> Launch:
     config, filters = _with_factors(job), _in_3d(job.convolution.by_output(job.filters))
-    config.strided(filters, 2 + _DIMS)
+    config.strided(filters, 2 + DIMS)
     config.add(packed)
     config.define(Filter=filters.dtype, kOutputs=len(filters), kTapsDown=filters.shape[3], kTapsAcross=filters.shape[4])
     config.table("kUnits", units.of_filters)
@@ -143,12 +86,12 @@ def _packing(job: Job, units: _Units, packed: Tensor) -> Launch:
 
 def _convolving(job: Job, boxes: Boxes, units: _Units, packed: Tensor, output: Tensor) -> Launch:
     config, tail, axes, x = _with_factors(job), job.tail, boxes.problem.axes, _in_3d(job.x)
-    config.strided(x, 2 + _DIMS)
+    config.strided(x, 2 + DIMS)
     config.add(packed, output)
     config.define(Input=x.dtype, kInputPack=input_pack(job.x), kChannelsLast=size_hint(x.stride(1)) == 1)
     config.define(kWarps=boxes.warps, kBlocksPerSm=boxes.blocks_per_sm, kPlane=boxes.plane)
     config.define(kDown=boxes.down, kAcross=fragments_in(boxes.problem.outputs))
-    config.threes(kInput=x.shape[2:], kResult=_padded(tail.pooled_size(job.images)))
+    config.threes(kInput=x.shape[2:], kResult=padded(tail.pooled_size(job.images)))
     config.threes(kBox=boxes.box, kBoxes=boxes.grid, kPatch=boxes.patch, kWindow=(x.window for x in axes))
     config.threes(kStep=(x.step for x in axes), kFirst=(min(x.offsets) for x in axes))
     config.table("kOffsets", units.offsets)
