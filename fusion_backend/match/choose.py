@@ -77,10 +77,11 @@ class _Chooser:
             else:
                 beaten.add(found[match])
 
-        for finder in finders:  # what it missed inside a match that beat it, or one of its family, is of no interest
+        # What it missed inside the winners is of no interest. A divisible one may have lost before it found a match.
+        for finder in finders:
             won = {node: match.family for match in taken if found[match] is not finder for node in match.nodes}
             for family, node in missed[finder]:
-                if node in won and (finder in beaten or won[node] == family):
+                if node in won and (finder in beaten or (finder.divisible and won[node] == family)):
                     del search.misses[family, node]
         return [finder for finder in finders if finder in beaten and taken]
 
