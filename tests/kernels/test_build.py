@@ -143,18 +143,22 @@ def test_conv_norm_kernels_compile_and_fit_the_device(gpu, images):
         check_compiles(gpu, launch)
 
 
+def pixel_launches(gpu, convolution, tail):
+    model, x = test_pixels.build(convolution, tail, samples=4096)
+    model, x, found = model.to("meta").requires_grad_(False), x.to("meta"), []
+    with watching(lambda planner, arguments: found.append((planner, arguments))):
+        fusion_backend.explain(model, x, fusion_options={"fuse": "always"})
+    planner, arguments = found[-1]
+    return planner(gpu, *tree_map_only(torch.Tensor, on_meta, arguments))
+
+
 @needs_cuda_build
 @pytest.mark.parametrize(
     ("convolution", "tail"), [("3-D, upsampling", "softmax"), ("wide", "pool, mean"), ("1-D", "min, pool")]
 )
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 def test_the_kernels_of_a_large_convolution_compile_and_fit_the_device(gpu, convolution, tail):
-    model, x = test_pixels.build(convolution, tail, samples=4096)
-    model, x, found = model.to("meta").requires_grad_(False), x.to("meta"), []
-    with watching(lambda planner, arguments: found.append((planner, arguments))):
-        fusion_backend.explain(model, x, fusion_options={"fuse": "always"})
-    planner, arguments = found[-1]
-    launches = planner(gpu, *tree_map_only(torch.Tensor, on_meta, arguments))
+    launches = pixel_launches(gpu, convolution, tail)
     assert "conv_norm_pixels" in [launch.kernel.name for launch in launches]
     for launch in launches:
         check_compiles(gpu, launch)
@@ -208,6 +212,7 @@ def test_no_kernel_file_is_left_out_above():
     used |= {launch.kernel.source for each in IMAGES.values() for launch in stages.planned_launches(GPUS[0], *each)}
     used |= {launch.kernel.source for launch in conv_norm_inference(GPUS[0]) + convolving_launches(GPUS[0])}
     used |= {x.kernel.source for call in ATTENTION.values() for x in encoders.planned_launches(GPUS[0], call)}
+    used |= {launch.kernel.source for launch in pixel_launches(GPUS[0], "wide", "pool, mean")}
     used.add(totals_launch(1).kernel.source)
     # These have tests of their own.
     used |= {"common/snapshot.cu", "rows/pack.cu", "training/feed.cu", "training/update.cu"}
