@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ALWAYS, DEVICE, compiled
+from support import ALWAYS, DEVICE, compiled, ops_run
 
 import fusion_backend
 from fusion_backend import registry
@@ -62,10 +62,12 @@ def test_it_is_told_how_the_result_is_used(run, use, any_layout, stored):
     assert (sequence.any_layout, sequence.stored, sequence.read_as) == (any_layout, stored, torch.float32)
 
 
-@pytest.mark.parametrize("end", [lambda results: results[0], lambda results: results[0].relu()], ids=["alone", "chain"])
-def test_a_sequence_may_begin_at_a_call_with_several_results(end):
+@pytest.mark.parametrize("is_chain", [False, True])
+def test_a_sequence_may_begin_at_a_call_with_several_results(is_chain):
     def norm(x):
-        return end(torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5))
+        y = torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[0]
+        return y.relu() if is_chain else y
 
-    x = torch.randn(5, 8, 9, 9, device=DEVICE)
-    torch.testing.assert_close(compiled(norm)(x), norm(x))
+    x, run = torch.randn(5, 8, 9, 9, device=DEVICE), compiled(norm)
+    torch.testing.assert_close(run(x), norm(x))
+    assert ("fusion::conv_norm_forward" in ops_run(lambda: run(x))) == is_chain
