@@ -167,6 +167,20 @@ def test_a_value_that_is_not_finite_reaches_only_its_pixels(value, tail):
     check(model, x, "tf32")
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("step", [torch.floor, lambda y: (y > 2050).to(y.dtype)], ids=["floor", "comparison"])
+@pytest.mark.parametrize("between", [lambda y: y, lambda y: y.amax(1), lambda y: F.max_pool2d(y, 2)])
+@torch.no_grad()
+def test_a_16_bit_value_is_rounded_before_a_step(between, step, dtype):
+    """Each result is 2050.5, or 10.999 for a floor, until it is rounded."""
+    model = Model(nn.Conv2d(1, 8, (1, 3), bias=False), lambda m, y: step(between(y))).to(DEVICE, dtype)
+    taps = [11, -(2**-10), 0] if step is torch.floor else [2048, 2, 0.5]
+    model.convolution.weight.copy_(torch.tensor(taps))
+    x, run = torch.ones(2, 1, 8, 18, device=DEVICE, dtype=dtype), compiled(model)
+    assert torch.equal(run(x), model(x))
+    assert any(name.startswith("fusion::conv_norm") for name in ops_run(lambda: run(x)))
+
+
 def test_the_batch_may_change():
     model, x = build("upsampling", "pool, mean", samples=9)
     run = compiled(model)

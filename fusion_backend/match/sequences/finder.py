@@ -7,10 +7,11 @@ from dataclasses import replace
 from torch import fx
 
 from ...expression.expression import MAX_EXPRESSION, Builder, Operand
-from ...expression.functions import FUNCTIONS
+from ...expression.functions import FUNCTIONS, ROUNDINGS
 from ...graph import sizes
 from ...graph.naming import describe
 from ...graph.trace import aten_name
+from ...index.steps import is_step
 from ...index.terms import Indexed
 from ..search import Search
 from .match import Link, SequenceMatch
@@ -27,6 +28,12 @@ def find_sequences(pattern: SequencePattern, search: Search) -> list[SequenceMat
     for node, reason in finder.misses.items():
         search.miss(pattern.family, node, reason)
     return matches
+
+
+def _jumps(x: Indexed) -> bool:
+    """Whether it is a step that the rounding of a 16-bit value can move across. A comparison with zero is none."""
+    with_zero = any(each.term.op == "const" and float(str(each.term.detail)) == 0 for each in x.operands())
+    return is_step(x.term) and not (with_zero and FUNCTIONS[x.term.op].boolean)
 
 
 class _Finder:
@@ -179,10 +186,14 @@ class _Finder:
                     written[x] = f"a{len(operands)}"
                     operands.append(available[x])
                 elif x.term.op in FUNCTIONS and x.term is not first.term:
-                    written[x] = builder.call(x.term.op, *map(write, x.operands()))
+                    written[x] = builder.call(x.term.op, *map(rounded if _jumps(x) else write, x.operands()))
                 else:
                     raise _NotPointwise
             return written[x]
+
+        def rounded(x: Indexed) -> Operand:
+            rounding = ROUNDINGS.get(x.term.dtype) if x.term.op != "const" else None
+            return builder.call(rounding, write(x)) if rounding else write(x)
 
         try:
             output = write(terms.computed[node])
