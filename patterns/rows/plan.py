@@ -13,6 +13,7 @@ from fusion_backend.rows.ops import SOURCES, broadcast
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in
 from ..common.tensors import scratch
 from . import choices, epilogue
+from .casts import CastLaunch, Casts
 from .chain import Chain, ChainKernel, fitting
 from .code_size import shortened
 from .ensemble import Ensemble
@@ -164,7 +165,7 @@ class _Schedule:
         self._gpu, self._body, self._values, self._weight_grads = gpu, body, values, weight_grads
         self._rows, self._typical = rows, typical
         self._precision, self._sinks, self._chained = precision, sinks, chained
-        self._casting = GroupedGemm(gpu, precision, typical)
+        self._weight_casts = CastLaunch(gpu, precision, typical)
 
         self._groups: list[list[Step]] = []
         self._stages: dict[int, int] = {}  # in which each value is computed
@@ -213,7 +214,9 @@ class _Schedule:
             rows = min(self._chunk_rows, self._rows - start)
             for stage in range(max(self._stages.values(), default=0) + 2):
                 found += self._stage(stage, chunk, slice(start, start + rows))
-        return self._casting.launches() + found + adding_up(self._gpu, self._precision, self._grads.partials.values())
+        return (
+            self._weight_casts.launches() + found + adding_up(self._gpu, self._precision, self._grads.partials.values())
+        )
 
     def _stage(self, stage: int, chunk: int, span: slice) -> list[Launch]:
         gpu, body, rows = self._gpu, self._body, span.stop - span.start
@@ -226,7 +229,8 @@ class _Schedule:
         if chained := [step for step in steps if step in self._chained]:
             parts = chained, values, self._stored, (), sinks, span.start
             found += self._chain(Chain(self._precision, rows, self._typical, *parts))
-        gemm = GroupedGemm(gpu, self._precision, self._typical, self._casting)
+        casts = Casts(self._weight_casts, CastLaunch(gpu, self._precision, self._typical))
+        gemm = GroupedGemm(gpu, self._precision, self._typical, casts)
         due = (Group(rows, x, values, self._stored, sinks, span.start) for x in self._groups if x[0] in steps)
         # A streamed layer has many short thread blocks, which follow the others. The rest share the multiprocessors.
         groups = {x: 0 if gemm.streamed_tiling(x) else sum(_work(step, values) for step in x.steps) for x in due}
@@ -242,7 +246,7 @@ class _Schedule:
             self._grads.add(gemm, i, chunk, values, share(_work(grad, values)))
         for group, part in groups.items():
             gemm.steps(group, share(part))
-        return found + gemm.launches()
+        return found + casts.rows.launches() + gemm.launches()
 
     def _chain(self, chain: Chain) -> list[Launch]:
         gpu, rows = self._gpu, self._typical or self._chunk_rows

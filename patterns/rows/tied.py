@@ -14,8 +14,8 @@ from fusion_backend.rows.ops import uses
 
 from ..common.tensors import scratch
 from .ensemble import Ensemble
-from .grouped_gemm import GroupedGemm
 from .precision import PRECISIONS
+from .problems import Problems
 from .steps import widths
 
 
@@ -55,7 +55,7 @@ def launches(
     split, parts = apart(program, widths)
     tensors = dict(zip(program.outputs, outputs, strict=True))
     ensemble = Ensemble(program.ensemble)
-    gemm = GroupedGemm(ensemble.share_of(gpu), PRECISIONS[program.precision], None)
+    gemm = Problems(ensemble.share_of(gpu), PRECISIONS[program.precision], None)
     for x, some in parts.items():
         networks, result = program.networks(x), ensemble.first(tensors[x], len(x.shape))
         stack = scratch(*networks, len(some), count := result.numel())

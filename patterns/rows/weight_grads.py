@@ -11,6 +11,7 @@ from ..common.tensors import scratch
 from .chain import Partials
 from .grouped_gemm import GroupedGemm
 from .precision import Precision
+from .problems import Problems
 from .steps import WeightGrad
 
 CHUNK_ROWS = 1 << 15  # the fewest, where the rows pass in chunks
@@ -21,7 +22,7 @@ WeightGrads = Sequence[tuple[WeightGrad, Tensor]]  # the uses of a weight have t
 
 
 def adding_up(gpu: Gpu, precision: Precision, partials: Iterable[Partials]) -> list[Launch]:
-    gemm = GroupedGemm(gpu, precision, None)
+    gemm = Problems(gpu, precision, None)
     for stack, typical, result in partials:
         gemm.sum_rows(stack, _flat(result), typical)
     return gemm.launches()

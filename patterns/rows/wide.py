@@ -1,19 +1,25 @@
 """The tiling of the GEMMs in cuda_kernels/gemm/wide.cuh and streamed.cuh."""
 
+import functools
 from typing import NamedTuple
 
 from fusion_backend.pattern import Gpu
 
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in
-from .precision import Precision
+from .precision import FINE_FLOAT32, Precision
 from .warpgroup import has_warpgroups, ring_bytes, strip_bytes
 
 _TILE_ROWS = 8 * FRAGMENT
 _LEAST_DEPTH, _LEAST_SPLIT_DEPTH = 256, 512  # of a thread block's sum, below which its start and end take too long
-_LEFT_FRAGMENTS = 8  # that a tile reads for each fragment of terms, beside one for each of its columns
-_SLOTS = 4
+_LEAST_LAYER_ROWS = 64  # where those are the cast factor
+_LEAST_CAST_WIDTH = 512  # on both sides of a weight's gradient, below which a cast's memory and time do not pay
+_LEAST_COARSE_DEPTH = 384  # below which cuBLAS's error is under half of that with remainders in bfloat16
 
-INCLUDE = '#include "gemm/streamed.cuh"'
+# A rough model that ranks tilings. Its unit is the time for one fragment of terms in one column of a tile's fragments.
+_ENDS = 75.0  # of a thread block
+_JOINED = 20.0  # for each split of a tile, if its last thread block adds them up
+_ADDED = 85.0  # for each wave of thread blocks, if a later launch does
+_CAST = 0.03  # for a fragment of a streamed factor
 
 
 class _Form(NamedTuple):
@@ -21,25 +27,31 @@ class _Form(NamedTuple):
 
     most_across: int  # fragments in a tile's row
     batch: int  # fragments of terms
-    ahead: int  # batches of the left factor that are on their way, beside weights that are cast already
+    left: float  # the time for a fragment of the left factor's terms
+    ahead: int = 0  # in a streamed GEMM: the batches of the left factor that are on their way,
+    slots: int = 0  # and those of the right one
 
 
-_FORMS = {
-    "Split<__nv_bfloat16>": _Form(9, 2, 2),
-    "Tf32": _Form(13, 2, 3),
-    "__half": _Form(13, 4, 2),
-    "__nv_bfloat16": _Form(13, 4, 2),
+_STAGED = {"Split<__nv_bfloat16>": _Form(9, 2, 8), "Tf32": _Form(13, 2, 8)}
+_STREAMED = {
+    "Split<float>": _Form(8, 4, 2, 1, 3),
+    "Split<__nv_bfloat16>": _Form(8, 4, 2.5, 1, 3),
+    "Tf32": _Form(13, 2, 8, 3, 4),
+    "__half": _Form(13, 4, 8, 2, 4),
+    "__nv_bfloat16": _Form(13, 4, 8, 2, 4),
 }
 
 
 class WideTiling(NamedTuple):
     precision: Precision
+    streamed: bool  # whether an earlier launch casts the right factor
     across: int
     splits: int
+    transposed: bool = False  # whether the two factors change places
 
     @property
     def _form(self) -> _Form:
-        return _FORMS[self.precision.type]
+        return (_STREAMED if self.streamed else _STAGED)[self.precision.type]
 
     @property
     def down(self) -> int:
@@ -61,33 +73,82 @@ class WideTiling(NamedTuple):
     def batches(self, depth: int) -> int:
         return ceil_div(fragments_in(depth), self.batch)
 
-    def problem(self, streamed: bool) -> tuple[str, int]:
+    @property
+    def problem(self) -> tuple[str, int]:
         """Its type and its shared bytes."""
-        if streamed:
-            kind = f"StreamedGemm<{self.batch_type}, {_SLOTS}, {self._form.ahead}>"
-            return kind, ring_bytes(_SLOTS, self.batch_bytes)
-        return f"WideGemm<{self.batch_type}>", 2 * self.batch_bytes
+        if not self.streamed:
+            return f"WideGemm<{self.batch_type}>", 2 * self.batch_bytes
+        slots = self._form.slots
+        return f"StreamedGemm<{self.batch_type}, {slots}, {self._form.ahead}>", ring_bytes(slots, self.batch_bytes)
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
-        return ceil_div(rows, _TILE_ROWS), ceil_div(columns, FRAGMENT * self.across)
+        left, right = (columns, rows) if self.transposed else (rows, columns)
+        return ceil_div(left, _TILE_ROWS), ceil_div(right, FRAGMENT * self.across)
 
 
-def wide_tiling(
-    gpu: Gpu, precision: Precision, rows: int, columns: int, depth: int, multiprocessors: int, most_splits: int
+class Sizes(NamedTuple):
+    """Of a [rows, depth] by [depth, columns] product."""
+
+    rows: int
+    columns: int
+    depth: int
+
+
+def layer_tiling(gpu: Gpu, precision: Precision, sizes: Sizes, weights: int) -> WideTiling | None:
+    """The columns' fragments come from so many `weights` in turn.
+
+    With few rows, cuBLAS is near the limit of the memory, except in float32.
+    """
+    turns = precision.is_split and weights == 1
+    if not has_warpgroups(gpu) or precision.type not in _STREAMED or sizes.depth < _LEAST_DEPTH:
+        return None
+    if sizes.columns < 2 * _TILE_ROWS or sizes.rows < (_LEAST_LAYER_ROWS if turns else 2 * _TILE_ROWS):
+        return None
+    kinds = tuple(WideTiling(precision, True, weights, 1, transposed) for transposed in (False, True)[: 1 + turns])
+    return _fastest(kinds, sizes, gpu.multiprocessors, gpu.multiprocessors if precision.is_split else 1, joins=True)
+
+
+def weight_grad_tiling(
+    gpu: Gpu, precision: Precision, sizes: Sizes, multiprocessors: int, most_splits: int
 ) -> WideTiling | None:
-    """For a [rows, depth] by [depth, columns] product, if that is large enough to keep the multiprocessors busy."""
-    if not has_warpgroups(gpu) or precision.type not in _FORMS:
+    if not has_warpgroups(gpu):
         return None
-    if min(rows, columns) < (_TILE_ROWS if most_splits > 1 else 2 * _TILE_ROWS) or depth < _LEAST_DEPTH:
+    width = min(sizes.rows, sizes.columns)
+    if precision.is_split and width >= _LEAST_CAST_WIDTH and sizes.depth >= _TILE_ROWS:
+        precision = FINE_FLOAT32 if sizes.depth < _LEAST_COARSE_DEPTH else precision
+        kind = WideTiling(precision, True, 1, 1, sizes.columns > sizes.rows)
+    elif precision.type in _STAGED and sizes.depth >= _LEAST_DEPTH and width >= _TILE_ROWS * (1 + (most_splits == 1)):
+        kind = WideTiling(precision, False, 1, 1)
+    else:
         return None
+    return _fastest((kind,), sizes, multiprocessors, most_splits, joins=False)
 
-    def tiling(across: int) -> tuple[float, int, WideTiling]:
-        down, count = WideTiling(precision, across, 1).grid(rows, columns)
-        splits = max(1, min(most_splits, multiprocessors // (down * count), depth // _LEAST_SPLIT_DEPTH))
-        blocks = down * count * splits
-        time = ceil_div(blocks, multiprocessors) * (_LEFT_FRAGMENTS + across) / splits
-        return time, blocks, WideTiling(precision, across, splits)
 
-    widest = min(_FORMS[precision.type].most_across, fragments_in(columns))
-    _, blocks, best = min(map(tiling, range(widest // 2 + 1, widest + 1)))
-    return best if 2 * blocks > multiprocessors else None
+@functools.lru_cache(maxsize=1024)
+def _fastest(
+    kinds: tuple[WideTiling, ...], sizes: Sizes, multiprocessors: int, most_splits: int, joins: bool
+) -> WideTiling | None:
+    """Like one of the `kinds`, and a multiple of it across, if that keeps the multiprocessors busy."""
+
+    def blocks(x: WideTiling) -> int:
+        down, across = x.grid(sizes.rows, sizes.columns)
+        return down * across * x.splits
+
+    def cast_fragments(x: WideTiling) -> int:
+        return fragments_in(sizes.rows if x.transposed else sizes.columns)
+
+    def time(x: WideTiling) -> tuple[float, int]:
+        terms, waves = fragments_in(sizes.depth), ceil_div(blocks(x), multiprocessors)
+        products = waves * (terms / x.splits * (x._form.left + x.across) + _ENDS)
+        adding = _JOINED * x.splits * waves if joins else _ADDED * blocks(x) / multiprocessors
+        return products + adding * (x.splits > 1) + _CAST * cast_fragments(x) * terms * x.streamed, blocks(x)
+
+    found = []
+    for kind in kinds:
+        widest = min(kind._form.most_across, cast_fragments(kind))
+        found += [kind._replace(across=n) for n in range(widest // 2 + 1, widest + 1) if n % kind.across == 0]
+    most_splits = min(most_splits, sizes.depth // _LEAST_SPLIT_DEPTH)
+    # The parts of a sum take memory, and so there are no more than for two waves of thread blocks.
+    limits = {x: min(most_splits, (1 + x.streamed) * multiprocessors // blocks(x)) for x in found}
+    best = min([*found, *(x._replace(splits=n) for x in found for n in range(2, limits[x] + 1))], key=time)
+    return best if 2 * blocks(best) > multiprocessors else None

@@ -51,6 +51,7 @@ _TILED = 1.5  # for each cycle of the model that ranks tilings
 _TILED_POINTWISE = 1.5
 _WIDE_PRODUCT = {"float32": 8.6, "tf32": 13.0, "half": 2.9}  # for a pair of fragments
 _WIDE_LEFT, _WIDE_RIGHT = 7.4, 2.0  # for each of `cast_instructions`, on a fragment of each factor
+_SPLIT_LEFT = 3.5  # beside a streamed factor, whose longer batches hide more of it
 _WIDE_START = 6700.0
 _WIDE_POINTWISE = 0.5
 _ROUND = 1100.0  # of requests to memory
@@ -149,11 +150,11 @@ def tiled_block(precision: Precision, tiling: Tiling, depth: int, itemsize: int,
     return Block(cycles, results * fragments_in(depth) / tiling.splits)
 
 
-def wide_block(tiling: WideTiling, depth: int, epilogue: Sequence[Step], streamed: bool) -> Block:
-    """The right factor of a `streamed` one is cast already."""
+def wide_block(tiling: WideTiling, depth: int, epilogue: Sequence[Step]) -> Block:
     precision, terms, results = tiling.precision, fragments_in(depth) / tiling.splits, tiling.down * tiling.across
     product = _WIDE_PRODUCT["half" if precision.is_half else "float32" if precision.is_split else "tf32"]
-    casts = precision.cast_instructions * (_WIDE_LEFT + _WIDE_RIGHT * tiling.across * (not streamed))
+    left = _SPLIT_LEFT if tiling.streamed and precision.is_split else _WIDE_LEFT
+    casts = precision.cast_instructions * (left + _WIDE_RIGHT * tiling.across * (not tiling.streamed))
     ends = _WIDE_START + results * _WIDE_POINTWISE * _pointwise(epilogue)
     return Block(terms * (results * product + casts) + ends, results * terms)
 

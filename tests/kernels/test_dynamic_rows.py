@@ -44,6 +44,7 @@ MODELS = {
     "narrow": (lambda: mlp(32, 64, 64, 16), [(32,)]),
     "hidden 256": (lambda: mlp(17, 256, 256, 6), [(17,)]),
     "wide layer": (lambda: nn.Linear(512, 768), [(512,)]),
+    "wider layer": (lambda: nn.Linear(4100, 2600), [(4100,)]),
     "sequences": (lambda: mlp(8, 32, 8), [(7, 8)]),
     "sums": (Scaled, [(24,), (1,)]),
     "vae": (ConditionalVAE, [(784,), (10,)]),
@@ -121,7 +122,7 @@ def test_a_norm_s_kernels_are_right_far_from_the_batch_that_chose_them(first, gr
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="runs the kernels")
-@pytest.mark.parametrize("name", ["narrow", "sums", "wide layer", "encoder", "flow"])
+@pytest.mark.parametrize("name", ["narrow", "sums", "wide layer", "wider layer", "encoder", "flow"])
 def test_later_batches_need_no_compiler_and_give_eagers_results(name):
     make, shapes = MODELS[name]
     model = make().cuda()
