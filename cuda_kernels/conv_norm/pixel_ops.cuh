@@ -3,15 +3,16 @@
 
 #include "common/columns.cuh"
 
-// A value for each channel in shared memory, or with a `Width` of 1, for all.
+// One sample's value for each channel in shared memory, or with a `Width` of 1, for all.
 template <int Width>
 struct Operand {
   float* values;
 
   // By all threads, before a barrier.
   template <class T>
-  __device__ void stage(const Vector<T>& x) const {
-    if (threadIdx.x < fragments_in(Width) * kFragment) values[threadIdx.x] = threadIdx.x < Width ? x[threadIdx.x] : 0;
+  __device__ void stage(const Matrix<T>& x, unsigned sample) const {
+    const unsigned i = threadIdx.x;
+    if (i < fragments_in(Width) * kFragment) values[i] = i < Width ? x(sample, i) : 0;
   }
 
   __device__ Fragment<float> fragment(int n) const {

@@ -116,3 +116,36 @@ struct Summed {
     });
   }
 };
+
+// Likewise. A row has the means, the sums of the squared distances from those, and the number of pixels.
+struct Moments {
+  Output* parts;
+  float count = 0;
+  Array<Floats<4>, kResultFragments> means = {}, squares = {};
+
+  // By Welford's method, which survives a large mean.
+  __device__ void add(const Cells& cells, const Results& y) {
+    cells.each_pixel([&](int m, int h, int) {
+      const float share = __fdividef(1, ++count);
+      repeat<kResultFragments, 4>([&](int n, int i) {
+        const float x = y[0].at[m][n](h, i), distance = x - means[n][i];
+        means[n][i] += distance * share;
+        squares[n][i] += distance * (x - means[n][i]);
+      });
+    });
+  }
+
+  __device__ void finish() const {
+    Output* const row = parts + (i64(blockIdx.x) * kWarps + threadIdx.x / kWarpSize) * (2 * kResultWidth + 1);
+    const float total = group_sum<kWarpSize, 4>(count), share = count / max(total, 1.0f);
+    if (lane() == 0) row[2 * kResultWidth] = total;
+    repeat<kResultFragments, 4>([&](int n, int i) {
+      const float first = __shfl_sync(kAllLanes, means[n][i], lane() % 4);  // which keeps a constant's mean exact
+      const float mean = first + group_sum<kWarpSize, 4>(share * (means[n][i] - first)), distance = means[n][i] - mean;
+      const float sum = group_sum<kWarpSize, 4>(squares[n][i] + count * distance * distance);
+      if (lane() >= 4 || !is_channel(n, lane_column() + i)) return;
+      row[n * kFragment + lane_column() + i] = mean;
+      row[kResultWidth + n * kFragment + lane_column() + i] = sum;
+    });
+  }
+};

@@ -4,7 +4,7 @@
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     conv_norm_pixels(const Strided<const Input, 5> x, const uint4* filters, Output* output, const Operands operands) {
   const Corner corner = {blockIdx.x / kBoxes.count(), kBoxes.place(blockIdx.x % kBoxes.count()) * kBox};
-  operands.stage();
+  operands.stage(corner.sample);
   Patch::stage(x, corner);
   __syncthreads();
 

@@ -39,6 +39,7 @@ struct Corner {
 struct ByPixels;
 struct ByChannels;
 struct Summed;
+struct Moments;
 
 #include "config.h"
 

@@ -46,7 +46,11 @@ struct WideTile {
 
   template <class Requests>
   __device__ auto cast_left(const Requests& requests) {
-    if (first_column == 0) repeat<Batch>([&](int i) { left_sums.add(requests[i].get()); });
+    if (first_column == 0) {
+      LeftSums own;  // fewer additions to a long sum lose less
+      repeat<Batch>([&](int i) { own.add(requests[i].get()); });
+      repeat<2>([&](int h) { left_sums.at[h] += own.at[h]; });
+    }
     return array<Batch>([&](int i) { return left_planes<Precision>(requests[i].get()); });
   }
 

@@ -12,6 +12,7 @@ from ..common.checks import Refusal, why_not_dtypes
 from ..common.sizes import power_of_two
 from .chain import conv_norm, convolving
 from .convolution import CONVOLUTIONS, as_images, convolve, keeps_bias, own_convolution, why_not_channels_last
+from .pixels.plain import convolve_plainly, why_not_plain
 from .reading import NORMS, POOLS, read
 from .stage import MAX_PIXELS, channels_last_format, to_text
 
@@ -69,13 +70,17 @@ def rewrite(sequence: CallSequence, x: Tensor) -> list[Tensor]:
     channels_last = sequence.any_layout or size_hint(sequence.calls[-1].result.stride(1)) == 1
     trains = any(call.result.requires_grad for call in sequence.calls)
     own = own_convolution(chain.convolution, stages[0], x) if chain.convolution and not trains else None
-    is_added = chain.convolution and not own and keeps_bias(chain.convolution)
+    is_plain = chain.convolution and not own and not why_not_plain(chain.convolution, x)
+    is_added = chain.convolution and not (own or is_plain) and keeps_bias(chain.convolution)
     tensors[0] = _total(chain.biases[1:] if is_added else chain.biases)
     arguments = tensors, chain.running, to_text(stages), channels_last
     if chain.convolution and own:
         return list(convolving(x, chain.convolution.arguments["weight"], str(own), *arguments))
 
-    images = convolve(chain.convolution, x) if chain.convolution else as_images(x)
+    if chain.convolution and is_plain:
+        images = as_images(convolve_plainly(chain.convolution, x, channels_last=True))
+    else:
+        images = convolve(chain.convolution, x) if chain.convolution else as_images(x)
     if not chain.convolution and stages[0].pools:
         images = images.contiguous(memory_format=channels_last_format(images))
     return [y.squeeze(2) if x.dim() == 3 else y for y in conv_norm(images, *arguments)]

@@ -41,12 +41,10 @@ class Chain:
     def add_norm(self, call: Call) -> None:
         given, dtype = call.arguments, call.result.dtype
         eps, norm = number(given, "eps"), Norm(weight=given["weight"], bias=given["bias"])
-        running = given.get("running_mean"), given.get("running_var")
-        if not given.get("training", given.get("use_input_stats", True)):
-            return self._begin(Stage(dtype, eps=eps), norm._replace(mean=running[0], variance=running[1]))
-        tracked = [x for x in running if x is not None]
-        if len(tracked) == 1:
-            raise Refusal("it keeps only one of the two running statistics")
+        if not needs_statistics(call):
+            fixed = norm._replace(mean=given["running_mean"], variance=given["running_var"])
+            return self._begin(Stage(dtype, eps=eps), fixed)
+        tracked = running_statistics(call)
         self.running += tracked
         momentum = number(given, "momentum") if tracked else None
         if call.name.endswith("batch_norm"):
@@ -139,6 +137,19 @@ def read(calls: Sequence[Call]) -> Chain:
     if any(x.dim() != 1 for x in parameters):
         raise Refusal("a norm's parameters are not vectors")
     return chain
+
+
+def needs_statistics(norm: Call) -> bool:
+    """Whether it takes them from its input."""
+    return bool(norm.arguments.get("training", norm.arguments.get("use_input_stats", True)))
+
+
+def running_statistics(norm: Call) -> list[Tensor]:
+    """The mean and the variance, if it has them."""
+    found = [x for name in ("running_mean", "running_var") if (x := norm.arguments.get(name)) is not None]
+    if len(found) == 1:
+        raise Refusal("it keeps only one of the two running statistics")
+    return found
 
 
 def pool_geometry(call: Call, x: Tensor) -> dict[str, Any]:

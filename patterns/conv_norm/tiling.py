@@ -12,7 +12,7 @@ from ..common.sizes import FRAGMENT, WARP, ceil_div
 
 WARPS = 8
 
-_QUAD_BYTES = 16
+QUAD_BYTES = 16
 _AFFINE_BYTES = 16
 _MAX_PRODUCTS = 256  # of a window's pixels and the taps, all of which are unrolled
 _SPARE_REGISTERS = 222  # beside those for addresses and counters
@@ -112,7 +112,7 @@ class Tiling:
     @property
     def shared_bytes(self) -> int:
         (height, width), step = self._patch, self.problem.across.step
-        return self._filter_bytes + 2 * height * ceil_div(width, step) * step * (2 * self.slice_steps + 1) * _QUAD_BYTES
+        return self._filter_bytes + 2 * height * ceil_div(width, step) * step * (2 * self.slice_steps + 1) * QUAD_BYTES
 
     @property
     def spills(self) -> bool:
@@ -145,7 +145,7 @@ class Tiling:
 
     @property
     def _slice(self) -> int:
-        return self.slice_steps * 2 * _QUAD_BYTES // self.problem.factor_bytes
+        return self.slice_steps * 2 * QUAD_BYTES // self.problem.factor_bytes
 
     @property
     def _slices(self) -> int:
@@ -157,7 +157,7 @@ class Tiling:
 
     @property
     def _filter_bytes(self) -> int:
-        tap = self._slices * self._slice * self.chunk * self.problem.factor_bytes + _QUAD_BYTES
+        tap = self._slices * self._slice * self.chunk * self.problem.factor_bytes + QUAD_BYTES
         return self.problem.down.taps * self.problem.across.taps * tap
 
 

@@ -1,6 +1,7 @@
 """The tiling of the GEMMs in cuda_kernels/gemm/wide.cuh and streamed.cuh."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from fusion_backend.pattern import Gpu
@@ -12,8 +13,8 @@ from .warpgroup import has_warpgroups, ring_bytes, strip_bytes
 _TILE_ROWS = 8 * FRAGMENT
 _LEAST_DEPTH, _LEAST_SPLIT_DEPTH = 256, 512  # of a thread block's sum, below which its start and end take too long
 _LEAST_LAYER_ROWS = 64  # where those are the cast factor
-_LEAST_CAST_WIDTH = 512  # on both sides of a weight's gradient, below which a cast's memory and time do not pay
-_LEAST_COARSE_DEPTH = 384  # below which cuBLAS's error is under half of that with remainders in bfloat16
+_WIDE = 512  # on both sides of a weight. For a narrower one's gradient, a cast's memory and time do not pay.
+_SHORT_DEPTH, _FEW_PRODUCTS = 384, 1 << 31
 
 # A rough model that ranks tilings. Its unit is the time for one fragment of terms in one column of a tile's fragments.
 _ENDS = 75.0  # of a thread block
@@ -104,6 +105,7 @@ def layer_tiling(gpu: Gpu, precision: Precision, sizes: Sizes, weights: int) -> 
         return None
     if sizes.columns < 2 * _TILE_ROWS or sizes.rows < (_LEAST_LAYER_ROWS if turns else 2 * _TILE_ROWS):
         return None
+    precision = _as_exact_as_cublas(precision, sizes) if min(sizes.columns, sizes.depth) >= _WIDE else precision
     kinds = tuple(WideTiling(precision, True, weights, 1, transposed) for transposed in (False, True)[: 1 + turns])
     return _fastest(kinds, sizes, gpu.multiprocessors, gpu.multiprocessors if precision.is_split else 1, joins=True)
 
@@ -114,14 +116,19 @@ def weight_grad_tiling(
     if not has_warpgroups(gpu):
         return None
     width = min(sizes.rows, sizes.columns)
-    if precision.is_split and width >= _LEAST_CAST_WIDTH and sizes.depth >= _TILE_ROWS:
-        precision = FINE_FLOAT32 if sizes.depth < _LEAST_COARSE_DEPTH else precision
-        kind = WideTiling(precision, True, 1, 1, sizes.columns > sizes.rows)
+    if precision.is_split and width >= _WIDE and sizes.depth >= _TILE_ROWS:
+        kind = WideTiling(_as_exact_as_cublas(precision, sizes), True, 1, 1, sizes.columns > sizes.rows)
     elif precision.type in _STAGED and sizes.depth >= _LEAST_DEPTH and width >= _TILE_ROWS * (1 + (most_splits == 1)):
         kind = WideTiling(precision, False, 1, 1)
     else:
         return None
     return _fastest((kind,), sizes, multiprocessors, most_splits, joins=False)
+
+
+def _as_exact_as_cublas(precision: Precision, sizes: Sizes) -> Precision:
+    """In short sums, and in small products, whose sums it cuts short, its error is under half of our coarser one."""
+    has_short_sums = sizes.depth < _SHORT_DEPTH or math.prod(sizes) < _FEW_PRODUCTS
+    return FINE_FLOAT32 if precision.is_split and has_short_sums else precision
 
 
 @functools.lru_cache(maxsize=1024)

@@ -49,7 +49,12 @@ _TWINS_TERMS = 1.2  # the fragments of terms that take as long as adding up the 
 # The cycles of a thread block in a grouped GEMM.
 _TILED = 1.5  # for each cycle of the model that ranks tilings
 _TILED_POINTWISE = 1.5
-_WIDE_PRODUCT = {"float32": 8.6, "tf32": 13.0, "half": 2.9}  # for a pair of fragments
+_WIDE_PRODUCT = {
+    "Split<float>": 12.9,
+    "Split<__nv_bfloat16>": 8.6,
+    "Tf32": 13.0,
+    "half": 2.9,
+}  # for a pair of fragments
 _WIDE_LEFT, _WIDE_RIGHT = 7.4, 2.0  # for each of `cast_instructions`, on a fragment of each factor
 _SPLIT_LEFT = 3.5  # beside a streamed factor, whose longer batches hide more of it
 _WIDE_START = 6700.0
@@ -152,7 +157,7 @@ def tiled_block(precision: Precision, tiling: Tiling, depth: int, itemsize: int,
 
 def wide_block(tiling: WideTiling, depth: int, epilogue: Sequence[Step]) -> Block:
     precision, terms, results = tiling.precision, fragments_in(depth) / tiling.splits, tiling.down * tiling.across
-    product = _WIDE_PRODUCT["half" if precision.is_half else "float32" if precision.is_split else "tf32"]
+    product = _WIDE_PRODUCT["half" if precision.is_half else precision.type]
     left = _SPLIT_LEFT if tiling.streamed and precision.is_split else _WIDE_LEFT
     casts = precision.cast_instructions * (left + _WIDE_RIGHT * tiling.across * (not tiling.streamed))
     ends = _WIDE_START + results * _WIDE_POINTWISE * _pointwise(epilogue)

@@ -158,7 +158,7 @@ class _Writer:
 
     def blocks_for(self, x):
         if len(self.shapes[x]) == 4:
-            return [self.conv, self.conv, self.classifier, self.points, self.frozen_stem]
+            return [self.conv, self.conv, self.classifier, self.points, self.frozen_stem, self.frozen_stem]
         return self.row_blocks() + [self.attention, self.encoder, self.points] * (len(self.shapes[x]) == 3)
 
     # Blocks
@@ -419,7 +419,11 @@ class _Writer:
         conv = self.member("conv", f"nn.{kind}({WIDTH}, {WIDTH}, 3, padding=1).requires_grad_(False)", [])
         shift = self.buffer("state", [WIDTH, 1, 1])
         tail = self.rng.choice(["softmax(1)", "logsumexp(1, True)", "amin(1, True)", "mean((2, 3), True)"])
-        gate = self.let(f"{self.activation}({conv}({x}.detach()) + {shift}).{tail}", x, (), "gate")
+        y = f"{conv}({x}.detach()) + {shift}"
+        if self.chance(0.6):
+            kind = self.rng.choice(["BatchNorm2d({}, momentum=0.5)", "GroupNorm(4, {})", "InstanceNorm2d({})"])
+            y = f"{self.member('norm', f'nn.{kind.format(WIDTH)}.requires_grad_(False)', [])}({y})"
+        gate = self.let(f"{self.activation}({y}).{tail}", x, (), "gate")
         if not self.bare and self.chance(0.5):
             self.now_or_later(f"{shift}.mul_(-0.5)")
         return self.let(f"{x} * {gate}", x)

@@ -148,13 +148,17 @@ def pixel_launches(gpu, convolution, tail):
     model, x, found = model.to("meta").requires_grad_(False), x.to("meta"), []
     with watching(lambda planner, arguments: found.append((planner, arguments))):
         fusion_backend.explain(model, x, fusion_options={"fuse": "always"})
-    planner, arguments = found[-1]
-    return planner(gpu, *tree_map_only(torch.Tensor, on_meta, arguments))
+    return [x for planner, arguments in found for x in planner(gpu, *tree_map_only(torch.Tensor, on_meta, arguments))]
+
+
+def normed_tail(model, y):
+    return torch.nn.functional.instance_norm(y).softmax(1)
 
 
 @needs_cuda_build
 @pytest.mark.parametrize(
-    ("convolution", "tail"), [("3-D, upsampling", "softmax"), ("wide", "pool, mean"), ("1-D", "min, pool")]
+    ("convolution", "tail"),
+    [("3-D, upsampling", "softmax"), ("wide", "pool, mean"), ("1-D", "min, pool"), ("3 x 3", normed_tail)],
 )
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 def test_the_kernels_of_a_large_convolution_compile_and_fit_the_device(gpu, convolution, tail):
@@ -213,6 +217,7 @@ def test_no_kernel_file_is_left_out_above():
     used |= {launch.kernel.source for launch in conv_norm_inference(GPUS[0]) + convolving_launches(GPUS[0])}
     used |= {x.kernel.source for call in ATTENTION.values() for x in encoders.planned_launches(GPUS[0], call)}
     used |= {launch.kernel.source for launch in pixel_launches(GPUS[0], "wide", "pool, mean")}
+    used |= {launch.kernel.source for launch in pixel_launches(GPUS[0], "3 x 3", normed_tail)}
     used.add(totals_launch(1).kernel.source)
     # These have tests of their own.
     used |= {"common/snapshot.cu", "rows/pack.cu", "training/feed.cu", "training/update.cu"}

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from fusion_patterns.conv_norm.pixels import boxes, pattern, plan
+from fusion_patterns.conv_norm.pixels import boxes, limits, pattern, plan
 from support import DEVICE, compiled, forward_ops, ops_run, report_on
 from torch import nn
 
@@ -52,6 +52,7 @@ TAILS = {
     "batch norm, max pool": lambda m, y: pool("max", F.batch_norm(y, m.mean, m.variance, m.mean).relu(), 2) - m.scale,
     "min, pool": lambda m, y: pool("max", y.amin(1, keepdim=True), 2),
     "pool, softmax": lambda m, y: pool("max", y, 4).softmax(1),
+    "a vector for each sample": lambda m, y: (y + m.vectors).softmax(1) * m.weights,
     "mean": lambda m, y: F.gelu(y).mean(image_dims(y)),
     "pool, mean": lambda m, y: pool("adaptive_avg", F.hardtanh(pool("max", y, 2)), 1),
 }
@@ -59,7 +60,8 @@ TAILS = {
 
 @pytest.fixture(autouse=True)
 def small_images_too(monkeypatch):
-    monkeypatch.setattr(pattern, "FEWEST_ELEMENTS", 1)
+    monkeypatch.setattr(limits, "FEWEST_ELEMENTS", 1)
+    monkeypatch.setattr(pattern, "STORED_BYTES", 0)
 
 
 class Model(nn.Module):
@@ -76,7 +78,10 @@ class Model(nn.Module):
 
 def build(convolution, tail, samples=3):
     make, size = CONVOLUTIONS[convolution]
-    model = Model(make(), TAILS.get(tail, tail)).to(DEVICE)
+    model = Model(make(), TAILS.get(tail, tail))
+    model.vectors = nn.Buffer(torch.randn(samples, *model.scale.shape))
+    model.weights = nn.Buffer(torch.randn(samples, *[1] * model.scale.dim()))
+    model.to(DEVICE)
     return model, torch.randn(samples, model.convolution.in_channels, *size, device=DEVICE)
 
 
@@ -203,7 +208,7 @@ def test_the_batch_may_change():
         (lambda m, y: F.max_pool2d(y.softmax(1), 2, ceil_mode=True), "reach beyond the images"),
         (lambda m, y: F.max_pool2d(y.softmax(1).transpose(2, 3), 2), "have been turned"),
         (lambda m, y: F.avg_pool2d(F.max_pool2d(y.softmax(1), 2), 2), "pools once"),
-        (lambda m, y: F.batch_norm(y.softmax(1), None, None, training=True), "the whole batch"),
+        (lambda m, y: F.instance_norm(y.softmax(1).transpose(0, 1)), "it is not over the channels alone"),
     ],
 )
 def test_the_tail_ends_before_what_the_kernel_cannot_do(tail, reason):
@@ -221,14 +226,139 @@ def test_one_convolution_hands_on_to_the_next(precision):
     assert names.count(OP) == 2 and "aten::copy_" not in names
 
 
-def test_it_is_for_inference():
+def test_a_frozen_convolution_takes_its_tail_as_far_as_that_has_no_gradient():
     model, x = build("3 x 3", "softmax")
-    assert OP not in forward_ops(model, [x])
     model.convolution.requires_grad_(False)
     model.tail = lambda m, y: y.softmax(1) * m.scale
     assert OP in forward_ops(model, [x])
     grads = (torch.autograd.grad(run(x).square().sum(), model.scale) for run in (compiled(model), model))
     torch.testing.assert_close(*grads, rtol=3e-3, atol=0)
+
+
+def image_norm(kind, model, **options):
+    its = model.convolution
+    return getattr(nn, f"{kind}Norm{len(its.stride)}d")(its.out_channels, **options)
+
+
+NORMS = {
+    "batch": lambda m: image_norm("Batch", m, momentum=0.3),
+    "batch, without buffers": lambda m: image_norm("Batch", m, affine=False, track_running_stats=False),
+    "instance": lambda m: image_norm("Instance", m),
+    "instance, with buffers": lambda m: image_norm("Instance", m, affine=True, track_running_stats=True),
+    "one group": lambda m: nn.GroupNorm(1, m.convolution.out_channels),
+    "groups": lambda m: nn.GroupNorm(3 if m.convolution.out_channels % 3 == 0 else 4, m.convolution.out_channels),
+}
+AROUND_A_NORM = {
+    "softmax": lambda m, y: m.norm(y).softmax(1),
+    "between": lambda m, y: m.norm(F.silu(y) + m.vectors).amin(1),
+    "after a pool": lambda m, y: F.hardswish(m.norm(pool("max", y, 2))).mean(image_dims(y)),
+    "twice": lambda m, y: pool("avg", F.group_norm(m.norm(y).tanh(), 1).softmax(1), 2),
+}
+
+
+def normed(convolution, norm, tail, samples=3):
+    model, x = build(convolution, AROUND_A_NORM[tail], samples)
+    model.norm = NORMS[norm](model).to(DEVICE)
+    for each in model.norm.parameters():
+        nn.init.normal_(each)
+    return model, x
+
+
+@pytest.mark.parametrize("convolution", ["uneven", "3-D, upsampling"])
+@pytest.mark.parametrize("tail", AROUND_A_NORM)
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_norm_s_statistics_come_from_a_convolution_of_their_own(norm, tail, convolution):
+    names = check(*normed(convolution, norm, tail))
+    assert names.count(OP) == 2 + (tail == "twice") and not any("_norm" in x for x in names if x != OP)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("norm", ["batch", "instance, with buffers"])
+@torch.no_grad()
+def test_running_statistics_follow_batches_of_any_size(norm, dtype):
+    model, x = normed("1-D", norm, "softmax", samples=5)
+    model, x, limit = model.to(dtype), x.to(dtype), 1e-3 if dtype == torch.float32 else 2e-2
+    twin, run = copy.deepcopy(model), compiled(model)
+    torch._dynamo.mark_dynamic(x, 0)
+    for samples in (x, 3 + x[:2], x.repeat(7, 1, 1)):
+        run(samples), twin(samples)
+        torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=limit, rtol=limit)
+    assert ops_run(lambda: run(x)).count(OP) == 2
+
+
+@pytest.mark.parametrize("norm", ["batch", "instance", "groups"])
+@torch.no_grad()
+def test_the_variance_survives_a_large_mean(norm):
+    model, x = normed("3 x 3", norm, "softmax")
+    model.convolution.bias.add_(1000)
+    true, run = copy.deepcopy(model).double()(x.double()), compiled(model)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        torch.testing.assert_close(run(x).double(), true, atol=1e-3, rtol=0)
+        assert ops_run(lambda: run(x)).count(OP) == 2
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_a_value_that_is_not_finite_spoils_only_its_sample_s_statistics(value):
+    model, x = normed("3 x 3", "groups", "softmax")
+    x[1, 2, 5, 7] = value
+    check(model, x, "tf32")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_box_gives_the_same_statistics(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(plan, "best_boxes", lambda *its: rng.choice(list(boxes.all_boxes(*its))))
+    convolution = rng.choice(["3 x 3", "wide", "upsampling", "1-D", "3-D"])
+    check(*normed(convolution, rng.choice(list(NORMS)), rng.choice(["between", "after a pool"]), samples=5 + seed))
+
+
+@torch.no_grad()
+def test_a_deep_convolution_does_not_run_twice(monkeypatch):
+    monkeypatch.undo()
+    model = nn.Sequential(nn.Conv2d(48, 48, 5), nn.Softmax(1), nn.GroupNorm(4, 48))
+    assert "convolving once more" in str(report_on(model, [torch.randn(4, 48, 128, 128)]))
+
+
+TRAINED = {
+    "by itself": lambda m, y: y,
+    "softmax": lambda m, y: (y * m.scale).softmax(1),
+    "a chain": lambda m, y: pool("avg", F.group_norm(y, 1).tanh(), 2),
+}
+
+
+@pytest.mark.parametrize("precision", ["tf32", "float16", "autocast"])
+@pytest.mark.parametrize("tail", TRAINED)
+@pytest.mark.parametrize("convolution", [x for x in CONVOLUTIONS if x not in ("wide", "upsampling")])
+def test_in_training_it_is_the_forward_pass_of_a_convolution_with_few_channels(convolution, tail, precision):
+    model, x = build(convolution, TRAINED[tail])
+    dtype = torch.float16 if precision == "float16" else torch.float32
+    model, x = model.to(dtype), (channels_last(x) if tail == "softmax" else x).to(dtype).requires_grad_()
+    twin, run = copy.deepcopy(model).cpu().double(), compiled(model)
+
+    def results(call, module, x):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "autocast" and module is model):
+            y = call(x)
+        grad = torch.arange(y.numel()).sin().view(y.shape).half().to(y)
+        return y, *torch.autograd.grad(y, [x, module.convolution.weight], grad)
+
+    for ours, true in zip(results(run, model, x), results(twin, twin, x.cpu().double()), strict=True):
+        assert (ours.cpu() - true).norm() <= TOLERANCES[precision] * true.norm() + 1e-4
+    names = ops_run(lambda: results(run, model, x))
+    assert OP in names and "aten::convolution_backward" in names
+
+
+def test_in_training_other_convolutions_stay_with_cudnn():
+    model, x = build("wide", "softmax")
+    assert OP not in forward_ops(model, [x]) and not report_on(model, [x]).misses
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("norm", ["batch", "groups"])
+def test_default_options_take_a_large_one_with_a_norm(norm, monkeypatch):
+    monkeypatch.undo()
+    model = Model(nn.Conv2d(8, 64, 3, padding=1), AROUND_A_NORM["softmax"])
+    model.norm = NORMS[norm](model)
+    check(model.to(DEVICE), torch.randn(16, 8, 128, 128, device=DEVICE), "tf32", compiled(model, None))
 
 
 @pytest.mark.gpu

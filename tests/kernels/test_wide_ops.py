@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from networks import BIAS, DROPPED, GATED, RELU, SETTINGS, TOLERANCE, Net, check, make, planned_launches
+from networks import BIAS, DROPPED, GATED, SETTINGS, TANH, TOLERANCE, Net, check, make, planned_launches
 from support import DEVICE, needs_cuda_build
 from test_build import check_compiles
 
@@ -44,11 +44,11 @@ def in_chunks(net):
 
 # With the rows, and what the code of a training step has in float32.
 NETWORKS = {
-    "many rows": (layer(530, 770), 3001, ["finish<1>", "store_left_sums"]),
+    "many rows": (layer(530, 770), 6001, ["finish<1>", "StreamedGemm<Split<__nv_bfloat16>", "store_left_sums"]),
     "several bands": (layer(300, 400), 4000, ["finish<1>"]),
     "few rows": (layer(515, 9001), 130, ["finish_transposed", "StreamedGemm<Split<float>"]),
     "a long sum": (layer(9001, 1030), 129, ["join_splits", "clear_counters", "sum_rows"]),
-    "a long sum of pieces": (layer(3, 2500, 70, 4001, 1100, text=RELU), 200, ["join_splits"]),
+    "a long sum of pieces": (layer(3, 2500, 70, 4001, 1100, text=TANH), 200, ["join_splits"]),
     "weights by columns": (layer(1000, 4500, layout=by_columns), 250, ["finish_transposed"]),
     "a residual": (residual, 197, ["finish_transposed"]),
     "sums of each row": (summed("rows"), 300, ["finish_transposed", "Noise"]),
@@ -108,10 +108,12 @@ def test_chunks_of_rows_share_the_cast_weights():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["few rows", "a long sum", "many rows"])
-def test_errors_are_within_twice_eagers(name):
-    build, rows, _ = NETWORKS[name]
-    net = build(make(rows))
+@pytest.mark.parametrize(
+    "shape", [(130, 515, 9001), (129, 9001, 1030), (3001, 530, 770), (512, 1024, 1024), (2048, 2048, 2048)], ids=str
+)
+def test_errors_are_within_twice_eagers(shape):
+    rows, *widths = shape
+    net = layer(*widths)(make(rows))
     x, weight, bias = leaves = list(net.tensors.values())
     grad = torch.randn(rows, len(bias), device=DEVICE)
     true, eager, ours = (

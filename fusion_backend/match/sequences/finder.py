@@ -60,7 +60,9 @@ class _Finder:
         return SequenceMatch(self._pattern, start, links, self._trace, self._terms, self._schedule)
 
     def _is_enough(self, links: Sequence[Link]) -> bool:
-        return len(links) > 1 and any(link.name in self._pattern.following for link in links)
+        if len(links) == 1:
+            return self._pattern.alone
+        return any(link.name in self._pattern.following for link in links)
 
     def _parts(self, match: SequenceMatch) -> Iterator[SequenceMatch]:
         """Its beginnings that could be rewritten, the longest first."""
@@ -81,22 +83,23 @@ class _Finder:
             start, links = lead.input, list(lead.links)
         while len(links) < MAX_EXPRESSION and (link := self._next(links[-1].result)):
             links.append(link)
-        refusal = None
+        refusal, end = None, links[-1].result
         while self._is_enough(links):
             match = self._match(start, links)
             if not (problem := match.problem()):
                 if refusal:
                     self._left_out(*refusal)
                 else:
-                    self._explain_end(links[-1].result)
+                    self._explain_end(end)
                 return match
-            refusal = links.pop().node, problem
+            last = links.pop().node
+            refusal = (last, problem) if links else refusal  # a call by itself is no near miss
         if first in self.misses:  # a sequence that began earlier has said why
             return None
         if refusal:
             self._miss(*refusal)
         else:
-            self._explain_end(links[-1].result)
+            self._explain_end(end)
         return None
 
     def _lead(self, link: Link) -> SequenceMatch | None:

@@ -42,7 +42,8 @@ class SequencePattern:
 
     It has at least two calls, and at least one in `following`, which may be the first, and may be "pointwise". A first
     call in `led` may have one pointwise call before it. A call in `sharing` is taken even if its first argument has
-    other users. A first call is passed over in silence unless `starts(call)` holds.
+    other users. A first call is passed over in silence unless `starts(call)` holds. With `alone`, it is enough by
+    itself.
 
     `check(sequence)` gives the reason why it cannot be fused, or None. It is then asked about a shorter one.
 
@@ -63,3 +64,4 @@ class SequencePattern:
     led: Collection[str] = ()
     sharing: Collection[str] = ()
     starts: Callable[[Call], bool] = lambda call: True
+    alone: bool = False

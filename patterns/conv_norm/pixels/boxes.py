@@ -9,9 +9,7 @@ from itertools import product
 from fusion_backend.pattern import Gpu, Work
 
 from ...common.sizes import FRAGMENT, RESERVED_BYTES, WARP, ceil_div, fragments_in
-from ..tiling import Axis
-
-QUAD_BYTES = 16
+from ..tiling import QUAD_BYTES, Axis
 
 _MOST_PLACES, _MOST_UNITS = 512, 8192  # of a window. Their tables are in constant memory.
 _MOST_CELLS = 2048  # of a box

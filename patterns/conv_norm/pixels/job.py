@@ -11,14 +11,14 @@ from fusion_backend.pattern import RowProgram
 from ...common.sizes import ceil_div, fragments_in
 from ...rows.code_size import expression_instructions
 from ..convolve import Convolution
-from ..tiling import Axis
-from .boxes import QUAD_BYTES, Problem
+from ..tiling import QUAD_BYTES, Axis
+from .boxes import Problem
 from .tail import Tail
 
 DIMS = 3  # of the kernel's images
 
 _FLAT = Axis(1, 1, 1, 1, 0, 1)  # for a dim that the images lack
-_REDUCE_INSTRUCTIONS, _RESULT_INSTRUCTIONS = 12, 24  # for each fragment
+_REDUCE_INSTRUCTIONS, _RESULT_INSTRUCTIONS, _MOMENTS_INSTRUCTIONS = 12, 24, 48  # for each fragment
 
 
 class Job(NamedTuple):
@@ -47,6 +47,7 @@ class Job(NamedTuple):
         pooled, results = (fragments_in(x.outputs[0].width) for x in (tail.before, tail.after))
         turned = (1 if tail.pools else window[-1]) * self.turns
         each_pixel = _instructions(tail.before) + _RESULT_INSTRUCTIONS * pooled
+        moments = _MOMENTS_INSTRUCTIONS * results * (tail.total == "moments")
         return Problem(
             axes=(*[_FLAT] * (DIMS - len(window)), *convolution.axes(window, self.filters)),
             cells=padded(cells),
@@ -58,8 +59,8 @@ class Job(NamedTuple):
             operands=len(self.operands),
             turned=turned,
             held=8 * (pooled if tail.pools else results * max(0, turned - 1)),
-            summed=4 * results * bool(tail.total),
-            instructions=math.prod(window) * each_pixel + _instructions(tail.after),
+            summed=4 * results * tail.sums,
+            instructions=math.prod(window) * each_pixel + _instructions(tail.after) + moments,
         )
 
 

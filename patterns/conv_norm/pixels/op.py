@@ -27,7 +27,8 @@ def _fake(*arguments: Any) -> Tensor:
     _require(3 <= x.dim() == filters.dim() == 2 + len(tail.window) <= 5, "the kernel convolves batches of images")
     _require(x.shape[1] == filters.shape[not convolution.transposed], "the filters are for another number of channels")
     _require(all(each.dtype in CUDA_TYPES for each in (x, filters, *operands)), "there is no kernel for these dtypes")
-    _require([each.shape for each in operands] == [(n,) for n in tail.operand_widths], "the operands do not fit")
+    _require([each.shape for each in operands] == tail.operand_shapes(x.shape[0]), "the operands do not fit")
+    _require(tail.total != "moments" or tail.dtype == "float32", "moments are in float32")
     _require(job.images.shape[1] == tail.before.inputs[0].width <= MOST_CHANNELS, "the channels do not fit")
     return tail.empty_result(job.images, channels_last)
 
@@ -48,3 +49,8 @@ pixels_op = kernel_op(
     reference=_reference,
     plan=_plan,
 )
+
+
+def run(job: Job) -> Tensor:
+    y: Tensor = pixels_op(*job[:3], str(job.convolution), str(job.tail), job.samples, job.channels_last)
+    return y

@@ -1,82 +1,88 @@
-"""Matches a large convolution in inference, with the pointwise code, work over the channels and pool after it."""
+"""Matches a large convolution. In inference, it takes the pointwise code, norms, pool and sums after it too."""
 
 import math
+from collections.abc import Callable
 
 from torch import Tensor
 
-from fusion_backend.pattern import Call, CallSequence, Gpu, SequencePattern, is_dynamic, size_hint, stays_below
+from fusion_backend.pattern import Call, CallSequence, SequencePattern, size_hint
 
-from ...common.checks import Refusal, why_not_dtypes
-from ...common.sizes import power_of_two
+from ...common.checks import Refusal
 from .. import pattern as chains
-from ..convolution import CONVOLUTIONS, described, is_transposed
-from ..stage import MAX_PIXELS
-from .boxes import best_boxes
+from ..convolution import CONVOLUTIONS, described
+from . import op
 from .job import Job
-from .op import MOST_CHANNELS, pixels_op
+from .limits import checked, fitted, is_large, tuned_samples
+from .plain import beats_cudnn, convolve_plainly, why_not_plain
 from .reading import FOLLOWING, Reading
+from .tail import Tail
 
-FEWEST_ELEMENTS = 1 << 21  # of the convolution's result. A smaller one stays in the L2 cache.
 # With so many channels in and out, and terms in each result, cuDNN gains more than the passes after it cost.
 _CUDNN_CHANNELS, _CUDNN_TERMS = 64, 512
+# Of a norm's input, that a multiprocessor writes and then reads twice in one cycle
+STORED_BYTES = 4.0
 
 
 def starts(call: Call) -> bool:
-    """With a window of 1, a convolution is a layer of `linear`."""
-    images, given = call.result, call.arguments
-    first, second, *window = map(size_hint, given["weight"].shape)
-    taps, elements = math.prod(window), math.prod(map(size_hint, images.shape))
-    stride = math.prod(size_hint(given["stride"][dim % len(given["stride"])]) for dim in range(len(window)))
-    terms = first * taps // stride if is_transposed(call) else second * taps
-    suits_cudnn = min(first, second) >= _CUDNN_CHANNELS and terms >= _CUDNN_TERMS
-    return not (images.requires_grad or suits_cudnn) and taps > 1 and elements >= FEWEST_ELEMENTS
+    if call.result.requires_grad:
+        return beats_cudnn(call)
+    first, second, *window = map(size_hint, call.arguments["weight"].shape)
+    its, taps = described(call), math.prod(window)
+    terms = first * taps // math.prod(its.stride) if its and its.transposed else second * taps
+    return is_large(call) and not (min(first, second) >= _CUDNN_CHANNELS and terms >= _CUDNN_TERMS)
 
 
-def _job(sequence: CallSequence, x: Tensor) -> tuple[Job, list[int]]:
-    """With the dims of the op's result that the model's has."""
-    first, *_ = sequence.calls
-    filters, images = first.arguments["weight"], first.result
-    if images.dim() != filters.dim():
-        raise Refusal("the kernels take only batches of images")
-    if reason := why_not_dtypes([x.dtype, filters.dtype]):
-        raise Refusal(reason)
-    if any(map(is_dynamic, (*x.shape[1:], *images.shape[1:]))):
-        raise Refusal("the size of its images changes from call to call")
-    if not (convolution := described(first)):
-        raise Refusal("the convolution has groups, uneven padding, or options that change from call to call")
-    if images.shape[1] > MOST_CHANNELS:
-        raise Refusal(f"the kernel that convolves gives at most {MOST_CHANNELS} channels")
-    if not all(stays_below(each.shape[0] * math.prod(each.shape[2:]), MAX_PIXELS) for each in (x, images)):
-        raise Refusal("the kernels take fewer than 2^31 pixels")
-    reading, samples = Reading(sequence.calls), size_hint(x.shape[0])
-    tuned = power_of_two(samples) if is_dynamic(x.shape[0]) else samples
-    dims, result = reading.dims, sequence.calls[-1].result
-    # A convolution on the tensor cores that reads the result would otherwise need a copy.
-    is_free = sequence.any_layout and result.dim() > 3 and not convolution.is_exact
-    channels_last = 1 in dims and (is_free or size_hint(result.stride(dims.index(1))) == 1)
-    return Job(x, filters, reading.operands, convolution, reading.tail, tuned, channels_last), dims
+def _is_channels_last(sequence: CallSequence, channels: int) -> bool:
+    """A convolution on the tensor cores that reads the result would otherwise need a copy."""
+    first, result = sequence.calls[0], sequence.calls[-1].result
+    is_free = sequence.any_layout and result.dim() > 3 and not checked(first, sequence.input).is_exact
+    return is_free or size_hint(result.stride(channels)) == 1
+
+
+def _read(sequence: CallSequence, x: Tensor, moments: Callable[[Job, Tensor], Tensor]) -> tuple[Job, Reading]:
+    """`moments` is given each job that finds those of a norm's input, and a tensor like that."""
+    first = sequence.calls[0]
+    convolution = checked(first, x)
+
+    def job(tail: Tail, operands: list[Tensor], channels_last: bool = False) -> Job:
+        return Job(x, first.arguments["weight"], operands, convolution, tail, tuned_samples(x), channels_last)
+
+    reading = Reading(sequence.calls, lambda tail, operands, normed: moments(job(tail, operands), normed))
+    channels_last = 1 in reading.dims and _is_channels_last(sequence, reading.dims.index(1))
+    return job(reading.tail, reading.operands, channels_last), reading
+
+
+def _checked_moments(job: Job, normed: Tensor) -> Tensor:
+    boxes, size = fitted(job), job.samples * math.prod(normed.shape[1:]) * normed.itemsize
+    if boxes.work.cycles * boxes.gpu.multiprocessors * STORED_BYTES > size:
+        raise Refusal("convolving once more for its statistics would take longer than storing the images")
+    return job.tail.empty_result(job.images, False)
 
 
 def check(sequence: CallSequence) -> str | None:
+    if len(sequence.calls) == 1:
+        return why_not_plain(sequence.calls[0], sequence.input)
     try:
-        job, _ = _job(sequence, sequence.input)
+        fitted(_read(sequence, sequence.input, _checked_moments)[0])
     except Refusal as refusal:
         return str(refusal)
-    if not job.x.shape[1]:
-        return "it is empty"
-    if chains.convolves(sequence):
-        return "a chain's own convolution is faster"
-    has_room = best_boxes(Gpu.for_reports(job.x.device), job.problem)
-    return None if has_room else "its filters and windows are too large for the kernel, or do not fit each other"
+    return "a chain's own convolution is faster" if chains.convolves(sequence) else None
 
 
 def rewrite(sequence: CallSequence, x: Tensor) -> Tensor:
-    (x, filters, operands, convolution, tail, *options), dims = _job(sequence, x)
-    y: Tensor = pixels_op(x, filters, operands, str(convolution), str(tail), *options)
-    kept = sorted(dims)
+    if len(sequence.calls) == 1:
+        y, bias = (
+            convolve_plainly(sequence.calls[0], x, _is_channels_last(sequence, 1)),
+            sequence.calls[0].arguments["bias"],
+        )
+        return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * (y.dim() - 2))
+    job, reading = _read(sequence, x, lambda its, _: op.run(its))
+    y, dims, kept = op.run(job), reading.dims, sorted(reading.dims)
+    for statistic, value in reading.writes:
+        statistic.copy_(value)
     if gone := [dim for dim in range(y.dim()) if dim not in dims]:
         y = y.squeeze(gone)
     return y if dims == kept else y.permute([kept.index(dim) for dim in dims])
 
 
-PATTERN = SequencePattern("conv_norm", CONVOLUTIONS, FOLLOWING, check, rewrite, starts=starts)
+PATTERN = SequencePattern("conv_norm", CONVOLUTIONS, FOLLOWING, check, rewrite, starts=starts, alone=True)

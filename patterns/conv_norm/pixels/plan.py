@@ -13,12 +13,14 @@ from ...common.config import FamilyConfig
 from ...common.sizes import WARP, fragments_in
 from ...common.tensors import DTYPES, scratch
 from ..convolve import input_pack
-from .boxes import QUAD_BYTES, Boxes, best_boxes
+from ..tiling import QUAD_BYTES
+from .boxes import Boxes, best_boxes
 from .job import DIMS, Job, padded
 
 _NO_UNIT = -1
 _BEYOND_THE_PATCH = 1 << 20
 _SUMMING_WARPS = 4
+_SINKS = {"sum": "Summed", "mean": "Summed", "moments": "Moments"}
 
 
 class _Config(FamilyConfig):
@@ -64,10 +66,12 @@ def launches(gpu: Gpu, job: Job, output: Tensor) -> list[Launch]:
     packing = _packing(job, units, packed)
     if not job.tail.total:
         return [packing, _convolving(job, boxes, units, packed, output)]
-    parts = scratch(len(output), math.prod(boxes.grid) * boxes.warps, job.tail.width)
-    scale = 1 / math.prod(job.tail.pooled_size(job.images)) if job.tail.total == "mean" else 1.0
-    config = _Config(parts, *parts.shape[1:], scale, output, Output=output.dtype, kWarps=_SUMMING_WARPS)
-    summing = config.launch("pixel_sums", output.numel(), _SUMMING_WARPS * WARP)
+    channels, is_moments = job.tail.width, job.tail.total == "moments"
+    parts = scratch(len(output), math.prod(boxes.grid) * boxes.warps, 2 * channels + 1 if is_moments else channels)
+    scale = 1.0 if job.tail.total == "sum" else 1 / math.prod(job.tail.pooled_size(job.images))
+    config = _Config(parts, parts.shape[1], channels, scale, output, Output=output.dtype, kWarps=_SUMMING_WARPS)
+    name = "pixel_moments" if is_moments else "pixel_sums"
+    summing = config.launch(name, len(output) * channels, _SUMMING_WARPS * WARP)
     return [packing, _convolving(job, boxes, units, packed, parts), summing]
 
 
@@ -99,7 +103,7 @@ def _convolving(job: Job, boxes: Boxes, units: _Units, packed: Tensor, output: T
     config.table("kFilterSteps", units.filter_steps)
     config.define(kPools=tail.pools, Pool=tail.pool.title(), kPooledWidth=tail.before.outputs[0].width)
     config.define(Output=output.dtype, kResultWidth=tail.width, kTogether=boxes.problem.turned or 1)
-    config.define(Sink="Summed" if tail.total else "ByChannels" if job.turns else "ByPixels")
+    config.define(Sink=_SINKS[tail.total] if tail.total else "ByChannels" if job.turns else "ByPixels")
     config.define(kTurningStart=boxes.turning_start)
     _write_tail(config, job, boxes)
     blocks = len(x) * math.prod(boxes.grid)
@@ -109,15 +113,17 @@ def _convolving(job: Job, boxes: Boxes, units: _Units, packed: Tensor, output: T
 def _write_tail(config: Config, job: Job, boxes: Boxes) -> None:
     starts = (boxes.patch_bytes + i * boxes.operand_bytes for i in range(len(job.operands)))
     operands = [
-        f"Operand<{len(x)}>{{reinterpret_cast<float*>(shared_memory() + {start})}}"
+        f"Operand<{x.shape[-1]}>{{reinterpret_cast<float*>(shared_memory() + {start})}}"
         for x, start in zip(job.operands, starts, strict=True)
     ]
     with config.struct("Operands"):
-        config.write("i64 unused;", *(f"Vector<{CUDA_TYPES[x.dtype]}> v{i};" for i, x in enumerate(job.operands)))
-        config.function("void stage() const", (f"{x}.stage(v{i});" for i, x in enumerate(operands)))
+        config.write("i64 unused;", *(f"Matrix<{CUDA_TYPES[x.dtype]}> v{i};" for i, x in enumerate(job.operands)))
+        config.function(
+            "void stage(unsigned sample) const", (f"{x}.stage(v{i}, sample);" for i, x in enumerate(operands))
+        )
     config.add(0)  # since a kernel's argument cannot be empty
     for x in job.operands:
-        config.strided(x, 1)
+        config.strided(x, 2)
     unread = iter(operands)
     for name, program in (("before_pool", job.tail.before), ("after_pool", job.tail.after)):
         pixels, *inputs = program.inputs

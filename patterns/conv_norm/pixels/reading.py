@@ -1,20 +1,20 @@
 """Reads the calls after a convolution as a `Tail`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusion_backend.pattern import POINTWISE, ROWS, Call, Expression, RowProgram, Value
-from fusion_backend.rows.columns import emit_table
-from fusion_backend.rows.ir import Emitter, MapBuilder
+from fusion_backend.pattern import POINTWISE, Call, Expression, Value
 
 from ...common.checks import Refusal, why_not_dtypes
 from ...common.tensors import dtype_name
-from ..reading import POOLS, broadcasts_like, number, pool_geometry
+from ..reading import NORMS, POOLS, broadcasts_like, needs_statistics, pool_geometry
+from .program import PixelProgram
+from .statistics import statistics
 from .tail import Tail
 
 _CHANNELS = 1  # among the dims of the convolution's result
@@ -23,65 +23,33 @@ _MOST_OPERANDS = 32
 _TURNS = ("permute", "movedim", "moveaxis", "transpose")
 _SOFTMAXES = ("softmax", "_softmax", "log_softmax", "_log_softmax")
 _REDUCTIONS = {"sum": "sum", "mean": "sum", "max": "max", "amax": "max", "min": "min", "amin": "min", "logsumexp": ""}
-FOLLOWING = (POINTWISE, "batch_norm", "layer_norm", *POOLS, *_TURNS, *_SOFTMAXES, *_REDUCTIONS)
+FOLLOWING = (POINTWISE, "layer_norm", *NORMS, *POOLS, *_TURNS, *_SOFTMAXES, *_REDUCTIONS)
 
 _EXP_OF_DIFFERENCE = Expression.parse("(x, y) t0 = sub(x, y); t1 = exp(t0); return t1")
 _FINITE = Expression.parse("(x) t0 = abs(x); t1 = eq(t0, inf); t2 = where(t1, 0.0, x); return t2")
 
 
-class _Program(Emitter):
-    """In float32. `y` is its latest value."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.y = self.value(torch.float32, (ROWS, width))
-        self._inputs, self.operands = [self.y], list[Tensor]()
-
-    def operand(self, x: Tensor) -> Value:
-        self.operands.append(x.flatten())
-        self._inputs.append(self.value(x.dtype, (int(x.numel()),)))
-        return self._inputs[-1]
-
-    def map(self, function: Expression | str, *operands: Value | str) -> Value:
-        shape = ROWS, max(x.width for x in operands if isinstance(x, Value))
-        if isinstance(function, str):
-            return self.apply(function, operands, torch.float32, shape)
-        code = MapBuilder()
-        (result,) = code.inline(function, [x if isinstance(x, str) else code.read(x) for x in operands])
-        return self.add(code.instruction({self.value(torch.float32, shape): result}))
-
-    def reduce(self, kind: str, x: Value) -> Value:
-        return emit_table(self, x, [range(x.width)], kind) if x.width > 1 else x
-
-    def mean(self, x: Value) -> Value:
-        return self.map("mul", self.reduce("sum", x), repr(1 / x.width))
-
-    def normalise(self, centred: Value, variance: Value, call: Call) -> None:
-        deviation = self.map("rsqrt", self.map("add", variance, repr(float(number(call.arguments, "eps")))))
-        self.y = self.map("mul", centred, deviation)
-        for function, name in (("mul", "weight"), ("add", "bias")):
-            if call.arguments[name] is not None:
-                self.y = self.map(function, self.y, self.operand(call.arguments[name]))
-
-    def finish(self) -> RowProgram:
-        return RowProgram("float32", tuple(self._inputs), tuple(self.instructions), (self.y,))
-
-
 class Reading:
-    """`dims` names those of the last call's result by their places in the convolution's."""
+    """`dims` names those of the last call's result by their places in the convolution's.
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    A norm that needs statistics gets them from `moments(tail, operands, x)`, where x is like the norm's input and the
+    tail ends in its moments. `writes` then has the new value of each running statistic.
+    """
+
+    def __init__(self, calls: Sequence[Call], moments: Callable[[Tail, list[Tensor], Tensor], Tensor]) -> None:
+        self._moments, self.writes = moments, list[tuple[Tensor, Tensor]]()
         images, bias = calls[0].result, calls[0].arguments["bias"]
         self.dims, self._rank = list(range(images.dim())), images.dim()
-        self._programs, self._dtype = [_Program(images.shape[1])], calls[-1].result.dtype
-        self._window, self._pool, self._total = (1,) * (self._rank - 2), "sum", ""
+        self._programs, self._dtype = [PixelProgram(images.shape[1])], calls[-1].result.dtype
+        self._window, self._pool = (1,) * (self._rank - 2), "sum"
+        self._total: str | None = None
         if bias is not None:
             self._code.y = self._code.map("add", self._code.y, self._code.operand(bias))
         for previous, call in pairwise(calls):
             if self._total:
                 raise Refusal("the kernel ends with a sum over the image")
             if call.result.requires_grad:
-                raise Refusal("the kernel that convolves is for inference")
+                raise Refusal("in training, the kernel only convolves")
             self._add(call, previous.result)
         if all(call.name in _TURNS for call in calls[1:]):
             raise Refusal("it computes nothing")
@@ -96,12 +64,12 @@ class Reading:
 
     @property
     def tail(self) -> Tail:
-        before, after, *_ = *self._programs, _Program(self._code.y.width)
-        how = self._window, self._pool, self._total or None, dtype_name(self._dtype)
+        before, after, *_ = *self._programs, PixelProgram(self._code.y.width)
+        how = self._window, self._pool, self._total, dtype_name(self._dtype)
         return Tail(before.finish(), after.finish(), *how)
 
     @property
-    def _code(self) -> _Program:
+    def _code(self) -> PixelProgram:
         return self._programs[-1]
 
     def _add(self, call: Call, x: Tensor) -> None:
@@ -129,11 +97,19 @@ class Reading:
             centred = code.map("sub", code.y, code.mean(code.y))
             code.normalise(centred, code.mean(code.map("mul", centred, centred)), call)
         else:
-            self._require_channels([1])
-            if given["training"]:
-                raise Refusal("it needs the statistics of the whole batch")
-            mean, variance = (code.operand(given[name]) for name in ("running_mean", "running_var"))
-            code.normalise(code.map("sub", code.y, mean), variance, call)
+            self._add_norm(call, x)
+
+    def _add_norm(self, call: Call, x: Tensor) -> None:
+        code, given = self._code, call.arguments
+        if self.dims[:2] != [0, _CHANNELS]:
+            raise Refusal("it is not over the channels alone")
+        if needs_statistics(call):
+            moments = self._moments(self.tail._replace(total="moments", dtype="float32"), self.operands, x)
+            mean, variance, writes = statistics(call, moments.flatten(1), math.prod(x.shape[2:]))
+            self.writes += writes
+        else:
+            mean, variance = given["running_mean"].flatten(), given["running_var"].flatten()
+        code.normalise(code.map("sub", code.y, code.operand(mean)), code.operand(variance), call)
 
     def _named(self, dims: Any) -> set[int]:
         """No dims stand for all."""
@@ -145,9 +121,12 @@ class Reading:
 
     def _operand(self, x: Tensor, images: Tensor) -> Value:
         by_channel = [n if dim == _CHANNELS else 1 for dim, n in zip(self.dims, images.shape, strict=True)]
-        if x.dim() > images.dim() or not (broadcasts_like(x, by_channel) or broadcasts_like(x, [1] * images.dim())):
-            raise Refusal("it reads a tensor that has neither one value nor one for each channel")
-        return self._code.operand(x)
+        shapes = (by_channel, [1] * images.dim()) if x.dim() <= images.dim() else ()
+        if any(broadcasts_like(x, shape) for shape in shapes):
+            return self._code.operand(x.flatten())
+        if self.dims[0] == 0 and any(broadcasts_like(x, [images.shape[0], *shape[1:]]) for shape in shapes):
+            return self._code.operand(x.flatten(1))
+        raise Refusal("it reads a tensor that has neither one value nor one for each channel")
 
     def _add_reduction(self, call: Call) -> None:
         code, named = self._code, self._named(call.arguments.get("dim"))
@@ -179,5 +158,5 @@ class Reading:
             raise Refusal("the kernel pools once")
         else:
             self._window, self._pool = window, "sum" if "avg" in call.name else "max"
-            self._programs.append(code := _Program(self._code.y.width))
+            self._programs.append(code := PixelProgram(self._code.y.width))
             code.y = code.map("mul", code.y, repr(1 / math.prod(window))) if self._pool == "sum" else code.y
