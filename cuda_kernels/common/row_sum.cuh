@@ -1,7 +1,7 @@
 // Stands in for a matrix in global memory of which only sums are wanted. It keeps each fragment's part of them.
 #pragma once
 
-#include "common/fragment.cuh"
+#include "common/fold.cuh"
 
 enum class Kept { kNothing, kRows, kColumns };
 
@@ -38,5 +38,26 @@ struct RowSum {
       constexpr int kPlaces = Columns > kFragment ? 1 : 2;  // `RowSum.shape` in patterns/rows/sinks.py says why
       if (lane() < kPlaces) parts[(i64(m) * fragments_in(Columns) + n) * kPlaces + lane()] = lane() ? 0.0f : sum;
     }
+  }
+};
+
+// Likewise, for a `fold` of each row.
+template <class Op, int Columns>
+struct RowFold {
+  float* parts;
+  i64 rows;
+
+  template <class From>
+  __device__ void store(int m, int n, const Fragment<From>& x) const {
+    if (n >= fragments_in(Columns)) return;
+    repeat<2>([&](int h) {
+      const float part = fold<Op, 4>([&](auto f) {
+        repeat<4>([&](int i) {
+          if (Columns % kFragment == 0 || n * kFragment + lane_column() + i < Columns) f(x(h, i));
+        });
+      });
+      const i64 row = i64(m) * kFragment + lane_row() + h;
+      if (lane_column() == 0 && row < rows) parts[row * fragments_in(Columns) + n] = part;
+    });
   }
 };

@@ -1,10 +1,9 @@
-// outputs[i] = expression(inputs[i]...), where an input may be the sum of many parts.
+// outputs[i] = expression(inputs[i]...), where an input may be the sum or the `fold` of many parts.
 //
 // A team of kTeam threads has one i: a thread, a warp or the whole block. It adds in double, and in a fixed order.
 //
 // config.h has kThreads, kTeam, kAhead and `expression`, and lists the types of the INPUTS and of the OUTPUTS.
-#include "common/reduce.cuh"
-#include "common/types.cuh"
+#include "common/fold.cuh"
 
 #include "config.h"
 
@@ -32,6 +31,18 @@ struct Parts {
       repeat<kAhead>([&](int k) { sum += x[k]; });
     }
     return team_sum(sum);
+  }
+};
+
+template <class Op>
+struct Folded {
+  Matrix<float> parts;
+  i64 count;
+
+  __device__ float operator[](i64 i) const {
+    return fold<Op, kTeam>([&](auto f) {
+      for (i64 part = threadIdx.x % kTeam; part < count; part += kTeam) f(parts(i, part));
+    });
   }
 };
 

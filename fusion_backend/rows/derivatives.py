@@ -49,8 +49,10 @@ def differentiated(program: RowProgram, outputs: Iterable[Value]) -> set[Value]:
 
 
 def _passes_to(each: Instruction, result: Value) -> Sequence[Value]:
+    if each.op == "fold" or each.get("detached"):
+        return ()
     if each.op != "map":
-        return () if each.get("detached") else each.operands[:1] if each.op in (*LAZY, "lookup") else each.operands
+        return each.operands[:1] if each.op in (*LAZY, "lookup") else each.operands
     code = each.expression if len(each.results) == 1 else each.expression.output(each.results.index(result))
     return [x for name, x in zip(code.inputs, each.operands, strict=True) if code.differentiates(name)]
 

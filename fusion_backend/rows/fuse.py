@@ -11,7 +11,7 @@ import torch
 
 from ..expression.expression import Operand
 from .ir import Instruction, MapBuilder, RowProgram, Shape, Value
-from .ops import LAZY, SOURCES
+from .ops import LAZY, SOURCES, TOTALS
 
 
 def fuse_maps(program: RowProgram) -> RowProgram:
@@ -32,7 +32,7 @@ def fuse_maps(program: RowProgram) -> RowProgram:
                 latest[each.result.shape] = i
             place[each.result] = latest[each.result.shape]
             lazy[place[each.result]].append(each)
-        elif each.op == "sum":
+        elif each.op in TOTALS:
             place[each.result] = ends.setdefault(each.result.shape, len(body) + len(ends))
         elif each.op == "map" and (places := [place[x] for x in each.operands if x in place]):
             place |= dict.fromkeys(each.results, max(places))

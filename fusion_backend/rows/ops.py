@@ -11,6 +11,8 @@ from ..expression.noise import noise
 from . import across, columns, lookups
 from .ir import ROWS, Instruction, RowProgram, Value
 
+_FOLDS: dict[str, Callable[..., Tensor]] = {"max": torch.amax, "min": torch.amin, "logsumexp": torch.logsumexp}
+
 
 class _Call(NamedTuple):
     """One run of a program."""
@@ -171,6 +173,11 @@ OPS = {
     ),
     "group_reduce": Op(across.group_fits, lambda call, each, x: across.group_reduce(each, x.to(call.working_dtype))),
     "sum": Op(lambda each, y, x: _is_sum_of(y, x), _sum, is_transient=True),
+    "fold": Op(
+        lambda each, y, x: _by_rows(x) and y.shape == (ROWS,) and each.get("kind") in _FOLDS,
+        lambda call, each, x: _FOLDS[each.get("kind")](x.detach().to(call.working_dtype), 1),
+        is_transient=True,
+    ),
     "broadcast": Op(
         lambda each, y, x: _is_sum_of(x, y) and x.dtype == y.dtype,
         lambda call, each, x: broadcast(each, x, call.sizes[0]),
@@ -186,6 +193,7 @@ OPS = {
         is_source=True,
     ),
 }
+TOTALS = ("sum", "fold")  # the ops that make a vector or a scalar of a matrix
 TRANSIENT = {name for name, op in OPS.items() if op.is_transient}
 SOURCES = {name for name, op in OPS.items() if op.is_source}
 LAZY = {name for name, op in OPS.items() if op.is_lazy}

@@ -10,6 +10,7 @@ from torch import Tensor
 from fusion_backend.pattern import CUDA_TYPES, Config, Expression, Launch, Work
 
 from ..common.sizes import WARP, ceil_div
+from .sinks import FOLDS
 
 _THREADS, _MOST_THREADS = 256, 1024
 _SUM_CYCLES = 35  # for the square root of the number of parts
@@ -17,17 +18,23 @@ _PARTS_PER_THREAD = 8  # which are on their way at once
 
 
 def launch(
-    expression: Expression, given: Sequence[Any], summed: Sequence[bool], outputs: Sequence[Tensor], most_parts: int
+    expression: Expression,
+    given: Sequence[Any],
+    in_parts: Sequence[str | None],
+    outputs: Sequence[Tensor],
+    most_parts: int,
 ) -> Launch:
-    """The expression is `given` tensors and sizes. A tensor that is `summed` has parts to add up along its last dim.
+    """The expression is `given` tensors and sizes. A tensor that is `in_parts` has those along its last dim.
 
-    The kernel is tuned for `most_parts` of them.
+    That names how they are reduced, such as "sum". The kernel is tuned for `most_parts` of them.
     """
-    inputs: dict[str, tuple[Any, bool]] = dict(zip(expression.inputs, zip(given, summed, strict=True), strict=True))
-    inputs = inputs or {"unread": (0, False)}
+    inputs: dict[str, tuple[Any, str | None]] = dict(
+        zip(expression.inputs, zip(given, in_parts, strict=True), strict=True)
+    )
+    inputs = inputs or {"unread": (0, None)}
     order = sorted(inputs, key=lambda name: (not inputs[name][1], not isinstance(inputs[name][0], Tensor)))
-    parts = [x for x, is_summed in inputs.values() if is_summed]
-    operands = [x for x, is_summed in inputs.values() if isinstance(x, Tensor) and not is_summed]
+    parts = [(x, kind) for x, kind in inputs.values() if kind]
+    operands = [x for x, kind in inputs.values() if isinstance(x, Tensor) and not kind]
     counts, length = [x for x, _ in inputs.values() if not isinstance(x, Tensor)], outputs[0].numel()
 
     needed = ceil_div(most_parts, _PARTS_PER_THREAD)
@@ -36,14 +43,15 @@ def launch(
 
     config = Config(length, kThreads=threads, kTeam=team, kAhead=_PARTS_PER_THREAD)
     config.define(expression=replace(expression, inputs=tuple(order)))
-    for x in parts:
+    for x, _ in parts:
         config.strided(x, 2)
         config.add(x.shape[-1])
     for x in operands:
         config.strided(x, 1)
     config.add(*counts, *outputs)
 
-    kinds = [*["Parts"] * len(parts), *(f"Vector<{CUDA_TYPES[x.dtype]}>" for x in operands), *["Count"] * len(counts)]
+    kinds = ["Parts" if kind == "sum" else f"Folded<{FOLDS[kind]}>" for _, kind in parts]
+    kinds += [*(f"Vector<{CUDA_TYPES[x.dtype]}>" for x in operands), *["Count"] * len(counts)]
     config.macros(INPUTS=", ".join(kinds), OUTPUTS=", ".join(CUDA_TYPES[x.dtype] + "*" for x in outputs))
     kernel = config.kernel("rows/totals.cu", "linear_totals")
     work = Work(_SUM_CYCLES * len(parts) * math.sqrt(most_parts))

@@ -18,7 +18,7 @@ from fusion_backend.expression.expression import constant
 from fusion_backend.rows.columns import MAX_PIECES, WIDEST, emit_table
 from fusion_backend.rows.fuse import fuse_maps
 from fusion_backend.rows.ir import ROWS, Emitter, Instruction, MapBuilder, RowProgram, Value
-from fusion_backend.rows.ops import LAZY
+from fusion_backend.rows.ops import LAZY, TOTALS
 
 from ..common.checks import Refusal
 from .sinks import REDUCTIONS
@@ -100,7 +100,7 @@ class _Cutter(Emitter):
             self._multiply(each)
         elif each.op != "map":
             self.add(
-                replace(each, operands=tuple(self._stored(self._whole(x), each.op == "sum") for x in each.operands))
+                replace(each, operands=tuple(self._stored(self._whole(x), each.op in TOTALS) for x in each.operands))
             )
         elif widths := self._widths_to_map(each):
             self._map_each(each, widths)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from fusion_backend.pattern import Gpu, Launch, RowProgram, Value
-from fusion_backend.rows.ops import SOURCES, broadcast
+from fusion_backend.rows.ops import SOURCES, TOTALS, broadcast
 
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in
 from ..common.tensors import scratch
@@ -22,7 +22,7 @@ from .groups import Group, grouped
 from .layout import Layout
 from .policy import sums_apart
 from .precision import PLAIN_FLOAT32, Precision, choose_precision
-from .sinks import REDUCTIONS, RowSum, Sink
+from .sinks import REDUCTIONS, RowFold, RowSum, Sink
 from .steps import MAX_WIDTH, Body, Step, WeightGrad, lower
 from .weight_grads import CHUNK_ROWS, GradProblems, WeightGrads, adding_up, zeroing
 
@@ -50,24 +50,27 @@ def launches(
     given = zip((*program.inputs, *program.outputs), (*inputs, *outputs), strict=True)
     known: dict[Value, Any] = {x: ensemble.first(tensor, len(x.shape)) for x, tensor in given}
     first, last, sinks, parts = list[Launch](), list[Launch](), list[Sink](), dict[Value, int]()
+    kinds = {each.result: each.get("kind", "sum") for each in program.instructions if each.op in TOTALS}
     for each in program.instructions:
         y, operands = each.result, list[Any](map(known.get, each.operands))
         if each.op in ("map", "lookup"):
             results = [known.setdefault(x, scratch(*x.sized(rows), dtype=x.dtype)) for x in each.results]
             if not y.is_matrix:
                 results = [ensemble.first(x, x.dim()) for x in results]
-                summed, most = (
-                    [x in parts for x in each.operands],
+                its, most = (
+                    list(map(kinds.get, each.operands)),
                     max(map(parts.get, each.operands, repeat(0)), default=0),
                 )
-                (last if any(summed) else first).append(
-                    epilogue.launch(each.expression, operands, summed, results, most)
-                )
+                (last if any(its) else first).append(epilogue.launch(each.expression, operands, its, results, most))
         elif each.op == "sum":
             (x,), kept, count = each.operands, RowSum.kept_by(y), program.ensemble or 1
             stack = scratch(count, *RowSum.shape(kept, rows, x.width))
             sinks.append(RowSum(x, kept, ensemble.first(stack, stack.dim() - 1)))
             known[y], parts[y] = stack.flatten(0, 1), count * RowSum.shape(kept, typical or rows, x.width)[-1]
+        elif each.op == "fold":
+            parts[y] = fragments_in(each.operands[0].width)
+            known[y] = scratch(rows, parts[y])
+            sinks.append(RowFold(each.operands[0], kinds[y], known[y]))
         elif each.op in REDUCTIONS:
             reduction = REDUCTIONS[each.op](each, operands, known[y])
             sinks, first, last = sinks + reduction.sinks, first + reduction.before, last + reduction.after

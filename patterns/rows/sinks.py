@@ -14,6 +14,7 @@ from ..common.tensors import scratch
 from .source import Source
 
 MOST_PARTS = 1024  # of a group, which one thread reduces
+FOLDS = {"max": "Max", "min": "Min", "logsumexp": "LogSumExp"}  # with their names in the kernels
 
 _THREADS = 256
 _ROUNDS = 4  # of a thread that only streams through a table
@@ -54,6 +55,21 @@ class RowSum:
         parts = self.parts[:, earlier[1] :] if self.kept == "columns" else self.parts[earlier[0] :]
         kind = f"RowSum<Kept::k{self.kept.title() or 'Nothing'}, {self.value.width}>"
         return source.struct(kind, parts, parts.stride(0), len(rows))
+
+    def stores(self, gpu: Gpu) -> float:
+        return 0
+
+
+@dataclass(frozen=True)
+class RowFold:
+    """A `fold` of each row, in a part for each fragment."""
+
+    value: Value
+    kind: str
+    parts: Tensor
+
+    def printed(self, source: Source, rows: range) -> str:
+        return source.struct(f"RowFold<{FOLDS[self.kind]}, {self.value.width}>", self.parts[rows.start :], len(rows))
 
     def stores(self, gpu: Gpu) -> float:
         return 0

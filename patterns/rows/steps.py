@@ -14,7 +14,7 @@ from torch import Tensor
 from fusion_backend.pattern import Expression, Instruction, RowProgram, Value
 from fusion_backend.rows.columns import WIDEST
 from fusion_backend.rows.ir import ANY
-from fusion_backend.rows.ops import LAZY, SOURCES, TRANSIENT, grad_terms, uses
+from fusion_backend.rows.ops import LAZY, SOURCES, TOTALS, TRANSIENT, grad_terms, uses
 
 from ..common.checks import Refusal, why_not_dtypes
 from .column_ops import ColumnOp
@@ -27,7 +27,7 @@ MAX_WIDTH = 256  # of the layers of a chain; a single layer may have any
 # The ops that need a whole row. Each has a device function `f` in cuda_kernels/rows/chain.cuh, and `f_fragment` in
 # cuda_kernels/gemm/grouped.cuh. Those take the op's attributes as floats, and then its operands.
 ROW_OPS = {"layer_norm": "normed", "layer_norm_grad": "normed"}
-_OTHER_OPS = ("map", "matmul", "matmul_grad", "outer_sum", "sum", "broadcast", "lookup", *SOURCES, *LAZY, *REDUCTIONS)
+_OTHER_OPS = ("map", "matmul", "matmul_grad", "outer_sum", "broadcast", "lookup", *TOTALS, *SOURCES, *LAZY, *REDUCTIONS)
 
 _IDENTITY = Expression.parse("(y) return y")
 
@@ -192,7 +192,9 @@ def _require(condition: bool, problem: str) -> None:
 def _check(program: RowProgram) -> None:
     # The result of a lookup is at hand like that of a map.
     ops = {x: "map" if each.op == "lookup" else each.op for x, each in program.definitions().items()}
-    ended = {y for each in program.find("map") for y in each.results if any(ops.get(x) == "sum" for x in each.operands)}
+    ended = {
+        y for each in program.find("map") for y in each.results if any(ops.get(x) in TOTALS for x in each.operands)
+    }
 
     def is_readable(x: Value, place: int, reader: Instruction) -> bool:
         op, y = ops.get(x, "input"), reader.result
@@ -200,13 +202,13 @@ def _check(program: RowProgram) -> None:
             return op == ("input" if x.dtype == torch.int64 else "map")
         if op == "input" or x in ended:
             takes_integers = reader.op in ("map", "rand", "lookup")
-            return op == "input" and reader.op != "sum" and (x.dtype != torch.int64 or takes_integers)
+            return op == "input" and reader.op not in TOTALS and (x.dtype != torch.int64 or takes_integers)
         if reader.op == "map" and not y.is_matrix:
-            return op in ("sum", "size")
+            return op in (*TOTALS, "size")
         if reader.op == "map":
             is_at_hand = op in ("map", "rand", "broadcast", *LAZY) or (op in TRANSIENT and place == 0)
             return op == "repeat" or (x.shape == y.shape and is_at_hand)
-        return op == "map" or (op == "broadcast" and reader.op != "sum")
+        return op == "map" or (op == "broadcast" and reader.op not in TOTALS)
 
     if reason := why_not_dtypes([program.factor_dtype, *(x.dtype for x in program.values if x.dtype != torch.int64)]):
         raise Refusal(reason)
@@ -224,7 +226,7 @@ def _check(program: RowProgram) -> None:
     _require(not (program.ensemble and any(ANY in x.shape for x in program.values)), "an ensemble has no tables")
     is_short = all(parts_of(each) <= MOST_PARTS for each in program.find("group_reduce"))
     _require(is_short, "a group has too many rows")
-    is_for_one = any(x.result.shape for x in program.find("sum"))
+    is_for_one = any(x.result.shape for x in program.instructions if x.op in TOTALS)
     _require(not (program.ensemble and is_for_one), "an ensemble's sums are scalars")
     are_new = all(ops.get(x) in ("map", "outer_sum", *REDUCTIONS) for x in program.outputs)
     _require(are_new and len(set(program.outputs)) == len(program.outputs), "an output must be a new tensor")

@@ -153,7 +153,7 @@ class _Writer:
 
     def row_blocks(self):
         blocks = [self.chain, self.residual_norm, self.vae, self.flow, self.along_rows, self.across_rows, self.loop]
-        blocks += [self.pairs]
+        blocks += [self.pairs, self.wide_head]
         return blocks if self.bare else [*blocks, self.stateful, self.stateful, self.checkpointed]
 
     def blocks_for(self, x):
@@ -412,6 +412,13 @@ class _Writer:
             if self.chance(0.25):
                 y = self.let(f"{self.member('norm', f'nn.GroupNorm(4, {WIDTH})')}({y})", y)
         return y
+
+    def wide_head(self, x):
+        """A score for each row, beside a layer. Only a sum of a wide layer is fused with its gradient."""
+        reduction = self.rng.choice(["logsumexp(-1)", "amax(-1)", "min(-1).values", "mean(-1)"])
+        logits = f"{self.activation}({self.linear(self.shapes[x][-1], 260)}({x}))"
+        self.let(f"{logits}{'.detach()' * ('mean' not in reduction)}.{reduction}", x, self.shapes[x][:-1], "score")
+        return self.layer(x)
 
     def frozen_stem(self, x):
         """A convolution without gradients gates x. On a GPU, it is large enough for a kernel of its own."""

@@ -124,7 +124,7 @@ def totals_launch(parts):
     sums, weight = torch.empty(7, parts, device="meta"), torch.empty((), dtype=torch.float16, device="meta")
     expression = Expression.parse("(n, s, a) t0 = mul(s, a); t1 = div(t0, n); return t1, s")
     outputs = [torch.empty(7, dtype=dtype, device="meta") for dtype in (torch.bfloat16, torch.float32)]
-    return epilogue.launch(expression, [7, sums, weight], [False, True, False], outputs, parts)
+    return epilogue.launch(expression, [7, sums, weight], [None, "sum", None], outputs, parts)
 
 
 @needs_cuda_build

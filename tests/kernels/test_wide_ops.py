@@ -76,6 +76,44 @@ def test_chunks_of_rows():
     check(in_chunks(make(70_001)), recompute=False)
 
 
+def folded(net, kind, *widths):
+    (y,) = layer(*widths)(net).outputs
+    net.map(
+        "(x) t0 = neg(x); return t0", [net.emit("fold", [y], torch.float32, (ROWS,), kind=kind)], (ROWS,), [y.dtype]
+    )
+    return net
+
+
+@pytest.mark.parametrize("kind", ["max", "min", "logsumexp"])
+@pytest.mark.parametrize("shape", [(0, 9, 300), (1, 9, 3), (70, 9, 1000), (37, 20, 9001), (130, 515, 40_003)], ids=str)
+@torch.no_grad()
+def test_a_fold_of_each_row(shape, kind):
+    rows, *widths = shape
+    net = folded(make(rows), kind, *widths)
+    x, _, bias = net.tensors.values()
+    bias.sub_(200 if kind != "min" else -200)  # so that a padding of zeros would win, and exp() alone would vanish
+    x[1:2, 0], x[2:3, 1] = torch.nan, torch.inf
+    torch.testing.assert_close(net.fused()[0].double(), net.exact()[0], atol=0, rtol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", ["max", "logsumexp"])
+@pytest.mark.parametrize("first", [40, 0], ids=["some", "all"])
+@torch.no_grad()
+def test_a_fold_of_masked_columns(first, kind):
+    net = folded(make(20), kind, 9, 300)
+    *_, bias = net.tensors.values()
+    bias[first:] = -torch.inf
+    torch.testing.assert_close(net.fused()[0].double(), net.exact()[0], atol=1e-5, rtol=0)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("width", [100, 1000, 9001])
+@torch.no_grad()
+def test_the_kernels_of_a_fold_compile(width):
+    for launch in planned_launches(H100, folded(Net(37, device="meta"), "logsumexp", 9, width), False):
+        check_compiles(H100, launch)
+
+
 @pytest.mark.parametrize("name", NETWORKS)
 def test_each_network_has_its_code(name):
     code = "".join(x.kernel.config for x in planned(name))

@@ -10,6 +10,7 @@ from ...index.terms import Indexed, Term
 from ..across import AS_A_POOL
 from ..ir import ANY
 from .builder import MIXES_ROWS, Outside, RegionBuilder, width_of
+from .ends import is_tracked
 from .operands import as_matrix, columns_of, operands_of
 from .products import with_axes
 
@@ -36,7 +37,7 @@ def add_index_reduce(builder: RegionBuilder, y: Indexed) -> None:
     (values, index), (kind, empty, includes_base, wraps, _), places = operands_of(y), y.term.detail, y.axes[:1]
     if kind == "sum" and torch.are_deterministic_algorithms_enabled():
         raise Outside("a fused sum by index has no fixed order, which deterministic algorithms ask for")
-    if includes_base and _is_tracked(y.term):  # eager shares a tie with the base in another way than `maximum` does
+    if includes_base and is_tracked(y.term):  # eager shares a tie with the base in another way than `maximum` does
         raise Outside("with `include_self`, an extreme by index is fused only without gradients")
     rows, columns, dtype = index.axes, columns_of(y, places), torch.promote_types(y.term.dtype, torch.float32)
     operands = builder.cast(as_matrix(builder, values, rows, columns), dtype), builder.read(index, [rows, ()], True)
@@ -54,16 +55,12 @@ def _add_group_reduce(builder: RegionBuilder, y: Indexed) -> None:
     terms, dtype = builder.arranged(builder.row(x, rows), columns), torch.promote_types(y.term.dtype, torch.float32)
     if mean := _mean_after(y):
         terms = builder.apply("div", [terms, str(mean.term.operands[1].term.detail)], dtype, terms.shape)
-    picks = kind != "sum" and _is_tracked(y.term)
+    picks = kind != "sum" and is_tracked(y.term)
     if picks and x.term.dtype in ROUNDINGS:  # which makes ties
         terms = builder.apply(ROUNDINGS[x.term.dtype], [terms], dtype, terms.shape)
     result, how = mean or y, {"kind": kind, "size": size, "first": _FIRST.get(y.term.op) if picks else None}
     table = builder.emit("group_reduce", [builder.cast(terms, dtype)], result.term.dtype, (ANY, terms.width), **how)
     builder.admit(result, builder.passing(table, [y.term] if mean else []), kept, columns)
-
-
-def _is_tracked(term: Term) -> bool:
-    return any(holder.meta.requires_grad for holder in term.holders)
 
 
 def _mean_after(total: Indexed) -> Indexed | None:

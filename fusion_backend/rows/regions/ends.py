@@ -9,6 +9,8 @@ from ...index.terms import Term, Terms
 from ...index.uses import after
 from .operands import RULES
 
+FOLDS = {"amax": "max", "max": "max", "amin": "min", "min": "min", "logsumexp": "logsumexp"}  # with their kinds
+
 _DRAWS = ("randn", "randn_like", "normal_")
 _SCALINGS = ("mul", "div", *ROUNDINGS.values())
 _LEADING_LAYERS = 16
@@ -18,6 +20,7 @@ class Ends:
     def __init__(self, terms: Terms, free: Set[Term], is_product: Callable[[Term], bool]) -> None:
         final = _never_broadcast(terms)
         self.sums = {x for x in free if x.op == "sum" and (x in final or not x.sizes) and not is_product(x)}
+        self.folds = {x for x in free & final if x.op in FOLDS and x.holders and not is_tracked(x)}
         self.samples = {term for term in free if term.op in ("add", "sub") and any(map(_is_noise, _operands(term)))}
         self.losses = {term for term in self.sums & final if _is_loss(term.operands[0].term)}
         self.late = (self.sums & _only_added_up(terms)) | {term for term in self.sums & final if not term.sizes}
@@ -41,6 +44,10 @@ def is_normal(term: Term) -> bool:
         return is_normal(term.operands[0].term)
     calls = [term.node, *term.node.all_input_nodes] if aten_name(term.node.target) == "to" else [term.node]
     return term.op == "leaf" and any(aten_name(node.target) in _DRAWS for node in calls)
+
+
+def is_tracked(term: Term) -> bool:
+    return any(holder.meta.requires_grad for holder in term.holders)
 
 
 def _operands(term: Term) -> list[Term]:

@@ -29,7 +29,7 @@ from .pattern import NetworkPattern
 from .products import Product, in_memory_order, products, with_axes
 from .queue import Queue
 from .seeds import seeds_by_span
-from .sums import add_sums
+from .sums import add_sums, is_wide
 from .tables import lookup_of
 from .weights import Weights
 
@@ -151,17 +151,19 @@ class Growth:
     def _with_sums(self, builder: RegionBuilder) -> RegionBuilder:
         """With a loss or a sample, it takes all its sums, and the other losses over the same rows.
 
-        Without, it takes its sums only if they end in scalars. Inductor adds up several vectors in one launch, such as
-        the log-determinants of a flow's layers.
+        So does a wide layer, whose result then need not be stored. Any other takes its sums only if they end in
+        scalars. Inductor adds up several vectors in one launch, such as the log-determinants of a flow's layers.
         """
         larger, has_end = builder, any(map(self._is_end, builder.members))
         for term in self._first_of_losses(builder.start) if has_end and not builder.ensemble else ():
             if term not in larger.members and term not in larger.passed:
                 larger = self._with_loss(larger, term)
-        add_sums(larger := larger.copy(), self.ends.sums)
+        add_sums(larger := larger.copy(), self.ends.sums | self.ends.folds)
+        if has_end or any(is_wide(member.value) for member in builder.members.values()):
+            return larger
         vectors = (term for term, member in larger.members.items() if len(member.value.shape) == 1)
         inside = larger.members.keys() | larger.passed
-        return larger if has_end or not any(outside_use(term, inside) for term in vectors) else builder
+        return builder if any(outside_use(term, inside) for term in vectors) else larger
 
     def _is_product(self, term: Term) -> bool:
         return bool(self.products(term))

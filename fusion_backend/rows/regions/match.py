@@ -174,6 +174,7 @@ def summary_of(region: Region) -> str:
     widths = _widths(program) if layers else [str(max(x.result.width for x in program.find("map")))]
     counts = {"layer": len(layers), "norm": len(norms), "lookup": len(program.find("lookup")), "sum": len(sums)}
     counts |= {"scatter": len(program.find("index_reduce")), "pool": len(program.find("group_reduce"))}
+    counts |= {"reduction": len(program.find("fold"))}
     *others, last = [f"{n} {name}{'s' * (n > 1)}" for name, n in counts.items() if n] or ["pointwise code"]
     parts = f"{', '.join(others)} and {last}" if others else last
     if len(widths) > _LISTED_WIDTHS:

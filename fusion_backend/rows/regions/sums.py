@@ -16,8 +16,10 @@ from ...graph import sizes
 from ...index.axes import Axes, Axis, extent
 from ...index.integers import function_of
 from ...index.terms import Indexed, Term
+from ..columns import WIDEST
 from ..ir import ROWS, Shape, Value
 from .builder import Outside, RegionBuilder
+from .ends import FOLDS
 from .operands import as_matrix, dtype_of, is_table, is_worth_computing, operands_of
 from .products import in_memory_order, with_axes
 from .queue import Queue
@@ -46,16 +48,20 @@ class _Left(NamedTuple):
 
 
 def add_sums(builder: RegionBuilder, sums: Set[Term]) -> None:
-    """Of the sums of its members, only those in `sums` are taken."""
+    """Of the sums and the folds of its members, only those in `sums` are taken."""
     adder, depths = _Adder(builder), dict[Term, int]()
     queue = Queue(user for term in builder.members for user in _users_behind_reshapes(term) if user in sums)
     for term in queue:
         with contextlib.suppress(Outside):
             depth = 1 + max(depths.get(x.term, 0) for x in term.operands)
             if term in builder.scope.free and term not in builder.members and depth <= MAX_EXPRESSION:
-                adder.add(with_axes(term))
+                (adder.add_fold if term.op in FOLDS and term in sums else adder.add)(with_axes(term))
                 depths[term] = depth
                 queue.extend(term.users)
+
+
+def is_wide(x: Value) -> bool:
+    return x.is_matrix and x.width > WIDEST
 
 
 def _users_behind_reshapes(term: Term) -> list[Term]:
@@ -82,6 +88,17 @@ class _Adder:
             builder.admit(
                 x, builder.apply(str(function_of(x.term)), operands, x.term.dtype, shape), left.rows, left.columns
             )
+        self._left[x.term] = left.relabelled({axis: i for i, axis in enumerate(x.axes)})
+
+    def add_fold(self, x: Indexed) -> None:
+        """Narrow rows are reduced like any other work along them."""
+        builder, source = self._builder, x.term.operands[0].term
+        if source not in builder.members or not is_wide(builder.members[source].value):
+            raise Outside
+        if (left := self._left_of_sum(x)).shape != (ROWS,):
+            raise Outside
+        total = builder.emit("fold", [builder.whole(source)], torch.float32, (ROWS,), kind=FOLDS[x.term.op])
+        builder.admit(x, builder.cast(total, x.term.dtype), left.rows, ())
         self._left[x.term] = left.relabelled({axis: i for i, axis in enumerate(x.axes)})
 
     def _left_of_sum(self, x: Indexed) -> _Left:
