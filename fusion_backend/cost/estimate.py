@@ -39,6 +39,7 @@ class Part(NamedTuple):
     call: fx.Node | None = None  # which could be timed instead
     launches: Sequence[Launch] = ()  # if that is a kernel op
     scratch_bytes: int = 0
+    is_least: bool = False  # whether the call may take many times as long
 
 
 class Estimate(NamedTuple):
@@ -52,6 +53,10 @@ class Estimate(NamedTuple):
     @property
     def error(self) -> float:
         return sum(part.error for part in self.parts)
+
+    @property
+    def is_least(self) -> bool:
+        return any(part.is_least for part in self.parts)
 
     def timed(self, times: Callable[[Part], float | None]) -> "Estimate":
         """With the time in the place of each part for which there is one."""
@@ -90,7 +95,9 @@ def _part(step: Step, joint: Joint, card: Card) -> Part:
         return _kernel_op(step.call, planner, card)
     time = libraries.microseconds(step.call, card)
     if libraries.convolves(step.call):
-        return Part(time, 0.0)  # which is mostly the same call in both forms
+        # It is mostly the same call in both forms. Only in 3-D does Inductor make it as it is written, layout and all.
+        is_timeable = aten_name(step.call.target) == "convolution" and step.call.meta["val"].dim() == 5
+        return Part(time, 0.0, step.call if is_timeable else None, is_least=is_timeable)
     # Attention is not timed: its backward pass is only defined on what its forward pass saved.
     return Part(time, _LIBRARY_ERROR * time, step.call if libraries.multiplies(step.call) else None)
 

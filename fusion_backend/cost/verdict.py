@@ -139,13 +139,14 @@ class Judge:
         return self._estimated[name]
 
     def _timed(self, ours: Estimate, theirs: Estimate, card: Card, device: torch.device) -> _Pair:
-        """While it is close, times cuBLAS's calls and then our kernels.
+        """While it is close, times the libraries' calls and then our kernels. A loss to a lower bound is close.
 
         Those take seconds to build, which only a win makes up for. So they are not tried if a loss is likely.
         Unless the estimate alone would have them built, it waits for them only as long as it may waste.
         """
         for builds in (False, True):
             is_close = abs(theirs.microseconds - ours.microseconds) < theirs.error + ours.error
+            is_close |= theirs.is_least and not ours.is_least and bool(_compare(card, ours, theirs).reason)
             may_lose = builds and ours.microseconds - _HOPE * ours.error > theirs.microseconds
             if not is_close or may_lose or self._wasted >= _SPARE_SECONDS:
                 break
