@@ -1,4 +1,4 @@
-// Convolves, and runs a row program on each pixel, a pool, and another program. It stores the result, or sums it.
+// Convolves, and runs a row program on each pixel, a pool, and another program. It stores or reduces the result.
 #include "conv_norm/pixel_sinks.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)

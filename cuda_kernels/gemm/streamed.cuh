@@ -1,5 +1,5 @@
-// The GEMM of a large product on Hopper. Every row of tiles reads all of the right factor, so an earlier launch casts it
-// once. It then comes from the L2 cache by bulk copies, into a ring of `Slots` batches, and costs the warps no work.
+// The GEMM of a large product on Hopper. Every row of tiles reads all of the right factor, so an earlier launch casts
+// it once. It then comes from the L2 cache by bulk copies, into a ring of `Slots` batches, at no work for the warps.
 #pragma once
 
 #include "common/ring.cuh"

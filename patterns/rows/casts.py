@@ -20,8 +20,8 @@ from .wide import WideTiling
 from .work import waiting_block
 
 
-class Term(NamedTuple):
-    """A factor of one term of a sum of products. The fragments of rows come from each of its matrices in turn."""
+class Factor(NamedTuple):
+    """Of one term of a sum of products. The fragments of rows come from each of its matrices in turn."""
 
     matrices: Sequence[Tensor]
     batch: int | None = None  # the axis that has the op's rows
@@ -52,7 +52,7 @@ class CastLaunch(Problems):
         super().__init__(gpu, precision, typical)
         self._factors: dict[Hashable, CastFactor] = {}
 
-    def cast(self, terms: Sequence[Term], tiling: WideTiling, across: int) -> CastFactor:
+    def cast(self, terms: Sequence[Factor], tiling: WideTiling, across: int) -> CastFactor:
         matrices = (x for term in terms for x in term.matrices)
         places = tuple((StorageWeakRef(x.untyped_storage()), x.storage_offset(), x.shape, x.stride()) for x in matrices)
         if (key := (places, len(terms), tiling.batch_type)) not in self._factors:
@@ -66,7 +66,7 @@ class CastLaunch(Problems):
         self.add(1, [call], 0, waiting_block(1))
         return counters
 
-    def _cast(self, terms: Sequence[Term], tiling: WideTiling, across: int) -> CastFactor:
+    def _cast(self, terms: Sequence[Factor], tiling: WideTiling, across: int) -> CastFactor:
         source, counts = self.source, [tiling.batches(term.depth) for term in terms]
         memory = scratch(across * sum(counts) * tiling.batch_bytes, dtype=torch.uint8)
         cast = CastFactor(tiling.batch_type, memory, across, sum(counts))

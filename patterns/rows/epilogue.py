@@ -28,10 +28,8 @@ def launch(
 
     That names how they are reduced, such as "sum". The kernel is tuned for `most_parts` of them.
     """
-    inputs: dict[str, tuple[Any, str | None]] = dict(
-        zip(expression.inputs, zip(given, in_parts, strict=True), strict=True)
-    )
-    inputs = inputs or {"unread": (0, None)}
+    pairs = zip(given, in_parts, strict=True)
+    inputs: dict[str, tuple[Any, Any]] = dict(zip(expression.inputs, pairs, strict=True)) or {"unread": (0, None)}
     order = sorted(inputs, key=lambda name: (not inputs[name][1], not isinstance(inputs[name][0], Tensor)))
     parts = [(x, kind) for x, kind in inputs.values() if kind]
     operands = [x for x, kind in inputs.values() if isinstance(x, Tensor) and not kind]

@@ -8,7 +8,7 @@ from fusion_backend.pattern import CUDA_TYPES, Gpu
 
 from ..common.sizes import FRAGMENT, ceil_div, fragments_in
 from ..common.tensors import scratch
-from .casts import CastFactor, Casts, Term
+from .casts import CastFactor, Casts, Factor
 from .gemm_epilogue import Epilogue, epilogue_of
 from .groups import Group
 from .precision import Precision
@@ -50,9 +50,9 @@ class GroupedGemm(Problems):
 
     def steps(self, group: Group, multiprocessors: int) -> None:
         values, layers, sizes = group.values, _layers(group), _sizes(group)
-        rows = [Term([values[x.value]], batch=0) for x in layers[0].products]
+        rows = [Factor([values[x.value]], batch=0) for x in layers[0].products]
         each_term = zip(*(step.products for step in layers), strict=True)
-        weights = [Term([x.factor(values[x.weight]) for x in products]) for products in each_term]
+        weights = [Factor([x.factor(values[x.weight]) for x in products]) for products in each_term]
         if wide := self.streamed_tiling(group):
             return self._streamed_layers(wide, group, rows, weights)
         itemsize = max((x.itemsize for term in (*rows, *weights) for x in term.matrices), default=4)
@@ -70,7 +70,7 @@ class GroupedGemm(Problems):
         It also writes its part of `left.sum(0)` to a row of the contiguous `sums`.
         """
         source, sizes = self.source, Sizes(len(result), result.shape[1], len(left))
-        a, b = Term([left.T], batch=1), Term([right.T], batch=1)
+        a, b = Factor([left.T], batch=1), Factor([right.T], batch=1)
         if isinstance(tiling, WideTiling) and tiling.transposed:
             if sums is not None:
                 self._casts.rows.sum_rows(left, sums, ceil_div(self._typical or len(left), len(sums)))
@@ -89,14 +89,14 @@ class GroupedGemm(Problems):
         lines = [f"gemm.multiply_add({factors_printed});", *epilogue.of_wide_tile("finish"), *epilogue.last]
         self._wide(tiling, sizes, cast, lines, (), tuned=self._typical)
 
-    def _factor(self, term: Term, tiling: Tiling) -> str:
+    def _factor(self, term: Factor, tiling: Tiling) -> str:
         matrix, (x, *others) = term.printed(self.source), term.matrices
         pack = packed_neighbours(x, len(x), x.stride(1))
         if tiling.shares == 1 and self._precision.is_half and not others and x.stride(0) == 1 and pack > 1:
             return f"by_columns<{CUDA_TYPES[x.dtype]}, {pack}>({matrix})"
         return matrix
 
-    def _streamed_layers(self, tiling: WideTiling, group: Group, rows: list[Term], weights: list[Term]) -> None:
+    def _streamed_layers(self, tiling: WideTiling, group: Group, rows: list[Factor], weights: list[Factor]) -> None:
         source, layers, sizes = self.source, _layers(group), _sizes(group)
         down, across = tiling.grid(sizes.rows, sizes.columns)
         if tiling.transposed:

@@ -57,10 +57,8 @@ def launches(
             results = [known.setdefault(x, scratch(*x.sized(rows), dtype=x.dtype)) for x in each.results]
             if not y.is_matrix:
                 results = [ensemble.first(x, x.dim()) for x in results]
-                its, most = (
-                    list(map(kinds.get, each.operands)),
-                    max(map(parts.get, each.operands, repeat(0)), default=0),
-                )
+                its = list(map(kinds.get, each.operands))
+                most = max(map(parts.get, each.operands, repeat(0)), default=0)
                 (last if any(its) else first).append(epilogue.launch(each.expression, operands, its, results, most))
         elif each.op == "sum":
             (x,), kept, count = each.operands, RowSum.kept_by(y), program.ensemble or 1
@@ -217,9 +215,8 @@ class _Schedule:
             rows = min(self._chunk_rows, self._rows - start)
             for stage in range(max(self._stages.values(), default=0) + 2):
                 found += self._stage(stage, chunk, slice(start, start + rows))
-        return (
-            self._weight_casts.launches() + found + adding_up(self._gpu, self._precision, self._grads.partials.values())
-        )
+        sums = adding_up(self._gpu, self._precision, self._grads.partials.values())
+        return self._weight_casts.launches() + found + sums
 
     def _stage(self, stage: int, chunk: int, span: slice) -> list[Launch]:
         gpu, body, rows = self._gpu, self._body, span.stop - span.start

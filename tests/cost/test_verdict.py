@@ -216,3 +216,14 @@ def test_close_losers_may_share_a_convolution(monkeypatch):
 
     (match,) = matches(forward, (2, 16, 6, 6, 6), training=False)
     assert match.reason == AS_FAST
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cudnn", [0.1, 1e5])
+@torch.no_grad()
+def test_a_3d_convolution_is_timed_before_it_is_left_to_cudnn(timed, monkeypatch, cudnn):
+    monkeypatch.setattr("fusion_backend.cost.estimate._OUR_ERROR", 0.0)
+    timed.side_effect = lambda node, *_: cudnn if node.target.namespace == "aten" else 1000.0
+    model, x = nn.Sequential(nn.Conv3d(48, 32, 5), nn.ReLU()).cuda(), torch.randn(8, 48, 24, 24, 32, device="cuda")
+    (run := torch.compile(model, backend="fusion"))(x)
+    assert timed.called and ("fusion::conv_norm_pixels" in ops_run(lambda: run(x))) == (cudnn > 1)

@@ -19,8 +19,7 @@ from .tail import Tail
 
 # With so many channels in and out, and terms in each result, cuDNN gains more than the passes after it cost.
 _CUDNN_CHANNELS, _CUDNN_TERMS = 64, 512
-# Of a norm's input, that a multiprocessor writes and then reads twice in one cycle
-STORED_BYTES = 4.0
+STORED_BYTES = 4.0  # of a norm's input, that a multiprocessor writes and then reads twice in one cycle
 
 
 def starts(call: Call) -> bool:
@@ -70,11 +69,9 @@ def check(sequence: CallSequence) -> str | None:
 
 
 def rewrite(sequence: CallSequence, x: Tensor) -> Tensor:
-    if len(sequence.calls) == 1:
-        y, bias = (
-            convolve_plainly(sequence.calls[0], x, _is_channels_last(sequence, 1)),
-            sequence.calls[0].arguments["bias"],
-        )
+    first, *following = sequence.calls
+    if not following:
+        y, bias = convolve_plainly(first, x, _is_channels_last(sequence, 1)), first.arguments["bias"]
         return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * (y.dim() - 2))
     job, reading = _read(sequence, x, lambda its, _: op.run(its))
     y, dims, kept = op.run(job), reading.dims, sorted(reading.dims)

@@ -21,7 +21,7 @@ _FEW_CHANNELS = 32
 
 
 def beats_cudnn(call: Call) -> bool:
-    """That fills its tiles badly with few channels, and is slow at any transposed 3-D convolution of few."""
+    """cuDNN fills its tiles badly with few channels, and is slow at any transposed 3-D convolution of few."""
     if not (is_large(call) and (its := described(call))) or its.is_exact:
         return False
     inputs, outputs = call.arguments["weight"].shape[:2][:: 1 if its.transposed else -1]
