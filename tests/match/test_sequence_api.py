@@ -71,3 +71,11 @@ def test_a_sequence_may_begin_at_a_call_with_several_results(is_chain):
     x, run = torch.randn(5, 8, 9, 9, device=DEVICE), compiled(norm)
     torch.testing.assert_close(run(x), norm(x))
     assert ("fusion::conv_norm_forward" in ops_run(lambda: run(x))) == is_chain
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_first_call_by_itself_is_a_sequence_only_if_the_pattern_says_so(alone, monkeypatch):
+    pattern = SequencePattern("softmaxes", ["softmax"], [], lambda _: None, lambda _, x: x.softmax(0), alone=alone)
+    monkeypatch.setattr(registry, "patterns", lambda: [pattern])
+    report = fusion_backend.explain(lambda x: x.softmax(0), torch.randn(3, 5, device=DEVICE), fusion_options=ALWAYS)
+    assert len(report.matches) == alone and not report.misses
