@@ -29,6 +29,7 @@ from .passes import Joint, joint
 _FILE = "verdict.json"
 _CAUTION = 0.3  # the share of the estimates' errors by which a match has to win
 _HOPE = 0.3  # the share of its error by which a match may be expected to lose, and still be built for timing
+_BOUND_SHARE = 0.5  # of its time, that counts for a call with a lower bound. Our kernels may go untimed against it.
 _SPARE_SECONDS = 2.0  # that timing may waste on one graph. A cold start under Inductor takes five times that or more.
 _MEMORY_SHARE, _MEMORY_BYTES = 1.1, 16 << 20  # up to which more memory than Inductor's is free
 _FEWER = 16  # a dynamic size is also tried at this fraction of its value,
@@ -154,7 +155,8 @@ class Judge:
             def time_of(part: Part, builds: bool = builds) -> float | None:
                 if part.call is None or (part.launches and not builds):
                     return None
-                return stopwatch.call_microseconds(part.call, len(part.launches) or 1, part.microseconds, card, device)
+                its = stopwatch.call_microseconds(part.call, len(part.launches) or 1, part.microseconds, card, device)
+                return max(part.microseconds, _BOUND_SHARE * its) if part.is_least else its
 
             began = built = time.perf_counter()
             try:
