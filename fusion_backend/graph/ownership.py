@@ -12,8 +12,10 @@ from .trace import aten_name
 
 
 def is_view(node: fx.Node) -> bool:
+    """The conjugate of a Python number, as in the derivative of `x * 1j`, views nothing."""
     call = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return getattr(call.target, "is_view", False) or aten_name(call.target) == UNTRACKED_VIEW
+    is_view_op = getattr(call.target, "is_view", False) or aten_name(call.target) == UNTRACKED_VIEW
+    return is_view_op and bool(call.all_input_nodes)
 
 
 def owner(node: fx.Node) -> fx.Node:

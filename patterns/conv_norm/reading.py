@@ -128,7 +128,7 @@ def read(calls: Sequence[Call]) -> Chain:
             chain.add_pointwise(call)
         if i == 0 and call.op is None and not chain.biases:
             raise Refusal("only a bias may come before the first norm")
-    if any(x.dim() == 2 for x in chain.biases) and chain.stages[0].norm != "group":
+    if any(x.dim() == 2 for x in chain.biases) and not any(x.norm == "group" for x in chain.stages[:1]):
         raise Refusal("only a group norm takes a bias for each sample, with nothing between them")
     parameters = [x for x in (*chain.running, *(x for norm in chain.norms for x in norm)) if x is not None]
     tensors = [*chain.biases, *parameters, *(x for each in chain.operands for x in each), *(x.result for x in calls)]

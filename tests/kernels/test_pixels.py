@@ -53,6 +53,7 @@ TAILS = {
     "min, pool": lambda m, y: pool("max", y.amin(1, keepdim=True), 2),
     "pool, softmax": lambda m, y: pool("max", y, 4).softmax(1),
     "a vector for each sample": lambda m, y: (y + m.vectors).softmax(1) * m.weights,
+    "a bias for each sample": lambda m, y: y + m.vectors,
     "mean": lambda m, y: F.gelu(y).mean(image_dims(y)),
     "pool, mean": lambda m, y: pool("adaptive_avg", F.hardtanh(pool("max", y, 2)), 1),
 }
