@@ -57,6 +57,7 @@ def backward_of(net, recompute):
 def test_both_forms_of_the_text_give_the_program_back_for_every_op():
     programs = [parse(GATE), parse(ALONG), replace(parse(GATE), ensemble=3), Net(5).edges(3, 4).program]
     programs += [Net(5).messages(3, 4).program, Net(6).sets(4, 3).program]
+    programs.append(parse(GATE.replace("f32[5]", "f32[rows]").replace("sum(v10)", "fold(v10, kind='logsumexp')")))
     for make in NETS.values():
         programs += [(net := make()).program, backward_of(net, True)[1].program]
     assert show(programs[0]) == GATE and {x.op for each in programs for x in each.instructions} == OPS.keys()
