@@ -126,7 +126,8 @@ def test_a_norm_s_kernels_are_right_far_from_the_batch_that_chose_them(first, gr
 def test_later_batches_need_no_compiler_and_give_eagers_results(name):
     make, shapes = MODELS[name]
     model = make().cuda()
-    run, exact = compiled(model, {}), copy.deepcopy(model).double()
+    options = {"fuse": "always"} if name == "wider layer" else {}  # which cuBLAS runs as fast on a few rows
+    run, exact = compiled(model, options), copy.deepcopy(model).double()
 
     def results(call, module, inputs):
         outputs = tree_leaves(call(*inputs))
