@@ -126,15 +126,15 @@ def test_a_norm_s_kernels_are_right_far_from_the_batch_that_chose_them(first, gr
 def test_later_batches_need_no_compiler_and_give_eagers_results(name):
     make, shapes = MODELS[name]
     model = make().cuda()
-    options = {"fuse": "always"} if name == "wider layer" else {}  # which cuBLAS runs as fast on a few rows
-    run, exact = compiled(model, options), copy.deepcopy(model).double()
+    run, exact = compiled(model, {}), copy.deepcopy(model).double()
+    first = 2000 if name == "wider layer" else 50  # on a few rows, that one is left to cuBLAS
 
     def results(call, module, inputs):
         outputs = tree_leaves(call(*inputs))
         return *outputs, *torch.autograd.grad(sum((y + 1).square().mean() for y in outputs), [*module.parameters()])
 
     with tracing_anew():
-        results(run, model, batch_of(50, shapes))
+        results(run, model, batch_of(first, shapes))
     assert any(x.startswith("fusion::") for x in ops_run(lambda: run(*batch_of(50, shapes))))
     loaded = driver.load_kernel.cache_info().misses
     for size in [2, 511, 512, 8191, 8192, 70001, *random_sizes(20, 1 << 16)]:
