@@ -37,6 +37,7 @@ class Convolution(NamedTuple):
     padding: Sequence[int]
     dilation: Sequence[int]
     output_padding: Sequence[int]
+    avoids_tf32: bool = False  # even where cuDNN may use it
 
     @staticmethod
     def parse(text: str) -> Convolution:
@@ -53,7 +54,7 @@ class Convolution(NamedTuple):
             growth = dilation * (taps - 1) - 2 * padding
             return (n - 1) * stride + growth + extra + 1 if self.transposed else (n - growth - 1) // stride + 1
 
-        size = map(length, x.shape[2:], filters.shape[2:], *self[2:])
+        size = map(length, x.shape[2:], filters.shape[2:], *self[2:6])
         return x.new_empty((x.shape[0], filters.shape[self.transposed], *size), dtype=DTYPES[self.dtype])
 
     def reference(self, x: Tensor, filters: Tensor) -> Tensor:
@@ -64,7 +65,7 @@ class Convolution(NamedTuple):
     @property
     def is_exact(self) -> bool:
         """Whether it takes three products for float32's precision."""
-        return self.dtype == "float32" and not allows_tf32()
+        return self.dtype == "float32" and (self.avoids_tf32 or not allows_tf32())
 
     def axes(self, window: Sequence[int], filters: Tensor) -> list[Axis]:
         def axis(window: int, taps: int, stride: int, padding: int, dilation: int) -> Axis:

@@ -54,7 +54,7 @@ class Case:
 
     @torch.no_grad()
     def check(self, channels_last=True):
-        actual, (_, transposed, *options, extra) = self.fused(channels_last), self.convolution
+        actual, (_, transposed, *options, extra, _) = self.fused(channels_last), self.convolution
         assert actual[0].is_contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
         x, filters = self.x.cpu().double(), self.filters.cpu().double()
         self.chain.x = torch.convolution(x, filters, None, *options, transposed, extra, 1).to(DEVICE)

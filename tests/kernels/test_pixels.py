@@ -6,9 +6,11 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from fusion_patterns.conv_norm.pixels import boxes, limits, pattern, plan
+from fusion_patterns.conv_norm.pixels import boxes, limits, op, pattern, plan
 from support import DEVICE, compiled, forward_ops, ops_run, report_on
 from torch import nn
+
+from fusion_backend.runtime.ops import watching
 
 OP = "fusion::conv_norm_pixels"
 TOLERANCES = {"exact": 1e-5, "tf32": 3e-3, "float16": 4e-3, "bfloat16": 3e-2, "autocast": 3e-2}
@@ -346,6 +348,17 @@ def test_in_training_it_is_the_forward_pass_of_a_convolution_with_few_channels(c
         assert (ours.cpu() - true).norm() <= TOLERANCES[precision] * true.norm() + 1e-4
     names = ops_run(lambda: results(run, model, x))
     assert OP in names and "aten::convolution_backward" in names
+
+
+@pytest.mark.parametrize("tail", TRAINED)
+def test_in_training_it_keeps_float32_s_precision_where_tf32_is_allowed(tail):
+    (model, x), calls = build("3 x 3", TRAINED[tail]), []
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        with watching(lambda planner, arguments: calls.append(arguments) if planner.fake is op._fake else None):
+            report_on(model, [x])
+        assert calls and all(op._job(*arguments).convolution.is_exact for arguments in calls)
+        actual = compiled(model)(x)
+    torch.testing.assert_close(actual.double(), model.double()(x.double()), atol=1e-5, rtol=0)
 
 
 def test_in_training_other_convolutions_stay_with_cudnn():

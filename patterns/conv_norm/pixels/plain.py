@@ -39,8 +39,10 @@ def why_not_plain(call: Call, x: Tensor) -> str | None:
 
 
 def convolve_plainly(call: Call, x: Tensor, channels_last: bool) -> Tensor:
+    """cuDNN often keeps float32 for these shapes. TF32 would move values across kinks, and gradients by a percent."""
+    convolution = checked(call, x)._replace(avoids_tf32=call.result.requires_grad)
     factors = (each.to(call.result.dtype) for each in (x, call.arguments["weight"]))
-    y: Tensor = _op(*factors, str(checked(call, x)), tuned_samples(x), channels_last)
+    y: Tensor = _op(*factors, str(convolution), tuned_samples(x), channels_last)
     return y
 
 
