@@ -31,6 +31,7 @@ from .options import Options
 from .report import Report
 from .selection import select
 from .torch_private import (
+    base,
     guarded,
     inside_dual_level,
     is_tensor_subclass,
@@ -83,7 +84,7 @@ def _why_untouchable(module: fx.GraphModule, inputs: Sequence[Any], options: Opt
     for value in (*inputs, *example_tensors(module)):
         if is_tensor_subclass(value):
             return f"the graph holds a {type(value).__name__}, and kernels need plain tensors"
-    trains = any(x.grad_fn for x in example_tensors(module))
+    trains = any(base(x).grad_fn for x in example_tensors(module))  # a view that was written to may refuse to tell
     if trains and memory_budget(module.graph) < 1:
         return "under an activation memory budget, the backward pass may repeat any call, on other values"
     if trains and options.fuse == "auto" and guarded(saving_may_round):

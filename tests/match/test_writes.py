@@ -513,3 +513,18 @@ def test_a_state_that_is_overwritten_under_a_memory_budget():
     with torch._functorch.config.patch(activation_memory_budget=0.0):
         found = gradients(compiled(forward, OPTIONS), model, [x, state.clone()])
     torch.testing.assert_close(found, gradients(forward, model, [x, state]), rtol=1e-4, atol=1e-4)
+
+
+def test_a_write_to_a_view_of_a_parameter_without_gradients():
+    model, x = nn.Sequential(linear(8, 8), nn.Tanh(), linear(8, 8)), randn(64, 8)
+    twin = copy.deepcopy(model)
+
+    def forward(model, x):
+        with torch.no_grad():
+            model[0].bias[:1].add_(1)
+        return model(x)
+
+    run = compiled(forward, OPTIONS)
+    found = gradients(lambda x: run(model, x), model, [x])
+    torch.testing.assert_close(found, gradients(lambda x: forward(twin, x), twin, [x]), rtol=1e-4, atol=1e-4)
+    assert "fusion::linear_forward" in ops_run(lambda: run(model, x))
