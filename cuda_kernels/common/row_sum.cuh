@@ -61,3 +61,35 @@ struct RowFold {
     });
   }
 };
+
+// Likewise, for the `moments` of each fragment's rows or columns. Those are whole.
+template <Kept kept, int Columns>
+struct RowMoments {
+  float2* table;
+  i64 rows;
+
+  template <class From>
+  __device__ void store(int m, int n, const Fragment<From>& fragment) const {
+    const i64 top = i64(m) * kFragment;
+    if (top >= rows || n >= fragments_in(Columns)) return;
+    const auto mean = [](const Fragment<float>& x) {
+      const auto sums = kept == Kept::kRows ? row_sums(x) : column_sums(x);
+      return Fragment<float>::from([&](int h, int i) { return sums(h, i) / kFragment; });
+    };
+    const auto x = convert<float>(fragment), means = mean(x);
+    const auto distances = Fragment<float>::from([&](int h, int i) { return x(h, i) - means(h, i); });
+    const auto variances = mean(distances * distances);
+
+    if constexpr (kept == Kept::kRows) {
+      repeat<2>([&](int h) {
+        const i64 row = top + lane_row() + h;
+        if (lane_column() == 0 && row < rows) table[row * fragments_in(Columns) + n] = {means(h, 0), variances(h, 0)};
+      });
+    } else {
+      repeat<4>([&](int i) {
+        const int column = n * kFragment + lane_column() + i;
+        if (lane_row() == 0 && column < Columns) table[i64(m) * Columns + column] = {means(0, i), variances(0, i)};
+      });
+    }
+  }
+};

@@ -12,6 +12,7 @@ KINDS = ("sum", "max", "min")
 # With `marks`, a `group_reduce` adds ONE_MARK + 2^i for each row i of a group that is its extreme, or is NaN.
 MOST_MARKED = 16
 ONE_MARK = 1 << MOST_MARKED
+MOMENTS_RUN = 16  # the neighbours in a row or a column, of which a `moments` gives the mean and the variance
 AS_A_POOL = "pool"  # for its `first`: the first of equal rows takes the gradient, but the last that is NaN
 
 _T = TypeVar("_T")
@@ -28,7 +29,7 @@ def height(each: Instruction, sizes: Sequence[Any]) -> Any:
 
 
 def covers(each: Instruction, height: Any, rows: Any) -> Any:
-    """Whether a `repeat` or a `group_reduce` ties a table of this height to just so many rows."""
+    """Whether a `repeat`, a `group_reduce` or a `moments` ties a table of this height to just so many rows."""
     period = each.get("period")
     return height == period if period else height * each.get("times", each.get("size")) == rows
 
@@ -48,6 +49,12 @@ def group_fits(each: Instruction, y: Value, x: Value) -> bool:
     if (x.shape, y.shape) != ((ROWS, x.width), (ANY, x.width)) or each.get("kind") not in KINDS or each.get("size") < 1:
         return False
     return not each.get("marks") or (MOST_MARKED % each.get("size") == 0 and y.dtype == torch.float32)
+
+
+def moments_fit(each: Instruction, y: Value, x: Value) -> bool:
+    size = each.get("size")
+    is_whole = size in (1, MOMENTS_RUN) and x.width * size % MOMENTS_RUN == 0 and y.dtype == torch.float32
+    return is_whole and (x.shape, y.shape) == ((ROWS, x.width), (ANY, 2 * x.width * size // MOMENTS_RUN))
 
 
 def repeat_fits(each: Instruction, y: Value, table: Value) -> bool:
@@ -90,6 +97,13 @@ def group_reduce(each: Instruction, x: Tensor) -> Tensor:
         return total
     marks = ONE_MARK + 2 ** torch.arange(each.get("size"), device=x.device)
     return (((groups == total[:, None]) | groups.isnan()) * marks[:, None]).sum(1)
+
+
+def moments(each: Instruction, x: Tensor) -> Tensor:
+    dim = int(each.get("size") == 1)
+    runs = x.detach().unflatten(dim, (x.shape[dim] // MOMENTS_RUN, MOMENTS_RUN))
+    mean = runs.mean(dim + 1, keepdim=True)
+    return torch.stack([mean.squeeze(dim + 1), (runs - mean).square().mean(dim + 1)], -1).flatten(1)
 
 
 def repeat(each: Instruction, table: Tensor, rows: Any) -> Tensor:

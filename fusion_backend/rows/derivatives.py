@@ -49,7 +49,7 @@ def differentiated(program: RowProgram, outputs: Iterable[Value]) -> set[Value]:
 
 
 def _passes_to(each: Instruction, result: Value) -> Sequence[Value]:
-    if each.op == "fold" or each.get("detached"):
+    if each.op in ("fold", "moments") or each.get("detached"):
         return ()
     if each.op != "map":
         return each.operands[:1] if each.op in (*LAZY, "lookup") else each.operands

@@ -172,6 +172,7 @@ OPS = {
         across.index_fits, lambda call, each, *given: across.index_reduce(each, given, call.sizes, call.working_dtype)
     ),
     "group_reduce": Op(across.group_fits, lambda call, each, x: across.group_reduce(each, x.to(call.working_dtype))),
+    "moments": Op(across.moments_fit, lambda call, each, x: across.moments(each, x.to(call.working_dtype))),
     "sum": Op(lambda each, y, x: _is_sum_of(y, x), _sum, is_transient=True),
     "fold": Op(
         lambda each, y, x: _by_rows(x) and y.shape == (ROWS,) and each.get("kind") in _FOLDS,

@@ -88,7 +88,7 @@ def empty_outputs(inputs: Sequence[Tensor], sizes: Sequence[int], text: str, dyn
             _require(False, f"{x.name} must be {x.dtype} {x.sized(sizes[0])}, and is {tensor.dtype} {tensor.shape}")
     heights = {x: tensor.shape[0] for x, tensor in zip(program.inputs, inputs, strict=True) if ANY in x.shape}
     heights |= {x.result: across.height(x, sizes) for x in program.instructions if ANY in x.result.shape}
-    for each in (*program.find("repeat"), *program.find("group_reduce")):
+    for each in (*program.find("repeat"), *program.find("group_reduce"), *program.find("moments")):
         table = each.operands[0] if each.op == "repeat" else each.result
         _require(across.covers(each, heights[table], sizes[0]), f"the rows do not fit those of {table.name}")
     by_columns = {x.result for x in program.find("outer_sum") if x.get("column_major")}

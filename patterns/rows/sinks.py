@@ -111,6 +111,20 @@ class _ByGroup:
         return 1 + self.marks
 
 
+@dataclass(frozen=True)
+class _RowMoments:
+    value: Value
+    table: Tensor
+    rows: int  # for each of the table's
+
+    def printed(self, source: Source, rows: range) -> str:
+        kind = f"RowMoments<Kept::k{'Rows' if self.rows == 1 else 'Columns'}, {self.value.width}>"
+        return source.struct(kind, self.table[rows.start // self.rows :], len(rows))
+
+    def stores(self, gpu: Gpu) -> float:
+        return 1
+
+
 class Reduction(NamedTuple):
     sinks: list[Sink]
     before: list[Launch]
@@ -142,7 +156,11 @@ def parts_of(each: Instruction) -> int:
     return size // math.gcd(size, FRAGMENT)
 
 
-REDUCTIONS = {"index_reduce": by_index, "group_reduce": by_group}
+def by_moments(each: Instruction, operands: list[Tensor], table: Tensor) -> Reduction:
+    return Reduction([_RowMoments(each.operands[0], table, each.get("size"))], [], [])
+
+
+REDUCTIONS = {"index_reduce": by_index, "group_reduce": by_group, "moments": by_moments}
 
 
 def _writing(table: Tensor, element: str, source: Tensor | None, parts: int = 1, empty: float = 0.0) -> Launch:

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, fx
@@ -20,11 +21,12 @@ from ...match.search import Search
 from ...match.writer import Writer, Written
 from ..derivatives import differentiable, differentiated
 from ..fuse import fuse_maps
-from ..ir import ANY, RowProgram, Value
+from ..ir import ANY, Emitter, RowProgram, Value
 from ..lookups import delayed
 from ..text import show
 from .builder import Read, RegionBuilder
 from .ends import is_normal
+from .norms import Norm, norms_of
 from .pattern import NetworkPattern, Region
 from .products import with_axes
 from .repeats import with_repeats
@@ -71,6 +73,9 @@ class RegionMatch(Match):
         self.before = [*self.replaced, *writes]
         if "lookup" in pattern.ops and not builder.ensemble:
             self._take_lookups(builder, tracked & reached, search)
+        self._norms: dict[fx.Node, tuple[int, Norm]] = {}  # each with the place of its moments among the outputs
+        if "moments" in pattern.ops and not builder.ensemble and not self.tracked:
+            self._take_norms(builder, search)
 
     def _take_repeats(self, builder: RegionBuilder, tracked: set[Value], search: Search) -> None:
         """Unless the pattern would then refuse the region."""
@@ -94,6 +99,19 @@ class RegionMatch(Match):
             self.given = [*tables.given.values(), *(read.holder.node for read in self._inputs.values())]
             self.reads |= {x.term for x in map(search.terms.value, tables.given.values()) if x}
             self.nodes |= {each.node for each in tables.lookups.values()}
+
+    def _take_norms(self, builder: RegionBuilder, search: Search) -> None:
+        """Likewise."""
+        if not (norms := [x for term, member in self._outputs.items() for x in norms_of(term, member, search)]):
+            return
+        program = self._tables.program
+        emitter = Emitter(program.values)
+        outputs = *program.outputs, *(norm.emit_moments(emitter) for norm in norms)
+        program = replace(program, instructions=(*program.instructions, *emitter.instructions), outputs=outputs)
+        if self.pattern.check(region := self._region(program, builder, set(), search.saves_much)) is None:
+            self.region, self._norms = region, {x.node: (i, x) for i, x in enumerate(norms, len(self._outputs))}
+            self.replaced, self.before = [*self.replaced, *self._norms], [*self.before, *self._norms]
+            self.nodes |= self._norms.keys()
 
     def _region(self, program: RowProgram, builder: RegionBuilder, tracked: set[Value], may_save: bool) -> Region:
         fused = delayed(fuse_maps(program)).renumbered()
@@ -149,6 +167,8 @@ class RegionMatch(Match):
         return tensor.reshape(-1, x.width).long() if x.has_rows else tensor  # an index, or a table
 
     def deliver(self, writer: Writer, node: fx.Node, results: Sequence[Written]) -> None:
+        if node in self._norms:
+            return _deliver_norm(writer, results, *self._norms[node])
         place, term, holder = self._holders[node]
         member, axes = self._outputs[term], with_axes(term).axes
         groups = [group for group in member.axes(axes) if group or member.value.is_matrix]
@@ -168,9 +188,20 @@ class RegionMatch(Match):
         writer.replace(node, *writer.splice(finish, [results[place]], node, term.sizes))
 
 
+def _deliver_norm(writer: Writer, results: Sequence[Written], place: int, norm: Norm) -> None:
+    node, given = norm.node, norm.node.all_input_nodes
+    meta = writer.old.meta[node]
+
+    def apply(moments: Tensor, *tensors: Tensor) -> list[Tensor]:
+        return [layout.conform(norm.apply(moments, dict(zip(given, tensors, strict=True))), meta)]
+
+    writer.replace(node, *writer.splice(apply, [results[place], *map(writer.source, given)], node, meta.shape))
+
+
 def summary_of(region: Region) -> str:
     program, rows = region.program, region.rows
     layers, norms, sums = map(program.find, ("matmul", "layer_norm", "sum"))
+    norms += program.find("moments")
     widths = _widths(program) if layers else [str(max(x.result.width for x in program.find("map")))]
     counts = {"layer": len(layers), "norm": len(norms), "lookup": len(program.find("lookup")), "sum": len(sums)}
     counts |= {"scatter": len(program.find("index_reduce")), "pool": len(program.find("group_reduce"))}

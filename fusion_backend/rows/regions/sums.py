@@ -88,7 +88,7 @@ class _Adder:
             builder.admit(
                 x, builder.apply(str(function_of(x.term)), operands, x.term.dtype, shape), left.rows, left.columns
             )
-        self._left[x.term] = left.relabelled({axis: i for i, axis in enumerate(x.axes)})
+        self._note(x, left)
 
     def add_fold(self, x: Indexed) -> None:
         """Narrow rows are reduced like any other work along them."""
@@ -99,6 +99,9 @@ class _Adder:
             raise Outside
         total = builder.emit("fold", [builder.whole(source)], torch.float32, (ROWS,), kind=FOLDS[x.term.op])
         builder.admit(x, builder.cast(total, x.term.dtype), left.rows, ())
+        self._note(x, left)
+
+    def _note(self, x: Indexed, left: _Left) -> None:
         self._left[x.term] = left.relabelled({axis: i for i, axis in enumerate(x.axes)})
 
     def _left_of_sum(self, x: Indexed) -> _Left:
