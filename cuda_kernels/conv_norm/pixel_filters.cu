@@ -1,4 +1,4 @@
-// Casts filters, and puts them in the order in which pixels.cuh multiplies them: [step][fragment][lane].
+// Casts filters, and puts them in the order in which pixel_convolution.cuh multiplies them: [step][fragment][lane].
 //
 // `kUnits` has each unit's tap times the number of quads plus its quad, or -1 for zeros.
 #include "common/fragment.cuh"

@@ -1,5 +1,5 @@
-// Joins the moments that the warps of pixels.cu have found of each image. `parts` is [sample, part, 2 channels + 1],
-// and `moments` gets each sample's means and then its variances.
+// Joins the moments that the warps of pixel_tail.cuh have found of each image.
+// `parts` is [sample, part, 2 channels + 1], and `moments` gets each sample's means and then its variances.
 #include "common/reduce.cuh"
 
 #include "config.h"

@@ -1,7 +1,7 @@
 // The ops of a row program whose rows are pixels. A value of one column has that in all places of a single fragment.
 #pragma once
 
-#include "common/columns.cuh"
+#include "common/fold.cuh"
 
 // One sample's value for each channel in shared memory, or with a `Width` of 1, for all.
 template <int Width>
@@ -44,12 +44,11 @@ template <class Reduction, int Width, int M, int N>
 __device__ __forceinline__ auto reduce(const Tile<float, M, N>& x) {
   Tile<float, M, 1> y;
   repeat<M, 2>([&](int m, int h) {
-    float total = Reduction::neutral();
-    repeat<N, 4>([&](int n, int i) {
-      const bool is_real = (n + 1) * kFragment <= Width || n * kFragment + lane_column() + i < Width;
-      if (is_real) total = Reduction::of(total, x.at[m][n](h, i));
+    const float total = fold<Reduction, 4>([&](auto f) {
+      repeat<N, 4>([&](int n, int i) {
+        if ((n + 1) * kFragment <= Width || n * kFragment + lane_column() + i < Width) f(x.at[m][n](h, i));
+      });
     });
-    repeat<2>([&](int bit) { total = Reduction::of(total, __shfl_xor_sync(kAllLanes, total, 1 << bit)); });
     repeat<4>([&](int i) { y.at[m][0].at[h][i] = total; });
   });
   return y;

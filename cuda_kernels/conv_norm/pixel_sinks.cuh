@@ -1,4 +1,4 @@
-// Where the results of pixels.cu go. config.h names one as `Sink`.
+// Where the results of pixel_tail.cuh go. config.h names one as `Sink`.
 //
 // Each is given a warp's cells at `kTogether` places that are neighbours in a row of the image.
 #pragma once

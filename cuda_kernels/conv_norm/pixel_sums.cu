@@ -1,4 +1,4 @@
-// Adds up what the warps of pixels.cu have summed of each image. `parts` is [sample, part, channel].
+// Adds up what the warps of pixel_tail.cuh have summed of each image. `parts` is [sample, part, channel].
 #include "common/reduce.cuh"
 
 #include "config.h"

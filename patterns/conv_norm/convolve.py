@@ -97,8 +97,9 @@ def problem(convolution: Convolution, stage: Stage, x: Tensor, filters: Tensor, 
     return Problem(down, across, *sizes, images.itemsize, convolution.is_exact, moments, per_register)
 
 
-def input_pack(x: Tensor) -> int:
-    pack = _PACKET_BYTES // x.itemsize
+def input_pack(x: Tensor, pack: int | None = None) -> int:
+    """The channels that one load takes: so many or a whole packet, if x lies so, and else one."""
+    pack = pack or _PACKET_BYTES // x.itemsize
     multiples = x.shape[1], x.storage_offset(), x.stride(0), *x.stride()[2:]
     return pack if size_hint(x.stride(1)) == 1 and all(size_hint(n) % pack == 0 for n in multiples) else 1
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from fusion_backend.pattern import POINTWISE, CallSequence, SequencePattern, is_dynamic, size_hint, stays_below
 
 from ..common.checks import Refusal, why_not_dtypes
-from ..common.sizes import power_of_two
 from .chain import conv_norm, convolving
-from .convolution import CONVOLUTIONS, as_images, convolve, keeps_bias, own_convolution, why_not_channels_last
-from .pixels.plain import convolve_plainly, why_not_plain
+from .convolution import CONVOLUTIONS, as_images, own_convolution, why_not_channels_last
+from .pixels.limits import tuned_samples
+from .pixels.plain import lacks_bias, stored
 from .reading import NORMS, POOLS, read
 from .stage import MAX_PIXELS, channels_last_format, to_text
 
@@ -60,7 +60,7 @@ def rewrite(sequence: CallSequence, x: Tensor) -> list[Tensor]:
     chain = read(sequence.calls)
     stages = [*chain.stages[:-1], replace(chain.stages[-1], dtype=sequence.read_as)]
     if is_dynamic(x.shape[0]):
-        stages = [replace(stage, tuned_samples=power_of_two(size_hint(x.shape[0]))) for stage in stages]
+        stages = [replace(stage, tuned_samples=tuned_samples(x)) for stage in stages]
     tensors = list[Tensor | None]()
     for norm, (residual, slope) in zip(chain.norms, chain.operands, strict=True):
         tensors += norm
@@ -70,17 +70,13 @@ def rewrite(sequence: CallSequence, x: Tensor) -> list[Tensor]:
     channels_last = sequence.any_layout or size_hint(sequence.calls[-1].result.stride(1)) == 1
     trains = any(call.result.requires_grad for call in sequence.calls)
     own = own_convolution(chain.convolution, stages[0], x) if chain.convolution and not trains else None
-    is_plain = chain.convolution and not own and not why_not_plain(chain.convolution, x)
-    is_added = chain.convolution and not (own or is_plain) and keeps_bias(chain.convolution)
+    is_added = chain.convolution and not own and not lacks_bias(chain.convolution, x)
     tensors[0] = _total(chain.biases[1:] if is_added else chain.biases)
     arguments = tensors, chain.running, to_text(stages), channels_last
     if chain.convolution and own:
         return list(convolving(x, chain.convolution.arguments["weight"], str(own), *arguments))
 
-    if chain.convolution and is_plain:
-        images = as_images(convolve_plainly(chain.convolution, x, channels_last=True))
-    else:
-        images = convolve(chain.convolution, x) if chain.convolution else as_images(x)
+    images = stored(chain.convolution, x) if chain.convolution else as_images(x)
     if not chain.convolution and stages[0].pools:
         images = images.contiguous(memory_format=channels_last_format(images))
     return [y.squeeze(2) if x.dim() == 3 else y for y in conv_norm(images, *arguments)]

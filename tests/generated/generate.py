@@ -415,15 +415,29 @@ class _Writer:
 
     def wide_head(self, x):
         """A score for each row, beside a layer. Only a sum of a wide layer is fused with its gradient."""
+        if self.chance(0.5):
+            return self.wide_norm(x)
         reduction = self.rng.choice(["logsumexp(-1)", "amax(-1)", "min(-1).values", "mean(-1)"])
         logits = f"{self.activation}({self.linear(self.shapes[x][-1], 260)}({x}))"
         self.let(f"{logits}{'.detach()' * ('mean' not in reduction)}.{reduction}", x, self.shapes[x][:-1], "score")
         return self.layer(x)
 
+    def wide_norm(self, x):
+        """Scores without gradients, beside a layer. With 256 rows, the wide layer gives the norm its statistics."""
+        layer = self.member("fc", f"nn.Linear({self.shapes[x][-1]}, 8192).requires_grad_(False)", [])
+        kind = self.rng.choice(["BatchNorm1d(8192, momentum=0.5)", "GroupNorm(8, 8192)"])
+        norm = self.member("norm", f"nn.{kind}.requires_grad_(False)", [])
+        scores = f"{norm}(torch.tanh({layer}({x}.detach().flatten(0, -2))))"
+        self.let(f"{scores}[:, :{WIDTH}].clone()", x, (math.prod(self.shapes[x][:-1]), WIDTH), "score")
+        if "Batch" in kind and self.chance(0.5):
+            self.let(f"{norm}.running_var[:{WIDTH}].clone()", x, (WIDTH,), stem="statistic")
+        return self.layer(x)
+
     def frozen_stem(self, x):
         """A convolution without gradients gates x. On a GPU, it is large enough for a kernel of its own."""
         kind = self.rng.choice(["Conv2d", "ConvTranspose2d"])
-        conv = self.member("conv", f"nn.{kind}({WIDTH}, {WIDTH}, 3, padding=1).requires_grad_(False)", [])
+        options = f"padding=1, groups={self.rng.choice([1, 1, WIDTH])}"  # with groups, its result is stored
+        conv = self.member("conv", f"nn.{kind}({WIDTH}, {WIDTH}, 3, {options}).requires_grad_(False)", [])
         shift = self.buffer("state", [WIDTH, 1, 1])
         tail = self.rng.choice(["softmax(1)", "logsumexp(1, True)", "amin(1, True)", "mean((2, 3), True)"])
         y = f"{conv}({x}.detach()) + {shift}"

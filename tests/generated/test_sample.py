@@ -14,7 +14,7 @@ from fusion_backend.pattern import replaces
 
 # A change to the generator changes what a seed stands for.
 SEEDS = {
-    "direct": [4, 7, 10, 18, 48, 60],
+    "direct": [4, 22, 48, 49, 59, 60],
     "inductor": [7, 40, 62, 69],
     "eager": [2, 5, 13, 16, 17, 24, 26, 30, 35, 53, 61, 63, 68],
 }

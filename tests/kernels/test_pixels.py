@@ -1,4 +1,4 @@
-"""The kernel that convolves and works on each pixel, against float64, and when a model gets it."""
+"""The kernels that work on each pixel of a convolution, against float64, and when a model gets them."""
 
 import copy
 import random
@@ -6,10 +6,12 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from fusion_patterns.conv_norm.pixels import boxes, limits, op, pattern, plan
+from fusion_patterns.conv_norm.pixels import boxes, limits, op, plan, source
 from support import DEVICE, compiled, forward_ops, ops_run, report_on
 from torch import nn
 
+import fusion_backend
+from fusion_backend.cost.cards import CARDS
 from fusion_backend.runtime.ops import watching
 
 OP = "fusion::conv_norm_pixels"
@@ -27,6 +29,14 @@ CONVOLUTIONS = {
     "3-D": (lambda: nn.Conv3d(3, 24, 3, padding=(1, 0, 2)), (5, 9, 13)),
     "3-D, transposed": (lambda: nn.ConvTranspose3d(3, 16, 3), (3, 5, 8)),
     "3-D, upsampling": (lambda: nn.ConvTranspose3d(16, 32, 5, 2, 2, 1), (3, 4, 9)),
+}
+
+# Their results are stored, since they have groups or many channels.
+IN_CUDNN = {
+    "deep": (lambda: nn.Conv2d(64, 128, 3), (11, 15)),
+    "depthwise": (lambda: nn.Conv2d(21, 21, 3, padding="same", groups=21), (9, 37)),
+    "grouped, 1-D": (lambda: nn.ConvTranspose1d(4, 24, 4, 2, groups=2, bias=False), (150,)),
+    "grouped, 3-D": (lambda: nn.Conv3d(4, 36, 3, padding=1, groups=2), (5, 9, 13)),
 }
 
 
@@ -64,7 +74,7 @@ TAILS = {
 @pytest.fixture(autouse=True)
 def small_images_too(monkeypatch):
     monkeypatch.setattr(limits, "FEWEST_ELEMENTS", 1)
-    monkeypatch.setattr(pattern, "STORED_BYTES", 0)
+    monkeypatch.setattr(source, "STORED_BYTES", 0)
 
 
 class Model(nn.Module):
@@ -80,7 +90,7 @@ class Model(nn.Module):
 
 
 def build(convolution, tail, samples=3):
-    make, size = CONVOLUTIONS[convolution]
+    make, size = (CONVOLUTIONS | IN_CUDNN)[convolution]
     model = Model(make(), TAILS.get(tail, tail))
     model.vectors = nn.Buffer(torch.randn(samples, *model.scale.shape))
     model.weights = nn.Buffer(torch.randn(samples, *[1] * model.scale.dim()))
@@ -92,8 +102,21 @@ def channels_last(x):
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
+def jobs_of(model, x):
+    """The different calls of the op, where every match is fused."""
+    calls = {}
+
+    def note(planner, arguments):
+        if planner.fake is op._fake:
+            calls[arguments[4]] = op._job(*arguments)
+
+    with watching(note):
+        report_on(model, [x])
+    return list(calls.values())
+
+
 @torch.no_grad()
-def check(model, x, precision="exact", run=None):
+def check(model, x, precision="exact", run=None, in_cudnn=False):
     """Gives the other ops that ran."""
     dtype = getattr(torch, precision) if "float" in precision else torch.float32
     model, x = model.to(dtype), x.to(dtype)
@@ -104,7 +127,7 @@ def check(model, x, precision="exact", run=None):
     ):
         actual, eager = run(x), model(x)
         names = ops_run(lambda: run(x))
-    assert OP in names and "aten::convolution" not in names
+    assert OP in names and names.count("aten::convolution") == in_cudnn
     assert actual.dtype == eager.dtype and (eager._is_view() or not actual._is_view())
     limit = TOLERANCES[precision] * max(1.0, float(truth[truth.isfinite()].abs().max()))
     torch.testing.assert_close(actual.cpu().double(), truth, atol=limit, rtol=0, equal_nan=True)
@@ -319,7 +342,84 @@ def test_any_box_gives_the_same_statistics(seed, monkeypatch):
 def test_a_deep_convolution_does_not_run_twice(monkeypatch):
     monkeypatch.undo()
     model = nn.Sequential(nn.Conv2d(48, 48, 5), nn.Softmax(1), nn.GroupNorm(4, 48))
-    assert "convolving once more" in str(report_on(model, [torch.randn(4, 48, 128, 128)]))
+    assert [job.filters for job in jobs_of(model, torch.randn(4, 48, 128, 128))] == [None, None]
+
+
+@pytest.mark.parametrize("convolution", IN_CUDNN)
+@pytest.mark.parametrize(
+    "tail", [x for x in TAILS if x not in ("pointwise", "a bias for each sample", "batch norm, max pool")]
+)
+def test_after_cudnn_a_tail_is_one_pass(tail, convolution):
+    names = check(*build(convolution, tail), in_cudnn=True)
+    assert names.count(OP) == 1 and not any(x in name for name in names for x in ("pool", "max", "sum", "norm("))
+
+
+@pytest.mark.parametrize("is_channels_last", [False, True])
+@pytest.mark.parametrize("precision", [x for x in TOLERANCES if x != "exact"])
+@pytest.mark.parametrize("convolution", ["deep", "depthwise"])
+def test_after_cudnn_in_any_precision_and_layout(convolution, precision, is_channels_last):
+    model, x = build(convolution, "softmax")
+    check(model, channels_last(x) if is_channels_last else x, precision, in_cudnn=True)
+
+
+@pytest.mark.parametrize("convolution", ["deep", "grouped, 1-D", "grouped, 3-D"])
+@pytest.mark.parametrize("tail", ["softmax", "between", "twice"])
+@pytest.mark.parametrize("norm", ["batch", "instance, with buffers", "groups"])
+@torch.no_grad()
+def test_after_cudnn_a_norm_s_statistics_take_a_pass_of_their_own(norm, tail, convolution):
+    model, x = normed(convolution, norm, tail)
+    twin = copy.deepcopy(model)
+    compiled(model)(x), twin(x)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=2e-3, rtol=2e-3)
+    assert check(model, x, in_cudnn=True).count(OP) == 2 + (tail == "twice")
+
+
+@torch.no_grad()
+def test_after_cudnn_the_images_are_not_read_again_for_a_norm_behind_a_pool():
+    model, x = build("deep", lambda m, y: F.group_norm(F.max_pool2d(y.softmax(1), 2), 4))
+    assert "reading the images once more" in str(report_on(model, [x]))
+    assert not any(job.tail.total for job in jobs_of(model, x))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_after_cudnn_any_box_gives_the_same(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(plan, "best_boxes", lambda *its: rng.choice(list(boxes.all_boxes(*its))))
+    convolution, tail = rng.choice(list(IN_CUDNN)), rng.choice(["softmax", "mean", "layer norm, average pool", None])
+    made = build(convolution, tail, 5 + seed) if tail else normed(convolution, "groups", "between", 5 + seed)
+    check(*made, in_cudnn=True)
+
+
+@pytest.mark.parametrize("tail", ["softmax", "min, pool", "mean"])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_after_cudnn_a_value_that_is_not_finite_reaches_only_its_pixels(value, tail):
+    model, x = build("depthwise", tail)
+    x[1, 20, 8, 36] = value
+    check(model, x, in_cudnn=True)
+
+
+def test_after_cudnn_the_batch_may_change():
+    model, x = build("deep", "pool, mean", samples=9)
+    run = compiled(model)
+    torch._dynamo.mark_dynamic(x, 0)
+    for samples in (x, x[:2].clone(), x.repeat(7, 1, 1, 1)):
+        check(model, samples, run=run, in_cudnn=True)
+
+
+@pytest.mark.parametrize("view", [torch.clone, lambda x: channels_last(x.repeat(1, 2, 1, 1))[:, 1:129]])
+@torch.no_grad()
+def test_stored_images_may_have_any_strides(view):
+    (job,) = jobs_of(*build("deep", "pool, softmax"))
+    job = job._replace(x=view(torch.randn(job.x.shape, device=DEVICE)), operands=[torch.ones(128, device=DEVICE)])
+    torch.testing.assert_close(op.run(job), F.max_pool2d(job.x + 1, 4).softmax(1))
+
+
+@torch.no_grad()
+def test_after_cudnn_pointwise_code_alone_is_left_to_inductor():
+    model = Model(nn.Conv2d(64, 64, 3), lambda m, y: F.batch_norm(y, m.mean, m.variance).relu() * m.scale + m.number)
+    with CARDS["h100"].gpu.assumed():
+        report = fusion_backend.explain(model, channels_last(torch.randn(8, 64, 128, 128)))
+    assert "Inductor makes one pass of pointwise code too" in str(report)
 
 
 TRAINED = {
@@ -352,11 +452,9 @@ def test_in_training_it_is_the_forward_pass_of_a_convolution_with_few_channels(c
 
 @pytest.mark.parametrize("tail", TRAINED)
 def test_in_training_it_keeps_float32_s_precision_where_tf32_is_allowed(tail):
-    (model, x), calls = build("3 x 3", TRAINED[tail]), []
+    model, x = build("3 x 3", TRAINED[tail])
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
-        with watching(lambda planner, arguments: calls.append(arguments) if planner.fake is op._fake else None):
-            report_on(model, [x])
-        assert calls and all(op._job(*arguments).convolution.is_exact for arguments in calls)
+        assert (jobs := jobs_of(model, x)) and all(job.filters.convolution.is_exact for job in jobs)
         actual = compiled(model)(x)
     torch.testing.assert_close(actual.double(), model.double()(x.double()), atol=1e-5, rtol=0)
 
@@ -380,3 +478,15 @@ def test_default_options_take_a_large_one_with_a_norm(norm, monkeypatch):
 def test_default_options_take_a_large_one(tail):
     model = Model(nn.Conv2d(8, 64, 3, padding=1), TAILS[tail]).to(DEVICE)
     check(model, torch.randn(16, 8, 128, 128, device=DEVICE), "tf32", compiled(model, None))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tail", ["softmax, pool", "norm"])
+def test_default_options_take_what_follows_cudnn(tail):
+    tails = {
+        "softmax, pool": lambda m, y: F.max_pool2d(y.softmax(1), 2),
+        "norm": lambda m, y: F.group_norm(y, 8).sigmoid().mean((2, 3)),
+    }
+    model = Model(nn.Conv2d(64, 128, 3, padding=1), tails[tail]).to(DEVICE, memory_format=torch.channels_last)
+    x = channels_last(torch.randn(16, 64, 64, 64, device=DEVICE))
+    check(model, x, "tf32", compiled(model, None), in_cudnn=True)

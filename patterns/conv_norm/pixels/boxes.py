@@ -1,4 +1,4 @@
-"""How the kernel shares out its cells. cuda_kernels/conv_norm/pixels.cuh explains the words."""
+"""How the kernels share out their cells. cuda_kernels/conv_norm/pixels.cuh explains the words."""
 
 import functools
 import math
@@ -26,6 +26,7 @@ _IDLE_SHARE = 0.5  # of a group's time, that a warp without one wastes
 _UNIT_CYCLES = 0.7  # to stage one
 _INSTRUCTION_CYCLES = 0.18
 _RUN_CELLS = 16  # that each row of a box costs beyond its own, if it is written channel by channel
+_MEMORY_CYCLES = 1200  # that a warp waits for stored pixels
 _WAIT_CYCLES = 2600  # of a box, that other thread blocks may hide
 
 
@@ -34,7 +35,7 @@ class Problem:
     axes: tuple[Axis, ...]
     cells: tuple[int, ...]  # of one image
     samples: int
-    quads: int
+    quads: int  # of a pixel in the patch, or 0 if the convolution's result is read from memory
     outputs: int
     exact: bool
     is_half: bool
@@ -95,7 +96,7 @@ class Boxes:
     def fits(self) -> bool:
         """It does not depend on cuDNN's precision, which may change after the graph is compiled."""
         its, across = self.problem, fragments_in(self.problem.outputs)
-        factors = 4 * (self.down + 2 * across)
+        factors = 4 * (self.down + 2 * across * bool(its.quads))
         registers = self.down * (8 * across + its.held) + its.summed + factors + _SPARE_REGISTERS
         room = max(self.gpu.shared_bytes - _CACHED_BYTES, _CACHED_BYTES) // self.blocks_per_sm - RESERVED_BYTES
         most = min(255, _REGISTERS // (self.blocks_per_sm * self.warps * WARP))
@@ -108,7 +109,9 @@ class Boxes:
         step = math.hypot(self.down * across * splits * _PRODUCT_CYCLES, (self.down + across) * _LOAD_CYCLES)
         waiting = 1 + _HIDING_WARPS / (self.warps * self.blocks_per_sm)
         tail = self.down * its.instructions * _INSTRUCTION_CYCLES * waiting
-        group, idle = its.steps * step + tail, -groups % self.warps * _IDLE_SHARE / self.blocks_per_sm
+        loading = math.prod(x.window for x in its.axes) * _MEMORY_CYCLES / (self.warps * self.blocks_per_sm)
+        group = (its.steps * step if its.quads else loading) + tail
+        idle = -groups % self.warps * _IDLE_SHARE / self.blocks_per_sm
         staging = its.quads * math.prod(self.patch) * _UNIT_CYCLES + _WAIT_CYCLES / self.blocks_per_sm
         block = (groups + idle) * group * (1 + _RUN_CELLS * bool(its.turned) / self.box[-1]) + staging
         blocks = ceil_div(its.samples * math.prod(self.grid), self.gpu.multiprocessors)

@@ -21,11 +21,15 @@ _FLAT = Axis(1, 1, 1, 1, 0, 1)  # for a dim that the images lack
 _REDUCE_INSTRUCTIONS, _RESULT_INSTRUCTIONS, _MOMENTS_INSTRUCTIONS = 12, 24, 48  # for each fragment
 
 
+class Filters(NamedTuple):
+    weight: Tensor
+    convolution: Convolution
+
+
 class Job(NamedTuple):
     x: Tensor
-    filters: Tensor
+    filters: Filters | None  # None if x is a convolution's result already
     operands: Sequence[Tensor]
-    convolution: Convolution
     tail: Tail
     samples: int  # that the kernel is tuned for
     channels_last: bool  # of the result
@@ -37,24 +41,29 @@ class Job(NamedTuple):
 
     @property
     def images(self) -> Tensor:
-        return self.convolution.empty_result(self.x, self.filters)
+        return self.filters.convolution.empty_result(self.x, self.filters.weight) if self.filters else self.x
 
     @property
     def problem(self) -> Problem:
-        tail, convolution, images = self.tail, self.convolution, self.images
-        window = tail.window if tail.pools or not convolution.transposed else convolution.stride
+        tail, images, window = self.tail, self.images, self.tail.window
+        axes, quads, exact = [_FLAT._replace(window=n) for n in window], 0, False
+        if self.filters:
+            weight, convolution = self.filters
+            window = convolution.stride if convolution.transposed and not tail.pools else window
+            axes, exact = convolution.axes(window, weight), convolution.is_exact
+            quads = ceil_div(int(self.x.shape[1]) * images.itemsize, QUAD_BYTES)
         cells = tail.pooled_size(images) if tail.pools else map(ceil_div, map(int, images.shape[2:]), window)
         pooled, results = (fragments_in(x.outputs[0].width) for x in (tail.before, tail.after))
         turned = (1 if tail.pools else window[-1]) * self.turns
         each_pixel = _instructions(tail.before) + _RESULT_INSTRUCTIONS * pooled
         moments = _MOMENTS_INSTRUCTIONS * results * (tail.total == "moments")
         return Problem(
-            axes=(*[_FLAT] * (DIMS - len(window)), *convolution.axes(window, self.filters)),
+            axes=(*[_FLAT] * (DIMS - len(window)), *axes),
             cells=padded(cells),
             samples=self.samples,
-            quads=ceil_div(int(self.x.shape[1]) * images.itemsize, QUAD_BYTES),
+            quads=quads,
             outputs=int(images.shape[1]),
-            exact=convolution.is_exact,
+            exact=exact,
             is_half=images.itemsize == 2,
             operands=len(self.operands),
             turned=turned,

@@ -1,4 +1,4 @@
-"""Which of a model's convolutions the kernel takes."""
+"""Which of a model's convolutions the kernels take."""
 
 import math
 
@@ -24,24 +24,33 @@ def is_large(call: Call) -> bool:
     return math.prod(map(size_hint, window)) > 1 and math.prod(map(size_hint, result)) >= FEWEST_ELEMENTS
 
 
-def checked(call: Call, x: Tensor) -> Convolution:
-    """This and `fitted` raise a `Refusal` if the kernel cannot run it."""
-    filters, images = call.arguments["weight"], call.result
-    if images.dim() != filters.dim():
+def check_images(call: Call) -> None:
+    """Those that the convolution gives. This, `checked` and `fitted` raise a `Refusal` if the kernels cannot run it."""
+    images = call.result
+    if images.dim() != call.arguments["weight"].dim():
         raise Refusal("the kernels take only batches of images")
-    if reason := why_not_dtypes([x.dtype, filters.dtype]):
+    _check_size(images)
+    if images.shape[1] > MOST_CHANNELS:
+        raise Refusal(f"the kernels that work on each pixel take at most {MOST_CHANNELS} channels")
+
+
+def checked(call: Call, x: Tensor) -> Convolution:
+    check_images(call)
+    _check_size(x)
+    if reason := why_not_dtypes([x.dtype, call.arguments["weight"].dtype]):
         raise Refusal(reason)
-    if any(map(is_dynamic, (*x.shape[1:], *images.shape[1:]))):
-        raise Refusal("the size of its images changes from call to call")
     if not (convolution := described(call)):
         raise Refusal("the convolution has groups, uneven padding, or options that change from call to call")
-    if images.shape[1] > MOST_CHANNELS:
-        raise Refusal(f"the kernel that convolves gives at most {MOST_CHANNELS} channels")
-    if not all(stays_below(each.shape[0] * math.prod(each.shape[2:]), MAX_PIXELS) for each in (x, images)):
-        raise Refusal("the kernels take fewer than 2^31 pixels")
     if not x.shape[1]:
         raise Refusal("it is empty")
     return convolution
+
+
+def _check_size(images: Tensor) -> None:
+    if any(map(is_dynamic, images.shape[1:])):
+        raise Refusal("the size of its images changes from call to call")
+    if not stays_below(images.shape[0] * math.prod(images.shape[2:]), MAX_PIXELS):
+        raise Refusal("the kernels take fewer than 2^31 pixels")
 
 
 def fitted(job: Job) -> Boxes:

@@ -1,4 +1,4 @@
-"""The kernel op that convolves and runs a `Tail`."""
+"""The kernel op that runs a `Tail`. With filters, it convolves first."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from fusion_backend.pattern import CUDA_TYPES, Gpu, Launch, kernel_op
 from ...common.checks import requirement
 from ..convolve import Convolution
 from . import plan
-from .job import Job
+from .job import Filters, Job
 from .tail import Tail
 
 MOST_CHANNELS = 128  # which a warp holds of each pixel
@@ -18,15 +18,18 @@ MOST_CHANNELS = 128  # which a warp holds of each pixel
 _require = requirement("conv_norm_pixels")
 
 
-def _job(x: Tensor, filters: Tensor, operands: Sequence[Tensor], convolution: str, tail: str, *options: Any) -> Job:
-    return Job(x, filters, operands, Convolution.parse(convolution), Tail.parse(tail), *options)
+def _job(x: Tensor, weight: Tensor | None, convolution: str, operands: Sequence[Tensor], tail: str, *rest: Any) -> Job:
+    filters = None if weight is None else Filters(weight, Convolution.parse(convolution))
+    return Job(x, filters, operands, Tail.parse(tail), *rest)
 
 
 def _fake(*arguments: Any) -> Tensor:
-    x, filters, operands, convolution, tail, _, channels_last = job = _job(*arguments)
-    _require(3 <= x.dim() == filters.dim() == 2 + len(tail.window) <= 5, "the kernel convolves batches of images")
-    _require(x.shape[1] == filters.shape[not convolution.transposed], "the filters are for another number of channels")
-    _require(all(each.dtype in CUDA_TYPES for each in (x, filters, *operands)), "there is no kernel for these dtypes")
+    x, filters, operands, tail, _, channels_last = job = _job(*arguments)
+    tensors = (x, filters.weight) if filters else (x,)
+    _require(all(3 <= each.dim() == 2 + len(tail.window) <= 5 for each in tensors), "it takes batches of images")
+    inputs = filters.weight.shape[not filters.convolution.transposed] if filters else x.shape[1]
+    _require(x.shape[1] == inputs, "the filters are for another number of channels")
+    _require(all(each.dtype in CUDA_TYPES for each in (*tensors, *operands)), "there is no kernel for these dtypes")
     _require([each.shape for each in operands] == tail.operand_shapes(x.shape[0]), "the operands do not fit")
     _require(tail.total != "moments" or tail.dtype == "float32", "moments are in float32")
     _require(job.images.shape[1] == tail.before.inputs[0].width <= MOST_CHANNELS, "the channels do not fit")
@@ -34,8 +37,8 @@ def _fake(*arguments: Any) -> Tensor:
 
 
 def _reference(*arguments: Any) -> Tensor:
-    x, filters, operands, convolution, tail, *_ = _job(*arguments)
-    return tail.reference(convolution.reference(x, filters), operands)
+    x, filters, operands, tail, *_ = _job(*arguments)
+    return tail.reference(filters.convolution.reference(x, filters.weight) if filters else x.float(), operands)
 
 
 def _plan(gpu: Gpu, output: Tensor, *arguments: Any) -> list[Launch]:
@@ -43,7 +46,7 @@ def _plan(gpu: Gpu, output: Tensor, *arguments: Any) -> list[Launch]:
 
 
 pixels_op = kernel_op(
-    "conv_norm_pixels(Tensor x, Tensor filters, Tensor[] operands, str convolution, str tail, int samples, "
+    "conv_norm_pixels(Tensor x, Tensor? filters, str convolution, Tensor[] operands, str tail, int samples, "
     "bool channels_last) -> Tensor",
     fake=_fake,
     reference=_reference,
@@ -52,5 +55,6 @@ pixels_op = kernel_op(
 
 
 def run(job: Job) -> Tensor:
-    y: Tensor = pixels_op(*job[:3], str(job.convolution), str(job.tail), job.samples, job.channels_last)
+    weight, convolution = job.filters or (None, "")
+    y: Tensor = pixels_op(job.x, weight, str(convolution), job.operands, str(job.tail), job.samples, job.channels_last)
     return y

@@ -8,11 +8,11 @@ from torch import Tensor
 from fusion_backend.pattern import Call, composite_op
 
 from ...common.checks import Refusal
-from ..convolution import described
+from ..convolution import as_images, convolve, described, keeps_bias
 from ..convolve import Convolution
 from ..stage import channels_last_format
 from . import op
-from .job import Job
+from .job import Filters, Job
 from .limits import checked, fitted, is_large, tuned_samples
 from .program import PixelProgram
 from .tail import Tail
@@ -46,10 +46,20 @@ def convolve_plainly(call: Call, x: Tensor, channels_last: bool) -> Tensor:
     return y
 
 
+def stored(call: Call, x: Tensor) -> Tensor:
+    """The result, channels-last and in 2-D at least. It is ours or cuDNN's, whichever is faster."""
+    return convolve(call, x) if why_not_plain(call, x) else as_images(convolve_plainly(call, x, channels_last=True))
+
+
+def lacks_bias(call: Call, x: Tensor) -> bool:
+    """Whether that result does."""
+    return not (keeps_bias(call) and why_not_plain(call, x))
+
+
 def _job(x: Tensor, filters: Tensor, convolution: Convolution, samples: int, channels_last: bool) -> Job:
     nothing = PixelProgram(int(filters.shape[convolution.transposed])).finish()
     tail = Tail(nothing, nothing, (1,) * (x.dim() - 2), "sum", None, convolution.dtype)
-    return Job(x, filters, [], convolution, tail, samples, channels_last)
+    return Job(x, Filters(filters, convolution), [], tail, samples, channels_last)
 
 
 class _Convolved(torch.autograd.Function):

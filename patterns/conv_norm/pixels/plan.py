@@ -1,8 +1,9 @@
-"""The launches that pack the filters, convolve, and add up the sums over each image."""
+"""The launches that pack the filters, pass over the pixels, and add up the sums over each image."""
 
 import math
 from collections.abc import Iterable
 from itertools import accumulate, product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +16,12 @@ from ...common.tensors import DTYPES, scratch
 from ..convolve import input_pack
 from ..tiling import QUAD_BYTES
 from .boxes import Boxes, best_boxes
-from .job import DIMS, Job, padded
+from .job import DIMS, Filters, Job, padded
 
 _NO_UNIT = -1
 _BEYOND_THE_PATCH = 1 << 20
 _SUMMING_WARPS = 4
+_LANE_CHANNELS = 4  # that are neighbours in a fragment
 _SINKS = {"sum": "Summed", "mean": "Summed", "moments": "Moments"}
 
 
@@ -61,53 +63,65 @@ class _Units:
 def launches(gpu: Gpu, job: Job, output: Tensor) -> list[Launch]:
     if (boxes := best_boxes(gpu, job.problem)) is None:
         raise ValueError("fusion::conv_norm_pixels has no room for this convolution")
-    units, across = _Units(boxes), fragments_in(boxes.problem.outputs)
-    packed = scratch(len(units.of_filters) // 2, across * WARP * QUAD_BYTES, dtype=torch.uint8)
-    packing = _packing(job, units, packed)
     if not job.tail.total:
-        return [packing, _convolving(job, boxes, units, packed, output)]
+        return _passing(job, boxes, output)
     channels, is_moments = job.tail.width, job.tail.total == "moments"
     parts = scratch(len(output), math.prod(boxes.grid) * boxes.warps, 2 * channels + 1 if is_moments else channels)
     scale = 1.0 if job.tail.total == "sum" else 1 / math.prod(job.tail.pooled_size(job.images))
     config = _Config(parts, parts.shape[1], channels, scale, output, Output=output.dtype, kWarps=_SUMMING_WARPS)
     name = "pixel_moments" if is_moments else "pixel_sums"
-    summing = config.launch(name, len(output) * channels, _SUMMING_WARPS * WARP)
-    return [packing, _convolving(job, boxes, units, packed, parts), summing]
+    return [*_passing(job, boxes, parts), config.launch(name, len(output) * channels, _SUMMING_WARPS * WARP)]
 
 
-def _with_factors(job: Job) -> _Config:
-    return _Config(Factor=DTYPES[job.convolution.dtype], kExact=job.convolution.is_exact, kInputs=job.x.shape[1])
-
-
-def _packing(job: Job, units: _Units, packed: Tensor) -> Launch:
-    config, filters = _with_factors(job), _in_3d(job.convolution.by_output(job.filters))
-    config.strided(filters, 2 + DIMS)
-    config.add(packed)
-    config.define(Filter=filters.dtype, kOutputs=len(filters), kTapsDown=filters.shape[3], kTapsAcross=filters.shape[4])
-    config.table("kUnits", units.of_filters)
-    return config.launch("pixel_filters", len(packed), packed.shape[1] // QUAD_BYTES)
-
-
-def _convolving(job: Job, boxes: Boxes, units: _Units, packed: Tensor, output: Tensor) -> Launch:
-    config, tail, axes, x = _with_factors(job), job.tail, boxes.problem.axes, _in_3d(job.x)
+def _passing(job: Job, boxes: Boxes, output: Tensor) -> list[Launch]:
+    """One pass over the pixels, and before it the packing of any filters."""
+    config, x, axes = _Config(Input=job.x.dtype, kInputs=job.x.shape[1]), _in_3d(job.x), boxes.problem.axes
     config.strided(x, 2 + DIMS)
-    config.add(packed, output)
-    config.define(Input=x.dtype, kInputPack=input_pack(job.x), kChannelsLast=size_hint(x.stride(1)) == 1)
-    config.define(kWarps=boxes.warps, kBlocksPerSm=boxes.blocks_per_sm, kPlane=boxes.plane)
-    config.define(kDown=boxes.down, kAcross=fragments_in(boxes.problem.outputs))
-    config.threes(kInput=x.shape[2:], kResult=padded(tail.pooled_size(job.images)))
-    config.threes(kBox=boxes.box, kBoxes=boxes.grid, kPatch=boxes.patch, kWindow=(x.window for x in axes))
+    if not job.filters:
+        config.define(kInputPack=input_pack(job.x, _LANE_CHANNELS))
+        return [_with_tail(config, "stored_pixels", job, boxes, output)]
+    units, across = _Units(boxes), fragments_in(boxes.problem.outputs)
+    packed = scratch(len(units.of_filters) // 2, across * WARP * QUAD_BYTES, dtype=torch.uint8)
+    config.add(packed)
+    config.define(**_factors(job.filters), kInputPack=input_pack(job.x), kChannelsLast=size_hint(x.stride(1)) == 1)
+    config.define(kPlane=boxes.plane)
+    config.threes(kInput=x.shape[2:], kPatch=boxes.patch)
     config.threes(kStep=(x.step for x in axes), kFirst=(min(x.offsets) for x in axes))
     config.table("kOffsets", units.offsets)
     config.table("kFirstSteps", units.first_steps)
     config.table("kFilterSteps", units.filter_steps)
+    return [_packing(job.filters, units, packed), _with_tail(config, "pixels", job, boxes, output)]
+
+
+def _factors(filters: Filters) -> dict[str, Any]:
+    return {"Factor": DTYPES[filters.convolution.dtype], "kExact": filters.convolution.is_exact}
+
+
+def _packing(filters: Filters, units: _Units, packed: Tensor) -> Launch:
+    weight = _in_3d(filters.convolution.by_output(filters.weight))
+    outputs, inputs, _, down, across = weight.shape
+    config = _Config(**_factors(filters), Filter=weight.dtype, kOutputs=outputs, kInputs=inputs)
+    config.define(kTapsDown=down, kTapsAcross=across)
+    config.strided(weight, 2 + DIMS)
+    config.add(packed)
+    config.table("kUnits", units.of_filters)
+    return config.launch("pixel_filters", len(packed), packed.shape[1] // QUAD_BYTES)
+
+
+def _with_tail(config: _Config, name: str, job: Job, boxes: Boxes, output: Tensor) -> Launch:
+    tail, problem = job.tail, boxes.problem
+    config.add(output)
+    config.define(kWarps=boxes.warps, kBlocksPerSm=boxes.blocks_per_sm)
+    config.define(kDown=boxes.down, kAcross=fragments_in(problem.outputs))
+    config.threes(kResult=padded(tail.pooled_size(job.images)), kWindow=(x.window for x in problem.axes))
+    config.threes(kBox=boxes.box, kBoxes=boxes.grid)
     config.define(kPools=tail.pools, Pool=tail.pool.title(), kPooledWidth=tail.before.outputs[0].width)
-    config.define(Output=output.dtype, kResultWidth=tail.width, kTogether=boxes.problem.turned or 1)
+    config.define(Output=output.dtype, kResultWidth=tail.width, kTogether=problem.turned or 1)
     config.define(Sink=_SINKS[tail.total] if tail.total else "ByChannels" if job.turns else "ByPixels")
     config.define(kTurningStart=boxes.turning_start)
     _write_tail(config, job, boxes)
-    blocks = len(x) * math.prod(boxes.grid)
-    return config.launch("pixels", blocks, boxes.warps * WARP, boxes.shared_bytes, boxes.work)
+    blocks = len(job.x) * math.prod(boxes.grid)
+    return config.launch(name, blocks, boxes.warps * WARP, boxes.shared_bytes, boxes.work)
 
 
 def _write_tail(config: Config, job: Job, boxes: Boxes) -> None:

@@ -20,25 +20,26 @@ from .tail import Tail
 _CHANNELS = 1  # among the dims of the convolution's result
 _MOST_OPERANDS = 32
 
-_TURNS = ("permute", "movedim", "moveaxis", "transpose")
+TURNS = ("permute", "movedim", "moveaxis", "transpose")
 _SOFTMAXES = ("softmax", "_softmax", "log_softmax", "_log_softmax")
 _REDUCTIONS = {"sum": "sum", "mean": "sum", "max": "max", "amax": "max", "min": "min", "amin": "min", "logsumexp": ""}
-FOLLOWING = (POINTWISE, "layer_norm", *NORMS, *POOLS, *_TURNS, *_SOFTMAXES, *_REDUCTIONS)
+FOLLOWING = ("layer_norm", *NORMS, *POOLS, *TURNS, *_SOFTMAXES, *_REDUCTIONS)  # beside pointwise code
 
 _EXP_OF_DIFFERENCE = Expression.parse("(x, y) t0 = sub(x, y); t1 = exp(t0); return t1")
 _FINITE = Expression.parse("(x) t0 = abs(x); t1 = eq(t0, inf); t2 = where(t1, 0.0, x); return t2")
 
 
 class Reading:
-    """`dims` names those of the last call's result by their places in the convolution's.
+    """`dims` names those of the last call's result by their places in the convolution's, which lacks the `bias`.
 
     A norm that needs statistics gets them from `moments(tail, operands, x)`, where x is like the norm's input and the
     tail ends in its moments. `writes` then has the new value of each running statistic.
     """
 
-    def __init__(self, calls: Sequence[Call], moments: Callable[[Tail, list[Tensor], Tensor], Tensor]) -> None:
-        self._moments, self.writes = moments, list[tuple[Tensor, Tensor]]()
-        images, bias = calls[0].result, calls[0].arguments["bias"]
+    def __init__(
+        self, calls: Sequence[Call], bias: Tensor | None, moments: Callable[[Tail, list[Tensor], Tensor], Tensor]
+    ) -> None:
+        images, self._moments, self.writes = calls[0].result, moments, list[tuple[Tensor, Tensor]]()
         self.dims, self._rank = list(range(images.dim())), images.dim()
         self._programs, self._dtype = [PixelProgram(images.shape[1])], calls[-1].result.dtype
         self._window, self._pool = (1,) * (self._rank - 2), "sum"
@@ -51,7 +52,7 @@ class Reading:
             if call.result.requires_grad:
                 raise Refusal("in training, the kernel only convolves")
             self._add(call, previous.result)
-        if all(call.name in _TURNS for call in calls[1:]):
+        if all(call.name in TURNS for call in calls[1:]):
             raise Refusal("it computes nothing")
         if reason := why_not_dtypes(x.dtype for x in (*self.operands, *(call.result for call in calls))):
             raise Refusal(reason)
@@ -78,7 +79,7 @@ class Reading:
             code.y = code.map(given["expression"], code.y, *(self._operand(each, x) for each in given["operands"]))
         elif "other" in given:
             code.y = code.map(f"{call.name}imum", code.y, self._operand(given["other"], x))
-        elif call.name in _TURNS:
+        elif call.name in TURNS:
             lengths = torch.empty([2 + dim for dim in self.dims], device="meta")
             self.dims = [int(n) - 2 for n in call.op(lengths, *given.values()).shape]
         elif call.name in POOLS:

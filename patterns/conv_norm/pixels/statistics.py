@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fusion_backend.pattern import Call
+from fusion_backend.rows.regions.norms import joined_moments
 
 from ..reading import number, running_statistics
 
@@ -20,10 +21,10 @@ def statistics(norm: Call, moments: Tensor, pixels: int) -> Statistics:
     mean, variance = moments.chunk(2, 1)
     if norm.name == "group_norm":
         groups = number(norm.arguments, "num_groups")
-        joined = _joined(mean.unflatten(1, (groups, -1)), variance.unflatten(1, (groups, -1)), dim=2)
+        joined = joined_moments(mean.unflatten(1, (groups, -1)), variance.unflatten(1, (groups, -1)), dim=2)
         mean, variance = (x.repeat_interleave(mean.shape[1] // groups, 1) for x in joined)
     elif norm.name != "instance_norm":
-        mean, variance, pixels = *_joined(mean, variance, dim=0), pixels * moments.shape[0]
+        mean, variance, pixels = *joined_moments(mean, variance, dim=0), pixels * moments.shape[0]
     if not (running := running_statistics(norm)):
         return Statistics(mean, variance, [])
     momentum, unbiased = number(norm.arguments, "momentum"), variance + variance / (pixels - 1)
@@ -32,9 +33,3 @@ def statistics(norm: Call, moments: Tensor, pixels: int) -> Statistics:
         (1 - momentum) * old.float() + momentum * new.view(old.shape) for old, new in zip(running, news, strict=True)
     )
     return Statistics(mean, variance, list(zip(running, updated, strict=True)))
-
-
-def _joined(mean: Tensor, variance: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """Of parts that are equally large."""
-    whole = mean.mean(dim, keepdim=True)
-    return whole.squeeze(dim), (variance + (mean - whole).square()).mean(dim)
