@@ -97,7 +97,7 @@ struct ByChannels {
   }
 };
 
-// Each warp fills a row of `parts`, which pixel_sums.cu adds up.
+// Each warp fills a row of `parts`, which pixel_totals.cu adds up.
 struct Summed {
   Output* parts;
   Array<Floats<4>, kResultFragments> sums = {};

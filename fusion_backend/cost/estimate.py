@@ -55,8 +55,10 @@ class Estimate(NamedTuple):
         return sum(part.error for part in self.parts)
 
     @property
-    def is_least(self) -> bool:
-        return any(part.is_least for part in self.parts)
+    def bounded_calls(self) -> list[list[tuple[int, ...]]]:
+        """For each call that has only a lower bound, the strides of its tensors."""
+        calls = (part.call for part in self.parts if part.call and part.is_least)
+        return [[y.stride() for x in call.all_input_nodes for y in tensors_of(x)] for call in calls]
 
     def timed(self, times: Callable[[Part], float | None]) -> "Estimate":
         """With the time in the place of each part for which there is one."""
@@ -68,12 +70,20 @@ def estimate(joint: Joint, card: Card, protected: Sequence[fx.Node] = ()) -> Est
     """The `protected` inputs are copied for the backward pass, by the rules of safety."""
     schedule = steps(joint)
     parts = [_part(step, joint, card) for step in schedule]
-    # Inductor copies a convolution's images and filters to channels-last, unless it computes them anyway.
-    convolved = {x for step in schedule if step.call and libraries.convolves(step.call) for x in step.reads}
-    copies = [[x] for x in convolved - joint.foldable if x.op == "placeholder" and _is_channels_first(x)]
-    sizes = [sum(map(_stored_bytes, group)) for group in (*copies, protected) if group]
-    copying = [Part(card.rates.spending(LAUNCH_CYCLES) + card.rates.moving(2 * size), 0.0) for size in sizes]
-    return Estimate([*parts, *copying], _peak_bytes(schedule, parts, joint) + sum(sizes) if joint.backward else 0)
+    # A convolution's images and filters are copied to channels-last, unless Inductor computes them anyway.
+    # That is a part of the first call that reads them, as it is when cuDNN makes the copy.
+    calls = [(i, step) for i, step in enumerate(schedule) if step.call and libraries.convolves(step.call)]
+    readers = {x: i for i, step in reversed(calls) for x in step.reads.keys() - joint.foldable}
+    copies = {x: i for x, i in readers.items() if x.op == "placeholder" and _is_channels_first(x)}
+    for x, i in copies.items():
+        parts[i] = parts[i]._replace(microseconds=parts[i].microseconds + _copying([x], card))
+    peak = _peak_bytes(schedule, parts, joint) + sum(map(_stored_bytes, (*copies, *protected)))
+    protecting = [Part(_copying(protected, card), 0.0)] if protected else []
+    return Estimate([*parts, *protecting], peak if joint.backward else 0)
+
+
+def _copying(nodes: Sequence[fx.Node], card: Card) -> float:
+    return card.rates.spending(LAUNCH_CYCLES) + card.rates.moving(2 * sum(map(_stored_bytes, nodes)))
 
 
 def in_parts(unfused: Estimate, parts: Sequence[tuple[Estimate, Estimate]]) -> Estimate:

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from .. import registry
+from ..finders import code_of
 from ..graph import sizes
 from ..graph.trace import TensorMeta
 from ..match.excerpt import Excerpt, Surroundings
@@ -144,19 +145,21 @@ class Judge:
 
         Those take seconds to build, which only a win makes up for. So they are not tried if a loss is likely.
         Unless the estimate alone would have them built, it waits for them only as long as it may waste.
+        A call with a lower bound is not timed if both forms make it alike, and always if they make it in other layouts.
         """
+        bounds_differ, both_bounded = ours.bounded_calls != theirs.bounded_calls, bool(ours.bounded_calls)
         for builds in (False, True):
             is_close = abs(theirs.microseconds - ours.microseconds) < theirs.error + ours.error
-            is_close |= theirs.is_least and not ours.is_least and bool(_compare(card, ours, theirs).reason)
+            is_close |= bounds_differ and not builds and (both_bounded or bool(_compare(card, ours, theirs).reason))
             may_lose = builds and ours.microseconds - _HOPE * ours.error > theirs.microseconds
             if not is_close or may_lose or self._wasted >= _SPARE_SECONDS:
                 break
 
             def time_of(part: Part, builds: bool = builds) -> float | None:
-                if part.call is None or (part.launches and not builds):
+                if part.call is None or (part.launches and not builds) or (part.is_least and not bounds_differ):
                     return None
                 its = stopwatch.call_microseconds(part.call, len(part.launches) or 1, part.microseconds, card, device)
-                return max(part.microseconds, _BOUND_SHARE * its) if part.is_least else its
+                return max(part.microseconds, _BOUND_SHARE * its) if part.is_least and not both_bounded else its
 
             began = built = time.perf_counter()
             try:
@@ -228,5 +231,6 @@ def _key(case: _Case, card: Card) -> list[str]:
     inputs = ((x.shape, x.strides, x.dtype, x.requires_grad) if isinstance(x, TensorMeta) else x for x in examples)
     cudnn: Any = torch.backends.cudnn
     settings = _allows_tf32(), cudnn.enabled, cudnn.conv.fp32_precision, torch.are_deterministic_algorithms_enabled()
-    context = excerpt.description(), case.around, case.other_sizes, excerpt.device.type
+    rewriter = code_of(excerpt.pattern).__module__  # a family may have several for the same calls
+    context = rewriter, excerpt.description(), case.around, case.other_sizes, excerpt.device.type
     return [torch.__version__, registry.fingerprint(), repr((card, settings, context, *inputs)), *calls]

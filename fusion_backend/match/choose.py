@@ -105,6 +105,8 @@ class _Chooser:
             self.matches[match] = reason
 
     def _take(self, match: Match) -> None:
+        """The report need not list another way to fuse the same calls, which was declined."""
+        self.matches = {x: why for x, why in self.matches.items() if (x.family, x.nodes) != (match.family, match.nodes)}
         self.matches[match] = self._cannot_run(match)
         self._claim(match)
         if not self.matches[match]:

@@ -39,7 +39,7 @@ class Surroundings(NamedTuple):
 class Excerpt:
     def __init__(self, match: Match, trace: Trace, terms: Terms, schedule: Schedule) -> None:
         self._match, self._trace, self._terms, self._schedule = match, trace, terms, schedule
-        self._replaced = set(match.replaced)
+        self.pattern, self._replaced = match.pattern, set(match.replaced)
         self.outputs = self._sorted(x for x in self._replaced if not _real_users(x) <= self._replaced)
         self.device, self.autocast = match.device, trace.autocast[match.node].get(match.device.type)
 

@@ -14,6 +14,7 @@ from .. import torch_private as private
 from ..graph import sizes
 from ..graph.effects import written_by
 from ..graph.gradient_flow import Reads, ends_behind
+from ..graph.ownership import owner
 from ..graph.trace import TensorMeta, aten_name, is_fused
 from .execution import Executable, Interpreted, can_execute, taped
 from .passes import Passes, drop_idle_calls, memory_of
@@ -24,6 +25,7 @@ _LAYERS = ("linear", "convolution", *(f"conv{kind}{dims}d" for kind in ("", "_tr
 _PRODUCTS = ("addmm", "mm")
 _ALIGNMENT = 8  # of a product's sizes, without which Inductor may pad it
 _FEW_ELEMENTS = 1 << 22  # on which any kernel takes microseconds
+_FEW_TURNED = 1 << 18
 _ON_SIZES = (operator.add, operator.sub, operator.mul, operator.floordiv)
 
 _Call = Callable[..., Any]
@@ -82,6 +84,8 @@ def _inference(module: fx.GraphModule, fakes: Sequence[Any], executable: _Execut
     drop_idle_calls(graph, kept=outputs)
     # The trace is below autograd, and does not say whether a view of an input was detached.
     if memory_of(outputs) & memory_of(graph.find_nodes(op="placeholder")) or not _is_final(graph):
+        return None
+    if any(map(_convolves_a_large_copy, graph.nodes)):
         return None
 
     def make(values: Values) -> _Call:
@@ -155,6 +159,14 @@ def _is_final(graph: fx.Graph, lenient: bool = False) -> bool:
                 return False
             generated.add(node)
     return True
+
+
+def _convolves_a_large_copy(node: fx.Node) -> bool:
+    """PyTorch takes three times as long as Inductor to turn images. Only training saves enough on the host for that."""
+    if aten_name(node.target) != "convolution":
+        return False
+    images = owner(node.all_input_nodes[0])
+    return not _needs_no_code(images) and sizes.size_hint(images.meta["val"].numel()) > _FEW_TURNED
 
 
 def _is_small(x: Any) -> bool:

@@ -104,12 +104,12 @@ def keeps_bias(call: Call) -> bool:
     return call.arguments["bias"] is not None and call.result.dtype.itemsize == 2 and not call.result.is_cuda
 
 
-def convolve(call: Call, x: Tensor) -> Tensor:
-    """In cuDNN. The result is channels-last, which tensor cores want: cuDNN would otherwise copy to it and back."""
+def convolve(call: Call, x: Tensor, turns: bool = True) -> Tensor:
+    """In cuDNN. If it `turns` them, all is channels-last: for tensor cores, cuDNN would copy to that and back."""
 
     def laid_out(tensor: Tensor) -> Tensor:
         images = as_images(tensor)
-        return images.to(call.result.dtype, memory_format=channels_last_format(images))
+        return images.to(call.result.dtype, memory_format=channels_last_format(images) if turns else None)
 
     (_, weight), _, *options = call.arguments.items()
     bias = call.arguments["bias"].to(call.result.dtype) if keeps_bias(call) else None
@@ -117,7 +117,10 @@ def convolve(call: Call, x: Tensor) -> Tensor:
         return _IN_2D[call.name](laid_out(x), laid_out(weight), bias, *(_with_row(*each) for each in options))
     if x.dim() == 4 and (padding := _plain_padding(call, x)):
         return F.conv2d(laid_out(x), laid_out(weight.flip(2, 3).transpose(0, 1)), bias, padding=padding)
-    return call.op(laid_out(x), laid_out(weight), bias, *(value for _, value in options))
+    filters = laid_out(weight)
+    if x.dim() == 5 and not call.result.requires_grad and size_hint(weight.stride(1)) > size_hint(filters.stride(1)):
+        filters = filters.as_strided(filters.shape, filters.stride())  # or Inductor makes both copies contiguous
+    return call.op(laid_out(x), filters, bias, *(value for _, value in options))
 
 
 def _with_row(name: str, value: Any) -> Any:

@@ -312,6 +312,25 @@ def test_running_statistics_follow_batches_of_any_size(norm, dtype):
     assert ops_run(lambda: run(x)).count(OP) == 2
 
 
+@pytest.mark.parametrize("convolution", ["3 x 3", "deep"])
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda m, y: (m.norm(y).softmax(1), m.norm.running_mean.norm()),
+        lambda m, y: (m.norm.running_var.clone(), m.norm(m.norm(y).softmax(1)).amin(1)),
+        lambda m, y: m.norm(y).softmax(1) + m.norm.running_mean[:, None, None],
+    ],
+)
+@torch.no_grad()
+def test_other_code_may_use_the_running_statistics(tail, convolution):
+    model, x = build(convolution, tail)
+    model.norm = NORMS["batch"](model).to(DEVICE)
+    twin, run = copy.deepcopy(model), compiled(model)
+    for _ in range(2):
+        torch.testing.assert_close((run(x), model.state_dict()), (twin(x), twin.state_dict()), atol=3e-3, rtol=3e-3)
+    assert ops_run(lambda: run(x)).count(OP) == 2
+
+
 @pytest.mark.parametrize("norm", ["batch", "instance", "groups"])
 @torch.no_grad()
 def test_the_variance_survives_a_large_mean(norm):
@@ -415,11 +434,26 @@ def test_stored_images_may_have_any_strides(view):
 
 
 @torch.no_grad()
-def test_after_cudnn_pointwise_code_alone_is_left_to_inductor():
-    model = Model(nn.Conv2d(64, 64, 3), lambda m, y: F.batch_norm(y, m.mean, m.variance).relu() * m.scale + m.number)
+def on_an_h100(convolution, tail, x):
     with CARDS["h100"].gpu.assumed():
-        report = fusion_backend.explain(model, channels_last(torch.randn(8, 64, 128, 128)))
+        return fusion_backend.explain(Model(convolution, tail), x)
+
+
+def test_after_cudnn_what_inductor_does_as_well_is_left_to_it():
+    def pointwise(m, y):
+        return F.batch_norm(y, m.mean, m.variance).relu() * m.scale + m.number
+
+    report = on_an_h100(nn.Conv2d(64, 64, 3), pointwise, channels_last(torch.randn(2, 64, 32, 32)))
     assert "Inductor makes one pass of pointwise code too" in str(report)
+    report = on_an_h100(nn.Conv3d(64, 64, 3), lambda m, y: F.group_norm(y, 8).mean(1), torch.randn(2, 64, 8, 8, 8))
+    assert "Inductor's norms and sums are as fast" in str(report)
+
+
+def test_each_way_to_fuse_the_same_calls_is_judged_by_itself():
+    """Our own convolution loses to cuDNN's here."""
+    x = torch.empty(16, 32, 16, 32, 32)
+    (match,) = on_an_h100(nn.Conv3d(32, 128, 3, padding=1), lambda m, y: F.max_pool3d(y.softmax(1), 2), x).matches
+    assert match.applied and match.summary.startswith("conv3d → softmax → max_pool3d")
 
 
 TRAINED = {

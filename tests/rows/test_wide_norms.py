@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, compiled, ops_run, report_on
+from support import ALWAYS, DEVICE, compiled, ops_run, report_on
 from torch import nn
 
+import fusion_backend
 from fusion_backend.rows.regions import norms
 
 NORMS = {
@@ -38,7 +39,7 @@ class Model(nn.Module):
 
 
 def check(model, x, is_taken=True, run=None, limit=2e-5):
-    twin, run = copy.deepcopy(model).double(), run or compiled(model)
+    twin, run = copy.deepcopy(model).double(), compiled(model) if run is None else run
     torch.testing.assert_close(run(x), twin(x.double()), atol=limit, rtol=limit, check_dtype=False, equal_nan=True)
     states = model.state_dict(), twin.state_dict()
     torch.testing.assert_close(*states, atol=limit, rtol=limit, check_dtype=False, equal_nan=True)
@@ -95,6 +96,20 @@ def test_code_around_the_norm(tail):
 @torch.no_grad()
 def test_other_norms_are_left_to_inductor(norm, tail, count):
     check(Model(norm, tail), rows(count), is_taken=False)
+
+
+def test_a_teacher_may_share_the_norm_of_a_student():
+    def loss(model, x):
+        student = model(x)
+        with torch.no_grad():
+            teacher = model(x.flip(1))
+        return (student * teacher).mean()
+
+    model, x, run = Model("batch"), rows(32), compiled(loss)
+    twin = copy.deepcopy(model)
+    run(model, x).backward(), loss(twin, x).backward()
+    torch.testing.assert_close(*((m.state_dict(), m.layer.weight.grad) for m in (model, twin)), atol=2e-5, rtol=2e-5)
+    assert "1 layer and 1 norm" in str(fusion_backend.explain(loss, model, x, fusion_options=ALWAYS))
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -15,6 +15,7 @@ from ...graph import sizes
 from ...graph.trace import TensorMeta
 from ...index.terms import Term
 from ...match.search import Search
+from ...runtime.snapshot import write_back
 from ..across import MOMENTS_RUN
 from ..ir import ANY, Emitter, Value
 from .builder import Member
@@ -51,7 +52,7 @@ class Norm(NamedTuple):
             mean, variance = joined_moments(means, variances, dim=0)
         if given.get("running_mean") is not None:
             for name, new in (("running_mean", mean), ("running_var", variance + variance / (x.shape[0] - 1))):
-                given[name].copy_((1 - given["momentum"]) * given[name] + given["momentum"] * new)
+                write_back(given[name], (1 - given["momentum"]) * given[name] + given["momentum"] * new)
         y = (x - mean) * (variance + given["eps"]).rsqrt()
         y = y if given["weight"] is None else y * given["weight"]
         return y if given["bias"] is None else y + given["bias"]

@@ -27,6 +27,7 @@ _UNIT_CYCLES = 0.7  # to stage one
 _INSTRUCTION_CYCLES = 0.18
 _RUN_CELLS = 16  # that each row of a box costs beyond its own, if it is written channel by channel
 _MEMORY_CYCLES = 1200  # that a warp waits for stored pixels
+_SECTOR_CELLS, _RAGGED_CYCLES = 8, 20  # for each channel of a group
 _WAIT_CYCLES = 2600  # of a box, that other thread blocks may hide
 
 
@@ -96,11 +97,19 @@ class Boxes:
     def fits(self) -> bool:
         """It does not depend on cuDNN's precision, which may change after the graph is compiled."""
         its, across = self.problem, fragments_in(self.problem.outputs)
-        factors = 4 * (self.down + 2 * across * bool(its.quads))
+        factors = 4 * (self.down + across * (2 if its.quads else 1))
         registers = self.down * (8 * across + its.held) + its.summed + factors + _SPARE_REGISTERS
         room = max(self.gpu.shared_bytes - _CACHED_BYTES, _CACHED_BYTES) // self.blocks_per_sm - RESERVED_BYTES
         most = min(255, _REGISTERS // (self.blocks_per_sm * self.warps * WARP))
         return registers <= most and self.shared_bytes <= room
+
+    @property
+    def _stored_cycles(self) -> float:
+        """That a group's stored pixels take. With no products to hide behind, so do runs that end within a sector."""
+        its = self.problem
+        is_ragged = its.turned and its.cells[-1] % _SECTOR_CELLS
+        waiting = math.prod(x.window for x in its.axes) * _MEMORY_CYCLES / (self.warps * self.blocks_per_sm)
+        return waiting + _RAGGED_CYCLES * its.outputs * bool(is_ragged)
 
     @property
     def work(self) -> Work:
@@ -109,8 +118,7 @@ class Boxes:
         step = math.hypot(self.down * across * splits * _PRODUCT_CYCLES, (self.down + across) * _LOAD_CYCLES)
         waiting = 1 + _HIDING_WARPS / (self.warps * self.blocks_per_sm)
         tail = self.down * its.instructions * _INSTRUCTION_CYCLES * waiting
-        loading = math.prod(x.window for x in its.axes) * _MEMORY_CYCLES / (self.warps * self.blocks_per_sm)
-        group = (its.steps * step if its.quads else loading) + tail
+        group = (its.steps * step if its.quads else self._stored_cycles) + tail
         idle = -groups % self.warps * _IDLE_SHARE / self.blocks_per_sm
         staging = its.quads * math.prod(self.patch) * _UNIT_CYCLES + _WAIT_CYCLES / self.blocks_per_sm
         block = (groups + idle) * group * (1 + _RUN_CELLS * bool(its.turned) / self.box[-1]) + staging
@@ -131,7 +139,8 @@ def all_boxes(gpu: Gpu, problem: Problem) -> Iterator[Boxes]:
     if not all(x.is_regular for x in problem.axes):
         return
     shapes = (box for box in product(*map(_lengths, problem.cells)) if math.prod(box) <= _MOST_CELLS)
-    found = (Boxes(gpu, problem, box, down, *each) for box in shapes for down in (4, 2, 1) for each in _BLOCKS)
+    downs = (4, 2, 1) if problem.quads else (2, 1)  # since more cells only save loads of the filters
+    found = (Boxes(gpu, problem, box, down, *each) for box in shapes for down in downs for each in _BLOCKS)
     yield from (x for x in found if x.fits)
 
 

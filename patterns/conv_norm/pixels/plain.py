@@ -46,9 +46,9 @@ def convolve_plainly(call: Call, x: Tensor, channels_last: bool) -> Tensor:
     return y
 
 
-def stored(call: Call, x: Tensor) -> Tensor:
-    """The result, channels-last and in 2-D at least. It is ours or cuDNN's, whichever is faster."""
-    return convolve(call, x) if why_not_plain(call, x) else as_images(convolve_plainly(call, x, channels_last=True))
+def stored(call: Call, x: Tensor, turns: bool = True) -> Tensor:
+    """The result, in 2-D at least. It is ours, which is channels-last, or that of `convolve`, whichever is faster."""
+    return convolve(call, x, turns) if why_not_plain(call, x) else as_images(convolve_plainly(call, x, True))
 
 
 def lacks_bias(call: Call, x: Tensor) -> bool:

@@ -11,16 +11,17 @@ from torch import Tensor
 from fusion_backend.pattern import CUDA_TYPES, Config, Gpu, Launch, size_hint
 
 from ...common.config import FamilyConfig
-from ...common.sizes import WARP, fragments_in
+from ...common.sizes import WARP, ceil_div, fragments_in
 from ...common.tensors import DTYPES, scratch
 from ..convolve import input_pack
 from ..tiling import QUAD_BYTES
+from ..work import finish_work
 from .boxes import Boxes, best_boxes
 from .job import DIMS, Filters, Job, padded
 
 _NO_UNIT = -1
 _BEYOND_THE_PATCH = 1 << 20
-_SUMMING_WARPS = 4
+_SUMMING_WARPS, _SUMMED_CHANNELS = 8, 8  # of a thread block that joins the parts
 _LANE_CHANNELS = 4  # that are neighbours in a fragment
 _SINKS = {"sum": "Summed", "mean": "Summed", "moments": "Moments"}
 
@@ -68,9 +69,11 @@ def launches(gpu: Gpu, job: Job, output: Tensor) -> list[Launch]:
     channels, is_moments = job.tail.width, job.tail.total == "moments"
     parts = scratch(len(output), math.prod(boxes.grid) * boxes.warps, 2 * channels + 1 if is_moments else channels)
     scale = 1.0 if job.tail.total == "sum" else 1 / math.prod(job.tail.pooled_size(job.images))
-    config = _Config(parts, parts.shape[1], channels, scale, output, Output=output.dtype, kWarps=_SUMMING_WARPS)
-    name = "pixel_moments" if is_moments else "pixel_sums"
-    return [*_passing(job, boxes, parts), config.launch(name, len(output) * channels, _SUMMING_WARPS * WARP)]
+    config = _Config(parts, parts.shape[1], channels, scale, output, Output=output.dtype, kMoments=is_moments)
+    config.define(kWarps=_SUMMING_WARPS, kChunk=_SUMMED_CHANNELS)
+    blocks = len(output) * ceil_div(channels, _SUMMED_CHANNELS)
+    summing = config.launch("pixel_totals", blocks, _SUMMING_WARPS * WARP, work=finish_work())
+    return [*_passing(job, boxes, parts), summing]
 
 
 def _passing(job: Job, boxes: Boxes, output: Tensor) -> list[Launch]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fusion_backend.pattern import CallSequence, size_hint
+from fusion_backend.runtime.snapshot import write_back
 
 from ...common.checks import Refusal
 from ..convolve import allows_tf32
@@ -35,7 +36,7 @@ class Source(NamedTuple):
         job, reading = self._read(sequence, lambda its, _: op.run(its))
         y, dims, kept = op.run(job), reading.dims, sorted(reading.dims)
         for statistic, value in reading.writes:
-            statistic.copy_(value)
+            write_back(statistic, value)
         if gone := [dim for dim in range(y.dim()) if dim not in dims]:
             y = y.squeeze(gone)
         return y if dims == kept else y.permute([kept.index(dim) for dim in dims])
@@ -52,9 +53,13 @@ class Source(NamedTuple):
 
 
 def is_channels_last(sequence: CallSequence, channels: int) -> bool:
-    """A convolution on the tensor cores that reads the result would otherwise need a copy."""
+    """A convolution on the tensor cores that reads the result would otherwise need a copy.
+
+    Not in 3-D with gradients: Inductor keeps those in the model's layout, and is slow to read both at once.
+    """
     images, result = sequence.calls[0].result, sequence.calls[-1].result
-    is_free = sequence.any_layout and result.dim() > 3 and (images.itemsize == 2 or allows_tf32())
+    is_free = sequence.any_layout and (images.itemsize == 2 or allows_tf32())
+    is_free &= result.dim() == 4 or (result.dim() == 5 and not result.requires_grad)
     return is_free or size_hint(result.stride(channels)) == 1
 
 
