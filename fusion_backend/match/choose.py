@@ -106,7 +106,9 @@ class _Chooser:
 
     def _take(self, match: Match) -> None:
         """The report need not list another way to fuse the same calls, which was declined."""
-        self.matches = {x: why for x, why in self.matches.items() if (x.family, x.nodes) != (match.family, match.nodes)}
+        declined = (x for x, reason in self.matches.items() if reason and x.family == match.family)
+        for other in [x for x in declined if x.nodes == match.nodes]:
+            del self.matches[other]
         self.matches[match] = self._cannot_run(match)
         self._claim(match)
         if not self.matches[match]:

@@ -25,7 +25,7 @@ _LAYERS = ("linear", "convolution", *(f"conv{kind}{dims}d" for kind in ("", "_tr
 _PRODUCTS = ("addmm", "mm")
 _ALIGNMENT = 8  # of a product's sizes, without which Inductor may pad it
 _FEW_ELEMENTS = 1 << 22  # on which any kernel takes microseconds
-_FEW_TURNED = 1 << 18
+_FEW_TURNED = 1 << 18  # elements, on which a copy to another layout takes little more than its launch
 _ON_SIZES = (operator.add, operator.sub, operator.mul, operator.floordiv)
 
 _Call = Callable[..., Any]

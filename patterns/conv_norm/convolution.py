@@ -118,7 +118,8 @@ def convolve(call: Call, x: Tensor, turns: bool = True) -> Tensor:
     if x.dim() == 4 and (padding := _plain_padding(call, x)):
         return F.conv2d(laid_out(x), laid_out(weight.flip(2, 3).transpose(0, 1)), bias, padding=padding)
     filters = laid_out(weight)
-    if x.dim() == 5 and not call.result.requires_grad and size_hint(weight.stride(1)) > size_hint(filters.stride(1)):
+    is_turned = size_hint(weight.shape[1]) > 1 and size_hint(weight.stride(1)) > size_hint(filters.stride(1))
+    if is_turned and x.dim() == 5 and not call.result.requires_grad:
         filters = filters.as_strided(filters.shape, filters.stride())  # or Inductor makes both copies contiguous
     return call.op(laid_out(x), filters, bias, *(value for _, value in options))
 

@@ -524,3 +524,16 @@ def test_default_options_take_what_follows_cudnn(tail):
     model = Model(nn.Conv2d(64, 128, 3, padding=1), tails[tail]).to(DEVICE, memory_format=torch.channels_last)
     x = channels_last(torch.randn(16, 64, 64, 64, device=DEVICE))
     check(model, x, "tf32", compiled(model, None), in_cudnn=True)
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+@torch.no_grad()
+def test_a_3_d_chain_takes_filters_that_are_a_part_of_a_tensor(groups):
+    def chain(x, both):
+        return F.max_pool3d(F.conv3d(x, (2 * both)[72:], groups=groups), 2).cumsum(1)
+
+    x, both = torch.randn(2, 8, 6, 6, 6, device=DEVICE), torch.randn(216, 8 // groups, 3, 3, 3, device=DEVICE)
+    run = compiled(chain, {"fuse": "always", "remainder": "inductor"})
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        torch.testing.assert_close(run(x, both), chain(x, both), atol=1e-3, rtol=1e-4)
+        assert "fusion::conv_norm_forward" in ops_run(lambda: run(x, both))

@@ -152,3 +152,9 @@ def test_default_options_take_a_large_one(norm, monkeypatch):
     monkeypatch.undo()
     model = Model(norm, inputs=1024, width=2048)
     check(model, rows(4096, 1024), run=compiled(model, None))
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_norm_on_another_device_is_left_to_inductor():
+    check(Model("groups", lambda m, y: F.group_norm(y.cpu(), 4)), rows(32), is_taken=False)

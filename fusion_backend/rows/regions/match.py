@@ -102,7 +102,7 @@ class RegionMatch(Match):
 
     def _take_norms(self, builder: RegionBuilder, search: Search) -> None:
         """Likewise."""
-        if not (norms := [x for term, member in self._outputs.items() for x in norms_of(term, member, search)]):
+        if not (norms := [x for output in self._outputs.items() for x in norms_of(*output, self.device, search)]):
             return
         program = self._tables.program
         emitter = Emitter(program.values)

@@ -64,14 +64,14 @@ def joined_moments(mean: Tensor, variance: Tensor, dim: int) -> tuple[Tensor, Te
     return whole.squeeze(dim), (variance + (mean - whole).square()).mean(dim)
 
 
-def norms_of(term: Term, member: Member, search: Search) -> Iterator[Norm]:
+def norms_of(term: Term, member: Member, device: torch.device, search: Search) -> Iterator[Norm]:
     """The calls that read this output as the matrix that it is in the region."""
     if not (is_wide(member.value) and member.value.dtype == torch.float32 and member.value.has_rows):
         return
     for holder in term.holders:
         dims = [[holder.dims[axis] for axis in axes] for axes in (member.rows, member.columns)]
         is_intact = len(search.schedule.writes[holder.meta.storage]) == holder.version
-        if dims == [[-2], [-1]] and len(holder.meta.shape) == 2 and is_intact:
+        if dims == [[-2], [-1]] and len(holder.meta.shape) == 2 and holder.meta.device == device and is_intact:
             calls = (x for x in holder.node.users if x.target in _NORMS and x.args[:1] == (holder.node,))
             yield from (norm for node in calls if _fits(norm := Norm(node, member.value), term, search))
 
