@@ -302,3 +302,12 @@ def test_under_compiled_autograd():
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         found = gradients(fast, x, loss)
     torch.testing.assert_close(found, gradients(model, x, model(x).square().sum()))
+
+
+@pytest.mark.parametrize(("samples", "direct"), [(1, True), (8, False)])
+@torch.no_grad()
+def test_in_inference_inductor_turns_large_images(samples, direct):
+    model = nn.Sequential(nn.Conv2d(64, 8, 3, bias=False), nn.GroupNorm(2, 8), nn.ReLU()).to(DEVICE)
+    x, run = torch.randn(samples, 64, 32, 32, device=DEVICE), compiled(model, {**FUSED, "remainder": "inductor"})
+    _, generated = run_and_get_code(run, x)
+    assert bool(generated) != direct and any(name.startswith("fusion::conv_norm") for name in ops_run(lambda: run(x)))
