@@ -158,3 +158,19 @@ def test_default_options_take_a_large_one(norm, monkeypatch):
 @torch.no_grad()
 def test_a_norm_on_another_device_is_left_to_inductor():
     check(Model("groups", lambda m, y: F.group_norm(y.cpu(), 4)), rows(32), is_taken=False)
+
+
+@pytest.mark.parametrize("remainder", ["eager", "inductor"])
+def test_the_update_does_not_reach_a_backward_pass_that_repeats_its_layers(remainder):
+    def loss(model, x):
+        hidden = F.linear(x, model.first, model.norm.running_var[:8]).tanh()
+        with torch.no_grad():
+            teacher = model(x)
+        return F.linear(hidden, model.second).sin().sum() + teacher.mean()
+
+    model, x, run = Model("batch"), rows(32), compiled(loss, ALWAYS | {"remainder": remainder})
+    model.first, model.second = nn.Parameter(rows(8) / 5), nn.Parameter(rows(8, 8))
+    twin = copy.deepcopy(model)
+    run(model, x).backward(), loss(twin, x).backward()
+    torch.testing.assert_close(*((m.state_dict(), m.first.grad) for m in (model, twin)), atol=1e-4, rtol=1e-4)
+    assert "1 layer and 1 norm" in str(fusion_backend.explain(loss, model, x, fusion_options=ALWAYS))
