@@ -25,6 +25,7 @@ from .runtime.nvrtc import CUDA_TYPES, Kernel
 from .runtime.ops import composite_op, kernel_op
 from .runtime.plan import Argument, Gpu, Launch, Work
 from .runtime.recompute import differentiable_op
+from .runtime.snapshot import write_back
 
 __all__ = [
     "ANY",
@@ -78,4 +79,5 @@ __all__ = [
     "size_hint",
     "stays_below",
     "vjp",
+    "write_back",
 ]

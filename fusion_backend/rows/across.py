@@ -106,6 +106,12 @@ def moments(each: Instruction, x: Tensor) -> Tensor:
     return torch.stack([mean.squeeze(dim + 1), (runs - mean).square().mean(dim + 1)], -1).flatten(1)
 
 
+def joined_moments(mean: Tensor, variance: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Of parts that are equally large."""
+    whole = mean.mean(dim, keepdim=True)
+    return whole.squeeze(dim), (variance + (mean - whole).square()).mean(dim)
+
+
 def repeat(each: Instruction, table: Tensor, rows: Any) -> Tensor:
     places = torch.arange(rows, device=table.device) // each.get("times")
     return table[places % each.get("period") if each.get("period") else places]

@@ -168,6 +168,16 @@ def test_the_kernels_of_a_large_convolution_compile_and_fit_the_device(gpu, conv
         check_compiles(gpu, launch)
 
 
+@needs_cuda_build
+@pytest.mark.parametrize(("convolution", "tail"), [("deep", "pool, mean"), ("grouped, 3-D", normed_tail)])
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+def test_a_pass_over_stored_pixels_compiles_and_fits_the_device(gpu, convolution, tail):
+    launches = pixel_launches(gpu, convolution, tail)
+    assert "conv_norm_stored_pixels" in [launch.kernel.name for launch in launches]
+    for launch in launches:
+        check_compiles(gpu, launch)
+
+
 def convolving_launches(gpu, precision="tf32"):
     return launches_on(gpu, Case("upsampling", "upsampling", (128, 32, 32, 32), 64, precision, "meta").fused)
 
@@ -216,7 +226,7 @@ def test_no_kernel_file_is_left_out_above():
     used |= {launch.kernel.source for each in IMAGES.values() for launch in stages.planned_launches(GPUS[0], *each)}
     used |= {launch.kernel.source for launch in conv_norm_inference(GPUS[0]) + convolving_launches(GPUS[0])}
     used |= {x.kernel.source for call in ATTENTION.values() for x in encoders.planned_launches(GPUS[0], call)}
-    used |= {launch.kernel.source for launch in pixel_launches(GPUS[0], "wide", "pool, mean")}
+    used |= {x.kernel.source for each in ("wide", "deep") for x in pixel_launches(GPUS[0], each, "pool, mean")}
     used |= {launch.kernel.source for launch in pixel_launches(GPUS[0], "3 x 3", normed_tail)}
     used.add(totals_launch(1).kernel.source)
     # These have tests of their own.

@@ -46,6 +46,12 @@ ALONG = """program(v0: f32[rows, 6], v1: i64[rows, 2]) precision=float32
   v11: f32[rows, 4] = map(v10) {return v10}
   return v11"""
 
+MOMENTS = """program(v0: f32[rows, 32]) precision=float32
+  v1: f32[rows, 32] = map(v0) {return v0}
+  v2: f32[any, 4] = moments(v1, size=1)
+  v3: f32[any, 64] = moments(v1, size=16)
+  return v2, v3"""
+
 
 def backward_of(net, recompute):
     forward = with_residuals(net.program)
@@ -58,6 +64,7 @@ def test_both_forms_of_the_text_give_the_program_back_for_every_op():
     programs = [parse(GATE), parse(ALONG), replace(parse(GATE), ensemble=3), Net(5).edges(3, 4).program]
     programs += [Net(5).messages(3, 4).program, Net(6).sets(4, 3).program]
     programs.append(parse(GATE.replace("f32[5]", "f32[rows]").replace("sum(v10)", "fold(v10, kind='logsumexp')")))
+    programs.append(parse(MOMENTS))
     for make in NETS.values():
         programs += [(net := make()).program, backward_of(net, True)[1].program]
     assert show(programs[0]) == GATE and {x.op for each in programs for x in each.instructions} == OPS.keys()

@@ -16,7 +16,7 @@ from ...graph.trace import TensorMeta
 from ...index.terms import Term
 from ...match.search import Search
 from ...runtime.snapshot import write_back
-from ..across import MOMENTS_RUN
+from ..across import MOMENTS_RUN, joined_moments
 from ..ir import ANY, Emitter, Value
 from .builder import Member
 from .sums import is_wide
@@ -56,12 +56,6 @@ class Norm(NamedTuple):
         y = (x - mean) * (variance + given["eps"]).rsqrt()
         y = y if given["weight"] is None else y * given["weight"]
         return y if given["bias"] is None else y + given["bias"]
-
-
-def joined_moments(mean: Tensor, variance: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """Of parts that are equally large."""
-    whole = mean.mean(dim, keepdim=True)
-    return whole.squeeze(dim), (variance + (mean - whole).square()).mean(dim)
 
 
 def norms_of(term: Term, member: Member, device: torch.device, search: Search) -> Iterator[Norm]:

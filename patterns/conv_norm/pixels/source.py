@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fusion_backend.pattern import CallSequence, size_hint
-from fusion_backend.runtime.snapshot import write_back
+from fusion_backend.pattern import CallSequence, size_hint, write_back
 
 from ...common.checks import Refusal
 from ..convolve import allows_tf32

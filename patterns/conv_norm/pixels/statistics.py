@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fusion_backend.pattern import Call
-from fusion_backend.rows.regions.norms import joined_moments
+from fusion_backend.rows.across import joined_moments
 
 from ..reading import number, running_statistics
 
