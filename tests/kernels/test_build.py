@@ -157,23 +157,20 @@ def normed_tail(model, y):
 
 @needs_cuda_build
 @pytest.mark.parametrize(
-    ("convolution", "tail"),
-    [("3-D, upsampling", "softmax"), ("wide", "pool, mean"), ("1-D", "min, pool"), ("3 x 3", normed_tail)],
+    ("convolution", "tail", "kernel"),
+    [
+        ("3-D, upsampling", "softmax", "conv_norm_pixels"),
+        ("wide", "pool, mean", "conv_norm_pixels"),
+        ("1-D", "min, pool", "conv_norm_pixels"),
+        ("3 x 3", normed_tail, "conv_norm_pixels"),
+        ("deep", "pool, mean", "conv_norm_stored_pixels"),
+        ("grouped, 3-D", normed_tail, "conv_norm_stored_pixels"),
+    ],
 )
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
-def test_the_kernels_of_a_large_convolution_compile_and_fit_the_device(gpu, convolution, tail):
+def test_the_kernels_of_a_large_convolution_compile_and_fit_the_device(gpu, convolution, tail, kernel):
     launches = pixel_launches(gpu, convolution, tail)
-    assert "conv_norm_pixels" in [launch.kernel.name for launch in launches]
-    for launch in launches:
-        check_compiles(gpu, launch)
-
-
-@needs_cuda_build
-@pytest.mark.parametrize(("convolution", "tail"), [("deep", "pool, mean"), ("grouped, 3-D", normed_tail)])
-@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
-def test_a_pass_over_stored_pixels_compiles_and_fits_the_device(gpu, convolution, tail):
-    launches = pixel_launches(gpu, convolution, tail)
-    assert "conv_norm_stored_pixels" in [launch.kernel.name for launch in launches]
+    assert kernel in [launch.kernel.name for launch in launches]
     for launch in launches:
         check_compiles(gpu, launch)
 
