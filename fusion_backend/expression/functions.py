@@ -169,6 +169,10 @@ def all_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     return [*args, *(kwargs.get(arg.name, arg.default_value) for arg in schema(op).arguments[len(args) :])]
 
 
+def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {arg.name: x for arg, x in zip(schema(op).arguments, all_arguments(op, args, kwargs), strict=True)}
+
+
 def spell(name: str, arguments: Sequence[Any], boolean: bool, call: Callable[..., T]) -> T | None:
     """Writes the ATen op `name` as `call(function, *arguments)`, or gives None if it is not among our functions.
 

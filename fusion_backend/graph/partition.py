@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, fx
 
 from .. import torch_private as private
-from ..expression.functions import all_arguments
+from ..expression.functions import named_arguments
 from . import sizes
 from .ownership import is_view, owner
 from .table_sums import widen_table_sums
@@ -56,8 +56,9 @@ class SafePartition:
         eager, count = joint.graph.output_node().meta.pop(_IN_EAGER), kwargs["num_fwd_outputs"]
         widen_table_sums(joint.graph)
         budget = private.memory_budget(joint.graph)
-        if budget < 1:
+        if budget < 1 or not self.backward_follows:
             _pin_small_results(joint.graph, eager.read)
+        if budget < 1:
             _pin_draws(joint, budget)
         if not self.backward_follows:  # the partitioner saves these at no cost, which is not so for a copy
             inputs, free = joint.graph.find_nodes(op="placeholder"), kwargs.get("static_lifetime_input_indices") or ()
@@ -186,15 +187,21 @@ def _in_place(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
 
 
 def _pin_small_results(joint: fx.Graph, read: Set[str]) -> None:
-    """Where those are smaller than the copy of an input that would be saved: a table's rows, or a weight's cast."""
+    """Where they are smaller than the inputs' copies that would be saved: a table's rows, a cast, or a sum of two.
+
+    The partitioner counts no write for an input that it saves.
+    """
     users = defaultdict[fx.Node, set[fx.Node]](set)
     for node in joint.nodes:
         if node.op == "call_function" and owner(node) is node and not isinstance(node.meta.get("val"), torch.SymInt):
             for source in map(owner, node.all_input_nodes):
                 users[source].add(node)
+    copied = defaultdict[frozenset[fx.Node], float](float)  # the bytes of the inputs that only these calls read
     for source in joint.find_nodes(op="placeholder"):
-        calls = users[source]
-        if source.name not in read and _is_tensor(source) and sum(map(_bytes, calls)) < _bytes(source):
+        if source.name not in read and _is_tensor(source):
+            copied[frozenset(users[source])] += _bytes(source)
+    for calls, size in copied.items():
+        if sum(map(_bytes, calls)) < size:
             for call in calls:
                 private.pin(call)
 
@@ -219,5 +226,4 @@ def _draws(node: fx.Node) -> bool:
     op: Any = node.target
     if not (isinstance(op, private.OpOverload) and torch.Tag.nondeterministic_seeded in op.tags):
         return False
-    names = (declared.name for declared in private.schema(op).arguments)
-    return bool(dict(zip(names, all_arguments(op, node.args, node.kwargs), strict=True)).get("dropout_p", 1))
+    return bool(named_arguments(op, node.args, node.kwargs).get("dropout_p", 1))

@@ -484,6 +484,18 @@ def test_the_rows_of_a_table_are_saved_rather_than_a_copy_of_it():
     assert saved and table.shape not in saved
 
 
+def test_a_sum_is_saved_rather_than_copies_of_both_terms():
+    x, branch, saved = nn.Parameter(randn(64, 32)), nn.Parameter(randn(64, 32).bfloat16()), []
+    run = compiled(lambda: (x + branch).sin(), {"fuse": "never"})
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):
+        y = run()
+    expected = (x + branch).cos().detach()
+    x.data.zero_()
+    y.sum().backward()
+    assert saved == [x.nbytes]
+    torch.testing.assert_close(x.grad, expected)
+
+
 @pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
 @pytest.mark.parametrize("remainder", ["inductor", "eager"])
 def test_unfused_outputs_share_memory_as_in_eager(remainder, training):
