@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from .. import torch_private as private
-from ..expression.functions import all_arguments
+from ..expression.functions import named_arguments
 from .trace import CONVOLUTIONS, Trace, aten_name, storages_of
 
 
@@ -21,8 +21,7 @@ def _saved_in_vain(trace: Trace, node: fx.Node) -> list[Any]:
     name, op = aten_name(node.target), node.target
     if not (isinstance(op, private.OpOverload) and (name.endswith("_norm") or name in CONVOLUTIONS)):
         return []
-    names = (declared.name for declared in private.schema(op).arguments)
-    given = dict(zip(names, all_arguments(op, node.args, node.kwargs), strict=True))
+    given = named_arguments(op, node.args, node.kwargs)
 
     def is_tracked(argument: str) -> bool:
         return bool((meta := trace.tensor(given.get(argument))) and meta.requires_grad)

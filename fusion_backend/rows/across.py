@@ -112,6 +112,12 @@ def joined_moments(mean: Tensor, variance: Tensor, dim: int) -> tuple[Tensor, Te
     return whole.squeeze(dim), (variance + (mean - whole).square()).mean(dim)
 
 
+def moments_by_group(mean: Tensor, variance: Tensor, groups: int, channels: int) -> tuple[Tensor, Tensor]:
+    """Joins each group of the columns, and gives each of the channels its group's moments."""
+    mean, variance = joined_moments(mean.unflatten(1, (groups, -1)), variance.unflatten(1, (groups, -1)), dim=2)
+    return mean.repeat_interleave(channels // groups, 1), variance.repeat_interleave(channels // groups, 1)
+
+
 def repeat(each: Instruction, table: Tensor, rows: Any) -> Tensor:
     places = torch.arange(rows, device=table.device) // each.get("times")
     return table[places % each.get("period") if each.get("period") else places]

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from ... import torch_private as private
 from ...expression.expression import Expression
-from ...expression.functions import all_arguments
+from ...expression.functions import named_arguments
 from ...graph import sizes
 from ...graph.effects import Schedule, is_barrier, written_arguments
 from ...graph.naming import describe
@@ -199,9 +199,8 @@ class SequenceMatch(Match):
             return sizes.simplified(known) if isinstance(known, torch.SymInt) else known
 
         assert isinstance(op, private.OpOverload)
-        names = [declared.name for declared in private.schema(op).arguments[1:]]
-        values = fx.map_arg(all_arguments(op, link.node.args, link.node.kwargs)[1:], value)
-        return Call(link.name, op, dict(zip(names, values, strict=True)), result, shared)
+        _, *others = named_arguments(op, link.node.args, link.node.kwargs).items()
+        return Call(link.name, op, {name: fx.map_arg(x, value) for name, x in others}, result, shared)
 
 
 def _names(link: Link) -> list[str]:

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from ... import torch_private as private
-from ...expression.functions import all_arguments
+from ...expression.functions import named_arguments
 from ...graph import sizes
 from ...graph.trace import TensorMeta
 from ...index.terms import Term
 from ...match.search import Search
 from ...runtime.snapshot import write_back
-from ..across import MOMENTS_RUN, joined_moments
+from ..across import MOMENTS_RUN, joined_moments, moments_by_group
 from ..ir import ANY, Emitter, Value
 from .builder import Member
 from .sums import is_wide
@@ -33,8 +32,7 @@ class Norm(NamedTuple):
     @property
     def arguments(self) -> dict[str, Any]:
         op: Any = self.node.target
-        names = (declared.name for declared in private.schema(op).arguments)
-        return dict(zip(names, all_arguments(op, self.node.args, self.node.kwargs), strict=True))
+        return named_arguments(op, self.node.args, self.node.kwargs)
 
     def emit_moments(self, emitter: Emitter) -> Value:
         size = 1 if "num_groups" in self.arguments else MOMENTS_RUN
@@ -46,8 +44,7 @@ class Norm(NamedTuple):
         given: Any = fx.map_arg(self.arguments, tensors.__getitem__)
         x, means, variances = given["input"], moments[:, ::2], moments[:, 1::2]
         if groups := given.get("num_groups"):
-            joined = joined_moments(means.unflatten(1, (groups, -1)), variances.unflatten(1, (groups, -1)), dim=2)
-            mean, variance = (each.repeat_interleave(x.shape[1] // groups, 1) for each in joined)
+            mean, variance = moments_by_group(means, variances, groups, x.shape[1])
         else:
             mean, variance = joined_moments(means, variances, dim=0)
         if given.get("running_mean") is not None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fusion_backend.pattern import Call
-from fusion_backend.rows.across import joined_moments
+from fusion_backend.rows.across import joined_moments, moments_by_group
 
 from ..reading import number, running_statistics
 
@@ -20,9 +20,7 @@ def statistics(norm: Call, moments: Tensor, pixels: int) -> Statistics:
     """`moments` has each sample's means and then its variances, over so many `pixels`."""
     mean, variance = moments.chunk(2, 1)
     if norm.name == "group_norm":
-        groups = number(norm.arguments, "num_groups")
-        joined = joined_moments(mean.unflatten(1, (groups, -1)), variance.unflatten(1, (groups, -1)), dim=2)
-        mean, variance = (x.repeat_interleave(mean.shape[1] // groups, 1) for x in joined)
+        mean, variance = moments_by_group(mean, variance, number(norm.arguments, "num_groups"), mean.shape[1])
     elif norm.name != "instance_norm":
         mean, variance, pixels = *joined_moments(mean, variance, dim=0), pixels * moments.shape[0]
     if not (running := running_statistics(norm)):
