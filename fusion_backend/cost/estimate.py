@@ -24,10 +24,11 @@ LAUNCH_CYCLES = 1750.0
 # The cycles of Inductor's kernels for each element: of a sum, a variance and a pool, and for any call.
 _SUM_CYCLES, _VARIANCE_CYCLES, _POOL_CYCLES, _CALL_CYCLES = 0.15, 0.3, 0.26, 0.03
 _SCATTERED = 2.0  # how much longer a reduction takes whose terms lie in short runs, as a group's do channels-last
-_ROW_START_CYCLES, _COLUMN_START_CYCLES = 700.0, 1500.0  # of a reduction
+_ROW_START_CYCLES, _COLUMN_START_CYCLES = 700.0, 1500.0  # of a kernel's first reduction
+_NEXT_REDUCTION_CYCLES = 180.0
 
-# How far off each kind of estimate often is.
-_LIBRARY_ERROR, _OUR_ERROR, _GENERATED_ERROR = 0.25, 0.25, 0.15
+# How far off each kind of estimate often is, and a time that was measured outside the model, on made-up values.
+_LIBRARY_ERROR, _OUR_ERROR, _GENERATED_ERROR, _TIMED_ERROR = 0.25, 0.25, 0.15, 0.05
 _MISSED_MICROSECONDS = 4.0  # two small kernels, which the code between fused parts may need beyond its estimate
 
 
@@ -63,7 +64,7 @@ class Estimate(NamedTuple):
     def timed(self, times: Callable[[Part], float | None]) -> "Estimate":
         """With the time in the place of each part for which there is one."""
         pairs = ((part, times(part)) for part in self.parts)
-        return self._replace(parts=[part if time is None else Part(time, 0.0) for part, time in pairs])
+        return self._replace(parts=[part if time is None else Part(time, _TIMED_ERROR * time) for part, time in pairs])
 
 
 def estimate(joint: Joint, card: Card, protected: Sequence[fx.Node] = ()) -> Estimate:
@@ -99,7 +100,7 @@ def _part(step: Step, joint: Joint, card: Card) -> Part:
         ends = (x for x in (*step.reads, *step.writes) if x in joint.foldable and not _reduces_a_part(step, x))
         folded = max(map(_stored_bytes, ends), default=None)
         if folded is not None:  # into a neighbour, which then takes no launch of its own and stores nothing
-            time = max(0.0, time - card.rates.spending(LAUNCH_CYCLES) - card.rates.moving(2 * folded))
+            time = max(0.0, time - card.rates.spending(LAUNCH_CYCLES) - card.moving_recent(2 * folded))
         return Part(time, _GENERATED_ERROR * time)
     if planner := planner_of(step.call.target):
         return _kernel_op(step.call, planner, card)
@@ -133,11 +134,12 @@ def _generated(step: Step, card: Card) -> float:
     has_variance = any(aten_name(x.target).startswith("var") for x in step.computes)
     each = _VARIANCE_CYCLES if has_variance else _SUM_CYCLES if step.sums else _POOL_CYCLES * step.pools
     each = each * _SCATTERED**step.scattered + _CALL_CYCLES * len(step.computes)
-    moved = card.rates.moving(sum(step.reads.values()) + step.written_bytes)
+    moved = card.moving_recent(sum(step.reads.values()) + step.written_bytes)
     pooled = (x.numel() for node in step.reads for x in tensors_of(node) if step.pools)
     computed = card.rates.spending(each * max([step.elements, *pooled]) / card.gpu.multiprocessors)
     start = LAUNCH_CYCLES + (_ROW_START_CYCLES if step.holds_rows else _COLUMN_START_CYCLES) * bool(step.sums)
-    return card.rates.spending(start * (1 + step.splits)) + overlapped(moved, computed)
+    waits = start * (1 + step.splits) + _NEXT_REDUCTION_CYCLES * max(0, step.reductions - 1)
+    return card.rates.spending(waits) + overlapped(moved, computed)
 
 
 def _is_channels_first(node: fx.Node) -> bool:

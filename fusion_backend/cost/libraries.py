@@ -20,6 +20,7 @@ _START_CYCLES = {"float32": 5000.0, "tf32": 6200.0, "half": 4600.0}
 _TERM_CYCLES = {"float32": 440.0, "tf32": 100.0, "half": 50.0}  # for the square root of a sum's length
 _TILE = {"float32": 32, "tf32": 64, "half": 64}
 _VECTORS = 8  # up to which cuBLAS has kernels that do not wait for so long
+_SPLIT_DEPTH, _FEW_TILES = 1024, 32  # with which it splits the sums, and adds up the parts in a second launch
 _UNALIGNED = 2.3  # how much longer tensor cores take for rows that are no multiple of 16 bytes
 _TRAFFIC = 1.25  # of a product, over that of a copy
 _CONVOLUTION_SHARE, _CONVOLUTION_CYCLES = 0.6, 10_000
@@ -55,6 +56,14 @@ def microseconds(node: fx.Node, card: Card) -> float:
         left, right = (x.meta["val"] for x in node.args[-2:])  # type: ignore[union-attr]
         return _product(left, right, traffic, card)
     return _convolution(node, traffic, card) if convolves(node) else _attention(node, traffic, card)
+
+
+def launch_count(node: fx.Node) -> int:
+    if not multiplies(node):
+        return 1
+    depth, results = node.args[-2].meta["val"].shape[-1], node.meta["val"].shape  # type: ignore[union-attr]
+    tiles = math.prod(results[:-2]) * math.prod(math.ceil(n / _TILE["half"]) for n in results[-2:])
+    return 2 if depth >= _SPLIT_DEPTH and tiles <= _FEW_TILES else 1
 
 
 def overlapped(*times: float) -> float:

@@ -45,6 +45,10 @@ class Step:
     def pools(self) -> bool:
         return any(map(_pools, self.computes))
 
+    @property
+    def reductions(self) -> int:
+        return sum(map(_reduces, self.computes))
+
 
 def steps(joint: Joint) -> list[Step]:
     return _Scheduler(joint).steps

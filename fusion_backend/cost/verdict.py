@@ -25,6 +25,7 @@ from ..torch_private import tree_leaves
 from . import stopwatch
 from .cards import Card, published
 from .estimate import Estimate, Part, estimate, in_parts
+from .libraries import launch_count
 from .passes import Joint, joint
 
 _FILE = "verdict.json"
@@ -158,7 +159,8 @@ class Judge:
             def time_of(part: Part, builds: bool = builds) -> float | None:
                 if part.call is None or (part.launches and not builds) or (part.is_least and not bounds_differ):
                     return None
-                its = stopwatch.call_microseconds(part.call, len(part.launches) or 1, part.microseconds, card, device)
+                launches = len(part.launches) or launch_count(part.call)
+                its = stopwatch.call_microseconds(part.call, launches, part.microseconds, card, device)
                 return max(part.microseconds, _BOUND_SHARE * its) if part.is_least and not both_bounded else its
 
             began = built = time.perf_counter()

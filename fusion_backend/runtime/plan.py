@@ -29,6 +29,7 @@ class Gpu:
     shared_bytes: int  # the most that one block can have
     slow_tensor_cores: bool = False  # whether they are no faster in TF32 than the plain cores in float32
     gigabytes: float = field(default=0.0, compare=False)  # a second, that its memory is built for, if it is a real one
+    cache_bytes: int = field(default=0, compare=False)  # of its L2
 
     @staticmethod
     def of(device: int) -> Gpu:
@@ -40,7 +41,7 @@ class Gpu:
         card: Any = torch.cuda.get_device_properties(device)
         sizes = card.multi_processor_count, card.shared_memory_per_block_optin
         gigabytes = 2e-6 * card.memory_clock_rate * card.memory_bus_width / 8  # from kHz, with two transfers a cycle
-        return Gpu(10 * card.major + card.minor, *sizes, "GeForce" in card.name, gigabytes)
+        return Gpu(10 * card.major + card.minor, *sizes, "GeForce" in card.name, gigabytes, card.L2_cache_size)
 
     @staticmethod
     def for_reports(device: torch.device) -> Gpu:
@@ -66,7 +67,7 @@ class Gpu:
         return fp32_precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
-_H100 = Gpu(90, 132, 227 << 10)
+_H100 = Gpu(90, 132, 227 << 10, cache_bytes=50 << 20)
 _assumed: ContextVar[Gpu | None] = ContextVar("assumed", default=None)
 
 

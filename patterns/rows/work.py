@@ -36,6 +36,7 @@ _PARTIAL = 71.0  # for a fragment of a weight's gradient
 _PLANE = 8.0  # for each of a pair of fragments
 _SPLIT_TERM = 25.0  # beside its cast, for a fragment of terms
 _RING_BYTE = 0.028  # of weights from L2, which is a lower bound on a tile
+_NARROW, _WIDE_RING = 128, 1.4  # how much longer a tile takes with weights from L2, if a step has more columns
 _MISSED, _HELD_INSTRUCTIONS = 12.0, 8000  # for each instruction beyond so many
 
 # The cycles of a warp in a loop over few rows.
@@ -117,7 +118,8 @@ def warpgroup_work(
     if layout.resident:
         cycles = tiles * tile + _STAGED * weights
     else:
-        cycles = tiles * max(tile, _RING_BYTE * strip_bytes(precision, weights)) + 2 * _ROUND
+        tile = max(tile, _RING_BYTE * strip_bytes(precision, weights))
+        cycles = tiles * tile * _WIDE_RING ** any(x.width > _NARROW for x in steps if x.products) + 2 * _ROUND
     return work_of(precision, cycles, tiles * layout.warp_rows * weights)
 
 

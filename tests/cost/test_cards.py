@@ -46,6 +46,13 @@ def test_a_card_that_is_not_listed_is_taken_for_a_listed_one_of_its_architecture
     assert published(CARDS["l4"].gpu).rates.gigabytes < 300
 
 
+@pytest.mark.parametrize("card", CARDS)
+def test_only_what_fits_in_l2_moves_faster(card):
+    its, size = published(CARDS[card].gpu), CARDS[card].gpu.cache_bytes
+    assert its.moving_recent(size / 2) < 0.6 * its.rates.moving(size / 2)
+    assert its.moving_recent(size) == its.rates.moving(size)
+
+
 def test_faster_memory_counts_for_inductor_where_nothing_is_measured():
     h100 = CARDS["h100"].gpu
     h200 = replace(h100, gigabytes=4800)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusion_patterns.linear import pattern as linear
+from suites.planar_flow import StackedFlow
 from torch import nn
 from verdicts import AS_FAST, layers, matches, reason
 
@@ -74,6 +75,11 @@ def test_a_core_over_two_fragments_of_tokens_needs_many_heads(batch, tokens, siz
         return F.scaled_dot_product_attention(x, x, x)
 
     assert reason(attend, (batch, 4, tokens, size), training=False) == ("" if fused else AS_FAST)
+
+
+def test_each_reduction_of_a_short_flow_counts():
+    (match,) = matches(StackedFlow(256, 10, 16, "kept"), (256, 10), training=False)
+    assert match.applied and match.gain > 2
 
 
 @pytest.mark.parametrize("batch", [10, 2048])

@@ -9,11 +9,12 @@ import pytest
 import torch
 from support import DEVICE, ops_run
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from verdicts import AS_FAST, layers, matches
 
 import fusion_backend
 from fusion_backend import selection
-from fusion_backend.cost import stopwatch, verdict
+from fusion_backend.cost import libraries, stopwatch, verdict
 from fusion_backend.cost.cards import CARDS, published
 from fusion_backend.cost.estimate import Estimate, Part
 from fusion_backend.cost.verdict import Verdict
@@ -163,6 +164,21 @@ def test_timing_does_not_wait_for_a_slow_kernel_that_the_estimate_declines(monke
     assert judge._timed(ours, theirs, H100, torch.device("cuda")) == (ours, theirs)
     finished.set()
     assert 0.05 <= judge._wasted < 60
+
+
+@pytest.mark.parametrize(("ours", "fused"), [(99, False), (90, True)])
+def test_a_match_that_was_timed_has_to_win_clearly(ours, fused):
+    timed = (Estimate([Part(1, 1)], 0).timed(lambda _, time=time: time) for time in (ours, 100))
+    assert (not verdict._compare(H100, *timed).reason) == fused
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(32, 2), (1 << 14, 1)])
+def test_the_gap_in_a_split_product_is_not_timed(rows, launches):
+    graph = make_fx(lambda x, w: x @ w)(
+        torch.empty(rows, 4096, device="meta"), torch.empty(4096, 64, device="meta")
+    ).graph
+    (product,) = filter(libraries.multiplies, graph.nodes)
+    assert libraries.launch_count(product) == launches
 
 
 @pytest.mark.gpu
