@@ -100,7 +100,8 @@ def _part(step: Step, joint: Joint, card: Card) -> Part:
         ends = (x for x in (*step.reads, *step.writes) if x in joint.foldable and not _reduces_a_part(step, x))
         folded = max(map(_stored_bytes, ends), default=None)
         if folded is not None:  # into a neighbour, which then takes no launch of its own and stores nothing
-            time = max(0.0, time - card.rates.spending(LAUNCH_CYCLES) - card.moving_recent(2 * folded))
+            saved = _traffic(step, card) * 2 * folded / max(1, step.moved_bytes)
+            time = max(0.0, time - card.rates.spending(LAUNCH_CYCLES) - saved)
         return Part(time, _GENERATED_ERROR * time)
     if planner := planner_of(step.call.target):
         return _kernel_op(step.call, planner, card)
@@ -134,12 +135,16 @@ def _generated(step: Step, card: Card) -> float:
     has_variance = any(aten_name(x.target).startswith("var") for x in step.computes)
     each = _VARIANCE_CYCLES if has_variance else _SUM_CYCLES if step.sums else _POOL_CYCLES * step.pools
     each = each * _SCATTERED**step.scattered + _CALL_CYCLES * len(step.computes)
-    moved = card.moving_recent(sum(step.reads.values()) + step.written_bytes)
     pooled = (x.numel() for node in step.reads for x in tensors_of(node) if step.pools)
     computed = card.rates.spending(each * max([step.elements, *pooled]) / card.gpu.multiprocessors)
     start = LAUNCH_CYCLES + (_ROW_START_CYCLES if step.holds_rows else _COLUMN_START_CYCLES) * bool(step.sums)
     waits = start * (1 + step.splits) + _NEXT_REDUCTION_CYCLES * max(0, step.reductions - 1)
-    return card.rates.spending(waits) + overlapped(moved, computed)
+    return card.rates.spending(waits) + overlapped(_traffic(step, card), computed)
+
+
+def _traffic(step: Step, card: Card) -> float:
+    """Only Inductor's pointwise kernels are quick enough to gain from L2."""
+    return card.rates.moving(step.moved_bytes) if step.sums or step.pools else card.moving_recent(step.moved_bytes)
 
 
 def _is_channels_first(node: fx.Node) -> bool:

@@ -42,6 +42,10 @@ class Step:
         return sum(bytes_of(x) for node in self.writes for x in tensors_of(node))
 
     @property
+    def moved_bytes(self) -> int:
+        return sum(self.reads.values()) + self.written_bytes
+
+    @property
     def pools(self) -> bool:
         return any(map(_pools, self.computes))
 
