@@ -44,11 +44,17 @@ def left_out(items):
         yield from sorted(group, key=lambda item: zlib.crc32(item.name.encode()))[math.ceil(len(group) / one_in) :]
 
 
+def names_a_gpu(item):
+    return not {"gpu", "architecture"}.isdisjoint(item.callspec.params if hasattr(item, "callspec") else ())
+
+
 def pytest_collection_modifyitems(config, items):
     runnable = []
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        elif config.option.sm80 and names_a_gpu(item):
+            item.add_marker(pytest.mark.skip(reason="plans or compiles for a GPU of its own, and runs nothing"))
         else:
             runnable.append(item)
     picked = config.option.keyword or config.option.markexpr or any("::" in x for x in config.args)
