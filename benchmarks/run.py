@@ -43,13 +43,13 @@ def _parser() -> argparse.ArgumentParser:
     rows.add_argument("--rows", nargs="+", default=[""], metavar="TEXT", help="those whose names contain any of these")
     rows.add_argument("--passes", nargs="+", choices=[*PASSES, STEP])
     rows.add_argument("--precisions", nargs="+", choices=[*PRECISIONS, "fp16"])
-    rows.add_argument("--fused-only", action="store_true", help='skip what fuse="auto" leaves to Inductor in a sweep')
     rows.add_argument("--sample", type=_positive, metavar="N", help="N of each suite, picked with a fixed seed")
     rows.add_argument("--resume", action="store_true", help="skip those that the file has for this setup")
     how = parser.add_argument_group("how")
     how.add_argument("--baselines", nargs="*", choices=[*BASELINES, JAX], help="may be empty (default: the suite's)")
     how.add_argument("--default-mode", action="store_true", help="do not also time ours under reduce-overhead")
-    how.add_argument("--rules-only", action="store_true", help='time nothing; renew what fuse="auto" takes in the file')
+    how.add_argument("--always", action="store_true", help="fuse every match of a sweep, and record the estimate")
+    how.add_argument("--rules-only", action="store_true", help="time nothing; renew the estimates of an --always run")
     cores = len(os.sched_getaffinity(0))
     how.add_argument("--workers", type=_positive, default=cores, metavar="N", help="processes (default: one a core)")
     how.add_argument(
@@ -114,7 +114,7 @@ def _line(new: Result, old: Result | None) -> str:
 class Run:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments, self._results = arguments, Results(arguments.output)
-        self._pool = Pool(arguments.workers, arguments.time_limit)
+        self._pool = Pool(arguments.workers, arguments.time_limit, arguments.always or arguments.rules_only)
         commit = arguments.commit or _commit()
         self._setups = {method: _setup(method, commit) for method in Method}
         self._failures: list[str] = []
@@ -148,14 +148,9 @@ class Run:
         print(f"{entry.suite_name}: {entry.task}: {_line(result, old)}", flush=True)
 
     def measure(self, entries: Sequence[Entry]) -> None:
-        arguments, verdicts = self._arguments, {}
-        if arguments.fused_only:
-            verdicts = self._pool.verdicts(entries)
-            left = {entry for entry, x in verdicts.items() if isinstance(x, dict) and x.get("taken") is False}
-            entries = [x for x in entries if x not in left]
+        arguments = self._arguments
         entries = [x for x in _sampled(entries, arguments.sample) if not (arguments.resume and self._is_done(x))]
-        verdicts |= self._pool.verdicts([x for x in entries if x not in verdicts])
-        ready = {}
+        verdicts, ready = self._pool.verdicts(entries), {}
         for entry in entries:
             if isinstance(verdict := verdicts.get(entry, {}), Exception):
                 self._record(entry, verdict, {})
@@ -165,7 +160,8 @@ class Run:
             self._record(entry, outcome, ready[entry])
 
     def renew_verdicts(self, entries: Sequence[Entry]) -> None:
-        known = {entry: result for entry in _sampled(entries, self._arguments.sample) if (result := self._known(entry))}
+        results = ((entry, self._known(entry)) for entry in _sampled(entries, self._arguments.sample))
+        known = {entry: result for entry, result in results if result and result.taken is not None}
         for entry, verdict in self._pool.verdicts(list(known)).items():
             if isinstance(verdict, Exception):
                 self._fail(entry, verdict)
@@ -190,6 +186,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"--output: there is no folder {arguments.output.parent}")
     if not (entries := _filtered(arguments)):
         parser.error("no row passes the filters")
+    if arguments.always and not all(x.suite.takes for x in entries):
+        parser.error(f"--always: it is for the suites {', '.join(name for name, x in SUITES.items() if x.takes)}")
     if JAX in (arguments.baselines or ()) and any(x.suite_name != JAX for x in entries):
         parser.error(f"--baselines: only the suite {JAX} has models in JAX")
     try:

@@ -1,49 +1,66 @@
-"""Draws the README's chart from the float32 rows of the reference models. It needs matplotlib."""
+"""Draws the README's chart of the field models' call times. It needs matplotlib."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, ScalarFormatter
+from suites import SUITES
+from suites.against_jax import JAX
 
-from fusion_backend.bench.task import Task
+from fusion_backend.bench.task import STEP
 
 from .results import Results
 
-MODELS = {
-    "planar-small": "Planar flow, batch 1024",
-    "planar-large": "Planar flow, batch 2²⁰",
-    "cvit-small": "ConvViT, batch 10",
-    "cvit-large": "ConvViT, batch 2048",
-    "mlp-small": "MLP, batch 256",
-    "mlp-large": "MLP, batch 2²⁰",
-    "cvae-small": "Conditional VAE, batch 128",
-    "cvae-large": "Conditional VAE, batch 16384",
-    "convt-small": "ConvT block, batch 128",
-    "convt-large": "ConvT block, batch 512",
-}
-PASSES = {"infer": "Inference", "train": "Training"}
-BARS = [("GPU time", "gpu_ratio", "#1f5fa8", -0.2), ("Call time", "call_ratio", "#e8a33d", 0.2)]  # with their offsets
+PANELS = {"A training step with Adam, by train_step": (JAX, STEP), "Inference": ("fields", "infer")}  # suite and pass
+_MARKERS = {"Inductor": ("s", "#e8a33d"), "JAX": ("^", "#4a9d5f"), "fusion-backend": ("o", "#1f5fa8")}
+
+
+class _Times(NamedTuple):
+    """Of each one's fastest mode, in the order of the markers."""
+
+    inductor: float
+    jax: float | None
+    ours: float
+
+
+def _times(results: Results, suite: str, run: str) -> dict[str, _Times]:
+    found = {}
+    for task in (task for task in SUITES[suite].tasks if task.run == run):
+        row, ported = results.rows[suite][str(task)], results.rows[JAX].get(str(task))
+        theirs, ours = (row.figures("call_us", ours) for ours in (False, True))
+        inductor = min(us for name, us in theirs.items() if name not in ("eager", JAX))
+        found[task.workload] = _Times(inductor, ported.figure(JAX, "call_us") if ported else None, min(ours.values()))
+    return found
+
+
+def _panel(axes: Axes, rows: dict[str, _Times]) -> None:
+    places = range(len(rows))
+    for place, times in zip(places, rows.values(), strict=True):
+        axes.hlines(place, times.ours, times.inductor, color="#cccccc", zorder=1)
+        factor = f"{times.inductor / times.ours:.1f}x"
+        axes.text(1.01, place, factor, transform=axes.get_yaxis_transform(), va="center", size=9)
+    for (label, (marker, colour)), column in zip(_MARKERS.items(), zip(*rows.values(), strict=True), strict=True):
+        axes.plot(column, places, marker, color=colour, markersize=5.5, label=label)
+    axes.set_yticks(places, rows, size=9)
+    axes.set(xscale="log", xticks=[30, 100, 300, 1000, 3000], ylim=(len(rows) - 0.4, -0.6))
+    axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(left=False)
 
 
 def draw(results: Results, file: Path) -> None:
-    rows = {(name, run): results.rows["reference"][str(Task(name, run))] for name in MODELS for run in PASSES}
-    chart = Figure(figsize=(8.6, 4.2), layout="constrained")
-    panels = chart.subplots(ncols=len(PASSES), sharex=True, sharey=True)
-    for label, ratio, colour, offset in BARS:
-        places = [row + offset for row in range(len(MODELS))]
-        for axes, run in zip(panels, PASSES, strict=True):
-            ratios = [getattr(rows[name, run], ratio) or 0 for name in MODELS]
-            bars = axes.barh(places, ratios, 0.4, color=colour, label=label)
-            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-    for axes, title in zip(panels, PASSES.values(), strict=True):
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(title=title, xticks=[1, 4, 8, 12], xmargin=0.13, ylim=(len(MODELS) - 0.4, -0.6))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.tick_params(left=False)
-    panels[0].set_yticks(range(len(MODELS)), MODELS.values())
-    panels[-1].legend(loc="lower right", frameon=False)
-    chart.suptitle("Times as fast as the best of eager PyTorch and Inductor")
-    setups = dict.fromkeys(f"{x.setup.card}, PyTorch {x.setup.release}" for x in rows.values())
-    chart.supxlabel(f"{' and '.join(setups)}, float32", fontsize=9)
+    panels = {title: _times(results, *source) for title, source in PANELS.items()}
+    chart = Figure(figsize=(7.6, 6), layout="constrained")
+    all_axes = chart.subplots(len(panels), sharex=True, height_ratios=[len(rows) for rows in panels.values()])
+    for axes, (title, rows) in zip(all_axes, panels.items(), strict=True):
+        _panel(axes, rows)
+        axes.set_title(title, loc="left", size=11)
+    all_axes[-1].legend(loc="lower right", frameon=False)
+    setups = (x.setup for suite, _ in PANELS.values() for x in results.rows[suite].values())
+    origin = " and ".join(dict.fromkeys(f"{x.card}, PyTorch {x.release}" for x in setups))
+    all_axes[-1].set_xlabel(f"Wall time in µs, each in its fastest mode. {origin}, float32", size=9)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):  # the same figures, the same file
         chart.savefig(file, metadata={"Date": None})

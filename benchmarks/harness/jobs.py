@@ -29,14 +29,14 @@ def peak(size: int | None) -> dict[str, float]:
     return {} if size is None else {"peak_mib": size / 2**20}
 
 
-def verdict(suite: Suite, task: Task) -> dict[str, Any]:
+def verdict(suite: Suite, task: Task, always: bool) -> dict[str, Any]:
     """The fields of a result that say what `fuse="auto"` does."""
     matches, found = explained(task, suite.is_large).matches, dict[str, Any]()
-    if suite.takes:
+    if always and suite.takes:
         found["taken"] = bool(matches) and suite.takes(task, matches)
         timed = [(x.fused_us or 0, x.unfused_us or 0) for x in explained(task, fuse="always").matches if x.gain]
         found["expected_ratio"] = round(sum(x for _, x in timed) / sum(x for x, _ in timed), 2) if timed else None
-    if suite.mark:
+    if always and suite.mark:
         found["mark"] = suite.mark(task) or None
     if suite.counts_matches:
         valid, taken = Counter(x.family for x in matches), Counter(x.family for x in matches if x.applied)

@@ -40,8 +40,8 @@ Plan = Mapping[Entry, Sequence[str]]  # each row's variants
 Outcomes = Iterator[tuple[Entry, Variants | Exception]]
 
 
-def _verdict(entry: Entry) -> dict[str, Any]:
-    return jobs.verdict(entry.suite, entry.task)
+def _verdict(entry: Entry, always: bool) -> dict[str, Any]:
+    return jobs.verdict(entry.suite, entry.task, always)
 
 
 def _variants(row: Row) -> Variants:
@@ -53,11 +53,12 @@ def _variants(row: Row) -> Variants:
 class Pool:
     workers: int
     time_limit: float
+    always: bool  # whether a sweep fuses every match, so that the estimate can be set against the times
 
     def verdicts(self, entries: Sequence[Entry]) -> dict[Entry, dict[str, Any] | Exception]:
         """What `fuse="auto"` does with the rows of the suites that ask."""
-        asked = [x for x in entries if x.suite.takes or x.suite.counts_matches]
-        return dict(self._run({entry: partial(in_one_stage, _verdict, entry) for entry in asked}))
+        asked = [x for x in entries if (self.always and x.suite.takes) or x.suite.counts_matches]
+        return dict(self._run({entry: partial(in_one_stage, _verdict, entry, self.always) for entry in asked}))
 
     def measure(self, plan: Plan) -> Outcomes:
         """Suites of one method share their processes."""
@@ -82,10 +83,8 @@ class Pool:
             yield entries[task], row if isinstance(row, Exception) else _variants(row)
 
     def _gpu_time(self, plan: Plan) -> Outcomes:
-        work = {
-            entry: partial(jobs.gpu_time, entry.task, variants, "always" if entry.suite.always_fuses else "auto")
-            for entry, variants in plan.items()
-        }
+        fuse = "always" if self.always else "auto"
+        work = {entry: partial(jobs.gpu_time, entry.task, variants, fuse) for entry, variants in plan.items()}
         with mock.patch.dict(os.environ, TORCHINDUCTOR_COMPILE_THREADS="1"):
             yield from self._run(work, _SHARE)
 

@@ -68,38 +68,27 @@ class Result:
         return replace(self, variants=baselines | self.variants, baseline_commit=commit).with_ratios()
 
 
-class Summary(NamedTuple):
-    """The lines of a table that sums up a sweep whose single rows were not kept."""
-
-    setup: Setup
-    lines: list[dict[str, Any]]
-
-
 class Results:
     def __init__(self, file: Path) -> None:
         self.file = file
         self.rows = defaultdict[str, dict[str, Result]](dict)  # by suite and name
-        self.summaries: dict[str, Summary] = {}
         for run in json.loads(file.read_text("utf-8")) if file.exists() else []:
             setup = Setup(*(run[name] for name in Setup._fields))
-            if "summary" in run:
-                self.summaries[run["suite"]] = Summary(setup, run["summary"])
-            for row in run.get("rows", []):
+            for row in run["rows"]:
                 name = row.pop("row")
                 self.rows[run["suite"]][name] = Result(setup, **row)
 
     def save(self) -> None:
-        runs = defaultdict[tuple[str, Setup, str], list[dict[str, Any]]](list)
+        runs = defaultdict[tuple[str, Setup], list[dict[str, Any]]](list)
         for suite, rows in self.rows.items():
             for name, result in rows.items():
                 given = {key: x for key, x in asdict(result).items() if key != "setup" and x not in (None, {})}
-                runs[suite, result.setup, "rows"].append({"row": name, **given})
-        runs.update({(suite, x.setup, "summary"): x.lines for suite, x in self.summaries.items()})
+                runs[suite, result.setup].append({"row": name, **given})
         texts = []
-        for (suite, setup, kind), lines in runs.items():
+        for (suite, setup), lines in runs.items():
             head = json.dumps({"suite": suite, **setup._asdict()}).removesuffix("}")
             body = ",\n".join(f"    {json.dumps(line)}" for line in lines)
-            texts.append(f'  {head}, "{kind}": [\n{body}\n  ]}}')
+            texts.append(f'  {head}, "rows": [\n{body}\n  ]}}')
         draft = self.file.with_name(f"{self.file.name}.new")  # so that a run that is killed leaves a whole file
         draft.write_text("[\n" + ",\n".join(texts) + "\n]\n", "utf-8")
         draft.replace(self.file)

@@ -12,7 +12,7 @@ from fusion_backend.report import Fusion
 from .results import Result
 
 COLUMNS = list(product(("fp32", "bf16"), PASSES))
-SLOWEST_RATIO = 0.97  # of a row that fuse="auto" takes
+SLOWEST_RATIO = 0.97  # of any row under default options
 
 
 class Method(enum.Enum):
@@ -28,17 +28,15 @@ def of_family(family: str, matches: Sequence[Fusion]) -> list[Fusion]:
 
 def slower_rows(results: Mapping[Task, Result]) -> Iterator[str]:
     for task, result in results.items():
-        if (result.taken or result.matches) and result.gpu_ratio and result.gpu_ratio < SLOWEST_RATIO:
-            yield f'{task}: fuse="auto" takes it, and the ratio in GPU time is {result.gpu_ratio:.2f}'
+        if result.taken is not False and result.gpu_ratio and result.gpu_ratio < SLOWEST_RATIO:
+            yield f"{task}: the ratio in GPU time is {result.gpu_ratio:.2f}, and its bar {SLOWEST_RATIO}"
 
 
 def bars(mean: float, tasks: Sequence[Task]) -> Callable[[Mapping[Task, Result]], Iterator[str]]:
     """No row may be slower than Inductor, and once all of `tasks` are measured, their GPU ratios have this mean."""
 
     def misses(results: Mapping[Task, Result]) -> Iterator[str]:
-        for task, result in results.items():
-            if result.gpu_ratio and result.gpu_ratio < SLOWEST_RATIO:
-                yield f"{task}: the ratio in GPU time is {result.gpu_ratio:.2f}, and its bar {SLOWEST_RATIO}"
+        yield from slower_rows(results)
         ratios = [ratio for task in tasks if task in results and (ratio := results[task].gpu_ratio)]
         if len(ratios) == len(tasks) and geometric_mean(ratios) < mean:
             yield f"the geometric mean in GPU time is {geometric_mean(ratios):.2f}, and its bar {mean}"
@@ -54,8 +52,8 @@ class Suite:
     method: Method = Method.GPU_TIME
     baselines: Callable[[Task], Sequence[str]] = lambda _: ["inductor"]
     misses: Callable[[Mapping[Task, Result]], Iterable[str]] = slower_rows
-    always_fuses: bool = False  # so that the rule of fuse="auto" can be set against the times
-    takes: Callable[[Task, Sequence[Fusion]], bool] | None = None  # whether these matches of "auto" take the row
-    mark: Callable[[Task], str] | None = None  # for the row's cell in a table
+    # For runs that fuse every match: whether these matches of "auto" take the row, and a mark for its cell in a table.
+    takes: Callable[[Task, Sequence[Fusion]], bool] | None = None
+    mark: Callable[[Task], str] | None = None
     counts_matches: bool = False
     is_large: bool = False  # so that without a GPU, its matches are counted on the meta device

@@ -1,8 +1,8 @@
 """Turns each suite's results into Markdown, under a line that names the card and the commit."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from statistics import geometric_mean, median
+from collections.abc import Callable, Iterable, Mapping
+from statistics import geometric_mean
 from typing import Any
 
 from suites import SUITES
@@ -73,9 +73,11 @@ def _in_usual_order(lines: Lines) -> Lines:
 
 
 def _reference(rows: Rows) -> str:
+    variants = [who for who in VARIANTS if any(who in x.variants for x in rows.values())]
+
     def times(name: str, digits: int, ratio: str) -> str:
         def line(task: Any, x: Result) -> dict[str, Any]:
-            cells = {who: _figure(x, who, name, digits) for who in VARIANTS}
+            cells = {who: _figure(x, who, name, digits) for who in variants}
             return {"Workload": task, **cells, "Ratio": _number(getattr(x, ratio), 2)}
 
         return _table([line(*row) for row in rows.items()])
@@ -104,16 +106,24 @@ def _reference(rows: Rows) -> str:
 
 
 def _fields(rows: Rows) -> str:
-    def cells(run: str, x: Result) -> dict[str, Any]:
-        theirs, ours = (min(x.figures("gpu_us", ours).values(), default=None) for ours in (False, True))
-        head = f"{run.capitalize()}: best baseline"
-        return {head: _number(theirs, 0), f"Ours#{run}": _number(ours, 0), f"Ratio#{run}": _ratio(x)}
+    def times(name: str, ratio: str) -> str:
+        def cells(run: str, x: Result) -> dict[str, Any]:
+            theirs, ours = (_number(min(x.figures(name, ours).values(), default=None), 0) for ours in (False, True))
+            return {
+                f"{run.capitalize()}: best baseline": theirs,
+                f"Ours#{run}": ours,
+                f"Ratio#{run}": _number(getattr(x, ratio), 2),
+            }
 
-    lines = _merged(({"Group": GROUPS[t.workload], "Model": t.workload}, cells(t.run, x)) for t, x in rows.items())
-    groups = dict.fromkeys(line["Group"] for line in lines)
+        labelled = (({"Group": GROUPS[t.workload], "Model": t.workload}, cells(t.run, x)) for t, x in rows.items())
+        means = {f"Ratio#{run}": _mean(getattr(x, ratio) for t, x in rows.items() if t.run == run) for run in PASSES}
+        return _table([*_merged(labelled), {"Model": "Geometric mean", **means}])
+
+    groups = dict.fromkeys(GROUPS[task.workload] for task in rows)
     means = (f"{_mean((x.gpu_ratio for t, x in rows.items() if GROUPS[t.workload] == g), 1)} for {g}" for g in groups)
-    mean = _mean((x.gpu_ratio for x in rows.values()), 1)
-    return f"{_table(lines)}\n\nThe geometric mean of the ratios is {mean}: {', '.join(means)}."
+    whole = f"Over both passes, the mean is {_mean((x.gpu_ratio for x in rows.values()), 1)}: {', '.join(means)}."
+    tables = times("gpu_us", "gpu_ratio"), times("call_us", "call_ratio")
+    return "\n\n".join(["GPU time in µs:", tables[0], whole, "Call time in µs:", tables[1]])
 
 
 def _steps(rows: Rows) -> str:
@@ -153,21 +163,21 @@ def _flows(rows: Rows) -> str:
 
 
 def _taken(rows: Rows, group: Column) -> dict[Any, list[float]]:
-    """The ratios of the rows that `fuse="auto"` takes."""
+    """The ratios, without those of rows that were fused against the estimate."""
     groups = defaultdict(list)
     for task, x in rows.items():
-        if x.taken and x.gpu_ratio:
+        if x.taken is not False and x.gpu_ratio:
             groups[group(task)].append(x.gpu_ratio)
     return groups
 
 
 def _linear(rows: Rows) -> str:
-    def line(run: str, models: str, ratios: Sequence[float]) -> dict[str, Any]:
-        spread = {"Lowest ratio": f"{min(ratios):.2f}", "Median": f"{median(ratios):.1f}"}
-        return {"Pass": run, "Models": models, "Points": len(ratios), **spread, "Highest": f"{max(ratios):.1f}"}
-
-    groups = _taken(rows, lambda x: (x.run, "layers" if len(x.widths) == 2 else "chains"))
-    return _table([line(run, models, ratios) for (run, models), ratios in groups.items()])
+    groups = _taken(rows, lambda x: (x.run, "layers" if len(x.widths) == 2 else "chains", x.precision))
+    cells = (
+        ({"Pass": run, "Models": models}, {precision: f"{_mean(x)} ({min(x):.2f} to {max(x):.1f})"})
+        for (run, models, precision), x in groups.items()
+    )
+    return _table(_merged(cells))
 
 
 def _attention(rows: Rows) -> str:
@@ -251,11 +261,10 @@ def _origin(setup: Setup, baseline_commit: str | None = None) -> str:
 
 
 def markdown(name: str, results: Results) -> str:
-    """A suite's tables, and what failed or missed a bar. Rows take the place of a summary."""
+    """A suite's tables, and what failed or missed a bar."""
     suite, known = SUITES[name], results.rows[name]
     if not (rows := {task: known[str(task)] for task in suite.tasks if str(task) in known}):
-        summary = results.summaries.get(name)
-        return f"{_origin(summary.setup)}.\n\n{_table(summary.lines)}" if summary else "Not measured."
+        return "Not measured."
     origins = defaultdict(list)
     for task, x in rows.items():
         origins[_origin(x.setup, x.baseline_commit)].append(str(task))

@@ -98,4 +98,4 @@ def takes_largest(point: Task, matches: Sequence[Fusion]) -> bool:
     )
 
 
-SUITE = Suite(POINTS, always_fuses=True, takes=takes_largest)
+SUITE = Suite(POINTS, takes=takes_largest)

@@ -104,4 +104,4 @@ def star(point: Task) -> str:
         return "*" * any("conv_norm_convolving" in x.read_text("utf-8") for x in Path(folder).glob("*/rewritten.py"))
 
 
-SUITE = Suite(POINTS, always_fuses=True, takes=takes_chain, mark=star)
+SUITE = Suite(POINTS, takes=takes_chain, mark=star)

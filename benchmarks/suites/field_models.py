@@ -8,7 +8,7 @@ from statistics import geometric_mean
 
 import torch
 from harness.results import Result
-from harness.suite import Method, Suite
+from harness.suite import Method, Suite, bars
 from torch import Tensor, nn
 
 from fusion_backend.bench.task import PASSES, STEP, Task
@@ -17,6 +17,7 @@ sys.path.append(str(Path(__file__).parents[2] / "tests" / "acceptance"))
 fields = import_module("fields")
 
 GROUPS: dict[str, str] = {name: group for name, (group, _) in fields.GROUPS.items()}
+GPU_BAR, CALL_BAR = 3.6, 2.5  # of the mean ratios: of both passes in GPU time, and of inference in call time
 # The steps of these models have two bars.
 SMALL_MODELS = ("ppo", "mlp_classifier", "sac", "realnvp")
 HOST_BAR = 45  # µs that a call may take beyond its GPU time
@@ -36,6 +37,13 @@ def baselines(task: Task) -> list[str]:
     return ["eager", "reduce-overhead"] if task.run == STEP else ["eager", "inductor", "reduce-overhead"]
 
 
+def misses(results: Mapping[Task, Result]) -> Iterator[str]:
+    yield from bars(GPU_BAR, FLOAT32)(results)
+    ratios = [result.call_ratio for task, result in results.items() if task.run == "infer" and result.call_ratio]
+    if len(ratios) == len(GROUPS) and (mean := geometric_mean(ratios)) < CALL_BAR:
+        yield f"the geometric mean of inference in call time is {mean:.2f}, and its bar {CALL_BAR}"
+
+
 def step_misses(results: Mapping[Task, Result]) -> Iterator[str]:
     small = {task: result for task, result in results.items() if task.workload in SMALL_MODELS}
     for task, result in small.items():
@@ -47,7 +55,8 @@ def step_misses(results: Mapping[Task, Result]) -> Iterator[str]:
         yield f"the geometric mean in call time is below {MEAN_BAR}"
 
 
-FIELDS = Suite([FieldModel(name, run) for name in GROUPS for run in PASSES], Method.ALL_FIGURES, baselines)
+FLOAT32 = [FieldModel(name, run) for name in GROUPS for run in PASSES]
+FIELDS = Suite(FLOAT32, Method.ALL_FIGURES, baselines, misses)
 # Nothing may be slower than Inductor, in any precision.
 PRECISIONS = Suite(
     [FieldModel(name, run, precision) for name in GROUPS for precision in ("tf32", "bf16") for run in PASSES],

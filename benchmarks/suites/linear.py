@@ -50,4 +50,4 @@ POINTS = [
 ]
 
 
-SUITE = Suite(POINTS, always_fuses=True, takes=lambda _, matches: all(x.applied for x in matches))
+SUITE = Suite(POINTS, takes=lambda _, matches: all(x.applied for x in matches))

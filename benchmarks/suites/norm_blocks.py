@@ -113,6 +113,4 @@ def point(form: str, run: str) -> Point:
 POINTS = [point(name, run) for name, form in FORMS.items() for run in form.runs.split()]
 
 
-SUITE = Suite(
-    POINTS, always_fuses=True, takes=lambda _, matches: any(x.applied for x in of_family("conv_norm", matches))
-)
+SUITE = Suite(POINTS, takes=lambda _, matches: any(x.applied for x in of_family("conv_norm", matches)))

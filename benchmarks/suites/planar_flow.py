@@ -83,4 +83,4 @@ class ShapeTask(Task):
 
 
 TASKS = [ShapeTask(shape, run) for shape in SHAPES for run in PASSES]
-SUITE = Suite(TASKS, always_fuses=True)
+SUITE = Suite(TASKS, takes=lambda _, matches: all(x.applied for x in matches))

@@ -9,7 +9,7 @@ from harness.suite import Method, Suite
 from fusion_backend.bench.benchmark import BASELINES
 from fusion_backend.bench.task import Task
 
-MEAN_BAR = 3.5  # of the GPU ratios in float32
+MEAN_BAR = 4.6  # of the GPU ratios in float32
 # The least ratios in GPU time and in call time.
 BARS = {
     Task("planar-small", "infer"): (2.5, 1.2),

@@ -40,4 +40,4 @@ POINTS = [
     for n in ROWS[sizes]
     for precision, run in COLUMNS
 ]
-SUITE = Suite(POINTS, always_fuses=True, takes=lambda _, matches: all(x.applied for x in of_family("vae", matches)))
+SUITE = Suite(POINTS, takes=lambda _, matches: all(x.applied for x in of_family("vae", matches)))

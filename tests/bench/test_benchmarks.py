@@ -37,9 +37,12 @@ def test_the_page_is_what_the_script_writes():
 
 
 def test_the_chart_shows_the_published_ratios():
-    labels = re.findall(r">(\d+\.\d\d)<", write_docs.PAGE.with_name("speed.svg").read_text("utf-8"))
-    rows = [x for name, x in Results(PUBLISHED).rows["reference"].items() if name.endswith("fp32")]
-    assert sorted(labels) == sorted(f"{ratio:.2f}" for x in rows for ratio in (x.gpu_ratio, x.call_ratio))
+    labels = re.findall(r">(\d+\.\d)x<", write_docs.PAGE.with_name("speed.svg").read_text("utf-8"))
+    published = Results(PUBLISHED).rows
+    steps = (x for name, x in published["jax"].items() if " step " in name)
+    ratios = [x.figure("reduce-overhead", "call_us") / x.figure("fusion", "call_us") for x in steps]
+    ratios += [x.call_ratio for name, x in published["fields"].items() if " infer " in name]
+    assert labels == [f"{ratio:.1f}" for ratio in ratios]
 
 
 def test_each_row_has_a_name_of_its_own_and_each_published_one_a_task():
@@ -82,15 +85,15 @@ def test_a_table_names_each_setup_and_each_failure(tmp_path):
         "| 64, 64, 8 | 128 | 0.90 | (0.50) | failed |",
         "",
         f"- Failed: {third}: TimeoutError",
-        f'- Missed: {first}: fuse="auto" takes it, and the ratio in GPU time is 0.90',
+        f"- Missed: {first}: the ratio in GPU time is 0.90, and its bar 0.97",
     ]
 
 
 @pytest.mark.parametrize(
     ("suite", "line"),
-    [("linear", "| infer | layers | 2 | 2.00 | 3.0 | 4.0 |"), ("attention", "| SDPA | 64 | 1, 2, 3 | 2.00 to 4.0 |")],
+    [("linear", "| infer | layers | 2.83 (2.00 to 4.0) |"), ("attention", "| SDPA | 64 | 1, 2, 3 | 2.00 to 4.0 |")],
 )
-def test_rows_that_auto_takes_replace_a_summary(suite, line):
+def test_a_range_leaves_out_the_rows_that_auto_declines(suite, line):
     results, tasks = Results(PUBLISHED), [x for x in SUITES[suite].tasks if (x.run, x.precision) == ("infer", "fp32")]
     rows = zip(tasks, (2, 4, 1))
     results.rows[suite] = {str(task): timed(NEW, {"taken": us > 1}, inductor=us, fusion=1) for task, us in rows}
@@ -107,6 +110,15 @@ def test_the_reference_rows_bars_name_what_misses_them():
     assert list(suite.misses(results | {second: result(2, 24), third: result(10, 9)})) == [
         f"{second}: the ratio in GPU time is 2.00, and its bar 4",
         f"{third}: the peak memory is 9.00 MiB, and Inductor's 8.00",
+    ]
+
+
+def test_the_field_models_bars_are_for_the_means():
+    suite = SUITES["fields"]
+    assert list(suite.misses(dict.fromkeys(suite.tasks, Result(NEW, gpu_ratio=4, call_ratio=3)))) == []
+    assert list(suite.misses(dict.fromkeys(suite.tasks, Result(NEW, gpu_ratio=3, call_ratio=2)))) == [
+        "the geometric mean in GPU time is 3.00, and its bar 3.6",
+        "the geometric mean of inference in call time is 2.00, and its bar 2.5",
     ]
 
 
@@ -203,14 +215,13 @@ def rows_after(file, *arguments):
 @pytest.mark.usefixtures("made_up_figures")
 def test_the_runner_records_figures_and_what_auto_takes(tmp_path):
     filters = ["--rows", "mlp-small", "8 infer fp32 128 ", "--passes", "infer", "--baselines"]
-    rows = rows_after(tmp_path / "out.json", "reference", "vae", *filters)
     figures = {"gpu_us": 8, "launches": 2, "peak_mib": 3}
     whole = {**figures, "call_us": 13.3333, "share_of_limit": 0.25}
-    assert rows["64, 64, 8 infer fp32 128 rows"].pop("expected_ratio") > 1
-    assert list(rows.values()) == [
-        {"row": "mlp-small infer fp32", "variants": {"fusion": whole}},
-        {"row": "64, 64, 8 infer fp32 128 rows", "variants": {"fusion": figures}, "taken": True},
-    ]
+    swept = {"row": "64, 64, 8 infer fp32 128 rows", "variants": {"fusion": figures}}
+    rows = rows_after(tmp_path / "out.json", "reference", "vae", *filters)
+    assert list(rows.values()) == [{"row": "mlp-small infer fp32", "variants": {"fusion": whole}}, swept]
+    (row,) = rows_after(tmp_path / "always.json", "vae", "--always", *filters).values()
+    assert row.pop("expected_ratio") > 1 and row == {**swept, "taken": True}
 
 
 @pytest.mark.usefixtures("made_up_figures")
@@ -231,7 +242,7 @@ def test_a_changed_rule_is_set_against_the_files_times(tmp_path):
     results, task = Results(tmp_path / "out.json"), SUITES["vae"].tasks[0]
     results.rows["vae"][str(task)] = timed(OLD, {"taken": False}, inductor=5, fusion=10)
     results.save()
-    with pytest.raises(SystemExit, match=r"takes it, and the ratio in GPU time is 0\.50"):
+    with pytest.raises(SystemExit, match=r"the ratio in GPU time is 0\.50, and its bar"):
         rows_after(results.file, "vae", "--rules-only")
     renewed = Results(results.file).rows["vae"]
     verdict = {"taken": True, "expected_ratio": renewed[str(task)].expected_ratio}
@@ -261,6 +272,7 @@ def test_the_hardwares_limit_counts_products_under_vjp(monkeypatch):
         (["--output", "absent/out.json"], "there is no folder absent"),
         (["--output", __file__], "is not a file of results"),
         (["--baselines", "jax"], "only the suite jax has models in JAX"),
+        (["--always"], "--always: it is for the suites planar_flow, linear"),
         (["--workers", "0"], "0 is not positive"),
     ],
 )
