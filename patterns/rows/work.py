@@ -76,6 +76,7 @@ class ChainSizes(NamedTuple):
 class Block(NamedTuple):
     cycles: float
     pairs: float = 0.0  # of fragments, that it multiplies
+    turnover: float = 0.0  # further cycles, if it has to wait for an earlier one to end
 
 
 def work_of(precision: Precision, cycles: float, pairs: float) -> Work:
@@ -154,7 +155,7 @@ def loop_work(
 def tiled_block(precision: Precision, tiling: Tiling, depth: int, itemsize: int, epilogue: Sequence[Step]) -> Block:
     results = tiling.down * tiling.across * tiling.warp_rows * tiling.warp_columns
     cycles = _TILED * tiling.sum_cycles(precision, depth, itemsize) + _TILED_POINTWISE * results * _pointwise(epilogue)
-    return Block(cycles, results * fragments_in(depth) / tiling.splits)
+    return Block(cycles, results * fragments_in(depth) / tiling.splits, tiling.end_cycles)
 
 
 def wide_block(tiling: WideTiling, depth: int, epilogue: Sequence[Step]) -> Block:
@@ -175,8 +176,9 @@ def gemm_work(gpu: Gpu, precision: Precision, problems: Sequence[tuple[int, Bloc
     """For so many thread blocks of each kind. Those that multiply have a multiprocessor to themselves."""
     multiplying = [(count, block) for count, block in problems if block.pairs]
     blocks, longest = sum(count for count, _ in multiplying), max(block.cycles for count, block in problems if count)
-    share = ceil_div(blocks, gpu.multiprocessors) / max(1, blocks)
-    cycles, pairs = (share * sum(count * block[i] for count, block in multiplying) for i in range(2))
+    waves = ceil_div(blocks, gpu.multiprocessors)
+    mean = Block(*(sum(count * x[i] for count, x in multiplying) / max(1, blocks) for i in range(len(Block._fields))))
+    cycles, pairs = waves * mean.cycles + max(0, waves - 1) * mean.turnover, waves * mean.pairs
     return work_of(precision, max(cycles, longest) + _PROBLEM * len(problems), pairs)
 
 

@@ -33,6 +33,11 @@ def test_layers(widths, rows, dtype, training, fused):
     assert given == ("" if fused else AS_FAST)
 
 
+def test_a_short_sum_pays_for_each_wave_of_its_tiles():
+    (match,) = matches(layers(64, 1024)[:-1], (16384, 64), training=False)
+    assert match.gain < 0.85
+
+
 class Sine(nn.Module):
     def forward(self, x):
         return x.sin()
