@@ -6,6 +6,7 @@ import os
 from unittest import mock
 
 from fusion_backend.runtime.plan import Gpu
+from fusion_backend.training import threads
 
 
 @contextlib.contextmanager
@@ -17,11 +18,9 @@ def as_sm80(cache):
 
     def limited(device):
         gpu = real(device)
-        return (
-            gpu
-            if Gpu.is_assumed()
-            else dataclasses.replace(gpu, architecture=80, shared_bytes=99 << 10, slow_tensor_cores=True)
-        )
+        if Gpu.is_assumed() or not gpu.gigabytes:  # which only a real one has
+            return gpu
+        return dataclasses.replace(gpu, architecture=80, shared_bytes=99 << 10, slow_tensor_cores=True)
 
     def to_ptx(program, count, options):
         return compile_program(program, count, [x.replace(b"=sm_", b"=compute_") for x in options])
@@ -34,6 +33,7 @@ def as_sm80(cache):
     with (
         mock.patch.object(Gpu, "of", staticmethod(limited)),
         mock.patch.multiple(nvrtc, **ptx),
+        mock.patch.object(threads, "_LIBRARIES", (*threads._LIBRARIES, __file__)),  # `to_ptx` is no user's code
         mock.patch.dict(os.environ, FUSION_CACHE=str(cache)),
     ):
         yield

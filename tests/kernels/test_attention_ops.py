@@ -10,6 +10,8 @@ from encoders import Encoder, Patches, exact_attention, make_scores, name_of
 from fusion_patterns.attention import core
 from support import DEVICE
 
+from fusion_backend.runtime.plan import Gpu
+
 fusion = torch.ops.fusion
 
 TOLERANCE = {"float32": 1e-5, "tf32": 4e-3, "float16": 4e-3, "bfloat16": 3e-2}
@@ -195,6 +197,8 @@ ENCODERS = {
 
 @pytest.mark.parametrize("name", ENCODERS)
 def test_encoders(name):
+    if name == "widest" and Gpu.of(0).shared_bytes < 100 << 10:
+        pytest.skip("does not fit in this card's shared memory")
     check_encoder(ENCODERS[name][0], **ENCODERS[name][1])
 
 

@@ -15,6 +15,7 @@ from fusion_backend.bench.workloads import ConditionalVAE, PlanarFlow, mlp
 from fusion_backend.graph import sizes
 from fusion_backend.runtime import driver
 from fusion_backend.runtime.ops import watching
+from fusion_backend.runtime.plan import Gpu
 from fusion_backend.torch_private import tracing_anew, tree_leaves
 
 
@@ -124,6 +125,8 @@ def test_a_norm_s_kernels_are_right_far_from_the_batch_that_chose_them(first, gr
 @pytest.mark.skipif(DEVICE == "cpu", reason="runs the kernels")
 @pytest.mark.parametrize("name", ["narrow", "sums", "wide layer", "wider layer", "encoder", "flow"])
 def test_later_batches_need_no_compiler_and_give_eagers_results(name):
+    if name.startswith("wide") and Gpu.of(0).slow_tensor_cores:
+        pytest.skip("is left to cuBLAS on this card")
     make, shapes = MODELS[name]
     model = make().cuda()
     run, exact = compiled(model, {}), copy.deepcopy(model).double()
