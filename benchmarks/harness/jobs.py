@@ -29,7 +29,7 @@ def peak(size: int | None) -> dict[str, float]:
     return {} if size is None else {"peak_mib": size / 2**20}
 
 
-def verdict(suite: Suite, task: Task, always: bool) -> dict[str, Any]:
+def verdict(suite: Suite, task: Task, always: bool = False) -> dict[str, Any]:
     """The fields of a result that say what `fuse="auto"` does."""
     matches, found = explained(task, suite.is_large).matches, dict[str, Any]()
     if always and suite.takes:

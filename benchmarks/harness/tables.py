@@ -19,6 +19,8 @@ Rows = Mapping[Any, Result]  # by the suite's own kind of task
 Lines = list[dict[str, Any]]  # each maps the columns' heads to its cells
 Column = Callable[[Any], object]
 
+_MOST_NAMED = 3  # of the rows that come from another run than most
+
 
 def _number(value: float | None, digits: int) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
@@ -269,7 +271,8 @@ def markdown(name: str, results: Results) -> str:
     for task, x in rows.items():
         origins[_origin(x.setup, x.baseline_commit)].append(str(task))
     usual, *others = sorted(origins, key=lambda origin: -len(origins[origin]))
-    caption = "\n".join([f"{usual}.", *(f"{origin} for {'; '.join(origins[origin])}." for origin in others)])
+    named = {origin: "; ".join(x) if len(x) <= _MOST_NAMED else f"{len(x)} rows" for origin, x in origins.items()}
+    caption = "\n".join([f"{usual}.", *(f"{origin} for {named[origin]}." for origin in others)])
     notes = [f"- Failed: {task}: {x.error}" for task, x in rows.items() if x.error]
     notes += [f"- Missed: {miss}" for miss in suite.misses(rows)]
     return "\n\n".join(filter(None, [caption, _TABLES[name](rows), "\n".join(notes)]))
