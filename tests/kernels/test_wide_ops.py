@@ -158,8 +158,7 @@ def test_errors_are_within_twice_eagers(shape):
         (y, *torch.autograd.grad(y, leaves[:2], grad.to(y.dtype)))
         for y in (net.exact()[0], torch.addmm(bias, x, weight.T), net.fused(False)[0])
     )
-    factor = 2 if Gpu.of(0).architecture == 90 else 5  # only Hopper multiplies these finely
-    assert all((a - c).norm() <= factor * (b - c).norm() for a, b, c in zip(ours, eager, true))
+    assert all((a - c).norm() <= 2 * (b - c).norm() for a, b, c in zip(ours, eager, true))
 
 
 @pytest.mark.gpu
