@@ -124,7 +124,9 @@ class Run:
 
     def _is_done(self, entry: Entry) -> bool:
         known = self._known(entry)
-        return known is not None and not known.error and known.setup == self._setups[entry.suite.method]
+        if known is None or known.error or known.setup != self._setups[entry.suite.method]:
+            return False
+        return (known.taken is not None) == self._arguments.always  # only such a run records it
 
     def _store(self, entry: Entry, result: Result) -> None:
         self._results.rows[entry.suite_name][str(entry.task)] = result

@@ -222,6 +222,7 @@ def test_the_runner_records_figures_and_what_auto_takes(tmp_path):
     assert list(rows.values()) == [{"row": "mlp-small infer fp32", "variants": {"fusion": whole}}, swept]
     (row,) = rows_after(tmp_path / "always.json", "vae", "--always", *filters).values()
     assert row.pop("expected_ratio") > 1 and row == {**swept, "taken": True}
+    assert list(rows_after(tmp_path / "always.json", "vae", "--resume", *filters).values()) == [swept]
 
 
 @pytest.mark.usefixtures("made_up_figures")
