@@ -51,6 +51,9 @@ class Result:
         """Those of our variants, or of the baselines."""
         return {who: x[name] for who, x in self.variants.items() if name in x and (who in OURS) == ours}
 
+    def least(self, name: str, ours: bool) -> float | None:
+        return min(self.figures(name, ours).values(), default=None)
+
     def with_ratios(self) -> Result:
         def ratio(name: str) -> float | None:
             ours, theirs = self.figures(name, ours=True), self.figures(name, ours=False)

@@ -26,6 +26,10 @@ def of_family(family: str, matches: Sequence[Fusion]) -> list[Fusion]:
     return [x for x in matches if x.family == family]
 
 
+def takes_all(_: Task, matches: Sequence[Fusion]) -> bool:
+    return all(x.applied for x in matches)
+
+
 def slower_rows(results: Mapping[Task, Result]) -> Iterator[str]:
     for task, result in results.items():
         if result.taken is not False and result.gpu_ratio and result.gpu_ratio < SLOWEST_RATIO:

@@ -110,7 +110,7 @@ def _reference(rows: Rows) -> str:
 def _fields(rows: Rows) -> str:
     def times(name: str, ratio: str) -> str:
         def cells(run: str, x: Result) -> dict[str, Any]:
-            theirs, ours = (_number(min(x.figures(name, ours).values(), default=None), 0) for ours in (False, True))
+            theirs, ours = (_number(x.least(name, ours), 0) for ours in (False, True))
             return {
                 f"{run.capitalize()}: best baseline": theirs,
                 f"Ours#{run}": ours,
@@ -147,7 +147,7 @@ def _steps(rows: Rows) -> str:
 def _against_jax(rows: Rows) -> str:
     def line(task: Any, x: Result) -> dict[str, Any]:
         theirs = {"reduce-overhead": _figure(x, "reduce-overhead", "call_us", 0), "JAX": _figure(x, JAX, "call_us", 0)}
-        ours = _number(min(x.figures("call_us", ours=True).values(), default=None), 0)
+        ours = _number(x.least("call_us", ours=True), 0)
         return {"Model": task.workload, "Pass": task.run, **theirs, "Ours": ours, "Ratio": _number(ratio_to_jax(x), 2)}
 
     runs = dict.fromkeys(task.run for task in rows)

@@ -30,8 +30,8 @@ class PortedModel(FieldModel):
 
 def ratio_to_jax(result: Result) -> float | None:
     """JAX's call time over our best."""
-    theirs, ours = result.figure(JAX, "call_us"), result.figures("call_us", ours=True)
-    return theirs / min(ours.values()) if theirs and ours else None
+    theirs, ours = result.figure(JAX, "call_us"), result.least("call_us", ours=True)
+    return theirs / ours if theirs and ours else None
 
 
 def misses(results: Mapping[Task, Result]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from itertools import pairwise, product
 
 import torch
 import torch.nn.functional as F
-from harness.suite import COLUMNS, Suite
+from harness.suite import COLUMNS, Suite, takes_all
 from torch import Tensor, nn
 
 from fusion_backend.bench.task import PASSES, Task
@@ -130,4 +130,4 @@ POINTS = [
 ]
 
 
-SUITE = Suite(POINTS, takes=lambda _, matches: all(x.applied for x in matches))
+SUITE = Suite(POINTS, takes=takes_all)

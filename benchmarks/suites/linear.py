@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise, product
 
 import torch
-from harness.suite import Suite
+from harness.suite import Suite, takes_all
 from torch import Tensor, nn
 
 from fusion_backend.bench.task import PASSES, Task
@@ -50,4 +50,4 @@ POINTS = [
 ]
 
 
-SUITE = Suite(POINTS, takes=lambda _, matches: all(x.applied for x in matches))
+SUITE = Suite(POINTS, takes=takes_all)

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from harness.suite import Suite
+from harness.suite import Suite, takes_all
 from torch import Tensor, nn
 
 from fusion_backend.bench.task import PASSES, Task
@@ -83,4 +83,4 @@ class ShapeTask(Task):
 
 
 TASKS = [ShapeTask(shape, run) for shape in SHAPES for run in PASSES]
-SUITE = Suite(TASKS, takes=lambda _, matches: all(x.applied for x in matches))
+SUITE = Suite(TASKS, takes=takes_all)
